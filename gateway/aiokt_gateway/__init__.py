@@ -1,0 +1,1 @@
+"""The aiokt gateway: routes calls to pods and keeps services running."""

@@ -1,0 +1,1 @@
+"""The aiokt pod server and its worker processes."""
