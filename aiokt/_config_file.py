@@ -1,0 +1,112 @@
+"""The YAML files behind the settings. yaml is slow to import, so that waits until a file exists."""
+
+import fcntl
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from aiokt._text import decode_text
+from aiokt.wire.atomic import write_atomically
+
+FORMAT_VERSION = 1
+
+# Gives a key and its value in their proper form, or raises ValueError.
+Parse = Callable[[str, object], tuple[str, Any]]
+
+
+def read_settings(path: str, parse: Parse) -> dict[str, Any]:
+    stamp = _stamp(path)
+    return _load_settings(path, stamp, parse) if stamp else {}
+
+
+def write_settings(path: str, changes: dict[str, Any], parse: Parse) -> None:
+    """Merge `changes` into the file; None removes a key."""
+    import yaml
+
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    with open(f"{path}.lock", "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _load_settings.cache_clear()
+        merged = {"version": FORMAT_VERSION} | read_settings(path, parse) | changes
+        kept = {key: value for key, value in merged.items() if value is not None}
+        text = yaml.safe_dump(kept, sort_keys=False, allow_unicode=True)
+        write_atomically(os.path.realpath(path), text.encode())
+        _load_settings.cache_clear()
+
+
+def kube_context_namespace(kubeconfig: str | None, context: str | None) -> str | None:
+    """The namespace of that context, or of the current one. Of several files, the first to say wins."""
+    paths = (kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    files = [
+        _load_contexts(path, stamp) for path in map(os.path.expanduser, paths) if (stamp := _stamp(path))
+    ]
+    context = context or next((current for current, _ in files if current), None)
+    return next((namespaces[context] for _, namespaces in files if context and context in namespaces), None)
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@functools.lru_cache(maxsize=4)
+def _load_settings(path: str, stamp: object, parse: Parse) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for line, name, value in _pairs(path):
+        try:
+            if name.lower() == "version":
+                if value != str(FORMAT_VERSION):
+                    raise ValueError(f"this aiokt reads version {FORMAT_VERSION}, not {value}; upgrade it")
+                continue
+            key, parsed = parse(name, value)
+            if settings.setdefault(key, parsed) != parsed:
+                raise ValueError(f"{key} is set twice; keep one")
+        except ValueError as error:
+            raise ValueError(f"{path}, line {line}: {error}") from None
+    return settings
+
+
+def _pairs(path: str) -> list[tuple[int, str, object]]:
+    """Each line number, key and value. Values stay text, so that `username: no` is not False."""
+    import yaml
+
+    def plain(node: yaml.Node) -> object:
+        if isinstance(node, yaml.SequenceNode):
+            return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return {}
+        return None if node.tag.endswith(":null") else node.value
+
+    text = decode_text(Path(path).read_bytes()).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+    # yaml's own messages quote the line, which may hold the token.
+    try:
+        document = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.context_mark or error.problem_mark
+        line = mark.line + 1 if mark else 1
+        raise ValueError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ValueError(f"{path}, line {line}: unreadable character; save the file as UTF-8") from None
+    if document is None or plain(document) is None:
+        return []
+    if not isinstance(document, yaml.MappingNode):
+        raise ValueError(f"{path}, line {document.start_mark.line + 1}: expected lines of 'key: value'")
+    return [(key.start_mark.line + 1, str(plain(key)), plain(value)) for key, value in document.value]
+
+
+@functools.lru_cache(maxsize=8)
+def _load_contexts(path: str, stamp: object) -> tuple[str | None, dict[str, str | None]]:
+    import yaml
+
+    try:
+        document = yaml.safe_load(decode_text(Path(path).read_bytes())) or {}
+        contexts = document.get("contexts") or ()
+        return document.get("current-context"), {c["name"]: c["context"].get("namespace") for c in contexts}
+    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError):
+        return None, {}  # connecting to the cluster reports a broken kubeconfig
