@@ -1,0 +1,142 @@
+"""Putting together what a deploy sends: the target, the manifest and the files."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from aiokt._code.hashes import hash_files
+from aiokt._code.imports import add_imported
+from aiokt._code.locate import Source, locate, real_name, unwrap
+from aiokt._code.project import find_root, import_paths, is_shared, is_within, modules_loaded_from
+from aiokt._code.scan import Scan, advice
+from aiokt.wire.blobs import digest_of
+from aiokt.wire.manifest import pack_manifest
+from aiokt.wire.spec import Code, Target
+
+BIG_PROJECT_BYTES = 100 << 20
+BIG_PROJECT_FILES = 20_000
+
+Blobs = dict[str, Path | bytes]
+
+
+@dataclass(frozen=True)
+class Package:
+    code: Code
+    blobs: Blobs = field(default_factory=dict, repr=False)
+    root: Path | None = None  # None if no files are sent
+    warnings: list[str] = field(default_factory=list)
+
+
+def package(obj: object, kind: Literal["fn", "cls", "asgi"], *, freeze: bool = False) -> Package:
+    """All that a worker needs to load `obj`. With `freeze`, the image has the files already."""
+    obj = unwrap(obj)
+    name, source, module, qualname = locate(obj, search=kind == "asgi")
+    target = Target(kind, name, qualname=qualname)
+    if module and not source:
+        return Package(Code(replace(target, module=real_name(module))))
+    blobs: Blobs = {}
+    if source and qualname:
+        target = replace(target, module=source.module)
+    else:
+        from aiokt.wire.codecs.targets import dump_target
+
+        digest = _add(blobs, dump_target(obj))
+        target = replace(target, pickled=digest, python="{}.{}".format(*sys.version_info))
+    start = source.import_root if source else Path.cwd()
+    if freeze:
+        if source and qualname:
+            target = replace(target, module=source.module or source.file.stem)
+        return Package(Code(target, import_paths=(str(start),)), blobs)
+
+    root = find_root(start)
+    scan = Scan(root or start)
+    paths = import_paths(scan.root, start)
+    if source:
+        _add_source(scan, source)
+        if qualname and source.is_script:
+            target = replace(target, script=str(source.file.relative_to(scan.root)))
+    if root:
+        scan.add_tree()
+    else:
+        add_imported(scan, paths, modules_loaded_from(scan.root))
+    return _package(target, scan, paths, blobs)
+
+
+def package_command(
+    command: Sequence[str], *, port: int | None, health_check: str | None, directory: str | Path
+) -> Package:
+    """The project around `directory`, which is the first import path and where the command runs."""
+    if isinstance(command, str) or not command:
+        raise ValueError(f"a command must be a list such as ['python', 'app.py'], not {command!r}")
+    start = Path(directory).resolve(strict=True)
+    root = find_root(start)
+    scan = Scan(root or start)
+    named = [
+        Path(path).relative_to(scan.root)
+        for word in command
+        if not os.path.isabs(word)
+        and is_within(path := os.path.abspath(start / word), str(scan.root))
+        and os.path.isfile(path)
+    ]
+    scripts = [path for path in named if path.suffix == ".py"]
+    paths = list(dict.fromkeys([str(start.relative_to(scan.root)), "."]))
+    for file in scripts if root else named:
+        scan.add_file(str(file))
+    if root or not (scripts or is_shared(start)):
+        scan.add_tree()
+    else:
+        # `python -m tool` and `uvicorn main:app` name modules, not files.
+        modules = [word.partition(":")[0] for word in command[1:]]
+        add_imported(scan, list(dict.fromkeys([*(str(path.parent) for path in scripts), "."])), modules)
+    name = (scripts[0] if scripts else Path(command[0])).stem
+    target = Target("app", name, command=tuple(command), port=port, health_check=health_check)
+    return _package(target, scan, paths, {})
+
+
+def package_path(
+    source: str | Path, filter_options: str | None = None, *, ignore_files: bool = True
+) -> tuple[str, Blobs]:
+    """The manifest's digest and the blobs of a directory's contents, or of one file under its name.
+
+    Without `ignore_files`, .gitignore and .ktignore have no say, which suits data.
+    """
+    path = Path(os.path.abspath(Path(source).expanduser()))
+    if not (path.is_dir() or path.is_file()):
+        raise FileNotFoundError(f"cannot send {path}: there is no such file or directory")
+    scan = Scan(path if path.is_dir() else path.parent, filter_options, ignore_files=ignore_files)
+    if path.is_dir():
+        scan.add_tree()
+    else:
+        scan.add_file(path.name)
+    blobs: Blobs = {}
+    return _add_snapshot(blobs, scan), blobs
+
+
+def _add_source(scan: Scan, source: Source) -> None:
+    """The target's file and the packages around it go even if they are ignored."""
+    packages = source.file.relative_to(source.import_root).parents[:-1]
+    for file in (source.file, *(source.import_root / package / "__init__.py" for package in packages)):
+        scan.add_file(str(file.relative_to(scan.root)))
+
+
+def _package(target: Target, scan: Scan, paths: list[str], blobs: Blobs) -> Package:
+    code = Code(target, _add_snapshot(blobs, scan), tuple(paths))
+    count, size = len(scan.files), sum(status.st_size for status in scan.files.values())
+    if count <= BIG_PROJECT_FILES and size <= BIG_PROJECT_BYTES:
+        return Package(code, blobs, scan.root)
+    warning = f"{scan.root} has {count:,} files of {size / 2**20:,.0f} MiB to send. {advice(scan.files)}"
+    return Package(code, blobs, scan.root, [warning])
+
+
+def _add_snapshot(blobs: Blobs, scan: Scan) -> str:
+    entries = hash_files(scan.root, scan.files)
+    blobs.update({entry.digest: scan.root / entry.path for entry in entries})
+    return _add(blobs, pack_manifest(entries))
+
+
+def _add(blobs: Blobs, data: bytes) -> str:
+    blobs[digest := digest_of(data)] = data
+    return digest
