@@ -1,0 +1,1 @@
+"""The client: connections to a gateway, and the handles that call through them."""

@@ -1,0 +1,28 @@
+"""How to reach a gateway."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import ssl
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str  # what is dialled
+    token: str = field(repr=False)
+    public_url: str  # what `endpoint()` starts with
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    tls: "ssl.SSLContext | None" = None
+    proxy: str | bool = False
+    socket_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Locator(Protocol):
+    """Asked before every connection, from any loop or thread, so it keeps no loop's objects."""
+
+    async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
+        """`failed` is why the last address did not work: refresh what may be stale, or raise
+        an error that tells the user what to do."""
+        ...

@@ -1,0 +1,135 @@
+"""One end of a session: frames in and out as messages, with no I/O of its own.
+
+A message is `[received, frames]`. The frames queued in one loop tick leave together, so the cost of
+a call falls under load, and an idle call waits for no timer. `received` counts the peer's messages
+that held frames. Each is kept until the peer has counted it, so a session can move to a new
+connection with nothing missing or repeated.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgpack
+
+from aiokt.wire.errors import ProtocolError
+from aiokt.wire.frames import LANE, Frame, fault
+from aiokt.wire.sides import Side
+
+# A full message leaves before the tick ends, so that the peer can start on it.
+_BATCH_FRAMES = 128
+_BATCH_BYTES = 128 * 1024
+_ACKNOWLEDGE_AFTER = 512 * 1024
+_CONGESTED_AFTER = 16 * 1024 * 1024
+
+
+class Carrier(Protocol):
+    def write(self, message: bytes) -> None: ...
+
+
+class Channel:
+    def __init__(self, side: Side, call_soon: Callable[[Callable[[], None]], object]) -> None:
+        self.side = side
+        self.carrier: Carrier | None = None
+        self.received = 0
+        self.backlog = 0  # bytes sent and not yet acknowledged
+        self._call_soon = call_soon
+        self._pack = msgpack.Packer(unicode_errors="surrogatepass").pack
+        self._outbox: list[Frame] = []
+        self._outbox_bytes = 0
+        self._flush_due = False
+        self._kept: deque[bytes] = deque()
+        self._acknowledged = 0
+        self._unreported = 0
+        self._closed = False
+        side.send, side.congested = self.send, self.congested
+
+    def send(self, frame: Frame) -> None:
+        outbox = self._outbox
+        outbox.append(frame)
+        last = frame[-1][-1] if frame[0] == LANE else frame[-1]
+        if last is not None and type(last) is not int:
+            self._outbox_bytes += len(last) * (9 if type(last) is list else 1)
+        if self._outbox_bytes >= _BATCH_BYTES or len(outbox) >= _BATCH_FRAMES:
+            self.flush()
+        elif not self._flush_due:
+            self._flush_due = True
+            self._call_soon(self._end_of_tick)
+
+    def _end_of_tick(self) -> None:
+        self._flush_due = False
+        self.flush()
+
+    def flush(self) -> None:
+        frames, self._outbox, self._outbox_bytes = self._outbox, [], 0
+        if not frames or self._closed:
+            return
+        message = self._pack((self.received, frames))
+        self._unreported = 0
+        self._kept.append(message)
+        self.backlog += len(message)
+        if self.carrier is not None:
+            self.carrier.write(message)
+
+    def acknowledge(self) -> None:
+        """Send a message with no frames. It also serves as the heartbeat."""
+        if self.carrier is not None:
+            self._unreported = 0
+            self.carrier.write(self._pack((self.received, ())))
+
+    def congested(self) -> bool:
+        """Whether the peer is so far behind that frames with no credit, such as logs, should be dropped."""
+        return self.backlog > _CONGESTED_AFTER
+
+    def receive(self, message: bytes) -> None:
+        """Deliver a message's frames. Raises ProtocolError if the session cannot go on."""
+        try:
+            received, frames = msgpack.unpackb(message, unicode_errors="surrogatepass")
+        except (ValueError, TypeError):
+            raise ProtocolError("a message must be the msgpack array [received, frames]") from None
+        if type(frames) is not list:
+            raise ProtocolError("a message's frames must be an array")
+        self._release(received)
+        if not frames:
+            return
+        self.received += 1
+        self._unreported += len(message)
+        deliver, grammar = self.side.deliver, self.side.accepts
+        for frame in frames:
+            problem = fault(frame, grammar)
+            if problem is None:
+                deliver(frame)
+            else:
+                self._refuse(frame, ProtocolError(problem))
+        if self._unreported > _ACKNOWLEDGE_AFTER:
+            self.acknowledge()
+
+    def _refuse(self, frame: Any, error: ProtocolError) -> None:
+        if type(frame) is not list or len(frame) < 2 or type(frame[1]) is not int or frame[1] <= 0:
+            raise error
+        self.side.refuse(frame[1], error)
+
+    def _release(self, received: Any) -> None:
+        if type(received) is not int or not 0 <= received <= self._acknowledged + len(self._kept):
+            raise ProtocolError("the peer counts messages that were never sent")
+        while self._acknowledged < received:
+            self._acknowledged += 1
+            self.backlog -= len(self._kept.popleft())
+
+    def attach(self, carrier: Carrier, received: int = 0) -> None:
+        """Carry on over `carrier`, repeating all after the `received` messages that the peer has."""
+        self._release(received)
+        self.carrier = carrier
+        for message in self._kept:
+            carrier.write(message)
+
+    def detach(self) -> None:
+        self.carrier = None
+
+    def close(self, error: Exception) -> None:
+        """End the session. Open calls fail with `error` at a caller, and are cancelled at a callee."""
+        self._closed = True
+        self.carrier = None
+        self._kept.clear()
+        self.backlog = 0
+        self.side.close(error)

@@ -1,0 +1,115 @@
+"""One call sent on to several callees at once, whose answers come back in numbered lanes.
+
+A pod fans out to its workers, one lane each. The gateway fans out to pods, whose answers are in
+lanes already. Arguments cross each hop once, at the pace of the slowest reader.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aiokt.wire.frames import CALL, CANCEL, CREDIT, ERROR, LANE, LOG, NOTE, OPEN, RESULT, Frame, Options
+from aiokt.wire.response import CANCELLED
+from aiokt.wire.sides import Callee, Caller, ignore
+
+
+@dataclass(eq=False)
+class Branch:
+    fanout: "Fanout"
+    downstream: Caller
+    lanes: range
+    on_end: Callable[[Frame], None]
+    call: int = 0
+    granted: int = 0
+
+    def on_reply(self, frame: Frame) -> None:
+        self.fanout.on_branch_reply(self, frame)
+
+    def send(self, frame: Frame) -> None:
+        self.downstream.send([frame[0], self.call, *frame[2:]])
+
+
+class Fanout:
+    """The first error ends the call at once and cancels the other branches, which may end later."""
+
+    def __init__(self, upstream: Callee, frame: Frame, *, summary: bytes = b"") -> None:
+        self.upstream = upstream
+        self.frame = frame
+        self.call: int = frame[1]
+        self.summary = summary  # the body of the final RESULT
+        self.branches: list[Branch] = []  # those still running
+        self.ended = False
+        self.on_abort: Callable[[], None] = ignore  # it failed or was cancelled; `branches` may be stuck
+        self._granted = 0
+        upstream.calls[self.call] = self
+
+    def add(
+        self, downstream: Caller, lanes: range, options: Options, on_end: Callable[[Frame], None] = ignore
+    ) -> None:
+        """Send the call on one more branch. Add all of them within one loop tick."""
+        branch = Branch(self, downstream, lanes, on_end)
+        branch.call = downstream.open(branch)
+        self.branches.append(branch)
+        _, _, service, method, request_id, _, body = self.frame
+        downstream.send([CALL, branch.call, service, method, request_id, options, body])
+
+    def abort(self, failure: bytes) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        for branch in list(self.branches):
+            branch.send([CANCEL, 0])
+        self.on_abort()
+        self.upstream.finish([ERROR, self.call, False, failure])
+
+    def on_request(self, frame: Frame) -> None:
+        if frame[0] == CANCEL:
+            self.abort(CANCELLED)
+        elif frame[0] != LANE:
+            for branch in list(self.branches):
+                branch.send(frame)
+        elif branch_of_lane := next((b for b in self.branches if frame[2] in b.lanes), None):
+            branch_of_lane.send(self.into_branch(frame))
+
+    def on_branch_reply(self, branch: Branch, frame: Frame) -> None:
+        kind = frame[0]
+        if kind in (RESULT, ERROR):
+            self.branches.remove(branch)
+        if kind == ERROR:
+            self.abort(frame[3])
+        elif not self.ended:
+            self._pass_up(branch, frame)
+        if kind in (RESULT, ERROR):
+            branch.on_end(frame)
+
+    def _pass_up(self, branch: Branch, frame: Frame) -> None:
+        kind = frame[0]
+        if kind == CREDIT:
+            branch.granted += frame[2]
+        elif kind in (LOG, NOTE):
+            if kind == NOTE or not self.upstream.congested():
+                self.upstream.send([kind, self.call, *frame[2:]])
+        elif (laned := self.out_of_branch(branch, frame)) is not None:
+            self.upstream.send(laned)
+        if not self.branches:
+            self.ended = True
+            self.upstream.finish([RESULT, self.call, self.summary])
+        elif kind in (CREDIT, RESULT) and (least := min(b.granted for b in self.branches)) > self._granted:
+            credit, self._granted = least - self._granted, least
+            self.upstream.send([CREDIT, self.call, credit])
+
+    def out_of_branch(self, branch: Branch, frame: Frame) -> Frame | None:
+        return [LANE, self.call, branch.lanes.start, [frame[0], 0, *frame[2:]]]
+
+    def into_branch(self, frame: Frame) -> Frame:
+        inner: Frame = frame[3]
+        return inner
+
+
+class LanedFanout(Fanout):
+    """A fan-out whose branches are fan-outs themselves."""
+
+    def out_of_branch(self, branch: Branch, frame: Frame) -> Frame | None:
+        return None if frame[0] in (RESULT, OPEN) else [frame[0], self.call, *frame[2:]]
+
+    def into_branch(self, frame: Frame) -> Frame:
+        return frame

@@ -1,0 +1,102 @@
+"""Calls addressed to the peer itself, such as "deploy" or "load": plain data in, plain data out."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from aiokt.wire import plain
+from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
+from aiokt.wire.failures import pack_failure
+from aiokt.wire.flow import size_of
+from aiokt.wire.frames import Frame
+from aiokt.wire.request import Failed, Request
+from aiokt.wire.response import CANCELLED, Response
+from aiokt.wire.sides import Callee, Caller, ignore
+
+logger = logging.getLogger(__name__)
+
+PEER = ""  # in place of a service's name
+_RUNNING_LIMIT = 4096
+
+
+def _start(caller: Caller, name: str, arguments: dict[str, Any]) -> Request:
+    request = Request(caller, asyncio.get_running_loop().create_future())
+    request.start(PEER, name, "", {}, plain.pack(arguments))
+    return request
+
+
+async def operate(
+    caller: Caller, name: str, arguments: dict[str, Any], on_log: Callable[[str, bytes], None] = ignore
+) -> Any:
+    request = _start(caller, name, arguments)
+    request.on_log = on_log
+    try:
+        answer = await request.answer
+    except Failed as failed:
+        failed.reraise()
+    finally:
+        request.cancel()
+    if answer is None:
+        raise ProtocolError(f"the operation {name!r} answers with a stream")
+    return plain.unpack(answer)
+
+
+async def follow(caller: Caller, name: str, arguments: dict[str, Any]) -> AsyncGenerator[Any, None]:
+    """Perform an operation that answers with a stream. Close the generator to stop it."""
+    request = _start(caller, name, arguments)
+    try:
+        await request.answer
+        async for item in request:
+            yield plain.unpack(item)
+    except Failed as failed:
+        failed.reraise()
+    finally:
+        request.cancel()
+
+
+class Performer:
+    """Runs each operation as a task. `perform(name, arguments)` gives a coroutine or an async generator."""
+
+    def __init__(self, perform: Callable[[str, dict[str, Any]], Any]) -> None:
+        self._perform = perform
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, callee: Callee, frame: Frame) -> None:
+        if len(self._tasks) >= _RUNNING_LIMIT:
+            callee.fail(frame[1], LimitExceeded(f"at most {_RUNNING_LIMIT} operations may run at once"))
+            return
+        response = Response(callee, frame)
+        task = asyncio.create_task(self._answer(frame[3], response))
+        response.on_cancel = task.cancel
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        # A task that is cancelled before its first step never runs, and so cannot answer.
+        task.add_done_callback(lambda _: response.fail(CANCELLED) if task.cancelled() else None)
+
+    async def aclose(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _answer(self, name: str, response: Response) -> None:
+        try:
+            payload = await response.arguments()
+            arguments = plain.unpack(payload) if size_of(payload) else {}
+            if not isinstance(arguments, dict):
+                raise ProtocolError(f"the arguments of {name!r} must be a map")
+            work = self._perform(name, arguments)
+            if inspect.isasyncgen(work):
+                response.open()
+                async with contextlib.aclosing(work):
+                    async for item in work:
+                        await response.send(plain.pack(item))
+                response.finish()
+            else:
+                response.finish(plain.pack(await work))
+        except Exception as error:
+            if not isinstance(error, Error | ValueError) and not hasattr(error, "remote_traceback"):
+                logger.exception("the operation %s failed", name)
+            response.fail(pack_failure(error))

@@ -1,0 +1,1 @@
+"""Where pods run: as processes on this machine, or on Kubernetes."""

@@ -1,0 +1,175 @@
+"""The seam between the controller and the place where pods run."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from starlette.routing import BaseRoute
+
+from aiokt.wire.errors import PodTerminatedError
+from aiokt.wire.loading import POD_PORT
+from aiokt.wire.spec import ServiceSpec
+
+EVERY_NAMESPACE = "*"
+
+
+class ServiceKey(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Replicas of one shape. For one `name`, `spec.pod` and whether it is a gang never change."""
+
+    service: ServiceKey
+    name: str  # "<service>-<8 hex digits>"
+    spec: ServiceSpec
+    credential: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ReplicaInfo:
+    service: ServiceKey
+    group: str
+    name: str
+    incarnation: str  # changes whenever the pod server starts afresh
+    address: str | None = None  # set once there may be something to dial
+    port: int = POD_PORT
+    ordinal: int | None = None  # in a gang
+    gpu_type: str | None = None
+    gpus: int = 0
+    restarts: int = 0
+    terminating: bool = False
+    waiting: Exception | None = None  # why it is not running yet; raised if the launch times out
+    failure: Exception | None = None  # why it will not run; fails a launch at once
+    ended: PodTerminatedError | None = None  # how the previous incarnation ended, or how this one is ending
+
+
+@dataclass(frozen=True)
+class Token:
+    name: str
+    namespace: str  # EVERY_NAMESPACE for the owner of a local gateway
+    scope: Literal["deploy", "call"]
+    value: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class SecretInfo:
+    name: str
+    version: str
+    keys: tuple[str, ...]
+    mount_path: str | None = None
+    provider: str | None = None
+
+
+@dataclass(frozen=True)
+class VolumeInfo:
+    name: str
+    size: str
+    mount_path: str
+    access_mode: str | None = None  # None: the widest that the storage class offers
+    storage_class: str | None = None
+
+
+class Observer(Protocol):
+    def replica_changed(self, replica: ReplicaInfo) -> None: ...
+
+    def replica_removed(self, replica: ReplicaInfo) -> None: ...
+
+    def group_refused(self, service: ServiceKey, group: str, error: Exception) -> None:
+        """Pods cannot be made at all: a quota, an admission policy."""
+
+    def tokens_changed(self) -> None: ...
+
+
+class Secrets(Protocol):
+    async def put(
+        self,
+        namespace: str,
+        name: str,
+        values: dict[str, bytes],
+        mount_path: str | None,
+        provider: str | None,
+    ) -> SecretInfo:
+        """Create or replace. The version stays if nothing has changed."""
+
+    async def get(self, namespace: str, name: str) -> tuple[SecretInfo, dict[str, bytes]]:
+        """Raises SecretNotFound. Never gives the gateway's own records and tokens."""
+
+    async def all(self, namespace: str) -> list[SecretInfo]: ...
+
+    async def delete(self, namespace: str, name: str) -> None: ...
+
+
+class Volumes(Protocol):
+    async def create(self, namespace: str, volume: VolumeInfo) -> VolumeInfo:
+        """Gives the existing one, if there is one."""
+
+    async def get(self, namespace: str, name: str) -> VolumeInfo:
+        """Raises VolumeNotFound."""
+
+    async def all(self, namespace: str) -> list[VolumeInfo]: ...
+
+    async def delete(self, namespace: str, name: str) -> None: ...
+
+
+class Backend(Protocol):
+    """Every change can be repeated safely, and deleting what is not there succeeds."""
+
+    @property
+    def name(self) -> Literal["local", "kubernetes"]: ...
+
+    @property
+    def gateway_url(self) -> str:
+        """Where a pod finds the gateway."""
+
+    @property
+    def secrets(self) -> Secrets: ...
+
+    @property
+    def volumes(self) -> Volumes: ...
+
+    def routes(self) -> Sequence[BaseRoute]:
+        """Routes under /_/ that its pods need. They check their own credentials."""
+
+    async def records(self) -> dict[ServiceKey, bytes]:
+        """All stored service records. Called once, before `start`."""
+
+    async def start(self, observer: Observer) -> None:
+        """Report every existing replica, then return and go on reporting changes until `aclose`."""
+
+    async def aclose(self, *, stop_replicas: bool) -> None: ...
+
+    async def save_record(self, service: ServiceKey, record: bytes) -> None:
+        """Records hold credentials, and are kept as privately as those."""
+
+    async def delete_service(self, service: ServiceKey) -> None:
+        """Delete its groups, then its record."""
+
+    async def check(self, group: Group) -> list[str]:
+        """Raise if such pods are not allowed or cannot exist; else give warnings for the deployer."""
+
+    async def ensure_group(self, group: Group, size: int, remove: Collection[str] = ()) -> None:
+        """Keep `size` replicas, replacing those that die. The ones in `remove` go first."""
+
+    async def delete_group(self, service: ServiceKey, group: str) -> None: ...
+
+    async def delete_replica(self, service: ServiceKey, name: str) -> None:
+        """Its group replaces it."""
+
+    async def worker_env(self, group: Group, replica: ReplicaInfo) -> dict[str, str]:
+        """Variables for the replica's workers that its pod does not already give them."""
+
+    def tokens(self) -> list[Token]:
+        """Every user token, from memory."""
+
+    async def refresh_tokens(self, namespace: str) -> None:
+        """Catch up with tokens that were made a moment ago by other means."""
+
+    async def save_token(self, token: Token) -> None: ...
+
+    async def delete_token(self, namespace: str, name: str) -> None: ...

@@ -1,0 +1,1 @@
+"""Keeping each service as its record says it should be."""

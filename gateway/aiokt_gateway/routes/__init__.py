@@ -1,0 +1,1 @@
+"""The ways in: the channel, plain HTTP, and who may use them."""

@@ -1,0 +1,73 @@
+"""The table of operations. The channel and the HTTP API both go through `perform`."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from aiokt.wire import shapes
+from aiokt.wire.errors import AuthError, ProtocolError
+from aiokt.wire.version import VERSION
+from aiokt_gateway.backends.base import ServiceKey
+
+if TYPE_CHECKING:
+    from aiokt_gateway.control.service import Service
+    from aiokt_gateway.gateway import Gateway
+    from aiokt_gateway.routes.auth import Principal
+
+F = TypeVar("F", bound=Callable[..., Any])
+Scope = Literal["call", "deploy"]
+
+
+@dataclass(frozen=True)
+class Context:
+    gateway: "Gateway"
+    principal: "Principal"
+    namespace: str
+    session: str | None = None  # None over HTTP
+
+    def key(self, name: str) -> ServiceKey:
+        return ServiceKey(self.namespace, name)
+
+    def service(self, name: str) -> "Service":
+        return self.gateway.controller.get(self.key(name))
+
+
+@dataclass(frozen=True)
+class Operation:
+    function: Callable[..., Any]
+    scope: Scope
+    signature: inspect.Signature
+    annotations: dict[str, Any]
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+
+def operation(name: str, *, scope: Scope) -> Callable[[F], F]:
+    """Register a coroutine or async generator that takes a Context and typed arguments."""
+
+    def register(function: F) -> F:
+        OPERATIONS[name] = Operation(
+            function, scope, inspect.signature(function), typing.get_type_hints(function)
+        )
+        return function
+
+    return register
+
+
+def perform(context: Context, name: str, arguments: dict[str, Any]) -> Any:
+    found = OPERATIONS.get(name)
+    if found is None:
+        raise ProtocolError(f"this gateway (aiokt {VERSION}) has no operation {name!r:.60}", status_code=404)
+    if found.scope == "deploy" and context.principal.scope != "deploy":
+        raise AuthError(
+            f"{name!r} needs a token with scope 'deploy'; this one may only call", status_code=403
+        )
+    try:
+        found.signature.bind(context, **arguments)
+        checked = {key: shapes.load(found.annotations[key], value) for key, value in arguments.items()}
+    except (TypeError, ValueError) as error:
+        raise ProtocolError(f"bad arguments for {name!r}: {error}") from None
+    return found.function(context, **checked)

@@ -1,0 +1,1 @@
+"""Which replica gets a call, and where a call waits until one has room."""

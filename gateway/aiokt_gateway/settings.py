@@ -1,0 +1,19 @@
+"""How one gateway is set up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Path  # blobs and jobs
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    idle_exit: float | None = None  # exit after this many seconds with no service and no client
+    default_ttl: float | None = None  # for services that set no inactivity_ttl
+    session_linger: float = 30.0
+    drain_timeout: float = 25.0  # how long a polite stop waits for running calls
+    json_logs: bool = False
+
+    def blob_directory(self, namespace: str) -> Path:
+        return self.data / "blobs" / namespace

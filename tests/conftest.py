@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kubeconfig", help="also run the tests that need a cluster, on this one")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--kubeconfig"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cluster")])
+        items[:] = [item for item in items if not item.get_closest_marker("cluster")]
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def scratch_home(tmp_path_factory):
+    """A private AIOKT_HOME, and none of the developer's settings. Its gateway is stopped at the end."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AIOKT_", "KT_"))]:
+            patch.delenv(name)
+        patch.setenv("AIOKT_HOME", str(home))
+        patch.setenv("KUBECONFIG", str(home / "no-kubeconfig"))
+        yield home
+        if (home / "local").exists():
+            from aiokt._client.local import stop_gateway
+
+            stop_gateway(home)
