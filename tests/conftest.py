@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["support.cluster"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--kubeconfig", help="also run the tests that need a cluster, on this one")

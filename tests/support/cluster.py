@@ -1,0 +1,118 @@
+"""Fixtures that point the default client at a backend, and a gateway installed on the cluster for them."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
+
+
+@dataclass(frozen=True)
+class Installation:
+    """Namespaces of our own: the gateway's, the one that tests work in, and a neighbour."""
+
+    kubeconfig: str
+    home: Path  # `kt install` records the cluster here, away from the tests' own settings
+    install_namespace: str
+    namespace: str
+    other_namespace: str
+
+    @property
+    def api(self):
+        from aiokt._cluster.api import Api
+        from aiokt._cluster.kubeconfig import load_context
+
+        return Api(load_context(self.kubeconfig, None))
+
+    @property
+    def settings(self):
+        return {
+            "AIOKT_BACKEND": "kubernetes",
+            "AIOKT_KUBECONFIG": self.kubeconfig,
+            "AIOKT_INSTALL_NAMESPACE": self.install_namespace,
+            "AIOKT_NAMESPACE": self.namespace,
+        }
+
+    @property
+    def environment(self):
+        return os.environ | self.settings | {"AIOKT_HOME": str(self.home)}
+
+    def kt(self, *arguments, check=True, **environment):
+        done = subprocess.run(
+            [Path(sys.executable).with_name("kt"), *arguments],
+            env=self.environment | environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert not check or done.returncode == 0, done.stdout + done.stderr
+        return done
+
+
+@contextlib.contextmanager
+def fresh_namespaces(kubeconfig, home):
+    """An Installation with nothing installed yet."""
+    stem = f"aiokt-test-{secrets.token_hex(3)}"
+    names = f"{stem}-gateway", stem, f"{stem}-other"
+    installation = Installation(kubeconfig, home, *names)
+    api = installation.api
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            api.create(
+                {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": RESTRICTED}}
+            )
+            stack.callback(api.delete, f"/api/v1/namespaces/{name}")
+        yield installation
+
+
+@pytest.fixture(scope="session")
+def kubeconfig(request):
+    return os.path.abspath(request.config.getoption("--kubeconfig"))
+
+
+@pytest.fixture(scope="session")
+def installation(kubeconfig, scratch_home, tmp_path_factory):
+    with fresh_namespaces(kubeconfig, tmp_path_factory.mktemp("installer")) as fresh:
+        fresh.kt("install", "--namespace", fresh.namespace, "--namespace", fresh.other_namespace)
+        yield fresh
+
+
+@contextlib.contextmanager
+def default_client_at(settings):
+    """Through the environment, so that subprocesses follow. Services deployed meanwhile are torn down."""
+    from aiokt._client.blocking import run
+    from aiokt._client.client import default_client
+
+    def deployed():
+        return {status.name for status in run(default_client().services())}
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        before = deployed()
+        yield
+        for name in deployed() - before:
+            run(default_client().teardown(name, purge=True))
+
+
+@pytest.fixture(scope="module")
+def cluster(installation):
+    """The Installation, with the default client pointed at it. Mark the tests `cluster`."""
+    with default_client_at(installation.settings):
+        yield installation
+
+
+@pytest.fixture(scope="module", params=["local", pytest.param("kubernetes", marks=pytest.mark.cluster)])
+def backend(request):
+    """The name of each backend in turn, with the default client pointed at it."""
+    settings = {"AIOKT_BACKEND": "local"}
+    if request.param == "kubernetes":
+        settings = request.getfixturevalue("installation").settings
+    with default_client_at(settings):
+        yield request.param
