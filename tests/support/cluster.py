@@ -68,6 +68,8 @@ def fresh_namespaces(kubeconfig, home):
                 {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": RESTRICTED}}
             )
             stack.callback(api.delete, f"/api/v1/namespaces/{name}")
+        for kind in "clusterroles", "clusterrolebindings":
+            stack.callback(api.delete, f"/apis/rbac.authorization.k8s.io/v1/{kind}/aiokt-gateway-{names[0]}")
         yield installation
 
 

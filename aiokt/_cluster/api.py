@@ -1,0 +1,147 @@
+"""A small blocking client for the API server. kubernetes_asyncio takes too long to import for a caller."""
+
+import base64
+import contextlib
+import http.client
+import json
+from typing import Any
+from urllib.parse import unquote, urlencode, urlsplit
+
+from aiokt._cluster.credentials import Credential, Credentials
+from aiokt._cluster.kubeconfig import Context, load_context
+from aiokt._config import config
+from aiokt.wire.errors import Error, GatewayUnavailable, KubernetesCredentialsError
+
+Object = dict[str, Any]
+
+PATIENCE = 20.0
+_FIELD_MANAGER = "aiokt-install"
+_RBAC = "rbac.authorization.k8s.io/v1"
+API_VERSIONS = {"Deployment": "apps/v1", "StatefulSet": "apps/v1"} | dict.fromkeys(
+    ("Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"), _RBAC
+)
+
+
+class Refused(Error):
+    """The API server's own answer, with its `status_code`."""
+
+
+def path_to(kind: str, namespace: str | None = None, name: str | None = None) -> str:
+    root = f"/apis/{API_VERSIONS[kind]}" if kind in API_VERSIONS else "/api/v1"
+    within = f"/namespaces/{namespace}" if namespace else ""
+    return f"{root}{within}/{kind.lower()}s" + (f"/{name}" if name else "")
+
+
+def path_of(item: Object) -> str:
+    return path_to(item["kind"], item["metadata"].get("namespace"), item["metadata"]["name"])
+
+
+class Api:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.credentials = Credentials(context)
+
+    @classmethod
+    def configured(cls) -> "Api":
+        return cls(load_context(config.kubeconfig, config.kube_context))
+
+    def find(self, path: str) -> Object | None:
+        try:
+            return self.request("GET", path)
+        except Refused as error:
+            if error.status_code != 404:
+                raise
+            return None
+
+    def items(self, kind: str, namespace: str, **query: str) -> list[Object]:
+        return list(self.request("GET", f"{path_to(kind, namespace)}?{urlencode(query)}")["items"])
+
+    def create(self, item: Object) -> Object:
+        return self.request("POST", path_to(item["kind"], item["metadata"].get("namespace")), item)
+
+    def apply(self, item: Object) -> Object:
+        return self.request("PATCH", f"{path_of(item)}?fieldManager={_FIELD_MANAGER}&force=true", item)
+
+    def delete(self, path: str) -> None:
+        try:
+            self.request("DELETE", path)
+        except Refused as error:
+            if error.status_code != 404:
+                raise
+
+    def request(self, method: str, path: str, body: Object | None = None) -> Object:
+        credential = self.credentials.get()
+        status, content = self._exchange(credential, method, path, body)
+        if status == 401:
+            status, content = self._exchange(self.credentials.get(credential.obtained), method, path, body)
+        if status == 401:
+            raise KubernetesCredentialsError(
+                f"{self.context.server} refuses the credentials of the context {self.context.name!r}. "
+                "Log in to the cluster again, or choose another context with `kt connect --context NAME`."
+            )
+        try:
+            answer = dict(json.loads(content))
+        except (ValueError, TypeError):
+            answer = {"message": f"{self.context.server} answered {status}, and not as an API server does"}
+            status = 502 if status < 400 else status
+        if status >= 500 or status == 429:
+            raise GatewayUnavailable(f"the cluster's API server is failing: {answer.get('message', status)}")
+        if status >= 300:
+            raise Refused(answer.get("message", f"HTTP {status}"), status_code=status)
+        return answer
+
+    def websocket(self, path: str) -> tuple[str, dict[str, Any]]:
+        """The URL of a streaming subresource, and the options for either of websockets' clients."""
+        credential = self.credentials.get()
+        options: dict[str, Any] = {
+            "additional_headers": credential.headers,
+            "proxy": self.context.proxy,
+            "subprotocols": ["v4.channel.k8s.io"],
+            "compression": None,
+            "max_size": None,
+            "open_timeout": PATIENCE,
+            "ping_timeout": None,  # a busy stream holds up the pong
+        }
+        if credential.tls:
+            options |= {"ssl": credential.tls, "server_hostname": self.context.server_name}
+        return "ws" + self.context.server.removeprefix("http") + path, options
+
+    def _exchange(
+        self, credential: Credential, method: str, path: str, body: Object | None
+    ) -> tuple[int, bytes]:
+        server = urlsplit(self.context.server)
+        content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+        headers = credential.headers | {"Host": server.netloc, "Content-Type": content_type}
+        try:
+            with contextlib.closing(self._connection()) as connection:
+                connection.connect()
+                if tls := credential.tls:
+                    connection.sock = tls.wrap_socket(
+                        connection.sock, server_hostname=self.context.server_name
+                    )
+                connection.request(method, server.path + path, json.dumps(body) if body else None, headers)
+                response = connection.getresponse()
+                return response.status, response.read()
+        except ValueError as error:  # a bad address, or a certificate that does not verify
+            raise KubernetesCredentialsError(
+                f"{self.context.server} is not the server that the context {self.context.name!r} describes: "
+                f"{error}. Get a fresh kubeconfig for the cluster."
+            ) from None
+        except (OSError, http.client.HTTPException) as error:
+            raise GatewayUnavailable(
+                f"cannot reach the cluster's API server at {self.context.server}: {error}. "
+                "Check that the cluster is up, and your network or VPN."
+            ) from None
+
+    def _connection(self) -> http.client.HTTPConnection:
+        server = urlsplit(self.context.server)
+        host, port = server.hostname or "", server.port or (443 if server.scheme == "https" else 80)
+        if not self.context.proxy:
+            return http.client.HTTPConnection(host, port, timeout=PATIENCE)
+        proxy, headers = urlsplit(self.context.proxy), {}
+        if proxy.username:
+            login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
+            headers["Proxy-Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
+        connection = http.client.HTTPConnection(proxy.hostname or "", proxy.port or 80, timeout=PATIENCE)
+        connection.set_tunnel(host, port, headers)
+        return connection

@@ -1,0 +1,64 @@
+"""The gateway's first process on a stock Python image. It runs alone, with only the standard library.
+
+Unpacks the source that lies beside it, installs the libraries, and becomes the gateway. Both are kept on
+the volume under the hash of what they came from, so a restart needs no package index.
+"""
+
+import hashlib
+import io
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from collections.abc import Callable
+from lzma import decompress
+from pathlib import Path
+
+
+def kept(parent: Path, key: bytes, fill: Callable[[Path], None]) -> Path:
+    """The directory for `key`, made whole or not at all. Its predecessors are removed."""
+    directory = parent / hashlib.sha256(key).hexdigest()[:16]
+    if not directory.exists():
+        partial = parent / "partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        fill(partial)
+        os.sync()
+        partial.rename(directory)
+    for other in set(parent.iterdir()) - {directory}:
+        shutil.rmtree(other, ignore_errors=True)
+    return directory
+
+
+def install(requirements: Path, target: Path) -> None:
+    print("Installing the gateway's libraries", flush=True)
+    options = ["--quiet", "--no-compile", "--no-cache-dir", "--disable-pip-version-check", "--retries", "2"]
+    pip = [sys.executable, "-m", "pip", "install", *options, "--target", str(target), "-r", str(requirements)]
+    if subprocess.run(pip).returncode:
+        sys.exit(
+            "pip could not install the gateway's libraries. Name an index that the cluster can reach with "
+            "`kt install --gateway-index URL`, or a ready image with --image."
+        )
+
+
+def main(volume: str, *arguments: str) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # process 1 has no default handlers
+    here = Path(sys.argv[0]).parent
+    archive = b"".join(part.read_bytes() for part in sorted(here.glob("part-*")))
+    source = kept(
+        Path(volume, "source"),
+        archive,
+        lambda to: zipfile.ZipFile(io.BytesIO(decompress(archive))).extractall(to),
+    )
+    requirements = source / "requirements.txt"
+    key = requirements.read_bytes() + sysconfig.get_config_var("SOABI").encode()
+    libraries = kept(Path(volume, "libraries"), key, lambda to: install(requirements, to))
+    os.environ["PYTHONPATH"] = f"{source}:{libraries}"
+    os.execv(sys.executable, [sys.executable, "-m", "aiokt_gateway", *arguments])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,121 @@
+"""Walk the way from this machine to a service, and say at which step it breaks."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from aiokt._client.blocking import run
+from aiokt._client.client import default_client
+from aiokt._cluster import manifests
+from aiokt._cluster.api import Api, Refused, path_of, path_to
+from aiokt._cluster.locator import gateway_scheme, namespace_token
+from aiokt._cluster.plan import installed_plan
+from aiokt._cluster.rollout import find_obstacle
+from aiokt._config import config
+from aiokt.wire.cluster import CONFIG_NAME, NAMESPACE_RULES
+from aiokt.wire.errors import AuthError, Error, GatewayUnavailable
+from aiokt.wire.version import VERSION
+
+_PATIENCE = 60.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    state: str  # "ok", "failed", or "unknown" when this user may not look
+    detail: str
+
+
+def findings() -> Iterator[Finding]:
+    """Each step needs those before it, so they end with the first failure."""
+    on_cluster = config.backend == "kubernetes" and not config.api_url
+    steps = _ClusterChecks().steps() if on_cluster else {}
+    for name, step in (steps | {"connection": connection}).items():
+        try:
+            yield Finding(name, "ok", step())
+        except Refused as error:
+            yield Finding(name, "unknown", f"only an administrator can tell: {error}")
+        except (Error, ValueError) as error:
+            yield Finding(name, "failed", str(error))
+            return
+
+
+def connection(namespace: str | None = None) -> str:
+    namespace = namespace or config.namespace
+    try:
+        services = run(asyncio.wait_for(default_client()._operate("services", {}, namespace), _PATIENCE))
+    except TimeoutError:
+        raise GatewayUnavailable(f"the gateway gave no answer in {_PATIENCE:.0f} s") from None
+    where = config.api_url or f"the {config.backend} gateway"
+    return f"{where} takes your token for {namespace!r}; services there: {len(services)}"
+
+
+def await_enrolment(namespace: str) -> None:
+    """A running gateway hears of a new namespace a moment after it is written down."""
+    deadline = time.monotonic() + 20
+    while time.monotonic() < deadline:
+        try:
+            connection(namespace)
+            return
+        except AuthError:
+            time.sleep(0.25)
+    connection(namespace)
+
+
+class _ClusterChecks:
+    api: Api
+
+    def __init__(self) -> None:
+        self.home, self.namespace = config.install_namespace, config.namespace
+        self.mend = f"Run `kt install --namespace {self.namespace}`."
+
+    def steps(self) -> dict[str, Callable[[], str]]:
+        steps = self.cluster, self.installation, self.gateway, self.version, self.enrolment, self.token
+        return {step.__name__: step for step in steps}
+
+    def cluster(self) -> str:
+        self.api = Api.configured()
+        version = self.api.request("GET", "/version").get("gitVersion")
+        context = self.api.context
+        return f"Kubernetes {version} at {context.server}, context {context.name or 'of this pod'}"
+
+    def installation(self) -> str:
+        return f"in the namespace {self.home!r}, serving {gateway_scheme(self.api, self.home)}"
+
+    def gateway(self) -> str:
+        if obstacle := find_obstacle(self.api, self.home):
+            raise GatewayUnavailable(f"the gateway is not up: {obstacle.text}")
+        return "its pod is ready"
+
+    def version(self) -> str:
+        if (plan := installed_plan(self.api, self.home)) is None:
+            raise ValueError(f"the ConfigMap {CONFIG_NAME} is missing. {self.mend}")
+        if plan.version != VERSION:
+            return f"installed by aiokt {plan.version}, and this is {VERSION}; `kt install` makes them equal"
+        return f"aiokt {VERSION}"
+
+    def enrolment(self) -> str:
+        plan = installed_plan(self.api, self.home)
+        if plan is None or self.namespace not in plan.namespaces:
+            raise ValueError(f"the namespace {self.namespace!r} is not enrolled. {self.mend}")
+        role, binding = (
+            self.api.find(path_of(item)) for item in manifests.enrolment(self.home, self.namespace)[:2]
+        )
+        if not role or not binding or role.get("rules") != NAMESPACE_RULES:
+            raise ValueError(
+                f"the gateway's rights in {self.namespace!r} are missing or altered. {self.mend}"
+            )
+        for name in plan.namespaces[self.namespace].pull_secrets:
+            if self.api.find(path_to("Secret", self.namespace, name)) is None:
+                raise ValueError(
+                    f"the pull secret {name!r} is not in {self.namespace!r}. Create it, or name another with "
+                    f"`kt install --namespace {self.namespace} --pull-secret NAME`."
+                )
+        return f"the gateway has its rights in {self.namespace!r}"
+
+    def token(self) -> str:
+        if config.token:
+            return "from your settings"
+        namespace_token(self.api, self.namespace)
+        return f"from the namespace {self.namespace!r}"

@@ -1,0 +1,165 @@
+"""Make a cluster match a plan, and undo that. Every step can be repeated."""
+
+import base64
+import contextlib
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from aiokt._cluster import manifests
+from aiokt._cluster.api import Api, Refused, path_of, path_to
+from aiokt._cluster.locator import DEFAULT_TOKEN
+from aiokt._cluster.plan import Plan, installed_plan
+from aiokt.wire import cluster
+from aiokt.wire.cluster import GATEWAY_NAME, KIND_LABEL
+from aiokt.wire.errors import KubernetesCredentialsError
+
+Say = Callable[[str], None]
+
+_OWN_KINDS = [
+    "Deployment",
+    "Service",
+    "PersistentVolumeClaim",
+    "RoleBinding",
+    "Role",
+    "ServiceAccount",
+    "ConfigMap",
+]
+
+
+def install(api: Api, plan: Plan, say: Say) -> None:
+    home = plan.install_namespace
+    if plan.gateway.tls_secret:
+        _require_certificate(api, home, plan.gateway.tls_secret)
+    for namespace in plan.namespaces:
+        if (owner := enrolled_with(api, namespace)) not in (None, home):
+            raise ValueError(
+                f"the namespace {namespace!r} is enrolled with the gateway in {owner!r}. Use that one with "
+                f"`kt connect --install-namespace {owner}`, or uninstall it first."
+            )
+    with as_administrator():
+        for item in manifests.own_namespace(home), *(_plain_namespace(name) for name in plan.namespaces):
+            if _is_missing(api, path_of(item)):
+                api.create(item)
+                say(f"Created the namespace {item['metadata']['name']}")
+        for namespace in plan.namespaces:
+            for item in manifests.enrolment(home, namespace):
+                api.apply(item)
+            _ensure_token(api, namespace)
+        try:
+            for item in manifests.cluster_rights(home):
+                api.apply(item)
+        except Refused:
+            say("You may not make a ClusterRole, so the gateway will not see GPU types or storage classes")
+        wanted = manifests.gateway(plan)
+        for item in wanted:
+            api.apply(item)
+        for source in api.items("ConfigMap", home, labelSelector=manifests.SOURCE_SELECTOR):
+            if (path := path_to("ConfigMap", home, source["metadata"]["name"])) not in map(path_of, wanted):
+                api.delete(path)
+
+
+def enrolled_with(api: Api, namespace: str) -> str | None:
+    """The install namespace of the gateway that has rights in `namespace`."""
+    with as_administrator():
+        binding = api.find(path_to("RoleBinding", namespace, GATEWAY_NAME))
+    return str(binding["subjects"][0]["namespace"]) if binding else None
+
+
+def _ensure_token(api: Api, namespace: str) -> None:
+    if api.find(path_to("Secret", namespace, DEFAULT_TOKEN)) is not None:
+        return
+    values = {"token": secrets.token_urlsafe(32), "scope": "deploy"}
+    labels = {KIND_LABEL: cluster.TOKEN_KIND}
+    try:
+        api.create(manifests.manifest("Secret", namespace, DEFAULT_TOKEN, labels, stringData=values))
+    except Refused as error:
+        if error.status_code != 409:  # someone else was quicker
+            raise
+
+
+def ensure_token_if_enrolled(api: Api, install_namespace: str, namespace: str) -> bool:
+    """Printed manifests hold no token, so the first administrator to connect makes it."""
+    try:
+        plan = installed_plan(api, install_namespace)
+        if plan is None or namespace not in plan.namespaces:
+            return False
+        _ensure_token(api, namespace)
+    except Refused:
+        return False
+    return True
+
+
+def withdraw(api: Api, plan: Plan, namespaces: list[str]) -> None:
+    """Remove these namespaces' services, tokens and enrolment. Users' secrets and volumes stay."""
+    home = plan.install_namespace
+    remaining = {name: each for name, each in plan.namespaces.items() if name not in namespaces}
+    kinds = cluster.RECORD_KIND, cluster.CREDENTIAL_KIND, cluster.TOKEN_KIND
+    with as_administrator():
+        for namespace in namespaces:
+            if enrolled_with(api, namespace) not in (None, home):
+                continue
+            # The gateway's rights go first, so that it cannot put anything back. Records own the rest.
+            for item in manifests.enrolment(home, namespace):
+                api.delete(path_of(item))
+            _delete_all(api, "Secret", namespace, f"{KIND_LABEL} in ({','.join(kinds)})")
+        api.apply(manifests.configuration(replace(plan, namespaces=remaining)))
+
+
+def uninstall(api: Api, plan: Plan) -> None:
+    home = plan.install_namespace
+    withdraw(api, plan, list(plan.namespaces))
+    with contextlib.suppress(Refused):  # whoever may not delete them could not make them
+        for item in manifests.cluster_rights(home):
+            api.delete(path_of(item))
+    with as_administrator():
+        for kind in _OWN_KINDS:
+            _delete_all(api, kind, home, f"{KIND_LABEL} in (gateway,source)")
+
+
+def _delete_all(api: Api, kind: str, namespace: str, selector: str) -> None:
+    for item in api.items(kind, namespace, labelSelector=selector):
+        api.delete(path_to(kind, namespace, item["metadata"]["name"]))
+
+
+def _plain_namespace(name: str) -> dict[str, object]:
+    return manifests.manifest("Namespace", None, name, {})
+
+
+def _is_missing(api: Api, path: str) -> bool:
+    try:
+        return api.find(path) is None
+    except Refused:  # the administrator of a namespace need not be able to see it
+        return False
+
+
+def _require_certificate(api: Api, namespace: str, name: str) -> None:
+    with as_administrator():
+        secret = api.find(path_to("Secret", namespace, name))
+    if secret is None or not {"tls.crt", "tls.key"} <= secret.get("data", {}).keys():
+        raise ValueError(
+            f"there is no Secret {name!r} with tls.crt and tls.key in {namespace!r}. Make it with "
+            f"`kubectl create secret tls {name} --namespace {namespace} --cert FILE --key FILE`."
+        )
+    leaf = re.search(rb"BEGIN CERTIFICATE-+([^-]+)", base64.b64decode(secret["data"]["tls.crt"]))
+    encoded = base64.b64decode(leaf[1]) if leaf else b""  # DER holds names as they are written
+    if not any(f"{host}.{namespace}.svc".encode() in encoded for host in (GATEWAY_NAME, "*")):
+        raise ValueError(
+            f"the certificate in {name!r} must also be for {GATEWAY_NAME}.{namespace}.svc, where services "
+            "find the gateway. With a public certificate, end TLS at an Ingress instead."
+        )
+
+
+@contextlib.contextmanager
+def as_administrator() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if error.status_code != 403:
+            raise
+        raise KubernetesCredentialsError(
+            f"{error}. This takes an administrator of the namespaces; `kt install --print` writes the "
+            "manifests for one to apply.",
+            status_code=403,
+        ) from None

@@ -1,0 +1,162 @@
+"""Which cluster to talk to, and as whom: from kubeconfig files, or from inside a pod."""
+
+import base64
+import ipaddress
+import os
+import urllib.request
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import yaml
+
+from aiokt._text import decode_text
+from aiokt.wire.errors import KubernetesCredentialsError
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_PATH_KEYS = "certificate-authority", "client-certificate", "client-key", "tokenFile"
+_UNSUPPORTED = "auth-provider", "username", "as-uid", "as-groups", "as-user-extra"
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Context:
+    """`cluster` and `user` are as in a kubeconfig, with absolute paths."""
+
+    name: str | None  # None in a pod with no kubeconfig
+    cluster: Entry = field(repr=False)
+    user: Entry = field(repr=False)
+    namespace: str | None = None
+
+    @property
+    def server(self) -> str:
+        server = str(self.cluster["server"]).strip().rstrip("/")
+        return server if "://" in server else f"https://{server}"
+
+    @property
+    def server_name(self) -> str:
+        """The name that the server's certificate must have."""
+        return str(self.cluster.get("tls-server-name") or urlsplit(self.server).hostname)
+
+    @property
+    def proxy(self) -> str | None:
+        proxy = self.cluster.get("proxy-url")
+        if not proxy and self.name is not None:
+            proxy = _environment_proxy(self.server)
+        if proxy and not str(proxy).startswith("http://"):
+            raise KubernetesCredentialsError(
+                f"the proxy for {self.server} is a {urlsplit(proxy).scheme}:// one, and aiokt speaks only to "
+                "http:// proxies. Use one of those, or name the gateway with `kt connect --url`."
+            )
+        return proxy or None
+
+
+def embedded(entry: Entry, key: str) -> bytes | None:
+    """The content of `<key>-data`, or of the file that `key` names."""
+    try:
+        if data := entry.get(f"{key}-data"):
+            return base64.b64decode(data)
+        return decode_text(Path(entry[key]).read_bytes()).encode() if entry.get(key) else None
+    except (OSError, ValueError, TypeError) as error:
+        raise KubernetesCredentialsError(f"cannot read the kubeconfig's {key}: {error}") from None
+
+
+def load_context(kubeconfig: str | None, name: str | None) -> Context:
+    """That context, or the current one. Of several files, the first to define something wins."""
+    listed = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    paths = [Path(path).expanduser().absolute() for path in listed.split(os.pathsep) if path]
+    files = [_read(path) for path in paths if path.exists()]
+    if not files:
+        if not kubeconfig and (context := _pod_context()):
+            return context
+        raise KubernetesCredentialsError(
+            f"there is no kubeconfig at {listed}. Point KUBECONFIG at your cluster's and run `kt connect`, "
+            "or work on this machine with `kt config set backend local`."
+        )
+
+    def find(section: str, wanted: object) -> Entry:
+        known: dict[object, Entry] = {
+            key: value for file in files[::-1] for key, value in file[section].items()
+        }
+        if wanted not in known:
+            missing = f"no {section} {wanted!r}" if wanted else f"no current {section}"
+            raise KubernetesCredentialsError(
+                f"the kubeconfig {listed} has {missing}. It has: {', '.join(map(str, known)) or 'none'}. "
+                "Choose a context with `kt connect --context NAME`."
+            )
+        return known[wanted]
+
+    name = name or next((file["current"] for file in files if file["current"]), None)
+    chosen = find("context", name)
+    cluster = find("cluster", chosen.get("cluster"))
+    user = find("user", chosen["user"]) if chosen.get("user") else {}
+    if not cluster.get("server"):
+        raise KubernetesCredentialsError(f"the cluster of the context {name!r} in {listed} has no server")
+    if unsupported := [key for key in _UNSUPPORTED if user.get(key)]:
+        raise KubernetesCredentialsError(
+            f"the context {name!r} in {listed} uses {unsupported[0]!r}, which aiokt does not support. "
+            "Use a client certificate, a token or an exec plugin."
+        )
+    return Context(str(name), cluster, user, chosen.get("namespace"))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        text = decode_text(path.read_bytes()).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
+        document = yaml.safe_load(text) or {}
+        sections = {
+            kind: {
+                item["name"]: _anchored(item.get(kind) or {}, path.parent)
+                for item in document.get(f"{kind}s") or ()
+            }
+            for kind in ("context", "cluster", "user")
+        }
+        return {**sections, "current": document.get("current-context")}
+    except OSError as error:
+        problem = str(error.strerror)
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
+        problem = f"line {error.problem_mark.line + 1 if error.problem_mark else 1} is not valid YAML"
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
+        problem = "it does not hold lists of named clusters, users and contexts"
+    raise KubernetesCredentialsError(f"cannot read the kubeconfig {path}: {problem}")
+
+
+def _anchored(entry: Entry, directory: Path) -> Entry:
+    entry = {**entry, **{key: str(directory / entry[key]) for key in _PATH_KEYS if entry.get(key)}}
+    if (plugin := entry.get("exec")) and os.sep in plugin["command"]:
+        entry["exec"] = {**plugin, "command": str(directory / plugin["command"])}
+    return entry
+
+
+def _pod_context() -> Context | None:
+    host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    if not host or not (SERVICE_ACCOUNT / "token").exists():
+        return None
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    cluster = {
+        "server": f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+        "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt"),
+    }
+    namespace = (SERVICE_ACCOUNT / "namespace").read_text().strip()
+    return Context(None, cluster, {"tokenFile": str(SERVICE_ACCOUNT / "token")}, namespace)
+
+
+def _environment_proxy(server: str) -> str | None:
+    """As kubectl has it: never for loopback, and NO_PROXY may list networks."""
+    url, proxies = urlsplit(server), urllib.request.getproxies_environment()
+    host = url.hostname or ""
+    if urllib.request.proxy_bypass(url.netloc) or host == "localhost":
+        return None
+    if any(_within(host, network) for network in ["127.0.0.0/8", "::1", *proxies.get("no", "").split(",")]):
+        return None
+    proxy = proxies.get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def _within(host: str, network: str) -> bool:
+    try:
+        return ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), strict=False)
+    except ValueError:
+        return False

@@ -1,0 +1,102 @@
+"""What an administrator has asked of an installation. The cluster keeps it for the next `kt install`."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from aiokt._cluster.api import Api, path_to
+from aiokt.wire.cluster import CONFIG_FORMAT, CONFIG_KEY, CONFIG_NAME, NamespaceDefaults
+from aiokt.wire.errors import VersionMismatchError
+from aiokt.wire.version import VERSION
+
+_OPTIONS_KEY = "install.json"
+_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    image: str | None = None  # one that holds the gateway already
+    base_image: str = "python:3.11-slim"
+    package_index: str | None = None
+    pull_secrets: list[str] = field(default_factory=list)
+    tls_secret: str | None = None
+    storage: str = "10Gi"
+    storage_class: str | None = None
+
+
+Options = TypeVar("Options", GatewayOptions, NamespaceDefaults)
+
+
+def amended(options: Options, **given: Any) -> Options:
+    """None keeps what there is, and an empty value restores the default."""
+    defaults = type(options)()
+    changes: dict[str, Any] = {}
+    for key, value in given.items():
+        if value is not None:
+            value = [item for item in value if item] if isinstance(value, list) else value
+            changes[key] = value or getattr(defaults, key)
+    return replace(options, **changes)
+
+
+@dataclass(frozen=True)
+class Plan:
+    install_namespace: str
+    gateway: GatewayOptions = field(default_factory=GatewayOptions)
+    namespaces: dict[str, NamespaceDefaults] = field(default_factory=dict)
+    version: str = VERSION  # of the aiokt that made it
+
+    def validate(self) -> None:
+        for name in self.install_namespace, *self.namespaces:
+            if not re.fullmatch(_LABEL, name):
+                raise ValueError(f"{name!r} cannot name a namespace: use up to 63 of a-z, 0-9 and inner '-'")
+        if self.install_namespace in self.namespaces:
+            raise ValueError(
+                f"services cannot run in {self.install_namespace!r}, where they could take the gateway's "
+                "rights. Name another with --namespace."
+            )
+        if not re.fullmatch(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])", self.gateway.storage):
+            raise ValueError(f"--storage must be a size such as 10Gi, not {self.gateway.storage!r}")
+        indexes = self.gateway.package_index, *(each.package_index for each in self.namespaces.values())
+        for url in map(urlsplit, filter(None, indexes)):
+            if url.scheme not in ("http", "https") or not url.hostname:
+                raise ValueError("a package index must be a URL such as https://packages.example.com/simple")
+            if "@" in url.netloc:
+                raise ValueError(
+                    "a package index's URL must hold no login, since it is stored in a ConfigMap. Give "
+                    "services theirs in a kt.Secret, and the gateway a ready --image."
+                )
+
+    def config_data(self) -> dict[str, str]:
+        namespaces = {name: asdict(defaults) for name, defaults in self.namespaces.items()}
+        documents = {
+            CONFIG_KEY: {"format": CONFIG_FORMAT, "namespaces": namespaces},
+            _OPTIONS_KEY: {"format": CONFIG_FORMAT, "version": self.version, "gateway": asdict(self.gateway)},
+        }
+        return {key: json.dumps(value, indent=2, sort_keys=True) + "\n" for key, value in documents.items()}
+
+
+def installed_plan(api: Api, install_namespace: str) -> Plan | None:
+    stored = api.find(path_to("ConfigMap", install_namespace, CONFIG_NAME))
+    if stored is None:
+        return None
+    try:
+        enrolment = json.loads(stored["data"][CONFIG_KEY])
+        options = json.loads(stored["data"].get(_OPTIONS_KEY, "{}"))
+        if enrolment["format"] > CONFIG_FORMAT:
+            raise VersionMismatchError(
+                f"aiokt {options.get('version')} installed the gateway, and this is {VERSION}: upgrade it"
+            )
+        namespaces = {name: _known(NamespaceDefaults, each) for name, each in enrolment["namespaces"].items()}
+        gateway = _known(GatewayOptions, options.get("gateway", {}))
+        return Plan(install_namespace, gateway, namespaces, options.get("version", "unknown"))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"the ConfigMap {CONFIG_NAME} in {install_namespace!r} is damaged ({error!r}). Mend it, or "
+            "delete it and run `kt install` with every namespace."
+        ) from None
+
+
+def _known(cls: type[Options], values: dict[str, Any]) -> Options:
+    return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})

@@ -1,0 +1,93 @@
+"""Whether the gateway's pod is up, and if not, why."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from aiokt._cluster.api import Api, Object, path_to
+from aiokt._cluster.locator import not_installed
+from aiokt._cluster.manifests import GATEWAY_SELECTOR
+from aiokt.wire.cluster import GATEWAY_NAME
+from aiokt.wire.errors import GatewayUnavailable
+
+_PULL_FAILURES = "ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"
+_INTERVAL = 0.5
+
+
+class Obstacle(NamedTuple):
+    text: str
+    lasting: bool = False  # waiting will not help
+
+
+def wait_for_gateway(api: Api, namespace: str, timeout: float, say: Callable[[str], None]) -> None:
+    deadline, said = time.monotonic() + timeout, set()
+    while obstacle := find_obstacle(api, namespace):
+        if obstacle.lasting:
+            raise GatewayUnavailable(f"the gateway does not come up: {obstacle.text}")
+        if time.monotonic() > deadline:
+            raise GatewayUnavailable(f"the gateway is not up after {timeout:g} s: {obstacle.text}")
+        if obstacle.text not in said:
+            said.add(obstacle.text)
+            say(f"Waiting for the gateway: {obstacle.text}")
+        time.sleep(_INTERVAL)
+
+
+def find_obstacle(api: Api, namespace: str) -> Obstacle | None:
+    deployment = api.find(path_to("Deployment", namespace, GATEWAY_NAME))
+    if deployment is None:
+        raise not_installed(api, namespace)
+    status = deployment.get("status", {})
+    if not deployment["spec"]["replicas"]:
+        return Obstacle("its Deployment is scaled to zero. Run `kt install`.", lasting=True)
+    if status.get("observedGeneration") != deployment["metadata"]["generation"]:
+        return Obstacle("its pod is being made")
+    for condition in status.get("conditions", ()):
+        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+            return Obstacle(f"the cluster refuses its pod: {condition['message']}")
+    pods = api.items("Pod", namespace, labelSelector=GATEWAY_SELECTOR)
+    pods = [pod for pod in pods if pod["status"].get("phase") not in ("Failed", "Succeeded")]
+    if any("deletionTimestamp" in pod["metadata"] for pod in pods):
+        return Obstacle("its old pod is stopping")
+    if not pods or not status.get("updatedReplicas"):
+        return Obstacle("its pod is being made")
+    return _pod_obstacle(api, pods[0])
+
+
+def is_ready(pod: Object) -> bool:
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
+    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+
+
+def _pod_obstacle(api: Api, pod: Object) -> Obstacle | None:
+    if is_ready(pod):
+        return None
+    for container in pod["status"].get("containerStatuses", ()):
+        state = container["state"]
+        if state.get("waiting", {}).get("reason") in _PULL_FAILURES:
+            return Obstacle(
+                f"the cluster cannot pull {container['image']}: {state['waiting'].get('message')}. Name an "
+                "image that it can with `kt install --base-image` or --image, and any --gateway-pull-secret.",
+                lasting=True,
+            )
+        if "running" in state:
+            return Obstacle("it is starting")
+        if ended := state.get("terminated") or container.get("lastState", {}).get("terminated"):
+            why = f"it exited with {ended['exitCode']} ({ended.get('reason')}):\n{ended.get('message', '')}"
+            return Obstacle(why.strip(), lasting=container["restartCount"] > 0)
+    namespace = pod["metadata"]["namespace"]
+    claim = api.find(path_to("PersistentVolumeClaim", namespace, GATEWAY_NAME))
+    if claim and claim["status"].get("phase") == "Pending" and not claim["spec"].get("storageClassName"):
+        return Obstacle(
+            "its volume claim is unbound, and the cluster has no default storage class. Set one, or run "
+            "`kt uninstall` and `kt install --storage-class NAME`."
+        )
+    for item in pod, claim:
+        if item and (warning := _last_warning(api, item)):
+            return Obstacle(warning)
+    return Obstacle("its pod is being made")
+
+
+def _last_warning(api: Api, item: Object) -> str | None:
+    selector = f"type=Warning,involvedObject.uid={item['metadata']['uid']}"
+    events = api.items("Event", item["metadata"]["namespace"], fieldSelector=selector)
+    return str(events[-1]["message"]) if events else None

@@ -1,0 +1,127 @@
+"""A shell beside a service's workers, with their environment and in their directory."""
+
+import asyncio
+import contextlib
+import json
+import os
+import select
+import termios
+import tty
+from collections.abc import Iterator
+from urllib.parse import urlencode
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from aiokt._client.client import default_client
+from aiokt._cluster.api import Api, path_to
+from aiokt._cluster.locator import lacking_right
+from aiokt._config import config
+from aiokt.wire.cluster import CONTAINER_NAME
+from aiokt.wire.errors import Error, GatewayUnavailable, ServiceHealthError
+
+# The environment holds secrets, so it is left in a private file and never crosses a command line.
+_SAVE = 'file=$(mktemp) && unset TERM && AIOKT_SHELL_DIR=$PWD sh -c "export -p" >"$file" && echo "$file"'
+_ENTER = """
+if [ -n "$1" ]; then . "$1"; rm -f "$1"; cd "$AIOKT_SHELL_DIR"; unset AIOKT_SHELL_DIR; fi
+TERM=$2 exec "$(command -v bash || echo sh)"
+"""
+_STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255  # a message's first byte
+
+
+async def open_shell(namespace: str, service: str, pod: str | None = None) -> int:
+    """Run it on this terminal, and give its exit code. `pod` is a replica's name or index."""
+    replica, saved = await _prepare(namespace, service, pod)
+    command = ["sh", "-c", _ENTER, "sh", saved, os.environ.get("TERM", "xterm")]
+    if config.backend == "local" and not config.api_url:
+        return await (await asyncio.create_subprocess_exec(*command)).wait()
+    return await _exec(await asyncio.to_thread(Api.configured), namespace, replica, command)
+
+
+async def choose_replica(namespace: str, service: str, pod: str | None) -> str:
+    status = await default_client()._operate("status", {"name": service}, namespace)
+    states = {replica["name"]: replica["state"] for replica in status.get("replicas", ())}
+    if not (names := sorted(states)):
+        raise ServiceHealthError(f"{service} has no replica just now. A call or `kt scale` starts one.")
+    if pod is None:
+        return str(min(names, key=lambda name: states[name] != "ready"))
+    if (chosen := {str(index): name for index, name in enumerate(names)}.get(pod, pod)) not in names:
+        raise ValueError(f"{service} has no replica {pod!r}. It has {', '.join(names)}.")
+    return str(chosen)
+
+
+async def _prepare(namespace: str, service: str, pod: str | None) -> tuple[str, str]:
+    replica = await choose_replica(namespace, service, pod)
+    arguments = {"name": service, "replica": replica, "command": _SAVE}
+    try:
+        code, printed, _ = await default_client()._operate("exec", arguments, namespace)
+    except Error:
+        if config.backend == "local":
+            raise
+        return replica, ""  # a pod whose workers do not start is the one most in need of a shell
+    return replica, "" if code else printed.strip()
+
+
+async def _exec(api: Api, namespace: str, pod: str, command: list[str]) -> int:
+    terminal = os.isatty(0) and os.isatty(1)
+    streams = dict.fromkeys(["stdin", "stdout", "tty" if terminal else "stderr"], "true")
+    query = urlencode({"container": CONTAINER_NAME, "command": command, **streams}, doseq=True)
+    url, options = await asyncio.to_thread(api.websocket, f"{path_to('Pod', namespace, pod)}/exec?{query}")
+    options["subprotocols"] = ["v5.channel.k8s.io", *options["subprotocols"]]  # only v5 can end the input
+    try:
+        async with connect(url, **options) as websocket:
+            with _raw(terminal):
+                typing = asyncio.create_task(_send_input(websocket, terminal))
+                try:
+                    return await _show(websocket)
+                finally:
+                    typing.cancel()
+    except InvalidStatus as error:
+        if error.response.status_code == 403:
+            raise lacking_right(f"run commands in the pods of {namespace!r}", namespace) from None
+        raise Error(f"cannot open a shell in {pod}: {error.response.body.decode(errors='replace')}") from None
+    except (OSError, ConnectionClosed) as error:
+        raise GatewayUnavailable(f"lost the shell in {pod}: {error}") from None
+
+
+async def _show(websocket: ClientConnection) -> int:
+    while True:
+        message = await websocket.recv(decode=False)
+        stream, data = message[0], message[1:]
+        while data and stream in (_STDOUT, _STDERR):
+            data = data[await asyncio.to_thread(os.write, stream, data) :]
+        if data and stream == _STATUS:
+            status = json.loads(data)
+            if status.get("reason") == "NonZeroExitCode":
+                return int(status["details"]["causes"][0]["message"])
+            if status["status"] != "Success":
+                raise Error(f"the shell failed: {status.get('message')}")
+            return 0
+
+
+@contextlib.contextmanager
+def _raw(terminal: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if terminal:
+            stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
+            tty.setraw(0, termios.TCSANOW)
+        yield
+
+
+async def _send_input(websocket: ClientConnection, terminal: bool) -> None:
+    size = None
+    with contextlib.suppress(ConnectionClosed, OSError):
+        while True:
+            # This may not be the main thread, which alone hears SIGWINCH, so look between keys.
+            if terminal and size != os.get_terminal_size(1):
+                size = os.get_terminal_size(1)
+                resize = {"Width": size.columns, "Height": size.lines}
+                await websocket.send(bytes([_RESIZE]) + json.dumps(resize).encode())
+            readable, _, _ = await asyncio.to_thread(select.select, [0], [], [], 0.2)
+            if not readable:
+                continue
+            if not (data := os.read(0, 2**16)):
+                break
+            await websocket.send(bytes([_STDIN]) + data)
+        can_close = websocket.subprotocol == "v5.channel.k8s.io"
+        await websocket.send(bytes([_CLOSE, _STDIN]) if can_close else bytes([_STDIN]) + b"\nexit\n")

@@ -1,0 +1,279 @@
+"""The commands that talk to a cluster itself: install, uninstall, connect, check, port-forward and ssh."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from aiokt._config import config
+from aiokt.cli import options, output
+
+if TYPE_CHECKING:
+    from aiokt._cluster.api import Api
+
+
+def register(app: typer.Typer) -> None:
+    add = options.add_command
+    add(app, "install", install, "kt install", "kt install -n team-a -n team-b", "kt install -n ml --print")
+    add(app, "uninstall", uninstall, "kt uninstall", "kt uninstall -n team-b")
+    add(app, "connect", connect, "kt connect --context prod -n ml", "kt connect --url https://kt.example.com")
+    add(app, "check", check, "kt check")
+    add(app, "port-forward", port_forward, "kt port-forward", "kt port-forward my-app 8888 8888")
+    add(app, "ssh", ssh, "kt ssh embed", "kt ssh train --pod 1")
+
+
+def _setting(key: str, flag: str, help: str) -> Any:
+    """An option that stands for a setting, and is saved with it once the command has worked."""
+    return typer.Option(flag, help=help, callback=lambda value: value and config.set(key, value))
+
+
+def _names(flag: str, help: str) -> Any:
+    return typer.Option(flag, metavar="NAME", help=f"{help} Can be repeated.")
+
+
+Kubeconfig = Annotated[str | None, _setting("kubeconfig", "--kubeconfig", "In place of $KUBECONFIG.")]
+KubeContext = Annotated[str | None, _setting("kube_context", "--context", "The kube context to use.")]
+InstallNamespace = Annotated[
+    str | None, _setting("install_namespace", "--install-namespace", "The gateway's own; 'aiokt' by default.")
+]
+Pod = Annotated[str | None, typer.Option("-p", "--pod", help="A replica's name, or its index.")]
+
+
+def install(
+    namespaces: Annotated[
+        list[str] | None, typer.Option("-n", "--namespace", help="Enrol it for services. Can be repeated.")
+    ] = None,
+    pull_secrets: Annotated[list[str] | None, _names("--pull-secret", "For their pods' images.")] = None,
+    package_index: Annotated[str | None, typer.Option(metavar="URL", help="For their pods' pip.")] = None,
+    security_context: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Their pods' securityContext, in place of ours.")
+    ] = None,
+    service_accounts: Annotated[
+        list[str] | None, _names("--service-account", "Their pods may use it.")
+    ] = None,
+    host_access: Annotated[bool | None, typer.Option(help="Let their pods be privileged.")] = None,
+    image: Annotated[str | None, typer.Option(help="An image built from gateway/Dockerfile.")] = None,
+    base_image: Annotated[str | None, typer.Option(help="Without --image: one with Python and pip.")] = None,
+    gateway_index: Annotated[str | None, typer.Option(metavar="URL", help="For the gateway's pip.")] = None,
+    gateway_pull_secrets: Annotated[
+        list[str] | None, _names("--gateway-pull-secret", "For its image.")
+    ] = None,
+    tls_secret: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Serve TLS from this Secret.")
+    ] = None,
+    storage: Annotated[str | None, typer.Option(help="The size of the gateway's volume; 10Gi.")] = None,
+    storage_class: Annotated[str | None, typer.Option(help="Its storage class.")] = None,
+    print_only: Annotated[bool, typer.Option("--print", help="Print the manifests; change nothing.")] = False,
+    wait: Annotated[bool, typer.Option(help="Wait until the gateway answers.")] = True,
+    timeout: Annotated[float, typer.Option(min=0, help="For this many seconds.")] = 600,
+    install_namespace: InstallNamespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: KubeContext = None,
+) -> None:
+    """Install or upgrade the gateway on a cluster, and enrol namespaces.
+
+    Pod defaults apply to the namespaces named. An option left out keeps its last value, and an empty
+    one restores the default.
+    """
+    from aiokt._cluster import install as installer
+    from aiokt._cluster.api import Api
+    from aiokt._cluster.check import await_enrolment
+    from aiokt._cluster.manifests import everything
+    from aiokt._cluster.plan import Plan, amended, installed_plan
+    from aiokt._cluster.rollout import wait_for_gateway
+    from aiokt.wire.cluster import NamespaceDefaults
+
+    _use_cluster()
+    home = config.install_namespace
+    api = None if print_only else Api.configured()
+    with installer.as_administrator():
+        before = (api and installed_plan(api, home)) or Plan(home)
+    defaults = {
+        "pull_secrets": pull_secrets,
+        "package_index": package_index,
+        "security_context": security_context and _mapping("--security-context", security_context),
+        "service_accounts": service_accounts,
+        "allow_host_access": host_access,
+    }
+    only_upgrading = before.namespaces and all(value is None for value in defaults.values())
+    named = namespaces or ([] if only_upgrading else [config.namespace])
+    enrolled = {name: amended(before.namespaces.get(name, NamespaceDefaults()), **defaults) for name in named}
+    gateway = amended(
+        before.gateway,
+        image=image,
+        base_image=base_image,
+        package_index=gateway_index,
+        pull_secrets=gateway_pull_secrets,
+        tls_secret=tls_secret,
+        storage=storage,
+        storage_class=storage_class,
+    )
+    plan = Plan(home, gateway, before.namespaces | enrolled)
+    plan.validate()
+    if api is None:
+        import yaml
+
+        sys.stdout.write(yaml.safe_dump_all(everything(plan), sort_keys=False))
+        return
+    output.note(f"Installing into the namespace {home} at {api.context.server}")
+    installer.install(api, plan, output.note)
+    if config.namespace not in plan.namespaces:
+        config.namespace = next(iter(named or plan.namespaces))
+    _remember(api)
+    if wait:
+        wait_for_gateway(api, home, timeout, output.note)
+        for name in named or [config.namespace]:
+            await_enrolment(name)
+    output.say(f"The gateway is {'ready' if wait else 'starting'}. Enrolled: {', '.join(plan.namespaces)}.")
+    output.say(f"Programs on this machine now deploy to the namespace {config.namespace}.")
+
+
+def uninstall(
+    namespaces: Annotated[
+        list[str] | None, typer.Option("-n", "--namespace", help="Withdraw only this one; keep the gateway.")
+    ] = None,
+    yes: options.Yes = False,
+    install_namespace: InstallNamespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: KubeContext = None,
+) -> None:
+    """Remove the gateway with its services, jobs and tokens. Namespaces, secrets and volumes stay."""
+    from aiokt._cluster import install as installer
+    from aiokt._cluster.api import Api
+    from aiokt._cluster.plan import installed_plan
+
+    api, home = Api.configured(), config.install_namespace
+    with installer.as_administrator():
+        plan = installed_plan(api, home)
+    if plan is None:
+        output.say(f"There is no gateway in the namespace {home} at {api.context.server}.")
+        return
+    if strangers := set(namespaces or ()) - plan.namespaces.keys():
+        raise ValueError(f"{min(strangers)!r} is not enrolled. These are: {', '.join(plan.namespaces)}")
+    what = f"every service and token in {', '.join(namespaces or plan.namespaces) or 'its namespaces'}"
+    what = what if namespaces else f"the gateway in {home}, its jobs, and {what}"
+    output.confirm(f"Remove {what}, at {api.context.server}?", yes)
+    if namespaces:
+        installer.withdraw(api, plan, namespaces)
+    else:
+        installer.uninstall(api, plan)
+    output.say(f"Removed {what}.")
+    if not namespaces and config.backend == "kubernetes":
+        output.note("To work on this machine again, run `kt config set backend local`.")
+
+
+def connect(
+    namespace: options.Namespace = None,
+    url: Annotated[
+        str | None, typer.Option(help="Go straight to this address, with $AIOKT_TOKEN or a token typed in.")
+    ] = None,
+    ca_file: Annotated[str | None, _setting("ca_file", "--ca-file", "Trust this CA at that address.")] = None,
+    install_namespace: InstallNamespace = None,
+    kubeconfig: Kubeconfig = None,
+    context: KubeContext = None,
+) -> None:
+    """Use a gateway that is already installed. Nothing is saved unless it answers."""
+    from aiokt._cluster.api import Api
+    from aiokt._cluster.check import await_enrolment, connection
+    from aiokt._cluster.install import ensure_token_if_enrolled
+
+    if url:
+        config.api_url = url
+        config.token = os.environ.get("AIOKT_TOKEN") or typer.prompt("Token", hide_input=True, err=True)
+        connection()
+        config.write()
+    else:
+        _use_cluster()
+        if context is None:
+            config.unset("kube_context")  # connecting anew means the context that is current now
+        api = Api.configured()
+        if ensure_token_if_enrolled(api, config.install_namespace, config.namespace):
+            await_enrolment(config.namespace)
+        connection()
+        _remember(api)
+    output.say(f"Connected. Programs on this machine now deploy to the namespace {config.namespace}.")
+
+
+def check(namespace: options.Namespace = None, as_json: options.Json = False) -> None:
+    """Find out whether deploying would work, and if not, what to do."""
+    from aiokt._cluster.check import findings
+
+    found = []
+    for finding in findings():
+        found.append(finding)
+        if not as_json:
+            style = {"ok": "green", "failed": "red"}.get(finding.state, "yellow")
+            output.say(f"{finding.state:8}{finding.check:14}{finding.detail}", style)
+    if as_json:
+        output.print_json(found)
+    raise typer.Exit(found[-1].state != "ok")
+
+
+async def port_forward(
+    name: options.OptionalService = None,
+    local: Annotated[int | None, typer.Argument(min=0, max=65535, help="The same as --port.")] = None,
+    remote: Annotated[int | None, typer.Argument(min=1, max=65535, help="A port in NAME's pod.")] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="32380 by default; 0 for any.")] = None,
+    pod: Pod = None,
+    namespace: options.Namespace = None,
+) -> None:
+    """Give the cluster's gateway, or a port in a service's pod, an address on this machine."""
+    import asyncio
+    import functools
+
+    from aiokt._client.client import default_client
+    from aiokt._cluster.api import Api
+    from aiokt._cluster.forward import Destination, forward, gateway_destination
+    from aiokt._cluster.locator import FORWARDED_PORT
+    from aiokt._cluster.shell import choose_replica
+
+    if config.backend == "local":
+        raise ValueError("the local backend needs no forwarding: `kt status NAME` shows a service's address")
+    if pod and not remote:
+        raise ValueError("--pod needs the pod's port: kt port-forward NAME LOCAL REMOTE --pod POD")
+    api = await asyncio.to_thread(Api.configured)
+    find, path = functools.partial(gateway_destination, api, config.install_namespace), ""
+    if name:
+        status = await default_client().status(name)
+        if remote:
+            replica = await choose_replica(status.namespace, status.name, pod)
+            find = functools.partial(Destination, status.namespace, replica, remote)
+        else:
+            path = "/" + status.endpoint.split("/", 3)[3]
+
+    def announce(bound: int) -> None:
+        output.say(f"http://127.0.0.1:{bound}{path}")
+        output.note("Forwarding until Ctrl-C." + ("" if remote else " `kt token` gives the token to send."))
+
+    chosen = next(each for each in (port, local, FORWARDED_PORT) if each is not None)
+    await forward(api, find, chosen, announce, output.warn)
+
+
+async def ssh(name: options.Service, pod: Pod = None, namespace: options.Namespace = None) -> None:
+    """Open a shell in a service's replica, with its workers' environment and directory."""
+    from aiokt._client.client import default_client
+    from aiokt._cluster.shell import open_shell
+
+    status = await default_client().status(name)
+    raise typer.Exit(await open_shell(status.namespace, status.name, pod))
+
+
+def _use_cluster() -> None:
+    config.backend = "kubernetes"
+    config.api_url = config.token = None
+
+
+def _remember(api: "Api") -> None:
+    config.write({"kube_context": api.context.name, "install_namespace": config.install_namespace})
+
+
+def _mapping(flag: str, text: str) -> dict[str, Any]:
+    import json
+
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise ValueError(
+            f'{flag} must be a JSON object such as {{"runAsUser": 2000}}, not {text!r}'
+        ) from None
