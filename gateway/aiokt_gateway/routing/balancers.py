@@ -1,0 +1,117 @@
+"""Which replica takes the next call. These run once per call, and do no I/O."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from aiokt.wire.spec import Autoscaling
+
+DEFAULT_TARGET = 10.0
+
+
+class Loaded(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def in_flight(self) -> int: ...
+
+    @property
+    def capacity(self) -> int: ...
+
+    @property
+    def weight(self) -> float: ...
+
+
+R = TypeVar("R", bound=Loaded)
+Balancer = Callable[[Sequence[R]], R | None]  # None when every replica is full
+
+# Of more replicas than this with room, a call compares only the next so many in turn.
+_CHOICES = 32
+
+
+def balancer(policy: str) -> Balancer[R]:
+    """A new balancer, which remembers only whose turn it is."""
+    if policy == "round_robin":
+        return _rotating(choices=1, weighted=False)
+    if policy in ("least_load", "gpu_weighted"):
+        return _rotating(choices=_CHOICES, weighted=policy == "gpu_weighted")
+    raise ValueError(f"balance must be 'least_load', 'round_robin' or 'gpu_weighted', not {policy!r}")
+
+
+def _rotating(*, choices: int, weighted: bool) -> Balancer[R]:
+    turn = 0
+
+    def pick(replicas: Sequence[R]) -> R | None:
+        nonlocal turn
+        count = len(replicas)
+        if count == 1:
+            only = replicas[0]
+            return only if only.in_flight < only.capacity else None
+        best, least, left = None, 0.0, choices
+        # Negative indexes wrap around, so this starts at `turn`, and the first of equals wins.
+        start = turn % count - count if count else 0
+        for index in range(start, start + count):
+            replica = replicas[index]
+            in_flight = replica.in_flight
+            if in_flight >= replica.capacity:
+                continue
+            # Without the 1, an idle slow replica would look as good as an idle fast one.
+            load = (in_flight + 1) / replica.weight if weighted else in_flight
+            if best is None or load < least:
+                best, least, turn = replica, load, index + 1
+            left -= 1
+            if not left or not load:
+                break
+        return best
+
+    return pick
+
+
+def by_affinity(replicas: Sequence[R], key: str) -> R:
+    """The replica that `key` belongs to, full or not. A key moves only off a replica that
+    leaves or onto one that joins, and every gateway agrees where it is."""
+    if len(replicas) == 1:
+        return replicas[0]
+    seed = _hash(key)
+    return max(replicas, key=lambda replica: _mix(seed ^ _name_hash(replica.name)))
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
+
+
+_name_hash = functools.lru_cache(maxsize=8192)(_hash)
+
+
+def _mix(value: int) -> int:
+    value = value * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
+    return (value ^ value >> 32) * 0xD6E8FEB86659FD93 & 0xFFFFFFFFFFFFFFFF
+
+
+def weight_of(autoscaling: Autoscaling | None, gpu_type: str | None, gpus: int) -> float:
+    """How much load one replica should carry: its scaling target, or without one its count of GPUs.
+
+    Of several types that match, the most exact counts. A type that none matches gets the lowest target.
+    """
+    if autoscaling is None:
+        return float(max(gpus, 1))
+    target = autoscaling.target
+    if not isinstance(target, dict):
+        return float(target or DEFAULT_TARGET)
+    matches = [wanted for wanted in target if gpu_type and is_gpu_type(wanted, gpu_type)]
+    each = target[max(matches, key=len)] if matches else min(target.values(), default=DEFAULT_TARGET)
+    return float(each * max(gpus, 1))
+
+
+def is_gpu_type(wanted: str, model: str) -> bool:
+    """Whether `model`, as a node or a driver gives it, has every word of `wanted`: an
+    "NVIDIA-A100-SXM4-40GB" is an "A100" and an "a100-40gb", and an "NVIDIA-L40" is no "L4"."""
+    words = _words(wanted)
+    return bool(words) and (words - {"nvidia", "tesla"} or words) <= _words(model)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower()))
