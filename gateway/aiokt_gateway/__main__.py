@@ -1,0 +1,145 @@
+"""`python -m aiokt_gateway`: run a gateway until it is signalled, asked to stop, or idle."""
+
+import argparse
+import contextlib
+import math
+import os
+import resource
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from aiokt_gateway.settings import Settings
+
+if TYPE_CHECKING:
+    from aiokt_gateway.backends.base import Backend
+
+CLUSTER_PORT = 8080
+_LOCAL_TTL = 3600.0
+_OPEN_FILES = 10240  # the most that macOS grants
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parse(arguments)
+    if options.detach and os.fork():
+        os._exit(0)  # whoever started us is left with no child to reap
+    _allow_many_connections()
+
+    import uvloop
+
+    from aiokt.wire.errors import Error
+
+    try:
+        with contextlib.ExitStack() as held:
+            uvloop.run(_run(options, held))
+    except (Error, OSError, ValueError) as error:
+        sys.exit(f"aiokt gateway: {error}")
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m aiokt_gateway", description="Run an aiokt gateway.")
+    add = parser.add_argument
+    add("--backend", choices=["local", "kubernetes"], default="local", help="where pods run")
+    add("--host", help="default: 127.0.0.1 locally, every interface on Kubernetes")
+    add("--port", type=_port, help=f"default: the last one if free locally, {CLUSTER_PORT} on Kubernetes")
+    add("--data", type=Path, help="the directory for blobs and jobs; needed on Kubernetes")
+    add("--tls-cert", type=Path, help="serve HTTPS with this certificate chain")
+    add("--tls-key", type=Path, help="the certificate's private key")
+    add("--idle-exit", type=_seconds, metavar="SECONDS", help="exit after this long with nothing to do")
+    add(
+        "--session-linger",
+        type=_seconds,
+        metavar="SECONDS",
+        default=os.environ.get("AIOKT_SESSION_LINGER") or Settings.session_linger,
+        help="how long a dropped connection's calls wait for it; default: $AIOKT_SESSION_LINGER, or 30",
+    )
+    add("--json-logs", action="store_true", help="log one JSON object a line")
+    add("--ready-fd", type=int, metavar="FD", help="write a line to this descriptor once serving")
+    add("--detach", action="store_true", help="go on in the background")
+    options = parser.parse_args(arguments)
+    if bool(options.tls_cert) != bool(options.tls_key):
+        parser.error("--tls-cert and --tls-key go together")
+    for path in filter(None, (options.tls_cert, options.tls_key)):
+        if not path.is_file():
+            parser.error(f"there is no file {path}")
+    if options.backend == "kubernetes" and options.data is None:
+        parser.error("--backend kubernetes needs --data")
+    return options
+
+
+def _port(text: str) -> int:
+    if text.isdecimal() and int(text) < 65536:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 0 to 65535")
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+async def _run(options: argparse.Namespace, held: contextlib.ExitStack) -> None:
+    if options.backend == "local":
+        settings, backend, listener = _local(options, held)
+    else:
+        settings, backend, listener = await _kubernetes(options, held)
+
+    from aiokt_gateway.server import serve
+
+    def on_ready() -> None:
+        if options.ready_fd is not None:
+            with contextlib.suppress(OSError), open(options.ready_fd, "wb") as waiter:  # it may have left
+                waiter.write(b"ready\n")
+
+    await serve(settings, backend, listener, on_ready)
+
+
+def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None) -> Settings:
+    return Settings(
+        data=data.absolute(),
+        tls_cert=options.tls_cert and options.tls_cert.absolute(),
+        tls_key=options.tls_key and options.tls_key.absolute(),
+        idle_exit=options.idle_exit,
+        default_ttl=default_ttl,
+        session_linger=options.session_linger,
+        json_logs=options.json_logs,
+    )
+
+
+def _local(
+    options: argparse.Namespace, held: contextlib.ExitStack
+) -> "tuple[Settings, Backend, socket.socket]":
+    from aiokt.wire.home import LocalHome
+    from aiokt_gateway.backends.local import occupy
+
+    home = LocalHome(Path(os.environ.get("AIOKT_HOME") or "~/.aiokt").expanduser())
+    settings = _settings(options, options.data or home.data, _LOCAL_TTL)
+    return settings, *held.enter_context(occupy(home, settings, options.host or "127.0.0.1", options.port))
+
+
+async def _kubernetes(
+    options: argparse.Namespace, held: contextlib.ExitStack
+) -> "tuple[Settings, Backend, socket.socket]":
+    from aiokt.wire.launch import listen
+    from aiokt_gateway.backends.kubernetes import create
+
+    settings = _settings(options, options.data, None)
+    port = CLUSTER_PORT if options.port is None else options.port
+    listener = held.enter_context(listen(options.host or "0.0.0.0", port))
+    return settings, await create(settings), listener
+
+
+if __name__ == "__main__":
+    main()
