@@ -52,13 +52,13 @@ def connection(namespace: str | None = None) -> str:
 
 
 def await_enrolment(namespace: str) -> None:
-    """A running gateway hears of a new namespace a moment after it is written down."""
+    """A gateway hears of a new namespace, and the proxy of a new gateway, a moment late."""
     deadline = time.monotonic() + 20
     while time.monotonic() < deadline:
         try:
             connection(namespace)
             return
-        except AuthError:
+        except (AuthError, GatewayUnavailable):
             time.sleep(0.25)
     connection(namespace)
 

@@ -11,6 +11,7 @@ from aiokt._cluster import manifests
 from aiokt._cluster.api import Api, Refused, path_of, path_to
 from aiokt._cluster.locator import DEFAULT_TOKEN
 from aiokt._cluster.plan import Plan, installed_plan
+from aiokt._cluster.rollout import is_ready
 from aiokt.wire import cluster
 from aiokt.wire.cluster import GATEWAY_NAME, KIND_LABEL
 from aiokt.wire.errors import KubernetesCredentialsError
@@ -58,6 +59,12 @@ def install(api: Api, plan: Plan, say: Say) -> None:
         for source in api.items("ConfigMap", home, labelSelector=manifests.SOURCE_SELECTOR):
             if (path := path_to("ConfigMap", home, source["metadata"]["name"])) not in map(path_of, wanted):
                 api.delete(path)
+        # A pod that has been crashing waits minutes between tries, and its cause may just have been mended.
+        for pod in api.items("Pod", home, labelSelector=manifests.GATEWAY_SELECTOR):
+            if not is_ready(pod) and any(
+                c["restartCount"] for c in pod["status"].get("containerStatuses", ())
+            ):
+                api.delete(path_to("Pod", home, pod["metadata"]["name"]))
 
 
 def enrolled_with(api: Api, namespace: str) -> str | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import math
 import ssl
 import threading
 import time
@@ -20,10 +19,7 @@ DEFAULT_TOKEN = TOKEN_PREFIX + "default"
 USER_ROLE = "aiokt-user"
 FORWARDED_PORT = 32380  # where `kt port-forward` listens
 _PUBLIC_URL = f"http://127.0.0.1:{FORWARDED_PORT}"
-
-
-class NotInstalled(GatewayUnavailable):
-    """Waiting will not help."""
+_TRUSTED_FOR = 10.0  # seconds: the token may have been replaced, or TLS turned on
 
 
 def lacking_right(what: str, namespace: str) -> KubernetesCredentialsError:
@@ -35,14 +31,14 @@ def lacking_right(what: str, namespace: str) -> KubernetesCredentialsError:
 
 
 def not_installed(api: Api, install_namespace: str) -> Error:
-    return NotInstalled(
+    return GatewayUnavailable(
         f"there is no aiokt gateway in the namespace {install_namespace!r} at {api.context.server}. "
         "Run `kt install`, or `kt connect --install-namespace NAME` if it is in another."
     )
 
 
 def gateway_scheme(api: Api, install_namespace: str) -> str:
-    """ "http" or "https", which is also the name of the Service's port."""
+    """The name of the Service's port: "http" or "https"."""
     try:
         service = api.find(path_to("Service", install_namespace, GATEWAY_NAME))
     except Refused:
@@ -88,7 +84,7 @@ class ClusterLocator:
     async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
         if isinstance(failed, Rejected) and failed.status == 403:
             raise lacking_right("reach the gateway through the API server's proxy", self._install_namespace)
-        doubted = time.monotonic() if failed else -math.inf
+        doubted = time.monotonic() - (0 if failed else _TRUSTED_FOR)
         return await asyncio.to_thread(self._locate, namespace, doubted)
 
     def _locate(self, namespace: str, doubted: float) -> Address:

@@ -16,7 +16,6 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from aiokt._client.client import default_client
 from aiokt._cluster.api import Api, path_to
 from aiokt._cluster.locator import lacking_right
-from aiokt._config import config
 from aiokt.wire.cluster import CONTAINER_NAME
 from aiokt.wire.errors import Error, GatewayUnavailable, ServiceHealthError
 
@@ -33,7 +32,7 @@ async def open_shell(namespace: str, service: str, pod: str | None = None) -> in
     """Run it on this terminal, and give its exit code. `pod` is a replica's name or index."""
     replica, saved = await _prepare(namespace, service, pod)
     command = ["sh", "-c", _ENTER, "sh", saved, os.environ.get("TERM", "xterm")]
-    if config.backend == "local" and not config.api_url:
+    if await _is_local(namespace):
         return await (await asyncio.create_subprocess_exec(*command)).wait()
     return await _exec(await asyncio.to_thread(Api.configured), namespace, replica, command)
 
@@ -50,13 +49,17 @@ async def choose_replica(namespace: str, service: str, pod: str | None) -> str:
     return str(chosen)
 
 
+async def _is_local(namespace: str) -> bool:
+    return bool((await default_client()._session(namespace)).welcome["backend"] == "local")
+
+
 async def _prepare(namespace: str, service: str, pod: str | None) -> tuple[str, str]:
     replica = await choose_replica(namespace, service, pod)
     arguments = {"name": service, "replica": replica, "command": _SAVE}
     try:
         code, printed, _ = await default_client()._operate("exec", arguments, namespace)
     except Error:
-        if config.backend == "local":
+        if await _is_local(namespace):
             raise
         return replica, ""  # a pod whose workers do not start is the one most in need of a shell
     return replica, "" if code else printed.strip()
