@@ -11,6 +11,8 @@ from aiokt.wire.frames import CALL, CANCEL, CREDIT, ERROR, LANE, LOG, NOTE, OPEN
 from aiokt.wire.response import CANCELLED
 from aiokt.wire.sides import Callee, Caller, ignore
 
+_FAILED = "failed"
+
 
 @dataclass(eq=False)
 class Branch:
@@ -29,7 +31,10 @@ class Branch:
 
 
 class Fanout:
-    """The first error ends the call at once and cancels the other branches, which may end later."""
+    """The first error cancels the other branches, and is reported at once in a note.
+
+    The call ends when its last branch does, so the caller can tell whether a process is stuck.
+    """
 
     def __init__(self, upstream: Callee, frame: Frame, *, summary: bytes = b"") -> None:
         self.upstream = upstream
@@ -37,7 +42,7 @@ class Fanout:
         self.call: int = frame[1]
         self.summary = summary  # the body of the final RESULT
         self.branches: list[Branch] = []  # those still running
-        self.ended = False
+        self.failure: bytes | None = None
         self.on_abort: Callable[[], None] = ignore  # it failed or was cancelled; `branches` may be stuck
         self._granted = 0
         upstream.calls[self.call] = self
@@ -53,13 +58,20 @@ class Fanout:
         downstream.send([CALL, branch.call, service, method, request_id, options, body])
 
     def abort(self, failure: bytes) -> None:
-        if self.ended:
+        if self.failure is not None:
             return
-        self.ended = True
+        self.failure = failure
         for branch in list(self.branches):
             branch.send([CANCEL, 0])
         self.on_abort()
-        self.upstream.finish([ERROR, self.call, False, failure])
+        self.report(failure)
+
+    def report(self, failure: bytes) -> None:
+        self.upstream.send([NOTE, self.call, _FAILED, failure])
+
+    def _finish(self, frame: Frame) -> None:
+        if self.upstream.calls.get(self.call) is self:
+            self.upstream.finish(frame)
 
     def on_request(self, frame: Frame) -> None:
         if frame[0] == CANCEL:
@@ -74,12 +86,17 @@ class Fanout:
         kind = frame[0]
         if kind in (RESULT, ERROR):
             self.branches.remove(branch)
-        if kind == ERROR:
+        if kind == ERROR or (kind == NOTE and frame[2] == _FAILED):
             self.abort(frame[3])
-        elif not self.ended:
+        elif self.failure is None:
             self._pass_up(branch, frame)
         if kind in (RESULT, ERROR):
+            if not self.branches:
+                self._finish([ERROR, self.call, False, self.failure] if self.failure else self._result())
             branch.on_end(frame)
+
+    def _result(self) -> Frame:
+        return [RESULT, self.call, self.summary]
 
     def _pass_up(self, branch: Branch, frame: Frame) -> None:
         kind = frame[0]
@@ -90,10 +107,10 @@ class Fanout:
                 self.upstream.send([kind, self.call, *frame[2:]])
         elif (laned := self.out_of_branch(branch, frame)) is not None:
             self.upstream.send(laned)
-        if not self.branches:
-            self.ended = True
-            self.upstream.finish([RESULT, self.call, self.summary])
-        elif kind in (CREDIT, RESULT) and (least := min(b.granted for b in self.branches)) > self._granted:
+        if (
+            kind in (CREDIT, RESULT)
+            and (least := min((b.granted for b in self.branches), default=0)) > self._granted
+        ):
             credit, self._granted = least - self._granted, least
             self.upstream.send([CREDIT, self.call, credit])
 
@@ -106,7 +123,10 @@ class Fanout:
 
 
 class LanedFanout(Fanout):
-    """A fan-out whose branches are fan-outs themselves."""
+    """A fan-out whose branches are fan-outs themselves. Its caller hears of a failure at once."""
+
+    def report(self, failure: bytes) -> None:
+        self._finish([ERROR, self.call, False, failure])
 
     def out_of_branch(self, branch: Branch, frame: Frame) -> Frame | None:
         return None if frame[0] in (RESULT, OPEN) else [frame[0], self.call, *frame[2:]]

@@ -97,6 +97,10 @@ class Dialer:
             link.close()
 
 
+def new_session_name() -> str:
+    return secrets.token_urlsafe(18)
+
+
 @dataclass(eq=False)
 class Session:
     """The answering end. Whoever admits it sets the callbacks."""
@@ -104,7 +108,7 @@ class Session:
     callee: Callee
     on_note: Callable[[str, Any], None] = ignore
     on_end: Callable[[], None] = ignore
-    name: str = field(default_factory=lambda: secrets.token_urlsafe(18))
+    name: str = field(default_factory=new_session_name)
     link: Link | None = None
     expiry: asyncio.TimerHandle | None = None
 

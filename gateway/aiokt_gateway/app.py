@@ -1,0 +1,33 @@
+"""The gateway's HTTP routes."""
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from aiokt.wire.errors import Error
+from aiokt.wire.version import PROTOCOL, VERSION
+from aiokt_gateway.gateway import Gateway
+from aiokt_gateway.routes import api
+from aiokt_gateway.routes.services import ServiceRoutes
+
+
+async def _health(request: Request) -> Response:
+    gateway: Gateway = request.app.state.gateway
+    status = "stopping" if gateway.draining else "healthy"
+    body = {"status": status, "version": VERSION, "protocol": PROTOCOL, "backend": gateway.backend.name}
+    return JSONResponse(body, 503 if gateway.draining else 200, {"X-Aiokt-Version": VERSION})
+
+
+def create_app(gateway: Gateway) -> ASGIApp:
+    own = Starlette(
+        routes=[
+            Route("/health", _health),
+            Route("/_/api/{namespace}/{operation}", api.operate, methods=["POST"]),
+            *gateway.backend.routes(),
+        ],
+        exception_handlers={Error: api.explain, ValueError: api.explain},
+    )
+    own.state.gateway = gateway
+    return ServiceRoutes(gateway, own)

@@ -1,0 +1,83 @@
+"""The gateway's session with one pod: dialled as soon as there is an address, resumed when it drops."""
+
+import asyncio
+import hmac
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aiokt.wire.dial import dial
+from aiokt.wire.errors import AuthError, Error, PodTerminatedError
+from aiokt.wire.link import Link
+from aiokt.wire.sessions import CHALLENGE_HEADER, LINGER, Dialer, SessionExpired, proof
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_VERDICT_WAIT = 3.0
+
+
+class PodConnection:
+    def __init__(
+        self, pod: str, credential: str, on_note: Callable[[str, Any], None], on_change: Callable[[], None]
+    ) -> None:
+        self._pod = pod
+        self._credential = credential
+        self._on_note = on_note
+        self._on_change = on_change
+        self.connected = False
+        self.trouble: str | None = None
+        self._lost_at: float | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        self._dialer = Dialer()
+        self.caller = self._dialer.caller
+        self.caller.on_note = self._on_note
+
+    def end_session(self, error: Exception) -> None:
+        """Fail the calls that are open on it. The next connection starts afresh."""
+        dialer, self.connected, self._lost_at = self._dialer, False, None
+        self._begin()
+        self._on_change()
+        dialer.close(error)
+
+    async def maintain(self, address: str, port: int) -> None:
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        pause = _FIRST_PAUSE
+        while True:
+            try:
+                await self._connect_and_carry(url)
+                pause = _FIRST_PAUSE
+            except SessionExpired:
+                # The backend knows how the pod ended, and says so within moments.
+                await asyncio.sleep(_VERDICT_WAIT)
+                self.end_session(PodTerminatedError(self._pod, "Restarted"))
+            except (OSError, Error) as error:
+                self.trouble = str(error) if isinstance(error, Error) or self._lost_at else None
+                if self._lost_at is not None and time.monotonic() - self._lost_at > LINGER:
+                    self.end_session(PodTerminatedError(self._pod, "Unreachable"))
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.1, _LONGEST_PAUSE)
+
+    async def _connect_and_carry(self, url: str) -> None:
+        link, headers = await dial(url)
+        dialer = self._dialer
+        try:
+            await self._prove(dialer, link, headers.get(CHALLENGE_HEADER, ""))
+            if dialer is self._dialer:
+                self.connected, self.trouble, self._lost_at = True, None, None
+                self._on_change()
+                await dialer.carry(link)
+        finally:
+            link.close()
+            if self.connected:
+                self.connected, self._lost_at = False, time.monotonic()
+                self._on_change()
+
+    async def _prove(self, dialer: Dialer, link: Link, theirs: str) -> None:
+        ours = secrets.token_hex(16)
+        hello = {"proof": proof(self._credential, f"gateway:{self._pod}", theirs), "challenge": ours}
+        welcome = await dialer.greet(link, hello)
+        expected = proof(self._credential, f"pod:{self._pod}", ours)
+        if not hmac.compare_digest(str(welcome.get("proof")).encode(errors="replace"), expected.encode()):
+            raise AuthError(f"what answers at the address of {self._pod} is not that pod")

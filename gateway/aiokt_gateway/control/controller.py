@@ -1,0 +1,238 @@
+"""The table of services: adopting them at start-up, making them, and taking them away."""
+
+import asyncio
+import difflib
+import logging
+import time
+from collections.abc import Callable
+
+from aiokt.wire.blobs import BlobStore
+from aiokt.wire.errors import Error, GatewayUnavailable, LimitExceeded, PodTerminatedError, ServiceNotFound
+from aiokt.wire.sides import ignore
+from aiokt.wire.spec import Host, ServiceSpec
+from aiokt_gateway.backends.base import Backend, Group, ReplicaInfo, ServiceKey
+from aiokt_gateway.control.launch import Launch
+from aiokt_gateway.control.loader import blobs_of
+from aiokt_gateway.control.records import Record, group_name, parse_record
+from aiokt_gateway.control.service import Service
+from aiokt_gateway.routing.pool import Pool
+from aiokt_gateway.settings import Settings
+from aiokt_gateway.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+SERVICES_PER_NAMESPACE = 1000
+_TICK = 1.0
+_COLLECT_EVERY = 600.0
+_BLOB_GRACE = 3600.0  # between an upload and the deploy that names it
+
+
+class Controller:
+    def __init__(self, settings: Settings, backend: Backend) -> None:
+        self.services: dict[ServiceKey, Service] = {}
+        self.on_tokens_changed: Callable[[], None] = ignore
+        self._settings = settings
+        self._backend = backend
+        self._pools: dict[str, dict[str, Pool]] = {}
+        self._stores: dict[str, BlobStore] = {}
+        self._unreadable: dict[ServiceKey, str] = {}
+        self._removals: dict[ServiceKey, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
+
+    async def start(self) -> None:
+        records = await self._backend.records()
+        early = _EarlyReports(self)
+        await self._backend.start(early)
+        for key, data in records.items():
+            try:
+                self._add(key, parse_record(data), stored=True)
+            except ValueError as error:
+                self._unreadable[key] = str(error)
+                logger.error("the record of %s cannot be read, and is left as it is: %s", key, error)
+        early.release()
+        for service in self.services.values():
+            service.wake()
+            if service.record.ephemeral:  # its session did not outlive the last gateway
+                self.discard(service)
+        self._tasks.start(self._keep_time())
+        self._tasks.start(self._collect_blobs())
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*self._removals.values(), return_exceptions=True)
+        await self._tasks.aclose()
+        why = GatewayUnavailable("the gateway is stopping")
+        await asyncio.gather(*(service.aclose(why) for service in self.services.values()))
+
+    def pools(self, namespace: str) -> dict[str, Pool]:
+        """The namespace's services by name. The same table every time, kept up to date."""
+        return self._pools.setdefault(namespace, {})
+
+    def blobs(self, namespace: str) -> BlobStore:
+        if namespace not in self._stores:
+            self._stores[namespace] = BlobStore(self._settings.blob_directory(namespace))
+        return self._stores[namespace]
+
+    def get(self, key: ServiceKey) -> Service:
+        if key not in self.services:
+            raise self.not_found(key)
+        return self.services[key]
+
+    def not_found(self, key: ServiceKey) -> ServiceNotFound:
+        if key in self._unreadable:
+            return ServiceNotFound(f"the record of {key} cannot be read: {self._unreadable[key]}")
+        nearest = difflib.get_close_matches(key.name[:100], self.pools(key.namespace), n=1)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else "`kt list` shows those that there are"
+        return ServiceNotFound(
+            f"there is no service {key.name!r:.100} in namespace {key.namespace!r}; {hint}"
+        )
+
+    async def deploy(
+        self, key: ServiceKey, spec: ServiceSpec, host: Host | None, *, ephemeral: bool = False
+    ) -> tuple[Service, Launch, list[str]]:
+        """Begin a deploy. Gives the backend's warnings too, unless they were given before."""
+        if key in self._unreadable:
+            raise self.not_found(key)
+        await asyncio.to_thread(self._check_blobs, key.namespace, spec)
+        known, group, warnings = self.services.get(key), group_name(key.name, spec), []
+        if known is None or known.serving is None or known.serving.group != group:
+            credential = known.record.credential if known else "dry-run"
+            warnings = await self._backend.check(Group(key, group, spec, credential))
+        while key in self._removals:
+            await asyncio.wait([self._removals[key]])
+        service = self.services.get(key)
+        if service is not None and service.stopping:
+            raise Error(f"{key.name} could not be cleaned up ({service.trouble}); tear it down again first")
+        if service is None:
+            if len(self.pools(key.namespace)) >= SERVICES_PER_NAMESPACE:
+                raise LimitExceeded(
+                    f"a namespace holds at most {SERVICES_PER_NAMESPACE} services; tear some down"
+                )
+            service = self._add(key, Record.new(ephemeral=ephemeral), stored=False)
+        logger.info("deploying %s", key)
+        return service, service.deploy(spec, host), warnings
+
+    def _check_blobs(self, namespace: str, spec: ServiceSpec) -> None:
+        store = self.blobs(namespace)
+        if missing := store.missing(spec.blobs()) or store.missing(blobs_of(spec, store)):
+            raise ValueError(
+                f"{len(missing)} of the files that the deploy names were not uploaded; deploy again"
+            )
+
+    def _add(self, key: ServiceKey, record: Record, *, stored: bool) -> Service:
+        service = self.services[key] = Service(
+            key, record, self._backend, self.blobs(key.namespace), stored=stored
+        )
+        self.pools(key.namespace)[key.name] = service.pool
+        return service
+
+    async def teardown(self, key: ServiceKey, *, purge: bool = False) -> None:
+        if purge and self._unreadable.pop(key, None):
+            await self._backend.delete_service(key)
+            return
+        service = self.get(key)
+        await asyncio.wait([self.discard(service, purge=purge)])
+        if self.services.get(key) is service:
+            raise Error(
+                f"{key.name} could not be cleaned up: {service.trouble}. Try again, or purge to forget it"
+            )
+
+    def discard(self, service: Service, *, purge: bool = False) -> asyncio.Task[None]:
+        """Begin a teardown, which goes on even if whoever asked for it leaves."""
+        key = service.key
+        if key not in self._removals:
+            self.pools(key.namespace).pop(key.name, None)
+            self._removals[key] = self._tasks.start(self._remove(service, purge))
+        return self._removals[key]
+
+    async def _remove(self, service: Service, purge: bool) -> None:
+        key = service.key
+        try:
+            for replica in service.replicas.values():
+                replica.close(PodTerminatedError(replica.name, "the service was torn down"))
+            await service.aclose(ServiceNotFound(f"{key.name} was torn down"))
+            await self._backend.delete_service(key)
+        except Exception as error:  # whatever the backend's trouble, the caller is told of it
+            logger.warning("could not clean up %s: %s", key, error)
+            service.trouble = str(error)
+            if not purge:
+                return
+        finally:
+            del self._removals[key]
+        logger.info("tore down %s", key)
+        del self.services[key]
+
+    async def _keep_time(self) -> None:
+        """Deadlines, back-offs and the autoscaler all move on this one tick."""
+        while True:
+            await asyncio.sleep(_TICK)
+            for service in list(self.services.values()):
+                if service.stopping:
+                    continue
+                if self._has_expired(service):
+                    self.discard(service)
+                else:
+                    service.wake()
+
+    def _has_expired(self, service: Service) -> bool:
+        if service.launching or (service.serving and service.pool.demand):
+            return False
+        ttl = service.spec.inactivity_ttl or self._settings.default_ttl
+        idle = time.monotonic() - service.pool.tally.last_active
+        return service.serving is None or (ttl is not None and idle > ttl)
+
+    async def _collect_blobs(self) -> None:
+        while True:
+            await asyncio.sleep(_COLLECT_EVERY)
+            for namespace in list(self._stores):
+                try:
+                    await self.collect_blobs(namespace, _BLOB_GRACE)
+                except (OSError, ValueError) as error:
+                    logger.warning("could not collect the blobs of %s: %s", namespace, error)
+
+    async def collect_blobs(self, namespace: str, older_than: float) -> None:
+        """Delete the blobs that no kept revision needs."""
+        if any(key.namespace == namespace for key in self._unreadable):
+            return
+        store = self.blobs(namespace)
+        services = [service for key, service in self.services.items() if key.namespace == namespace]
+        specs = [revision.spec for service in services for revision in service.record.revisions]
+        await asyncio.to_thread(
+            lambda: store.collect({digest for spec in specs for digest in blobs_of(spec, store)}, older_than)
+        )
+
+    def running(self, key: ServiceKey) -> Service | None:
+        service = self.services.get(key)
+        return None if service is None or service.stopping else service
+
+
+class _EarlyReports:
+    """The backend's observer. It holds the first reports back until every one of them is in, since a
+    service that saw only some of its replicas would set about replacing the rest."""
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._held: dict[tuple[ServiceKey, str], ReplicaInfo] | None = {}
+
+    def release(self) -> None:
+        held, self._held = self._held or {}, None
+        for replica in held.values():
+            self.replica_changed(replica)
+
+    def replica_changed(self, replica: ReplicaInfo) -> None:
+        if self._held is not None:
+            self._held[replica.service, replica.name] = replica
+        elif service := self._controller.running(replica.service):
+            service.replica_changed(replica)
+
+    def replica_removed(self, replica: ReplicaInfo) -> None:
+        if self._held is not None:
+            self._held.pop((replica.service, replica.name), None)
+        elif service := self._controller.running(replica.service):
+            service.replica_removed(replica)
+
+    def group_refused(self, service: ServiceKey, group: str, error: Exception) -> None:
+        if running := self._controller.running(service):
+            running.refused(error, group)
+
+    def tokens_changed(self) -> None:
+        self._controller.on_tokens_changed()

@@ -1,0 +1,101 @@
+"""The variables that each kind of distributed service gives its processes."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from aiokt.wire.spec import Distribution
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one process stands in its gang."""
+
+    addresses: Sequence[str]
+    per_node: int
+    node: int
+    local_rank: int
+    port: int
+
+    @property
+    def rank(self) -> int:
+        return self.node * self.per_node + self.local_rank
+
+    @property
+    def world_size(self) -> int:
+        return len(self.addresses) * self.per_node
+
+
+@dataclass(frozen=True)
+class Framework:
+    port: int
+    env: Callable[[Place], dict[str, str]]
+    collectives: bool = True  # its ranks wait for one another, so they run one call at a time
+
+
+def _socket_address(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def _pytorch(place: Place) -> dict[str, str]:
+    return {"MASTER_ADDR": place.addresses[0], "MASTER_PORT": str(place.port)}
+
+
+def _jax(place: Place) -> dict[str, str]:
+    return {
+        "JAX_COORDINATOR_ADDRESS": _socket_address(place.addresses[0], place.port),
+        "JAX_PROCESS_ID": str(place.rank),
+        "JAX_NUM_PROCESSES": str(place.world_size),
+        "JAX_LOCAL_DEVICE_IDS": str(place.local_rank),
+    }
+
+
+def _tensorflow(place: Place) -> dict[str, str]:
+    # Every process is a TensorFlow worker, with a port of its own.
+    workers = [
+        _socket_address(address, place.port + local_rank)
+        for address in place.addresses
+        for local_rank in range(place.per_node)
+    ]
+    return {
+        "TF_CONFIG": json.dumps(
+            {"cluster": {"worker": workers}, "task": {"type": "worker", "index": place.rank}}
+        ),
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "TF_GPU_THREAD_MODE": "gpu_private",
+    }
+
+
+def _ray(place: Place) -> dict[str, str]:
+    head = place.addresses[0]
+    return {"RAY_HEAD_NODE_IP": head, "RAY_ADDRESS": _socket_address(head, place.port)}
+
+
+FRAMEWORKS = {
+    "spmd": Framework(0, lambda _: {}, collectives=False),
+    "pytorch": Framework(12345, _pytorch),
+    "jax": Framework(1234, _jax),
+    "tensorflow": Framework(2222, _tensorflow),
+    "ray": Framework(6379, _ray, collectives=False),
+}
+
+
+def rank_environments(
+    distribution: Distribution, addresses: Sequence[str], node: int, port: int | None = None
+) -> tuple[dict[str, str], ...]:
+    """The variables of each process on one node. `port` stands in for the framework's usual one."""
+    framework = FRAMEWORKS[distribution.kind]
+    port = distribution.port or port or framework.port
+    places = (Place(addresses, distribution.num_proc, node, i, port) for i in range(distribution.num_proc))
+    return tuple(
+        {
+            "WORLD_SIZE": str(place.world_size),
+            "RANK": str(place.rank),
+            "LOCAL_RANK": str(place.local_rank),
+            "LOCAL_WORLD_SIZE": str(place.per_node),
+            "NODE_RANK": str(node),
+            "POD_IPS": ",".join(addresses),
+            **framework.env(place),
+        }
+        for place in places
+    )

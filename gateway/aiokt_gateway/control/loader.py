@@ -1,0 +1,98 @@
+"""Puts a revision into a pod: its files, its environment, and the word to start workers."""
+
+import asyncio
+import hmac
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from aiokt.wire import shapes
+from aiokt.wire.blobs import BlobStore, push
+from aiokt.wire.loading import Load
+from aiokt.wire.manifest import parse_manifest
+from aiokt.wire.spec import ServiceSpec
+from aiokt.wire.status import Interface
+from aiokt_gateway.backends.base import Backend, Group, ServiceKey
+from aiokt_gateway.control.frameworks import FRAMEWORKS, rank_environments
+from aiokt_gateway.control.records import Revision
+from aiokt_gateway.control.replica import Replica
+from aiokt_gateway.control.roster import Roster
+
+SERVICE_TOKEN_PREFIX = "service."
+_SYNC_CONCURRENCY, _ASYNC_CONCURRENCY = 32, 1000
+
+
+def service_token(name: str, credential: str) -> str:
+    """What a service's own code calls others with. It does not reveal the credential."""
+    return f"{SERVICE_TOKEN_PREFIX}{name}.{hmac.new(credential.encode(), b'token', 'sha256').hexdigest()}"
+
+
+def concurrency_of(spec: ServiceSpec, interface: Interface | None) -> int:
+    """How many calls one process runs at once."""
+    if spec.serving.concurrency is not None:
+        return spec.serving.concurrency
+    if spec.distribution and FRAMEWORKS[spec.distribution.kind].collectives:
+        return 1
+    scaling = spec.autoscaling
+    if scaling and scaling.metric == "concurrency" and scaling.target is not None:
+        target = max(scaling.target.values()) if isinstance(scaling.target, dict) else scaling.target
+        return math.ceil(2 * target)
+    is_async = interface is not None and any(method.is_async for method in interface.methods.values())
+    return _ASYNC_CONCURRENCY if is_async or spec.code.target.kind in ("asgi", "app") else _SYNC_CONCURRENCY
+
+
+def blobs_of(spec: ServiceSpec, store: BlobStore) -> set[str]:
+    """Every blob that a spec needs. Blocks; raises ValueError for a bad manifest."""
+    listed = (entry.digest for manifest in spec.manifests() for entry in parse_manifest(store.read(manifest)))
+    return spec.blobs() | set(listed)
+
+
+class Loader:
+    def __init__(self, backend: Backend, store: BlobStore, key: ServiceKey, credential: str) -> None:
+        self._backend = backend
+        self._store = store
+        self._key = key
+        self._credential = credential
+
+    async def load(
+        self, replica: Replica, revision: Revision, key: str, roster: Roster | None, *, exclusive: bool
+    ) -> None:
+        spec = revision.spec
+        processes = self._processes(replica, revision, roster)
+        if self._backend.name != "local":  # local pods read the gateway's own store
+            await push(replica.operate, await asyncio.to_thread(self._sources(spec)))
+        env = await self._backend.worker_env(
+            Group(self._key, revision.group, spec, self._credential), replica.info
+        )
+        token = service_token(self._key.name, self._credential) if spec.serving.token_scope else ""
+        env |= {"AIOKT_API_URL": self._backend.gateway_url, "AIOKT_NAMESPACE": self._key.namespace}
+        load = Load(
+            key=key,
+            revision=revision.number,
+            spec=spec,
+            host=revision.host,
+            env=env | {"AIOKT_TOKEN": token},
+            processes=processes,
+            threads=concurrency_of(spec, None),
+            exclusive=exclusive,
+        )
+        await replica.operate("load", {"load": shapes.dump(load)})
+
+    def _sources(self, spec: ServiceSpec) -> Callable[[], dict[str, Path]]:
+        return lambda: {digest: self._store.path(digest) for digest in blobs_of(spec, self._store)}
+
+    def _processes(
+        self, replica: Replica, revision: Revision, roster: Roster | None
+    ) -> tuple[dict[str, str], ...]:
+        distribution = revision.spec.distribution
+        if distribution is None or roster is None:
+            return ({},) * revision.spec.serving.num_proc
+        addresses = [member.destination.address for member in roster.members]
+        # Frameworks listen on every address, so gangs that share a machine cannot share a port.
+        port = _port_near(roster.members[0].info.port) if self._backend.name == "local" else None
+        return rank_environments(distribution, addresses, roster.members.index(replica), port)
+
+
+def _port_near(pod_port: int) -> int:
+    """A port that follows from a pod's own, below those that systems hand out by themselves."""
+    return 20000 + pod_port % 12000

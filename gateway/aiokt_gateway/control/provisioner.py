@@ -1,0 +1,102 @@
+"""Brings the backend to what a service wants, in the background, so that routing never waits on it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Mapping
+
+from aiokt_gateway.backends.base import Backend, Group, ServiceKey
+from aiokt_gateway.control.records import Record, pack_record
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 15.0
+
+
+class Provisioner:
+    def __init__(
+        self,
+        backend: Backend,
+        key: ServiceKey,
+        stored: Record | None,
+        on_change: Callable[[], None],
+        on_error: Callable[[Exception, str | None], None],
+    ) -> None:
+        """`on_error` gets the name of the group that could not be changed, or None for the record."""
+        self.stored = stored
+        self._backend = backend
+        self._key = key
+        self._on_change = on_change
+        self._on_error = on_error
+        self._record = stored
+        self._sizes: Mapping[str, int] = {}
+        self._remove: dict[str, str] = {}  # replica: group
+        # After a restart, any group that the record names may exist, at a size that is not known.
+        self._applied = {r.group: -1 for r in stored.revisions} if stored else {}
+        self._wake = asyncio.Event()
+        self._stopping = False
+
+    def want(self, record: Record, sizes: Mapping[str, int], remove: Mapping[str, str]) -> None:
+        self._record, self._sizes = record, sizes
+        self._remove |= remove
+        if record is not self.stored or sizes != self._applied or self._remove:
+            self._wake.set()
+
+    def suspect(self, groups: Collection[str]) -> None:
+        """Take note of groups that have replicas, whether or not they were asked for."""
+        for group in groups:
+            self._applied.setdefault(group, -1)
+
+    def stop(self) -> None:
+        """Have `run` return once the change under way is made. Cancelling could leave it in the air."""
+        self._stopping = True
+        self._wake.set()
+
+    async def run(self) -> None:
+        pause = 0.25
+        while await self._wake.wait() and not self._stopping:
+            self._wake.clear()
+            if await self._apply():
+                pause = 0.25
+                continue
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    while not self._stopping:
+                        self._wake.clear()
+                        await self._wake.wait()
+            pause = min(pause * 2, _LONGEST_PAUSE)
+            self._wake.set()
+
+    async def _apply(self) -> bool:
+        record, sizes, remove = self._record, self._sizes, dict(self._remove)
+        assert record is not None
+        group = None
+        try:
+            if record is not self.stored:
+                await self._backend.save_record(self._key, pack_record(record))
+                self.stored = record
+                self._on_change()
+            for group in [*(self._applied.keys() - sizes.keys()), *sizes]:
+                leaving = [name for name, owner in remove.items() if owner == group]
+                await self._apply_group(record, group, sizes.get(group), leaving)
+            for name in remove:
+                await self._backend.delete_replica(self._key, name)
+                del self._remove[name]
+        except Exception as error:  # whatever the backend's trouble, it is reported and tried again
+            logger.warning("could not update %s: %s", self._key, error)
+            self._on_error(error, group)
+            return False
+        return True
+
+    async def _apply_group(self, record: Record, name: str, size: int | None, leaving: list[str]) -> None:
+        if size is None:
+            await self._backend.delete_group(self._key, name)
+            del self._applied[name]
+        elif size != self._applied.get(name):
+            revision = next((r for r in reversed(record.revisions) if r.group == name), None)
+            self._applied[name] = -1
+            if revision is not None:
+                await self._backend.ensure_group(
+                    Group(self._key, name, revision.spec, record.credential), size, leaving
+                )
+            self._applied[name] = size

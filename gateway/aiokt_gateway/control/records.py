@@ -1,0 +1,92 @@
+"""What is stored about a service: its revisions, the one that serves, and perhaps a candidate."""
+
+import hashlib
+import json
+import secrets
+import time
+from dataclasses import dataclass, field, replace
+
+from aiokt.wire import shapes
+from aiokt.wire.spec import Host, ServiceSpec
+from aiokt.wire.status import Interface
+
+FORMAT = 1
+KEPT_REVISIONS = 10
+_CAUSE_LIMIT = 1000
+
+
+@dataclass(frozen=True)
+class Revision:
+    number: int
+    uid: str  # numbers start again when a name is used again; this never repeats
+    group: str
+    spec: ServiceSpec
+    created: float
+    host: Host | None = None
+    interface: Interface | None = None  # known once it has served
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    credential: str = field(repr=False)
+    created: float
+    revisions: tuple[Revision, ...] = ()
+    serving: int | None = None
+    candidate: int | None = None
+    replicas: int = 0  # of the serving revision
+    ephemeral: bool = False
+
+    @classmethod
+    def new(cls, *, ephemeral: bool) -> "Record":
+        return cls(secrets.token_urlsafe(32), time.time(), ephemeral=ephemeral)
+
+    def revision(self, number: int | None) -> Revision | None:
+        return next((revision for revision in self.revisions if revision.number == number), None)
+
+    def previous(self) -> Revision | None:
+        """The newest revision before the serving one that served without failing."""
+        earlier = (r for r in reversed(self.revisions) if r.number < (self.serving or 0))
+        return next((r for r in earlier if r.interface is not None and r.failure is None), None)
+
+    def with_candidate(self, name: str, spec: ServiceSpec, host: Host | None) -> "Record":
+        number = max((revision.number for revision in self.revisions), default=0) + 1
+        added = Revision(number, secrets.token_hex(6), group_name(name, spec), spec, time.time(), host)
+        # Failed deploys must not push out what serves, nor what a rollback would return to.
+        kept = {*(r.number for r in self.revisions[1 - KEPT_REVISIONS :]), self.serving}
+        revisions = [r for r in self.revisions if r.number in kept or r is self.previous()]
+        return replace(self, revisions=(*revisions, added), candidate=number)
+
+    def with_failure(self, number: int, cause: str) -> "Record":
+        revisions = (
+            replace(r, failure=cause[:_CAUSE_LIMIT]) if r.number == number else r for r in self.revisions
+        )
+        return replace(
+            self, revisions=tuple(revisions), candidate=None if self.candidate == number else self.candidate
+        )
+
+    def promoted(self, interface: Interface, replicas: int) -> "Record":
+        revisions = (
+            replace(r, interface=interface) if r.number == self.candidate else r for r in self.revisions
+        )
+        return replace(
+            self, revisions=tuple(revisions), serving=self.candidate, candidate=None, replicas=replicas
+        )
+
+
+def group_name(service: str, spec: ServiceSpec) -> str:
+    """Equal for two specs exactly when the same pods can run both."""
+    gang_size = spec.distribution.workers if spec.distribution else None
+    shape = json.dumps([shapes.dump(spec.pod), gang_size], sort_keys=True)
+    return f"{service}-{hashlib.sha256(shape.encode()).hexdigest()[:8]}"
+
+
+def pack_record(record: Record) -> bytes:
+    return json.dumps({"format": FORMAT, "record": shapes.dump(record)}).encode()
+
+
+def parse_record(data: bytes) -> Record:
+    document = json.loads(data)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"the record is not in format {FORMAT}; a later release may have written it")
+    return shapes.load(Record, document.get("record"))

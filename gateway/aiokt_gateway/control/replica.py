@@ -1,0 +1,148 @@
+"""One run of one pod: what the backend and the pod say of it, and the step that it is taking."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiokt.wire import shapes
+from aiokt.wire.errors import PodTerminatedError, ProtocolError
+from aiokt.wire.loading import PodState
+from aiokt.wire.operations import operate
+from aiokt.wire.status import LogLine, Usage
+from aiokt_gateway.backends.base import ReplicaInfo
+from aiokt_gateway.control.connection import PodConnection
+from aiokt_gateway.control.journal import Journal
+from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_BACKOFF = 30.0
+
+
+class Replica:
+    def __init__(
+        self,
+        info: ReplicaInfo,
+        credential: str,
+        journal: Journal,
+        tasks: Tasks,
+        on_change: Callable[["Replica"], None],
+    ) -> None:
+        self.info = info
+        self.name = info.name
+        self.state: PodState | None = None  # until this session's first report
+        self.usage: Usage | None = None
+        self.leaving = False  # its removal has been asked for
+        self.evicting = False  # it is to be drained, then replaced
+        self.draining_since: float | None = None
+        self.step_key: str | None = None  # the workers that the step under way is for
+        self.failures: dict[str, Exception] = {}  # by key: why they did not load
+        self.failed_steps = 0
+        self._journal = journal
+        self._tasks = tasks
+        self._on_change = on_change
+        self._earlier_end = str(info.ended)
+        self._not_before = 0.0
+        self._step: asyncio.Task[None] | None = None
+        self._maintainer: asyncio.Task[None] | None = None
+        self.connection = PodConnection(info.name, credential, self._take_note, self._connection_changed)
+        self.destination = Destination(info.name, self.connection.caller, on_drained=self._changed)
+        self._dial()
+
+    @property
+    def connected(self) -> bool:
+        return self.connection.connected and self.state is not None
+
+    @property
+    def healthy(self) -> bool:
+        return self.connected and not self.info.terminating and bool(self.state and self.state.workers)
+
+    def busy_for(self, key: str) -> bool:
+        """Whether a step is under way, or workers with this key failed too recently to try again."""
+        return self._step is not None or (key in self.failures and time.monotonic() < self._not_before)
+
+    def update(self, info: ReplicaInfo) -> None:
+        self.info = info
+        self._dial()
+        self._end_calls_if_dead()
+        self._changed()
+
+    def close(self, error: Exception) -> None:
+        self.leaving = True
+        for task in (self._maintainer, self._step):
+            if task is not None:
+                task.cancel()
+        self.connection.end_session(error)
+
+    async def operate(self, name: str, arguments: dict[str, Any]) -> Any:
+        return await operate(self.connection.caller, name, arguments)
+
+    def begin(self, key: str, step: Callable[[], Awaitable[object]]) -> None:
+        self.step_key = key
+        self._step = task = self._tasks.start(self._take_step(key, step))
+        task.add_done_callback(self._step_ended)
+
+    def abandon_step(self) -> None:
+        if self._step is not None and not self._step.cancelling():
+            self._step.cancel()
+
+    async def _take_step(self, key: str, step: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await step()
+        except Exception as error:  # the user's own start-up errors arrive here
+            self.failures = {key: error}
+            self.failed_steps += 1
+            self._not_before = time.monotonic() + min(
+                0.25 * 2 ** min(self.failed_steps, 10), _LONGEST_BACKOFF
+            )
+            self._journal.event(f"{self.name} could not start its workers: {error}")
+        else:
+            self.failures, self.failed_steps = {}, 0
+
+    def _step_ended(self, _: object) -> None:
+        self._step = self.step_key = None
+        self._changed()
+
+    def _dial(self) -> None:
+        if self._maintainer is None and self.info.address is not None:
+            self.destination.address = self.info.address
+            self._maintainer = self._tasks.start(self.connection.maintain(self.info.address, self.info.port))
+
+    def _changed(self) -> None:
+        self._on_change(self)
+
+    def _connection_changed(self) -> None:
+        if self.destination.caller is not self.connection.caller:
+            self.destination.caller, self.state = self.connection.caller, None
+        self._changed()
+        self._end_calls_if_dead()
+
+    def _end_calls_if_dead(self) -> None:
+        info = self.info
+        ended = info.terminating or (info.ended is not None and str(info.ended) != self._earlier_end)
+        if ended and not self.connection.connected and self.connection.caller.calls:
+            self.connection.end_session(info.ended or PodTerminatedError(self.name, "Deleted"))
+
+    def _take_note(self, topic: str, data: Any) -> None:
+        try:
+            if topic == "lines":
+                lines = [
+                    LogLine(str(text), self.name, float(at), rank, call) for at, rank, call, text in data
+                ]
+                self._journal.write(self.name, lines)
+            elif topic == "usage":
+                self.usage = shapes.load(Usage, data, strict=False)
+            elif topic == "state":
+                self._take_state(shapes.load(PodState, data, strict=False))
+        except (TypeError, ValueError) as error:
+            raise ProtocolError(f"the note {topic!r} is malformed: {error}") from None
+
+    def _take_state(self, state: PodState) -> None:
+        if state.cause and state.cause != (self.state and self.state.cause):
+            self._journal.event(f"{self.name}: {state.cause}")
+        self.state = state
+        self.destination.models = state.models
+        self._changed()

@@ -1,0 +1,111 @@
+"""A service's state in words: what `status` and `watch` give."""
+
+from typing import TYPE_CHECKING
+
+from aiokt.wire.status import ReplicaStatus, RevisionStatus, ServiceStatus
+from aiokt_gateway.control.records import Record, Revision
+from aiokt_gateway.control.replica import Replica
+
+if TYPE_CHECKING:
+    from aiokt_gateway.control.service import Service
+
+
+def replica_cause(replica: Replica) -> str | None:
+    """Why a replica is not ready, if anything is known."""
+    info, state = replica.info, replica.state
+    error = info.failure or info.waiting or next(iter(replica.failures.values()), None)
+    if error is not None:
+        return str(error)
+    if not replica.connected:
+        return replica.connection.trouble or (str(info.ended) if info.ended else None)
+    return (state and state.cause) or (
+        "loading its workers" if replica.step_key and not replica.healthy else None
+    )
+
+
+def _replica_state(replica: Replica) -> str:
+    if replica.leaving or replica.info.terminating:
+        return "terminating"
+    if replica.draining_since is not None:
+        return "draining"
+    if replica.healthy:
+        return "ready"
+    if replica.failures or replica.info.failure or (replica.state and replica.state.active):
+        return "unhealthy"
+    return "pending" if replica.info.address is None else "starting"
+
+
+def _replica_status(replica: Replica, service: "Service") -> ReplicaStatus:
+    revision = service.revision_on(replica)
+    roster = service.gangs.rosters.get(replica.info.group)
+    ranks: tuple[int, ...] = ()
+    if roster and replica in roster.members and revision and revision.spec.distribution:
+        per_node, node = revision.spec.distribution.num_proc, roster.members.index(replica)
+        ranks = tuple(range(node * per_node, (node + 1) * per_node))
+    return ReplicaStatus(
+        name=replica.name,
+        state=_replica_state(replica),
+        revision=revision.number if revision else None,
+        in_flight=replica.destination.in_flight,
+        cause=replica_cause(replica),
+        restarts=replica.info.restarts + (replica.state.restarts if replica.state else 0),
+        address=replica.info.address,
+        ranks=ranks,
+        gpu_type=replica.info.gpu_type,
+        usage=replica.usage,
+    )
+
+
+def _revision_status(revision: Revision, record: Record) -> RevisionStatus:
+    current = {record.serving: "serving", record.candidate: "candidate"}
+    state = current.get(revision.number, "failed" if revision.failure else "retired")
+    return RevisionStatus(revision.number, state, revision.created, revision.failure)
+
+
+def _service_state(service: "Service") -> str:
+    record, ready = service.record, len(service.pool.destinations)
+    if service.stopping:
+        return "stopping"
+    if record.serving is None:
+        return "starting"
+    if record.candidate is not None:
+        return "updating"
+    if not record.replicas:
+        return "idle"
+    if ready >= record.replicas:
+        return "ready"
+    return "degraded" if ready else "unavailable"
+
+
+def service_cause(service: "Service") -> str | None:
+    if service.trouble:
+        return service.trouble
+    for replica in service.replicas.values():
+        if not replica.leaving and (cause := replica_cause(replica)):
+            return f"{replica.name}: {cause}"
+    failed = next((r for r in reversed(service.record.revisions[-2:]) if r.failure), None)
+    if failed and (failed is service.record.revisions[-1] or service.fell_back):
+        return f"revision {failed.number} failed: {failed.failure}"
+    return None
+
+
+def status_of(service: "Service") -> ServiceStatus:
+    record, key, spec = service.record, service.key, service.spec
+    target = spec.code.target
+    return ServiceStatus(
+        name=key.name,
+        namespace=key.namespace,
+        state=_service_state(service),
+        revision=record.serving,
+        endpoint=f"/{key}/{'http' if target.kind in ('asgi', 'app') else target.name}",
+        replicas=tuple(_replica_status(r, service) for _, r in sorted(service.replicas.items())),
+        cause=service_cause(service),
+        kind=target.kind,
+        desired_replicas=record.replicas,
+        queued=service.pool.waiting + sum(service.pool.backlogs.values()),
+        created=record.created,
+        owner=spec.owner,
+        revisions=tuple(_revision_status(revision, record) for revision in record.revisions),
+        events=tuple(service.journal.events),
+        autoscaler=service.scaler.report if spec.autoscaling else None,
+    )

@@ -1,0 +1,155 @@
+"""The rollout planner: from what should run and what does, the next steps. Pure.
+
+Rules that hold in every plan:
+- A replica is removed, or has its workers swapped, only when no call is running on it.
+- With no candidate, calls go only to replicas that run, or are about to run, the serving revision.
+- Except for "recreate" and swaps in place, old replicas give way only to ready new ones.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import ceil
+from typing import Literal
+
+Step = Literal["load", "swap", "activate", "discard"]
+UNKNOWN = -1  # workers of no revision that is wanted
+
+
+@dataclass(frozen=True)
+class Goal:
+    revision: int
+    group: str
+    size: int
+    update: Literal["rolling", "blue_green", "recreate"] = "rolling"
+    exclusive: bool = False  # a pod cannot hold the old workers and the new ones at once
+    quorum: int | None = None  # set for a gang, which changes as a whole
+
+    @property
+    def needed(self) -> int:
+        return self.size if self.quorum is None else self.quorum
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A replica, as the planner sees it."""
+
+    name: str
+    group: str
+    connected: bool = False
+    active: int | None = None
+    staged: int | None = None
+    healthy: bool = False
+    in_flight: int = 0
+    routed: bool = False
+    busy: bool = False  # a step is under way
+
+    def runs(self, goal: Goal) -> bool:
+        return self.connected and self.healthy and self.active == goal.revision
+
+
+@dataclass
+class Plan:
+    sizes: dict[str, int] = field(default_factory=dict)  # a group that is not here is deleted
+    remove: set[str] = field(default_factory=set)
+    route: set[str] = field(default_factory=set)
+    drain: set[str] = field(default_factory=set)
+    steps: dict[str, tuple[Step, int]] = field(default_factory=dict)
+    promote: bool = False
+
+
+def plan(serving: Goal | None, candidate: Goal | None, slots: Sequence[Slot]) -> Plan:
+    result = Plan()
+    if serving and candidate and serving.group == candidate.group:
+        kept = _resize(result, serving.group, max(serving.size, candidate.size), slots)
+        (_swap_in_place if candidate.exclusive else _stage_in_place)(result, serving, candidate, kept)
+    elif candidate:
+        _replace_pods(result, serving, candidate, slots)
+    elif serving:
+        _hold(result, serving, serving.size, slots)
+    for group in {slot.group for slot in slots} - result.sizes.keys():
+        _resize(result, group, 0, slots)
+        if not result.sizes[group]:
+            del result.sizes[group]
+    return result
+
+
+def _resize(result: Plan, group: str, size: int, slots: Sequence[Slot]) -> list[Slot]:
+    """Choose the replicas that stay, and drain the others. Idle and unready ones go first."""
+    members = sorted(
+        (slot for slot in slots if slot.group == group),
+        key=lambda slot: (not slot.routed, not slot.healthy, not slot.connected, -slot.in_flight, slot.name),
+    )
+    kept, surplus = members[:size], members[size:]
+    draining = {slot.name for slot in surplus if slot.in_flight}
+    result.drain |= draining
+    result.remove |= {slot.name for slot in surplus} - draining
+    result.sizes[group] = size + len(draining)
+    return kept
+
+
+def _hold(result: Plan, goal: Goal, size: int, slots: Sequence[Slot], *, route: bool = True) -> None:
+    for slot in _resize(result, goal.group, size, slots):
+        if slot.active != goal.revision:
+            _bring_to(result, goal, slot)
+        elif slot.staged is not None and not slot.busy and slot.connected:
+            result.steps[slot.name] = ("discard", goal.revision)
+        if route and slot.active is not None and goal.revision in (slot.active, slot.staged):
+            result.route.add(slot.name)
+
+
+def _bring_to(result: Plan, goal: Goal, slot: Slot) -> None:
+    step: Step = "load"
+    if slot.staged == goal.revision:
+        step = "activate"
+    elif goal.exclusive and slot.active is not None:
+        step = "swap"
+        result.drain.add(slot.name)
+    if slot.connected and not slot.busy and not (step == "swap" and slot.in_flight):
+        result.steps[slot.name] = (step, goal.revision)
+
+
+def _stage_in_place(result: Plan, serving: Goal, candidate: Goal, kept: list[Slot]) -> None:
+    """Every replica loads the candidate beside its old workers. None switches until all can."""
+    loaded = [slot for slot in kept if slot.connected and candidate.revision in (slot.active, slot.staged)]
+    for slot in kept:
+        if slot.connected and not slot.busy and candidate.revision not in (slot.active, slot.staged):
+            result.steps[slot.name] = ("load", candidate.revision)
+        if slot.active in (serving.revision, candidate.revision):
+            result.route.add(slot.name)
+    result.promote = len(loaded) >= max(candidate.needed, sum(slot.connected for slot in kept))
+
+
+def _swap_in_place(result: Plan, serving: Goal, candidate: Goal, kept: list[Slot]) -> None:
+    old = [slot for slot in kept if slot.active == serving.revision]
+    others = [slot for slot in kept if slot.active != serving.revision]
+    if candidate.quorum is not None:
+        leaving = old
+    elif all(slot.runs(candidate) for slot in others if slot.connected):
+        leaving = sorted(old, key=lambda slot: (slot.routed, slot.in_flight, slot.name))[:1]
+    else:
+        leaving = []
+    for slot in [*leaving, *others]:
+        if slot.active != candidate.revision:
+            _bring_to(result, candidate, slot)
+    result.route |= {slot.name for slot in old} - {slot.name for slot in leaving}
+    result.route |= {slot.name for slot in others if slot.active == candidate.revision}
+    ready = sum(slot.runs(candidate) for slot in kept)
+    result.promote = ready >= max(candidate.needed, sum(slot.connected for slot in kept))
+
+
+def _replace_pods(result: Plan, serving: Goal | None, candidate: Goal, slots: Sequence[Slot]) -> None:
+    ready = sum(slot.runs(candidate) for slot in slots if slot.group == candidate.group)
+    result.promote = ready >= candidate.needed
+    if serving is None:
+        _hold(result, candidate, candidate.size, slots, route=False)
+    elif candidate.update == "recreate":
+        old_ones_gone = all(slot.group == candidate.group for slot in slots)
+        _hold(result, candidate, candidate.size if old_ones_gone else 0, slots, route=False)
+    elif candidate.update == "blue_green" or candidate.quorum is not None or serving.quorum is not None:
+        _hold(result, serving, serving.size, slots)
+        _hold(result, candidate, candidate.size, slots, route=False)
+    else:
+        surge = ceil(candidate.size / 4) if any(slot.runs(serving) for slot in slots) else candidate.size
+        # One old replica stays until the end, for the case that the candidate fails late.
+        _hold(result, serving, min(serving.size, max(1, candidate.size - ready)), slots)
+        _hold(result, candidate, min(candidate.size, ready + surge), slots)

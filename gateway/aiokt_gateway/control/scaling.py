@@ -1,0 +1,54 @@
+"""Feeds a service's load to the autoscaler."""
+
+from collections.abc import Collection
+from typing import Any
+
+from aiokt.wire.quantities import parse_quantity
+from aiokt.wire.spec import ServiceSpec
+from aiokt_gateway.control.autoscaler import Sample, ScalerState, decide
+from aiokt_gateway.control.replica import Replica
+from aiokt_gateway.routing.pool import Pool
+
+_SHORTEST_INTERVAL = 0.5
+
+
+def launch_size(spec: ServiceSpec, current: int | None) -> int:
+    """How many replicas a new revision starts with: at least one, to prove that it can."""
+    if spec.distribution is not None:
+        return spec.distribution.workers
+    scaling = spec.autoscaling
+    if scaling is None:
+        return max(1, spec.replicas)
+    wanted = current if current is not None else scaling.initial_scale or 0
+    return max(1, scaling.min_scale, min(wanted, scaling.max_scale or wanted))
+
+
+class Scaler:
+    def __init__(self, pool: Pool, replicas: int, now: float) -> None:
+        self.report: dict[str, Any] | None = None
+        self._pool = pool
+        self._state = ScalerState.initial(replicas, now)
+        self._sampled_at = now
+        self._arrived = pool.tally.arrived
+
+    def decide(self, spec: ServiceSpec, replicas: Collection[Replica], current: int, now: float) -> int:
+        elapsed = now - self._sampled_at
+        if spec.autoscaling is None or (elapsed < _SHORTEST_INTERVAL and (current or not self._pool.demand)):
+            return current
+        ready = [replica for replica in replicas if replica.destination in self._pool.destinations]
+        usages = [replica.usage for replica in ready if replica.usage is not None]
+        sample = Sample(
+            concurrency=self._pool.demand,
+            rps=(self._pool.tally.arrived - self._arrived) / max(elapsed, _SHORTEST_INTERVAL),
+            cpu=_percent([usage.cpu for usage in usages], spec.pod.cpus or "1"),
+            memory=_percent([usage.memory for usage in usages], spec.pod.memory),
+            weights=tuple(replica.destination.weight for replica in ready),
+        )
+        self._sampled_at, self._arrived = now, self._pool.tally.arrived
+        self._state, decision = decide(spec.autoscaling, self._state, sample, now)
+        self.report = {**decision.inputs, "replicas": decision.replicas, "reason": decision.reason}
+        return decision.replicas
+
+
+def _percent(used: Collection[float], requested: str | None) -> float | None:
+    return 100 * sum(used) / parse_quantity(requested) if used and requested else None

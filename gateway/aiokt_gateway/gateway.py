@@ -1,0 +1,89 @@
+"""The parts of a gateway, and the order in which they start and stop."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+from aiokt.wire.errors import AuthError, GatewayUnavailable
+from aiokt.wire.sides import Caller, join
+from aiokt_gateway.backends.base import Backend
+from aiokt_gateway.control.controller import Controller
+from aiokt_gateway.control.journal import Journal, JournalHandler
+from aiokt_gateway.routes.auth import Auth, Principal
+from aiokt_gateway.routes.channel import Clients
+from aiokt_gateway.routes.entrance import Entrance
+from aiokt_gateway.routes.operations.registry import Context
+from aiokt_gateway.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class Gateway:
+    def __init__(self, settings: Settings, backend: Backend) -> None:
+        self.settings = settings
+        self.backend = backend
+        self.controller = Controller(settings, backend)
+        self.auth = Auth(backend, self.controller)
+        self.clients = Clients(self)
+        self.draining = False
+        self.stop_requested = asyncio.Event()
+        self._stop_replicas = False
+        self._journal = Journal()
+        self._http_callers: dict[str, Caller] = {}
+        self.controller.on_tokens_changed = self.tokens_changed
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        handler = JournalHandler(self._journal)
+        logging.getLogger().addHandler(handler)
+        try:
+            await self.controller.start()
+            self.auth.reload()
+            yield
+        finally:
+            await self.controller.aclose()
+            await self.clients.lobby.aclose()
+            await self.backend.aclose(stop_replicas=self._stop_replicas)
+            logging.getLogger().removeHandler(handler)
+
+    def stop(self, *, stop_replicas: bool) -> None:
+        self._stop_replicas |= stop_replicas
+        self.stop_requested.set()
+
+    async def drain(self) -> None:
+        """Take no more calls, and give those that are open some time to end."""
+        self.draining = True
+        services = list(self.controller.services.values())
+        for service in services:
+            if not service.pool.destinations:
+                service.pool.fail_waiting(GatewayUnavailable("the gateway is stopping"))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.drain_timeout):
+                for service in services:
+                    while service.pool.tally.open and not service.stopping:
+                        await service.changed.wait()
+
+    def entrance(self, namespace: str) -> Caller:
+        """A way in for the gateway's own calls. It needs no token, and may only call."""
+        caller = Caller()
+        join(caller, Entrance(Context(self, Principal("gateway", namespace, "call", ""), namespace)).callee)
+        return caller
+
+    def http_caller(self, namespace: str) -> Caller:
+        if namespace not in self._http_callers:
+            self._http_callers[namespace] = self.entrance(namespace)
+        return self._http_callers[namespace]
+
+    def tokens_changed(self) -> None:
+        self.auth.reload()
+        self.clients.expel_revoked()
+
+    def log_for(self, principal: Principal) -> Journal:
+        """The gateway's own log. It speaks of every namespace, so a shared gateway keeps it to itself."""
+        if not principal.is_owner and {t.namespace for t in self.backend.tokens()} != {principal.namespace}:
+            raise AuthError(
+                "this gateway serves other namespaces too, so its log is only in its pod: use `kubectl logs`",
+                status_code=403,
+            )
+        return self._journal

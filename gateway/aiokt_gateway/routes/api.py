@@ -1,0 +1,54 @@
+"""Operations over plain HTTP: POST /_/api/<namespace>/<operation>, with JSON in and out."""
+
+import contextlib
+import inspect
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from aiokt.wire.checks import check_name
+from aiokt.wire.errors import ProtocolError
+from aiokt.wire.failures import http_failure, pack_failure
+from aiokt_gateway.routes.auth import credentials
+from aiokt_gateway.routes.operations.registry import Context, perform
+from aiokt_gateway.routes.replies import read_body
+
+_BODY_LIMIT = 4 * 1024**2
+# The others carry bytes or need a session.
+_OFFERED = frozenset(
+    {"services", "status", "watch", "logs", "scale", "terminate_replica", "teardown", "jobs.list", "metrics"}
+)
+
+
+async def operate(request: Request) -> Response:
+    gateway, namespace, name = request.app.state.gateway, *request.path_params.values()
+    principal = await gateway.auth.authenticate(credentials(request.scope)[0], namespace)
+    check_name(namespace, "namespace")
+    if name not in _OFFERED:
+        raise ProtocolError(f"the operations over HTTP are {', '.join(sorted(_OFFERED))}", status_code=404)
+    arguments = json.loads(await read_body(request.scope, request.receive, _BODY_LIMIT) or b"{}")
+    if not isinstance(arguments, dict):
+        raise ProtocolError("the body must be a JSON object of arguments")
+    work = perform(Context(gateway, principal, namespace), name, arguments)
+    if not inspect.isasyncgen(work):
+        return Response(json.dumps(await work), media_type="application/json")
+    first = (
+        [item] if (item := await anext(work, None)) is not None else []
+    )  # so that a failure sets the status
+    return StreamingResponse(_lines(first, work), media_type="application/x-ndjson")
+
+
+async def _lines(first: list[Any], rest: AsyncGenerator[Any, None]) -> AsyncIterator[str]:
+    async with contextlib.aclosing(rest):
+        for item in first:
+            yield json.dumps(item) + "\n"
+        async for item in rest:
+            yield json.dumps(item) + "\n"
+
+
+async def explain(_: Request, error: Exception) -> Response:
+    status, body = http_failure(pack_failure(error))
+    return Response(body, status, media_type="application/json")

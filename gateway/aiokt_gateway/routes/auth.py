@@ -1,0 +1,106 @@
+"""Who a token belongs to, and what it allows."""
+
+import asyncio
+import contextlib
+import hashlib
+import hmac
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+from starlette.types import Scope
+
+from aiokt.wire.errors import AuthError, Error
+from aiokt_gateway.backends.base import EVERY_NAMESPACE, Backend, ServiceKey, Token
+from aiokt_gateway.control.controller import Controller
+from aiokt_gateway.control.loader import SERVICE_TOKEN_PREFIX, service_token
+
+_REFRESH_INTERVAL = 0.5  # so that wrong tokens cannot flood the backend with reads
+
+
+@dataclass(frozen=True)
+class Principal:
+    name: str
+    namespace: str
+    scope: Literal["deploy", "call"]
+    token: str = field(repr=False)
+
+    @property
+    def is_owner(self) -> bool:
+        return self.namespace == EVERY_NAMESPACE
+
+
+def _fingerprint(token: str) -> bytes:
+    # Looking up a hash takes no longer for a nearly right token than for a wrong one.
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def credentials(scope: Scope) -> tuple[str, str | None]:
+    """The token of an HTTP request, and the header that carried it."""
+    found: tuple[str, str | None] = ("", None)
+    for name, value in scope["headers"]:
+        if name == b"x-aiokt-token":
+            return value.decode("latin-1").strip(), "x-aiokt-token"
+        if name == b"authorization" and value[:7].lower() == b"bearer ":
+            found = value[7:].decode("latin-1").strip(), "authorization"
+    return found
+
+
+class Auth:
+    def __init__(self, backend: Backend, controller: Controller) -> None:
+        self._backend = backend
+        self._controller = controller
+        self._users: dict[bytes, list[Principal]] = {}
+        self._refreshing = asyncio.Lock()
+        self._refreshed_at = 0.0
+
+    def reload(self) -> None:
+        self._users = {}
+        for token in self._backend.tokens():
+            if token.value:
+                self._users.setdefault(_fingerprint(token.value), []).append(_principal(token))
+
+    def recognise(self, token: str, namespace: str) -> Principal | None:
+        for principal in self._users.get(_fingerprint(token), ()):
+            if principal.namespace in (namespace, EVERY_NAMESPACE):
+                return principal
+        if token.startswith(SERVICE_TOKEN_PREFIX):
+            name = token.removeprefix(SERVICE_TOKEN_PREFIX).partition(".")[0]
+            service = self._controller.running(ServiceKey(namespace, name))
+            expected = service_token(name, service.record.credential) if service else ""
+            if service and hmac.compare_digest(_fingerprint(token), _fingerprint(expected)):
+                newest = service.record.revision(service.record.candidate or service.record.serving)
+                if newest and (scope := newest.spec.serving.token_scope):
+                    return Principal(name, namespace, scope, token)
+        return None
+
+    async def authenticate(self, token: object, namespace: str) -> Principal:
+        if not token or not isinstance(token, str):
+            raise AuthError(
+                "this needs a token: send `Authorization: Bearer <token>`; `kt token` prints yours"
+            )
+        principal = self.recognise(token, namespace)
+        if principal is None and _fingerprint(token) not in self._users:
+            await self._catch_up(namespace)
+            principal = self.recognise(token, namespace)
+        if principal is not None:
+            return principal
+        if _fingerprint(token) in self._users:
+            raise AuthError(f"the token belongs to another namespace than {namespace!r:.70}", status_code=403)
+        raise AuthError(
+            f"the token is wrong or revoked; `kt token` prints one for namespace {namespace!r:.70}"
+        )
+
+    async def _catch_up(self, namespace: str) -> None:
+        if self._refreshing.locked() or time.monotonic() - self._refreshed_at >= _REFRESH_INTERVAL:
+            asked = time.monotonic()
+            async with self._refreshing:
+                if self._refreshed_at < asked:
+                    with contextlib.suppress(Error, OSError, ValueError):
+                        await self._backend.refresh_tokens(namespace)
+                    self._refreshed_at = time.monotonic()
+                    self.reload()
+
+
+def _principal(token: Token) -> Principal:
+    return Principal(token.name, token.namespace, token.scope, token.value)

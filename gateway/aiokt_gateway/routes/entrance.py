@@ -1,0 +1,47 @@
+"""Where one caller's calls enter a namespace, whether it is a client's session or the gateway itself."""
+
+from functools import partial
+from typing import Any
+
+from aiokt.wire.errors import GatewayUnavailable, ProtocolError
+from aiokt.wire.frames import Frame
+from aiokt.wire.operations import PEER, Performer
+from aiokt.wire.sides import Callee
+from aiokt_gateway.backends.base import ServiceKey
+from aiokt_gateway.routes.operations.registry import Context, perform
+
+
+class Entrance:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.callee = Callee(self._on_call)
+        self.callee.on_note = self.on_note
+        self._gateway = context.gateway
+        self._pools = context.gateway.controller.pools(context.namespace)
+        self._performer = Performer(partial(perform, context))
+
+    def _on_call(self, callee: Callee, frame: Frame) -> None:
+        pool = self._pools.get(frame[2])
+        # What a running call asks for is let in to the end, or it could never finish.
+        if self._gateway.draining and "via" not in frame[5]:
+            callee.fail(frame[1], GatewayUnavailable("the gateway is stopping"), unstarted=True)
+        elif pool is not None:
+            pool.submit(callee, frame)
+        elif frame[2] == PEER:
+            self._performer.start(callee, frame)
+        else:
+            callee.fail(
+                frame[1], self._gateway.controller.not_found(ServiceKey(self.context.namespace, frame[2]))
+            )
+
+    def on_note(self, topic: str, data: Any) -> None:
+        match topic, data:
+            case "backlog", [str(service), int(calls)] if calls >= 0:
+                if pool := self._pools.get(service):
+                    pool.set_backlog(self.callee, calls)
+            case "backlog", _:
+                raise ProtocolError("a backlog is [service, calls]")
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.backlogs.pop(self.callee, None)

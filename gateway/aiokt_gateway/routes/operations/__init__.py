@@ -1,0 +1,5 @@
+"""What clients can ask of the gateway. Importing a module here registers its operations."""
+
+from aiokt_gateway.routes.operations import access, deploys, resources, services
+
+__all__ = ["access", "deploys", "resources", "services"]

@@ -1,0 +1,53 @@
+"""Tokens, and stopping a local gateway."""
+
+import asyncio
+import secrets
+from typing import Literal
+
+from aiokt.wire.checks import check_name
+from aiokt.wire.errors import AuthError
+from aiokt_gateway.backends.base import Token
+from aiokt_gateway.routes.operations.registry import Context, operation
+
+
+def _tokens(context: Context) -> list[Token]:
+    return [token for token in context.gateway.backend.tokens() if token.namespace == context.namespace]
+
+
+@operation("tokens.create", scope="deploy")
+async def create_token(context: Context, name: str, scope: Literal["deploy", "call"] = "call") -> str:
+    check_name(name, "the token's name")
+    if any(token.name == name for token in _tokens(context)):
+        raise ValueError(f"there is a token named {name!r} already; revoke it, or choose another name")
+    token = Token(name, context.namespace, scope, f"kt_{secrets.token_urlsafe(32)}")
+    await context.gateway.backend.save_token(token)
+    context.gateway.tokens_changed()
+    return token.value
+
+
+@operation("tokens.list", scope="deploy")
+async def list_tokens(context: Context) -> list[dict[str, str]]:
+    return [
+        {"name": token.name, "scope": token.scope} for token in sorted(_tokens(context), key=lambda t: t.name)
+    ]
+
+
+@operation("tokens.revoke", scope="deploy")
+async def revoke_token(context: Context, name: str) -> None:
+    if not any(token.name == name for token in _tokens(context)):
+        raise ValueError(f"there is no token named {name!r}; `kt token list` shows them")
+    await context.gateway.backend.delete_token(context.namespace, name)
+    context.gateway.tokens_changed()
+
+
+@operation("shutdown", scope="deploy")
+async def shutdown(context: Context, if_idle: bool = False) -> bool:
+    gateway = context.gateway
+    if not context.principal.is_owner:
+        raise AuthError("only the owner of a local gateway can stop it", status_code=403)
+    if if_idle and gateway.controller.services:
+        return False
+    if services := list(gateway.controller.services.values()):
+        await asyncio.wait([gateway.controller.discard(service, purge=True) for service in services])
+    gateway.stop(stop_replicas=True)
+    return True

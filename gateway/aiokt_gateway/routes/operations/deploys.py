@@ -1,0 +1,115 @@
+"""Uploading code, deploying it and rolling back."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from aiokt.wire import shapes
+from aiokt.wire.checks import check_name, check_spec
+from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
+from aiokt.wire.spec import Host, ServiceSpec
+from aiokt.wire.status import Interface, LogLine, ServiceInfo
+from aiokt_gateway.control.journal import Feed
+from aiokt_gateway.control.launch import Launch
+from aiokt_gateway.control.records import Revision
+from aiokt_gateway.control.report import replica_cause
+from aiokt_gateway.control.service import Service
+from aiokt_gateway.routes.operations.registry import Context, operation
+
+_NAME_LIMIT = 40
+_PROGRESS_EVERY = 1.0
+
+
+def info_of(service: Service, revision: Revision) -> Any:
+    spec = revision.spec
+    info = ServiceInfo(
+        name=service.key.name,
+        namespace=service.key.namespace,
+        revision=revision.number,
+        kind=spec.code.target.kind,
+        callable=spec.code.target.name,
+        interface=revision.interface or Interface(),
+        serialization=spec.serialization,
+        distribution=spec.distribution.kind if spec.distribution else None,
+    )
+    return shapes.dump(info)
+
+
+@operation("blobs.missing", scope="deploy")
+async def missing_blobs(context: Context, digests: Any) -> list[str]:
+    return await asyncio.to_thread(context.gateway.controller.blobs(context.namespace).missing, digests)
+
+
+@operation("blobs.write", scope="deploy")
+async def write_blobs(context: Context, upload: str, pieces: Any) -> None:
+    await asyncio.to_thread(context.gateway.controller.blobs(context.namespace).write, upload, pieces)
+
+
+@operation("deploy", scope="deploy")
+async def deploy(
+    context: Context, name: str, spec: ServiceSpec, host: Host | None = None, ephemeral: bool = False
+) -> AsyncGenerator[Any, None]:
+    check_name(name, "the service's name")
+    if len(name) > _NAME_LIMIT:
+        raise LimitExceeded(f"a service's name may have at most {_NAME_LIMIT} characters")
+    check_spec(spec)
+    if ephemeral and context.session is None:
+        raise ProtocolError("an ephemeral service needs a session")
+    gateway = context.gateway
+    host = host if gateway.backend.name == "local" else None
+    service, launch, warnings = await gateway.controller.deploy(
+        context.key(name), spec, host, ephemeral=ephemeral
+    )
+    if context.session is not None and service.record.ephemeral:
+        gateway.clients.bind(context.session, service)
+    with service.journal.following() as lines:
+        try:
+            for warning in warnings:
+                yield {"warning": warning}
+            while not launch.done.is_set() or lines.pending:
+                if report := await _next_report(service, launch, lines):
+                    yield report
+        finally:
+            if not gateway.draining:  # the next gateway finishes the job
+                service.abandon(launch, Error("the deploy was cancelled"))
+    if launch.error is not None:
+        if service.serving is None and not service.launching and not service.stopping:
+            await asyncio.wait([gateway.controller.discard(service)])
+        raise launch.error
+    yield {"done": info_of(service, service.record.revision(launch.revision.number) or launch.revision)}
+
+
+async def _next_report(service: Service, launch: Launch, lines: Feed[LogLine]) -> dict[str, Any] | None:
+    if not lines.pending:
+        waits = [asyncio.create_task(event.wait()) for event in (launch.done, lines)]
+        try:
+            await asyncio.wait(waits, timeout=_PROGRESS_EVERY, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+    if lines.pending:
+        # What the old revision prints for its callers meanwhile is no news of this deploy.
+        own = [line for line in await anext(lines) if line.request_id is None]
+        return {"lines": shapes.dump(own)} if own else None
+    if launch.done.is_set():
+        return None
+    causes = {cause for replica in service.replicas.values() if (cause := replica_cause(replica))}
+    progress = "; ".join(sorted(causes)) or "waiting for pods"
+    launch.progress, known = progress, launch.progress
+    return None if progress == known else {"progress": progress}
+
+
+@operation("rollback", scope="deploy")
+async def rollback(context: Context, name: str, revision: int | None = None) -> AsyncGenerator[Any, None]:
+    record = context.service(name).record
+    wanted = record.previous() if revision is None else record.revision(revision)
+    if wanted is None:
+        kept = ", ".join(str(kept.number) for kept in record.revisions)
+        which = "earlier revision that served" if revision is None else f"revision {revision}"
+        raise ValueError(f"{name} has no {which}; its kept revisions are {kept}")
+    reports = deploy(context, name, wanted.spec, wanted.host)
+    try:
+        async for report in reports:
+            yield report
+    finally:
+        await reports.aclose()

@@ -1,0 +1,140 @@
+"""Looking at services, and changing them without new code."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from typing import Any
+
+from aiokt.wire import shapes
+from aiokt.wire.checks import check_spec
+from aiokt.wire.errors import ServiceTimeoutError
+from aiokt.wire.status import Description, ServiceStatus
+from aiokt_gateway.control.replica import Replica
+from aiokt_gateway.control.report import service_cause, status_of
+from aiokt_gateway.control.service import Service
+from aiokt_gateway.routes.operations.deploys import info_of
+from aiokt_gateway.routes.operations.registry import Context, operation
+
+_BATCH = 200
+
+
+@operation("lookup", scope="call")
+async def lookup(context: Context, names: list[str]) -> Any:
+    for name in names:
+        if service := context.gateway.controller.running(context.key(name)):
+            await service.until(lambda: service.serving is not None)
+            assert service.serving is not None
+            return info_of(service, service.serving)
+    raise context.gateway.controller.not_found(context.key(names[-1] if names else ""))
+
+
+@operation("services", scope="call")
+async def services(context: Context) -> Any:
+    everything = sorted(context.gateway.controller.services.items())
+    return [
+        shapes.dump(status_of(service)) for key, service in everything if key.namespace == context.namespace
+    ]
+
+
+@operation("status", scope="call")
+async def status(context: Context, name: str) -> Any:
+    return shapes.dump(status_of(context.service(name)))
+
+
+@operation("watch", scope="call")
+async def watch(context: Context, name: str) -> AsyncGenerator[Any, None]:
+    service, told = context.service(name), None
+    while True:
+        changed, current = service.changed, status_of(service)
+        if _health(current) != told:
+            told = _health(current)
+            yield shapes.dump(current)
+        if current.state == "stopping":
+            return
+        await changed.wait()
+
+
+def _health(status: ServiceStatus) -> ServiceStatus:
+    """A status without the figures that move all the time."""
+    replicas = tuple(replace(replica, in_flight=0, usage=None) for replica in status.replicas)
+    return replace(status, replicas=replicas, queued=0, autoscaler=None)
+
+
+@operation("describe", scope="deploy")
+async def describe(context: Context, name: str) -> Any:
+    service = context.service(name)
+    return shapes.dump(Description(status_of(service), service.spec))
+
+
+@operation("logs", scope="deploy")
+async def logs(
+    context: Context,
+    name: str | None = None,
+    follow: bool = False,
+    tail: int | None = None,
+    replica: str | None = None,
+) -> AsyncGenerator[Any, None]:
+    service = None if name is None else context.service(name)
+    journal = service.journal if service else context.gateway.log_for(context.principal)
+    if service and replica is not None and not journal.knows(replica):
+        _replica(service, replica)
+    with journal.following() as feed:
+        past = journal.tail(tail, replica)
+        for start in range(0, len(past), _BATCH):
+            yield shapes.dump(past[start : start + _BATCH])
+        if follow:
+            async for lines in feed:
+                if wanted := [line for line in lines if replica in (None, line.replica)]:
+                    yield shapes.dump(wanted)
+
+
+@operation("scale", scope="deploy")
+async def scale(context: Context, name: str, replicas: int) -> None:
+    service = context.service(name)
+    await service.until(lambda: not service.launching)
+    spec = service.spec
+    if spec.autoscaling or spec.distribution:
+        option = "autoscale(min_scale=, max_scale=)" if spec.autoscaling else "distribute(workers=)"
+        raise ValueError(f"the size of {name} is set by {option}; deploy it again to change that")
+    check_spec(replace(spec, replicas=replicas))
+    service.scale(replicas, f"{context.principal.name} asked")
+
+    def settled() -> bool:
+        return service.record.replicas != replicas or (
+            service.saved and len(service.pool.destinations) == replicas
+        )
+
+    try:
+        async with asyncio.timeout(spec.launch_timeout):
+            await service.until(settled)
+    except TimeoutError:
+        raise ServiceTimeoutError(
+            f"{name} has not reached {replicas} replicas: {service_cause(service)}"
+        ) from None
+
+
+@operation("terminate_replica", scope="deploy")
+async def terminate_replica(context: Context, name: str, replica: str) -> None:
+    service = context.service(name)
+    chosen = _replica(service, replica)
+    chosen.evicting = True
+    service.journal.event(f"terminating {replica}: {context.principal.name} asked")
+    service.reconcile()
+    await service.until(lambda: service.replicas.get(replica) is not chosen or chosen.info.terminating)
+
+
+@operation("teardown", scope="deploy")
+async def teardown(context: Context, name: str, purge: bool = False) -> None:
+    await context.gateway.controller.teardown(context.key(name), purge=purge)
+
+
+@operation("exec", scope="deploy")
+async def execute(context: Context, name: str, replica: str, command: str) -> Any:
+    return await _replica(context.service(name), replica).operate("exec", {"command": command})
+
+
+def _replica(service: Service, name: str) -> Replica:
+    if name not in service.replicas:
+        known = ", ".join(sorted(service.replicas)) or "none"
+        raise ValueError(f"{service.key.name} has no replica {name!r}; it has {known}")
+    return service.replicas[name]

@@ -1,0 +1,91 @@
+"""Everything under /<namespace>/<service>. Plain ASGI, ahead of Starlette's router."""
+
+import json
+from typing import TYPE_CHECKING
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aiokt.wire.errors import Error, MethodNotFound, ServiceNotFound
+from aiokt.wire.failures import pack_failure
+from aiokt_gateway.backends.base import ServiceKey
+from aiokt_gateway.control.report import status_of
+from aiokt_gateway.control.service import Service
+from aiokt_gateway.routes.auth import credentials
+from aiokt_gateway.routes.calls import HttpCall
+from aiokt_gateway.routes.proxy import serve_app
+from aiokt_gateway.routes.replies import reply, reply_failure
+
+if TYPE_CHECKING:
+    from aiokt_gateway.gateway import Gateway
+
+_PATH_LIMIT = 1000
+
+
+class ServiceRoutes:
+    def __init__(self, gateway: "Gateway", others: ASGIApp) -> None:
+        self._gateway = gateway
+        self._others = others
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        _, *parts = scope.get("path", "").split("/", 4)
+        if len(parts) < 2 or parts[0] == "_" or not parts[1]:
+            await self._others(scope, receive, send)
+            return
+        namespace, name, route, rest = (*parts, "", "")[:4]
+        try:
+            service = await self._admit(scope, ServiceKey(namespace, name.partition(":")[0]))
+            if route == "http" and service.spec.code.target.kind in ("asgi", "app"):
+                caller = self._gateway.http_caller(namespace)
+                await serve_app(caller, service.key.name, f"/{namespace}/{name}/http", scope, receive, send)
+            else:
+                await self._serve(service, route, rest.rstrip("/"), scope, receive, send)
+        except Error as error:
+            await reply_failure(send if scope["type"] == "http" else _as_refusal(send), pack_failure(error))
+        except ConnectionResetError:
+            pass
+
+    async def _admit(self, scope: Scope, key: ServiceKey) -> Service:
+        token, header = credentials(scope)
+        auth, service = self._gateway.auth, self._gateway.controller.running(key)
+        if not (token and auth.recognise(token, key.namespace)):
+            if service is None or service.spec.serving.auth:
+                await auth.authenticate(token, key.namespace)
+            else:
+                header = None  # the app's own Authorization, if any
+        scope["aiokt.credential_header"] = header
+        if service is None:
+            raise self._gateway.controller.not_found(key)
+        return service
+
+    async def _serve(
+        self, service: Service, route: str, method: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        key, spec = service.key, service.spec
+        if scope["type"] != "http" or len(route) + len(method) > _PATH_LIMIT:
+            raise ServiceNotFound(f"{key.name} has no such route")
+        if route in ("", "health") and scope["method"] in ("GET", "HEAD"):
+            await _report_health(service, send)
+        elif scope["method"] != "POST" or not route:
+            message = f"call it with POST /{key}/{spec.code.target.name}"
+            raise MethodNotFound(message, status_code=405 if route == spec.code.target.name else 404)
+        else:
+            caller = self._gateway.http_caller(key.namespace)
+            await HttpCall(caller, key.name, route, method, spec.distribution is not None).serve(
+                scope, receive, send
+            )
+
+
+async def _report_health(service: Service, send: Send) -> None:
+    status = status_of(service)
+    healthy = bool(service.pool.destinations) or status.state == "idle"
+    body = {
+        "status": "healthy" if healthy else "unhealthy",
+        "state": status.state,
+        "revision": status.revision,
+    }
+    await reply(send, 200 if healthy else 503, json.dumps(body).encode())
+
+
+def _as_refusal(send: Send) -> Send:
+    """Lets an HTTP reply answer a WebSocket handshake."""
+    return lambda message: send({**message, "type": f"websocket.{message['type']}"})

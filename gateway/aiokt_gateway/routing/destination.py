@@ -1,0 +1,31 @@
+"""A replica, as routing sees it."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from aiokt.wire.sides import Caller, ignore
+
+if TYPE_CHECKING:
+    from aiokt_gateway.routing.pool import Call
+
+
+@dataclass(eq=False, slots=True)
+class Destination:
+    name: str
+    caller: Caller
+    address: str = ""
+    in_flight: int = 0
+    capacity: int = 0
+    weight: float = 1.0
+    processes: int = 1
+    models: tuple[str, ...] = ()
+    pinned: "OrderedDict[Call, None]" = field(default_factory=OrderedDict)  # waiting for this replica alone
+    draining: bool = False
+    on_drained: Callable[[], None] = ignore
+
+    def release(self) -> None:
+        self.in_flight -= 1
+        if self.draining and not self.in_flight:
+            self.on_drained()

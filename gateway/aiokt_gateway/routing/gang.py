@@ -1,0 +1,106 @@
+"""Calls to a gang: each runs on every chosen rank, and all ranks get them in the same order."""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from weakref import WeakSet
+
+from aiokt.wire.failures import pack_failure
+from aiokt.wire.fanout import LanedFanout
+from aiokt.wire.spec import Distribution
+from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.pool import Call, Pool
+
+_STUCK_AFTER = 1.0  # how long the other ranks have to end after one fails, or after a cancel
+
+
+def choose_members(workers: object, addresses: Sequence[str]) -> list[int]:
+    """The nodes that a call's `workers=` names, in order."""
+    if workers is None or workers == "ready":
+        return list(range(len(addresses)))
+    if workers == "any":
+        return [0]
+    if isinstance(workers, str):
+        chosen = {node for node, address in enumerate(addresses) if workers in address}
+    elif isinstance(workers, list):
+        chosen = {_node(item, addresses) for item in workers}
+    else:
+        chosen = set()
+    if not chosen:
+        raise _invalid(workers, addresses)
+    return sorted(chosen)
+
+
+def _node(item: object, addresses: Sequence[str]) -> int:
+    if isinstance(item, str) and item in addresses:
+        return addresses.index(item)
+    if type(item) is not int and not (isinstance(item, str) and item.isdecimal()):
+        raise _invalid(item, addresses)
+    if not 0 <= int(item) < len(addresses):
+        raise ValueError(f"Worker index {item} out of range: the gang has workers 0 to {len(addresses) - 1}")
+    return int(item)
+
+
+def _invalid(item: object, addresses: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"Invalid worker specification {item!r}: give 'any', 'ready', "
+        f"or a list of indexes or of these addresses: {', '.join(addresses)}"
+    )
+
+
+class Gang:
+    """`members` are in rank order, and empty while the gang is not formed."""
+
+    def __init__(self, pool: Pool, restart: Callable[[], None]) -> None:
+        self.members: Sequence[Destination] = ()
+        self.distribution = Distribution("spmd", 1)
+        self._pool = pool
+        self._restart = restart
+        self._fanouts: WeakSet[LanedFanout] = WeakSet()  # their branches keep them alive
+        self._restarted_for: Call | None = None
+
+    def place(self, call: Call) -> bool:
+        members = self.members
+        if not members or any(each.failure and each.branches for each in self._fanouts):
+            return False
+        try:
+            workers = json.loads(call.options.get("workers", "null"))
+            chosen = [members[node] for node in choose_members(workers, [m.address for m in members])]
+        except (ValueError, RecursionError) as error:
+            call.fail(error)
+            return True
+        if workers == "ready":
+            chosen = [member for member in chosen if member in self._pool.destinations]
+        if not chosen or any(m.in_flight >= m.capacity or m not in self._pool.destinations for m in chosen):
+            return False
+        if (
+            call.options.get("restart_procs", self.distribution.restart_procs)
+            and self._restarted_for is not call
+        ):
+            if not any(member.in_flight for member in members):
+                self._restarted_for = call
+                self._restart()
+            return False
+        self._restarted_for = None
+        self._start(call, chosen)
+        return True
+
+    def _start(self, call: Call, chosen: Sequence[Destination]) -> None:
+        if self.distribution.kind == "ray":
+            self._pool.send(call, self.members[0])
+        elif fanout := self._pool.fan_out(call, chosen, self.members):
+            self._fanouts.add(fanout)
+            fanout.on_abort = lambda: self._watch(fanout)
+
+    def _watch(self, fanout: LanedFanout) -> None:
+        def restart_if_stuck() -> None:
+            if fanout.branches:
+                self._restart()
+
+        asyncio.get_running_loop().call_later(_STUCK_AFTER, restart_if_stuck)
+
+    def interrupt(self, error: Exception) -> None:
+        """Fail the running calls that count on the whole gang."""
+        for fanout in list(self._fanouts):
+            if fanout.branches and fanout.frame[5].get("workers") not in ('"any"', '"ready"'):
+                fanout.abort(pack_failure(error))
