@@ -1,0 +1,140 @@
+"""The planner, driving a simulated set of pods in a seeded, random order."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+from aiokt_gateway.control.rollout import Goal, Slot, plan
+
+
+class World:
+    def __init__(self, serving, seed, broken=None):
+        self.serving, self.candidate, self.broken = serving, None, broken
+        self.chance, self.names = random.Random(seed), itertools.count()
+        self.slots, self.history = {}, []
+        self.run()
+        self.history.clear()
+
+    def roll_out(self, candidate):
+        self.candidate = candidate
+        self.run()
+
+    def run(self):
+        for _ in range(1000):
+            wanted = plan(self.serving, self.candidate, list(self.slots.values()))
+            if wanted.promote:
+                self.serving, self.candidate = self.candidate, None
+                continue
+            self.check(wanted)
+            if not self.apply(wanted):
+                return
+        raise AssertionError("the rollout does not end")
+
+    def check(self, wanted):
+        swapped = {name for name, (step, _) in wanted.steps.items() if step == "swap"}
+        assert not any(self.slots[name].in_flight for name in wanted.remove | swapped)
+        assert not wanted.route & (wanted.remove | wanted.drain)
+        routed = [self.slots[name] for name in wanted.route]
+        if self.candidate is None:
+            assert all(self.serving.revision in (slot.active, slot.staged) for slot in routed)
+        self.history.append(([slot.active for slot in routed], {slot.group for slot in self.slots.values()}))
+
+    def apply(self, wanted):
+        busy = bool(wanted.steps or wanted.remove or wanted.drain)
+        self.slots = {name: slot for name, slot in self.slots.items() if name not in wanted.remove}
+        for group, size in wanted.sizes.items():
+            for _ in range(size - sum(slot.group == group for slot in self.slots.values())):
+                name = f"pod-{next(self.names)}"
+                self.slots[name] = Slot(name, group)
+        for name, slot in self.slots.items():
+            routed = name in wanted.route
+            calls = self.chance.randrange(3) if routed else max(0, slot.in_flight - 1)
+            busy |= not slot.connected
+            slot = replace(slot, routed=routed, in_flight=calls)
+            if self.chance.random() < 0.5:
+                slot = (
+                    self.take(wanted.steps[name], slot)
+                    if name in wanted.steps
+                    else replace(slot, connected=True)
+                )
+            self.slots[name] = slot
+        return busy
+
+    def take(self, step, slot):
+        kind, revision = step
+        if kind == "swap":
+            slot = replace(slot, active=None, healthy=False)
+        if kind in ("load", "swap") and revision == self.broken and self.chance.random() < 0.5:
+            self.candidate = None
+            return slot
+        if kind == "activate":
+            return replace(slot, active=revision, staged=None, healthy=True)
+        return replace(slot, staged=None if kind == "discard" else revision)
+
+    def is_at_rest_on(self, goal):
+        slots = self.slots.values()
+        return len(slots) == goal.size and all(s.runs(goal) and s.routed and s.staged is None for s in slots)
+
+
+SIZES = [(1, 1), (2, 2), (3, 7), (7, 3), (1000, 1000)]
+CHANGES = {
+    "code": {"group": "a"},
+    "exclusive": {"group": "a", "exclusive": True},
+    "rolling": {"group": "b"},
+    "blue_green": {"group": "b", "update": "blue_green"},
+    "recreate": {"group": "b", "update": "recreate"},
+}
+
+
+def rolled_out(change, before, after, seed=0):
+    world, goal = World(Goal(1, "a", before), seed), Goal(2, size=after, **CHANGES[change])
+    world.roll_out(goal)
+    assert world.is_at_rest_on(goal)
+    return world.history
+
+
+@pytest.mark.parametrize("change", ["code", "rolling", "blue_green"])
+@pytest.mark.parametrize(("before", "after"), SIZES)
+def test_capacity_never_falls_during_an_update(change, before, after):
+    for seed in range(1 if before == 1000 else 20):
+        assert min(len(routed) for routed, _ in rolled_out(change, before, after, seed)) >= min(before, after)
+
+
+@pytest.mark.parametrize(("before", "after"), SIZES)
+def test_blue_green_switches_once(before, after):
+    routed = [set(revisions) for revisions, _ in rolled_out("blue_green", before, after)]
+    assert [revisions for revisions, _ in itertools.groupby(routed)] == [{1}, {2}]
+
+
+@pytest.mark.parametrize(("before", "after"), SIZES)
+def test_recreate_never_has_both_kinds_of_pod(before, after):
+    assert all(len(groups) <= 1 for _, groups in rolled_out("recreate", before, after))
+
+
+@pytest.mark.parametrize("size", [1, 2, 9])
+def test_where_two_workers_do_not_fit_one_replica_at_a_time_is_away(size):
+    for seed in range(20):
+        assert min(len(routed) for routed, _ in rolled_out("exclusive", size, size, seed)) == size - 1
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_after_a_failure_every_replica_returns_to_the_serving_revision(change):
+    returned = 0
+    for seed in range(30):
+        serving = Goal(1, "a", 4, exclusive=change == "exclusive")
+        world = World(serving, seed, broken=2)
+        world.roll_out(Goal(2, size=4, **CHANGES[change]))
+        assert world.is_at_rest_on(world.serving)
+        returned += world.serving is serving
+    assert returned > 20
+
+
+def test_scaling_down_takes_the_idle_replica():
+    slots = [
+        Slot(name, "a", True, 1, None, True, calls, True) for name, calls in (("x", 3), ("y", 0), ("z", 1))
+    ]
+    assert plan(Goal(1, "a", 2), None, slots).remove == {"y"}
+    wanted = plan(Goal(1, "a", 1), None, slots)
+    assert (wanted.remove, wanted.drain, wanted.route, wanted.sizes) == ({"y"}, {"z"}, {"x"}, {"a": 2})

@@ -1,0 +1,73 @@
+import asyncio
+import random
+
+import pytest
+from websockets.frames import Frame, Opcode
+
+from aiokt.wire.frames import MESSAGE_LIMIT
+from aiokt.wire.link import Link
+
+pytestmark = pytest.mark.anyio
+
+
+class Recorder(asyncio.Transport):
+    def __init__(self):
+        self.written, self.closing = b"", False
+
+    def write(self, data):
+        self.written += data
+
+    def is_closing(self):
+        return self.closing
+
+    def close(self):
+        self.closing = True
+
+    def resume_reading(self):
+        pass
+
+    def get_write_buffer_size(self):
+        return 0
+
+
+def listening(**options):
+    link, messages = Link(**options), []
+    link.connection_made(Recorder())
+    link.deliver_to(messages.append)
+    return link, messages
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_any_split_of_the_bytes_gives_the_same_messages(seed):
+    chance = random.Random(seed)
+    sent = [chance.randbytes(chance.choice([0, 1, 125, 126, 65535, 65536])) for _ in range(12)]
+    writer, _ = listening(dialer=seed % 2)
+    for message in sent[:6]:
+        writer.write(message)
+    stream = writer.transport.written
+    for message in sent[6:]:  # as another implementation writes them: masked, cut up, with pings between
+        frames = [
+            Frame(Opcode.BINARY, message[:3], fin=False),
+            Frame(Opcode.PING, b""),
+            Frame(Opcode.CONT, message[3:]),
+        ]
+        stream += b"".join(frame.serialize(mask=True) for frame in frames)
+    reader, received = listening()
+    while stream:
+        size = chance.choice([1, 1, 2, 7, 5000, 100_000])
+        reader.data_received(stream[:size])
+        stream = stream[size:]
+    assert received == sent
+    assert reader.transport.written == Frame(Opcode.PONG, b"").serialize(mask=False) * 6
+
+
+async def test_a_message_over_the_limit_is_refused_from_its_header():
+    link, _ = listening()
+    link.data_received(b"\x82\x7f" + (MESSAGE_LIMIT + 1).to_bytes(8))
+    assert link.transport.closing and "at most" in str(link.fault)
+
+
+async def test_text_is_refused():
+    link, messages = listening()
+    link.data_received(Frame(Opcode.TEXT, b"hello").serialize(mask=True))
+    assert not messages and "binary" in str(link.fault)
