@@ -1,0 +1,63 @@
+"""What `kt install`, the client and the gateway agree on about the objects in a cluster."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+GATEWAY_NAME = "aiokt-gateway"  # its Deployment and its Service, in the install namespace
+GATEWAY_PORT = 8080
+
+CONFIG_NAME = "aiokt-config"  # a ConfigMap in the install namespace
+CONFIG_KEY = "config.json"  # {"format": CONFIG_FORMAT, "namespaces": {name: NamespaceDefaults}}
+CONFIG_FORMAT = 1
+
+# Every object of ours has KIND_LABEL. Those of a service also have SERVICE_LABEL, and its pods GROUP_LABEL.
+KIND_LABEL = "aiokt.dev/kind"
+SERVICE_LABEL = "aiokt.dev/service"
+GROUP_LABEL = "aiokt.dev/group"
+
+TOKEN_KIND = "token"  # a Secret with the keys "token" and "scope"
+RECORD_KIND = "record"  # a Secret that owns the service's other objects
+CREDENTIAL_KIND = "credential"  # a Secret that a service's pods read
+SECRET_KIND = "secret"  # a user's kt.Secret
+VOLUME_KIND = "volume"  # a user's kt.Volume
+REPLICA_KIND = "replica"  # a service's pods and what makes them
+
+TOKEN_PREFIX = "aiokt-token-"  # followed by the token's name
+RECORD_PREFIX = "aiokt-record-"  # followed by the service's name
+CREDENTIAL_PREFIX = "aiokt-credential-"  # followed by the service's name
+RESERVED_PREFIXES = (TOKEN_PREFIX, RECORD_PREFIX, CREDENTIAL_PREFIX)
+
+CONTAINER_NAME = "aiokt"  # the one in a service's pod that runs the pod server
+
+
+@dataclass(frozen=True)
+class NamespaceDefaults:
+    """What an administrator sets for the pods of one enrolled namespace."""
+
+    pull_secrets: list[str] = field(default_factory=list)
+    package_index: str | None = None
+    security_context: dict[str, Any] | None = None  # the pod's, in place of ours
+    service_accounts: list[str] = field(default_factory=list)  # those that a service may ask for
+    allow_host_access: bool = False
+
+
+def _rule(group: str, resources: str, verbs: str) -> dict[str, list[str]]:
+    return {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
+
+
+# The gateway's Role in each enrolled namespace. Pods are created only as dry runs, to ask admission.
+NAMESPACE_RULES = [
+    _rule("apps", "deployments statefulsets", "list create patch delete"),
+    _rule("", "pods", "list watch create patch delete"),
+    _rule("", "services", "create patch delete"),
+    _rule("", "secrets", "get list watch create patch update delete"),
+    _rule("", "persistentvolumeclaims", "get list create delete"),
+    _rule("", "events", "list watch"),
+]
+
+# Its Role in its own namespace.
+GATEWAY_RULES = [{**_rule("", "configmaps", "list watch"), "resourceNames": [CONFIG_NAME]}]
+
+# An optional ClusterRole. Without it replicas report no GPU type of their node, and volumes are
+# ReadWriteOnce unless they ask for more.
+CLUSTER_RULES = [_rule("", "nodes", "get list"), _rule("storage.k8s.io", "storageclasses", "list")]

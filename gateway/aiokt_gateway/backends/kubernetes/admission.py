@@ -1,0 +1,68 @@
+"""Finding out, before anything is made, whether the cluster would take a group's pods."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from aiokt.wire.cluster import CREDENTIAL_PREFIX
+from aiokt.wire.errors import AuthError, ResourceNotAvailableError, SecretNotFound, VolumeNotFound
+from aiokt_gateway.backends.base import Group
+from aiokt_gateway.backends.kubernetes import policy, templates
+from aiokt_gateway.backends.kubernetes.api import Api
+from aiokt_gateway.backends.kubernetes.objects import Json, path
+from aiokt_gateway.backends.kubernetes.overrides import at
+from aiokt_gateway.backends.kubernetes.secrets import is_off_limits
+
+
+async def check_references(api: Api, group: Group, manifest: Json) -> None:
+    namespace, pod = group.service.namespace, group.spec.pod
+    needed = {ref.name for ref in pod.secrets}
+
+    async def check_secret(name: str) -> None:
+        found = await api.get(path("secrets", namespace, name))
+        if found is None and name in needed:
+            raise SecretNotFound(f"No secret {name!r} in the namespace {namespace!r}; see `kt secrets list`")
+        if found and is_off_limits(found):
+            raise AuthError(
+                f"The Secret {name!r} holds a credential that services may not use", status_code=403
+            )
+
+    async def check_volume(name: str) -> None:
+        found = await api.get(path("persistentvolumeclaims", namespace, name))
+        if found is None or "deletionTimestamp" in found["metadata"]:
+            raise VolumeNotFound(f"No volume {name!r} in the namespace {namespace!r}; see `kt volumes list`")
+
+    names = policy.secrets_named(manifest["spec"]["template"]["spec"])
+    await _all(
+        *(check_secret(name) for name in names if name != CREDENTIAL_PREFIX + group.service.name),
+        *(check_volume(volume.name) for volume in pod.volumes),
+    )
+
+
+async def rehearse(api: Api, group: Group, manifest: Json, *, replacing: bool) -> list[str]:
+    """Dry-run the workload and one of its pods. `replacing` says that pods may leave and free some quota."""
+    namespace = group.service.namespace
+    warnings = await api.rehearse(path(templates.resource_of(group), namespace), manifest)
+    template = manifest["spec"]["template"]
+    meta = template["metadata"] | {"name": f"{group.name}-trial"}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": template["spec"]}
+    try:
+        # A StatefulSet's claims become volumes only as it makes each pod.
+        if not at(manifest, "spec", "volumeClaimTemplates"):
+            warnings = await api.rehearse(path("pods", namespace), pod)
+    except ResourceNotAvailableError as error:
+        if not replacing:
+            raise
+        warnings.append(f'{error}. With serving(update="recreate") the old pods leave first.')
+    if templates.shares_gpu(group.spec.pod) and templates.whole_gpus(group.spec.pod):
+        warnings.append(
+            "Kubernetes' own scheduler cannot share a GPU, so each pod takes a whole one. "
+            "Name a queue or a scheduler that can."
+        )
+    return warnings
+
+
+async def _all(*checks: Awaitable[None]) -> None:
+    """Run them together, and raise the first one's failure as itself."""
+    for outcome in await asyncio.gather(*checks, return_exceptions=True):
+        if outcome:
+            raise outcome

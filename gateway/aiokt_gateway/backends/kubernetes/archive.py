@@ -1,0 +1,46 @@
+"""Packs the runtime: `python archive.py PORTABLE.zip NATIVE.zip PACKAGE_DIRECTORY...`.
+
+It is a program of its own because compiling would hold the gateway's GIL.
+"""
+
+import importlib.util
+import marshal
+import sys
+from collections.abc import Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+from zipfile import ZipFile
+
+NATIVE_ONLY = ("uvloop",)  # The others fall back to pure Python.
+_UNCHECKED_HASH = (1).to_bytes(4, "little")  # Bytecode of this kind is valid whatever the files' times.
+
+
+def members(package: Path) -> Iterator[tuple[str, bytes, bool]]:
+    """Each file's name, its content, and whether it needs this interpreter's ABI."""
+    native = package.name in NATIVE_ONLY
+    for file in sorted(package.rglob("*")):
+        name = file.relative_to(package.parent).as_posix()
+        if file.suffix == ".py":
+            source = file.read_bytes()
+            yield name, source, native
+            # Another version of Python looks for bytecode under another name.
+            cached = Path(name).parent / "__pycache__" / f"{file.stem}.{sys.implementation.cache_tag}.pyc"
+            header = importlib.util.MAGIC_NUMBER + _UNCHECKED_HASH + importlib.util.source_hash(source)
+            code = compile(source, name, "exec", dont_inherit=True)
+            yield cached.as_posix(), header + marshal.dumps(code), native
+        elif name.endswith(EXTENSION_SUFFIXES[0]):
+            yield name, file.read_bytes(), True
+
+
+def main(portable_path: str, native_path: str, *packages: str) -> None:
+    # Not compressed: inside a cluster, inflating takes longer than sending.
+    with ZipFile(portable_path, "w") as portable, ZipFile(native_path, "w") as native:
+        for package in packages:
+            for name, content, needs_abi in members(Path(package)):
+                native.writestr(name, content)
+                if not needs_abi:
+                    portable.writestr(name, content)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

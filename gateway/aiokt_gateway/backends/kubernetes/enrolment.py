@@ -1,0 +1,19 @@
+"""Reading which namespaces an administrator has enrolled, and with what defaults."""
+
+import json
+
+from aiokt.wire import shapes
+from aiokt.wire.cluster import CONFIG_FORMAT, NamespaceDefaults
+
+
+def parse(text: str) -> dict[str, NamespaceDefaults]:
+    """Raises ValueError. Fields that only a later release knows are passed over."""
+    config = json.loads(text.removeprefix("\ufeff"))
+    if not isinstance(config, dict) or config.get("format") != CONFIG_FORMAT:
+        raise ValueError(f'this gateway reads an object with "format": {CONFIG_FORMAT}')
+    namespaces = config.get("namespaces")
+    if not isinstance(namespaces, dict):
+        raise ValueError('"namespaces" must be an object')
+    return {
+        name: shapes.load(NamespaceDefaults, value or {}, strict=False) for name, value in namespaces.items()
+    }

@@ -1,0 +1,164 @@
+"""The services of one enrolled namespace: their records, and the workloads that those own."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from aiokt.wire import cluster
+from aiokt.wire.cluster import NamespaceDefaults
+from aiokt.wire.errors import AuthError, LimitExceeded
+from aiokt_gateway.backends.base import Group, Observer
+from aiokt_gateway.backends.kubernetes import admission, policy, status, templates
+from aiokt_gateway.backends.kubernetes.access import Access
+from aiokt_gateway.backends.kubernetes.api import Api
+from aiokt_gateway.backends.kubernetes.entrance import Entrance
+from aiokt_gateway.backends.kubernetes.objects import (
+    Json,
+    label,
+    metadata,
+    name_of,
+    path,
+    secret,
+    secret_values,
+)
+from aiokt_gateway.backends.kubernetes.replicas import Replicas
+
+RECORD_KEY = "record"
+LARGEST_RECORD = 2**20 - len(RECORD_KEY)
+_FIRST_TO_GO = {"metadata": {"annotations": {"controller.kubernetes.io/pod-deletion-cost": "-1000"}}}
+_SCALE_DOWN_SECONDS = 3.0
+
+
+async def stored_records(api: Api, namespace: str) -> list[Json]:
+    selector = f"{cluster.KIND_LABEL}={cluster.RECORD_KIND}"
+    found = await api.items(path("secrets", namespace), labelSelector=selector)
+    return [item for item in found if name_of(item) == cluster.RECORD_PREFIX + service_in(item)]
+
+
+def service_in(record: Json) -> str:
+    return label(record, cluster.SERVICE_LABEL) or ""
+
+
+def content_of(record: Json) -> bytes:
+    return secret_values(record).get(RECORD_KEY, b"")
+
+
+class Namespace:
+    def __init__(
+        self,
+        api: Api,
+        name: str,
+        defaults: NamespaceDefaults,
+        gateway: Entrance,
+        observer: Observer,
+        records: Collection[Json] = (),
+    ) -> None:
+        self.defaults = defaults
+        self._api = api
+        self._name = name
+        self._gateway = gateway
+        # The services that the controller knows. Pods of any other are left alone.
+        self._owners = {service_in(record): [_reference(record)] for record in records}
+        self.access = Access(api, name, gateway.trust, observer.tokens_changed)
+        self.replicas = Replicas(api, name, observer, self._owners.__contains__)
+
+    async def started(self) -> None:
+        await self.access.secrets.started()
+        await self.replicas.started()
+
+    async def aclose(self) -> None:
+        await self.access.secrets.aclose()
+        await self.replicas.aclose()
+
+    async def save_record(self, service: str, content: bytes) -> None:
+        if len(content) > LARGEST_RECORD:
+            raise LimitExceeded(
+                f"The record of {service!r} takes {len(content):,} bytes, and Kubernetes stores 1 MiB. "
+                "Move large env_vars, annotations or templates into files."
+            )
+        meta = metadata(cluster.RECORD_PREFIX + service, cluster.RECORD_KIND, service)
+        saved = await self._api.apply(
+            self._path("secrets", meta["name"]), secret(meta, {RECORD_KEY: content})
+        )
+        self._owners[service] = [_reference(saved)]
+
+    async def delete_service(self, service: str) -> None:
+        """The garbage collector would do all this from the record, but in its own time."""
+        selector = f"{cluster.KIND_LABEL}={cluster.REPLICA_KIND},{cluster.SERVICE_LABEL}={service}"
+        for resource in ("deployments", "statefulsets"):
+            for workload in await self._api.items(path(resource, self._name), labelSelector=selector):
+                await self.delete_group(name_of(workload))
+        for prefix in (cluster.CREDENTIAL_PREFIX, cluster.RECORD_PREFIX):
+            await self._api.delete(self._path("secrets", prefix + service))
+        self._owners.pop(service, None)
+
+    async def check(self, group: Group) -> list[str]:
+        manifest = await self._allowed_manifest(group, 1, await self._site(group))
+        if self.replicas.staying(group.name):
+            return []
+        others = self.replicas.labelled(cluster.SERVICE_LABEL, group.service.name)
+        return await admission.rehearse(self._api, group, manifest, replacing=bool(others))
+
+    async def ensure_group(self, group: Group, size: int, remove: Collection[str]) -> None:
+        self._owners.setdefault(group.service.name, [])
+        self.replicas.groups[group.name] = group.service
+        staying = self.replicas.staying(group.name)
+        leaving = staying.intersection(remove)
+        for name in leaving:
+            await self._api.patch(self._path("pods", name), _FIRST_TO_GO)
+        # Only the size is ever changed, so that neither a newer gateway nor new defaults restart pods.
+        workload = self._path(templates.resource_of(group), group.name)
+        if await self._api.patch(workload, {"spec": {"replicas": size}}) is None:
+            await self._create(group, size)
+        elif self.access.credential(group.service.name) != group.credential:
+            await self._save_credential(group)
+        # The cost only breaks ties: Kubernetes first takes pods that are not ready, and a gang's last.
+        if len(staying) > size:
+            await self.replicas.wait_until_leaving(group.name, leaving, _SCALE_DOWN_SECONDS)
+        for name in leaving & self.replicas.staying(group.name):
+            await self._api.delete(self._path("pods", name))
+
+    async def delete_group(self, group: str) -> None:
+        self.replicas.groups.pop(group, None)
+        # The Service goes first, since only its StatefulSet would lead a second attempt to it.
+        for resource in ("services", "statefulsets", "deployments"):
+            await self._api.delete(self._path(resource, group))
+
+    async def delete_replica(self, service: str, name: str) -> None:
+        pod = self.replicas.pods.items.get(name)
+        if pod and status.service_of(pod).name == service:
+            await self._api.delete(self._path("pods", name))
+
+    async def _create(self, group: Group, size: int) -> None:
+        site = await self._site(group)
+        manifest = await self._allowed_manifest(group, size, site)
+        await self._save_credential(group)
+        if group.spec.distribution:
+            await self._api.apply(self._path("services", group.name), templates.headless_service(group, site))
+        await self._api.apply(self._path(templates.resource_of(group), group.name), manifest)
+
+    async def _save_credential(self, group: Group) -> None:
+        service = group.service.name
+        await self.access.save_credential(service, group.credential, self._owners.get(service, []))
+
+    async def _allowed_manifest(self, group: Group, size: int, site: templates.Site) -> Json:
+        manifest = templates.workload(group, size, site)
+        policy.enforce(manifest, group.service, self.defaults)
+        await admission.check_references(self._api, group, manifest)
+        return manifest
+
+    async def _site(self, group: Group) -> templates.Site:
+        nodes = []
+        if group.spec.pod.gpu_types:
+            with suppress(AuthError):  # The right to read nodes is optional.
+                found = await self._api.items(path("nodes"), resourceVersion="0")
+                nodes = [node["metadata"].get("labels", {}) for node in found]
+        return templates.Site(
+            self._gateway.address, self.defaults, self._owners.get(group.service.name, ()), nodes
+        )
+
+    def _path(self, resource: str, name: str) -> str:
+        return path(resource, self._name, name)
+
+
+def _reference(record: Json) -> Json:
+    return {"apiVersion": "v1", "kind": "Secret", "name": name_of(record), "uid": record["metadata"]["uid"]}

@@ -1,0 +1,144 @@
+"""Telling the controller about one namespace's pods, from their state and from Kubernetes' events."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Coroutine
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+from aiokt.wire import cluster
+from aiokt.wire.errors import ResourceNotAvailableError
+from aiokt_gateway.backends.base import Observer, ReplicaInfo, ServiceKey
+from aiokt_gateway.backends.kubernetes import status
+from aiokt_gateway.backends.kubernetes.api import FAILURES, Api, refusal
+from aiokt_gateway.backends.kubernetes.objects import Json, label, name_of, path
+from aiokt_gateway.backends.kubernetes.watch import Mirror, News
+
+logger = logging.getLogger(__name__)
+
+# Probes fail as a matter of course while a pod starts, and the pod's state tells the rest better.
+_NOISE = (
+    "Unhealthy",
+    "ProbeWarning",
+    "FailedScheduling",
+    "BackOff",
+    "Failed",
+    "Killing",
+    "Created",
+    "Started",
+)
+
+
+class Replicas:
+    def __init__(self, api: Api, namespace: str, observer: Observer, managed: Callable[[str], bool]) -> None:
+        """Only the pods of services that are `managed` are reported."""
+        self.groups: dict[str, ServiceKey] = {}  # those whose refusals are of interest
+        self._api = api
+        self._namespace = namespace
+        self._observer = observer
+        self._managed = managed
+        self._reported: dict[str, ReplicaInfo] = {}
+        self._events: dict[str, str] = {}
+        self._nodes: dict[str, dict[str, str]] = {}  # the labels of each GPU pod's node, by pod
+        self._chores: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._changed = asyncio.Event()
+        selector = f"{cluster.KIND_LABEL}={cluster.REPLICA_KIND}"
+        self.pods = Mirror(api, path("pods", namespace), self._pod_changed, labelSelector=selector)
+        self._news = News(api, path("events", namespace), self._heard)
+
+    async def started(self) -> None:
+        await self.pods.started()
+        await self._news.started()
+
+    async def aclose(self) -> None:
+        await self.pods.aclose()
+        await self._news.aclose()
+        for chore in self._chores.values():
+            chore.cancel()
+        await asyncio.gather(*self._chores.values(), return_exceptions=True)
+
+    def labelled(self, key: str, value: str) -> list[Json]:
+        return [pod for pod in self.pods.items.values() if label(pod, key) == value]
+
+    def staying(self, group: str) -> set[str]:
+        pods = self.labelled(cluster.GROUP_LABEL, group)
+        return {name_of(pod) for pod in pods if not status.is_leaving(pod)}
+
+    async def wait_until_leaving(self, group: str, names: Collection[str], timeout: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not self.staying(group).isdisjoint(names):
+                    await self._changed.wait()
+
+    def _pod_changed(self, before: Json | None, after: Json | None) -> None:
+        self._changed.set()
+        self._changed.clear()
+        if after:
+            self._report(after)
+        elif before:
+            name = name_of(before)
+            self._events.pop(name, None)
+            node = self._nodes.pop(name, None)
+            if self._reported.pop(name, None):
+                self._observer.replica_removed(status.read(before, node, gone=True))
+
+    def _report(self, pod: Json) -> None:
+        name = name_of(pod)
+        if name not in self._reported and not self._managed(status.service_of(pod).name):
+            return
+        if name not in self._nodes and pod["spec"].get("nodeName") and status.gpu_count(pod):
+            self._do(("node", name), lambda: self._read_node(name, pod["spec"]["nodeName"]))
+        if status.has_finished(pod) and "deletionTimestamp" not in pod["metadata"]:
+            # A Deployment replaces an evicted pod, but leaves it lying.
+            self._do(("sweep", name), lambda: self._api.delete(path("pods", self._namespace, name)))
+        replica = status.read(pod, self._nodes.get(name), self._events.get(name))
+        previous, self._reported[name] = self._reported.get(name), replica
+        if previous is None or _comparable(previous) != _comparable(replica):
+            self._observer.replica_changed(replica)
+
+    async def _read_node(self, name: str, node_name: str) -> None:
+        node = None
+        with suppress(*FAILURES):  # The right to read nodes is optional.
+            node = await self._api.get(path("nodes", name=node_name))
+        if pod := self.pods.items.get(name):
+            self._nodes[name] = node["metadata"].get("labels", {}) if node else {}
+            self._report(pod)
+
+    def _do(self, key: tuple[str, str], chore: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        async def run() -> None:
+            try:
+                await chore()
+            except FAILURES as error:
+                logger.warning("Pod %s: %s", key[1], error)
+            finally:
+                del self._chores[key]
+
+        if key not in self._chores:
+            self._chores[key] = asyncio.create_task(run())
+
+    def _heard(self, event: Json) -> None:
+        subject, reason, message = event["involvedObject"], event.get("reason"), event.get("message", "")
+        name = subject.get("name", "")
+        if reason == "FailedCreate" and subject.get("kind") in ("ReplicaSet", "StatefulSet"):
+            self._refused(name.rpartition("-")[0] if subject["kind"] == "ReplicaSet" else name, message)
+            return
+        pod = self.pods.items.get(name)
+        if pod and subject.get("uid") == pod["metadata"]["uid"] and reason not in _NOISE:
+            self._events[name] = message
+            self._report(pod)
+
+    def _refused(self, group: str, message: str) -> None:
+        if (service := self.groups.get(group)) is None:
+            return
+        if "forbidden" not in message and "denied" not in message and "invalid" not in message:
+            return  # Its controller will try again.
+        error = refusal(422 if "is invalid" in message else 403, message)
+        leaving = any(map(status.is_leaving, self.pods.items.values()))
+        if not (isinstance(error, ResourceNotAvailableError) and leaving):  # Those will free some quota.
+            self._observer.group_refused(service, group, error)
+
+
+def _comparable(replica: ReplicaInfo) -> list[str]:
+    """Exceptions compare by identity."""
+    return [repr(getattr(replica, field.name)) for field in fields(replica)]

@@ -1,0 +1,161 @@
+"""Reading a pod as a replica: where it is, why it waits, why it cannot run and how it ended."""
+
+import json
+
+from aiokt.wire import cluster
+from aiokt.wire.errors import (
+    Error,
+    ImagePullError,
+    PodContainerError,
+    PodTerminatedError,
+    QueueUnschedulableError,
+    ResourceNotAvailableError,
+    ServiceTimeoutError,
+)
+from aiokt_gateway.backends.base import ReplicaInfo, ServiceKey
+from aiokt_gateway.backends.kubernetes import gpus
+from aiokt_gateway.backends.kubernetes.launch import CANNOT_BOOT
+from aiokt_gateway.backends.kubernetes.objects import Json, annotation, label, name_of
+from aiokt_gateway.backends.kubernetes.overrides import at
+from aiokt_gateway.backends.kubernetes.templates import GPU_TYPES_ANNOTATION
+
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+# What a busy kubelet reports as a failure, and gets over.
+_PASSING = ("QPS exceeded", "failed to sync", "context deadline exceeded", "is reserved for")
+
+
+def read(
+    pod: Json, node: gpus.Labels | None = None, event: str | None = None, *, gone: bool = False
+) -> ReplicaInfo:
+    """`node` has the labels of the pod's node, and `event` is the latest that Kubernetes said of the pod."""
+    status = pod.get("status") or {}
+    container = next((c for c in _containers(pod) if c["name"] == cluster.CONTAINER_NAME), {})
+    restarts = container.get("restartCount", 0)
+    terminating = gone or is_leaving(pod)
+    running = at(container, "state", "running") is not None
+    stopped = has_finished(pod) or (not running and _last_exit(container) is not None)
+    problem = None if terminating else next(filter(None, (_problem(pod, c) for c in _containers(pod))), None)
+    passing = problem is not None and any(text in str(problem) for text in _PASSING)
+    count = gpu_count(pod)
+    asked = json.loads(annotation(pod, GPU_TYPES_ANNOTATION) or "[]")
+    in_gang = label(pod, "statefulset.kubernetes.io/pod-name") is not None
+    return ReplicaInfo(
+        service=service_of(pod),
+        group=label(pod, cluster.GROUP_LABEL) or "",
+        name=name_of(pod),
+        incarnation=f"{pod['metadata']['uid']}/{restarts}",
+        address=None if stopped else status.get("podIP"),
+        ordinal=int(name_of(pod).rpartition("-")[2]) if in_gang else None,
+        gpu_type=gpus.type_on(node or {}, asked) if count else None,
+        gpus=count,
+        restarts=restarts,
+        terminating=terminating,
+        waiting=None if running or terminating else problem or _waiting(pod, container, event),
+        failure=None if passing else problem,
+        ended=_ending(pod, container) if terminating else _previous_end(pod, container),
+    )
+
+
+def service_of(pod: Json) -> ServiceKey:
+    return ServiceKey(pod["metadata"]["namespace"], label(pod, cluster.SERVICE_LABEL) or "")
+
+
+def has_finished(pod: Json) -> bool:
+    return at(pod, "status", "phase") in ("Failed", "Succeeded")
+
+
+def is_leaving(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"] or has_finished(pod)
+
+
+def gpu_count(pod: Json) -> int:
+    whole = sum(int(at(c, "resources", "limits", gpus.RESOURCE) or 0) for c in pod["spec"]["containers"])
+    return whole or int(any(annotation(pod, key) for key in ("gpu-fraction", "gpu-memory")))
+
+
+def _containers(pod: Json) -> list[Json]:
+    return [c for key in ("initContainerStatuses", "containerStatuses") for c in at(pod, "status", key) or ()]
+
+
+def _condition(pod: Json, kind: str) -> Json:
+    return next((c for c in at(pod, "status", "conditions") or () if c["type"] == kind), {})
+
+
+def _last_exit(container: Json) -> Json | None:
+    found: Json | None = at(container, "state", "terminated") or at(container, "lastState", "terminated")
+    return found
+
+
+def _problem(pod: Json, container: Json) -> Error | None:
+    waiting = at(container, "state", "waiting") or {}
+    reason = waiting.get("reason")
+    detail = waiting.get("message") or reason
+    subject = f"Pod {name_of(pod)}"
+    if container["name"] != cluster.CONTAINER_NAME:
+        subject = f"Container {container['name']} of pod {name_of(pod)}"
+    if reason in _PULL_FAILURES:
+        return ImagePullError(
+            f"Cannot pull the image {container.get('image')}: {detail}. "
+            "Check its name, and that the namespace has a pull secret if it is private."
+        )
+    if reason in _START_FAILURES:
+        return PodContainerError(f"{subject} cannot start: {detail}")
+    last = _last_exit(container)
+    if last is None or at(container, "state", "running") is not None:
+        return None
+    output = last.get("message", "").strip()
+    if last.get("exitCode") == CANNOT_BOOT or last.get("reason") in ("StartError", "ContainerCannotRun"):
+        return PodContainerError(f"{subject} cannot start: {output or _cause(last)}")
+    # The kubelet does not always show the back-off between two exits.
+    if reason == "CrashLoopBackOff" or (last.get("exitCode") and container.get("restartCount", 0) >= 2):
+        return PodContainerError(
+            f"{subject} keeps exiting ({_cause(last)})" + (f":\n{output}" if output else "")
+        )
+    return None
+
+
+def _waiting(pod: Json, container: Json, event: str | None) -> Error | None:
+    name = name_of(pod)
+    if not pod["spec"].get("nodeName"):
+        scheduled = _condition(pod, "PodScheduled")
+        if scheduled.get("reason") == "Unschedulable":
+            # What follows is about preemption, and the same for every pod.
+            detail = scheduled.get("message", "").partition(" preemption:")[0]
+            return ResourceNotAvailableError(f"No node can hold pod {name}: {detail}")
+        if scheduled.get("reason") == "SchedulingGated":
+            return QueueUnschedulableError(f"Pod {name} waits for its queue to admit it")
+        if (scheduler := pod["spec"].get("schedulerName", "default-scheduler")) != "default-scheduler":
+            return QueueUnschedulableError(
+                f"Pod {name} waits for the scheduler {scheduler!r}; is it installed?"
+            )
+    if last := _last_exit(container):
+        return PodContainerError(f"Pod {name} exited ({_cause(last)}) and is restarting")
+    return ServiceTimeoutError(f"Pod {name} is starting: {event}") if event else None
+
+
+def _cause(last: Json) -> str:
+    return "OOMKilled" if last.get("reason") == "OOMKilled" else f"exit code {last.get('exitCode')}"
+
+
+def _previous_end(pod: Json, container: Json) -> PodTerminatedError | None:
+    last = _last_exit(container)
+    return _terminated(pod, _cause(last), last.get("message")) if last else None
+
+
+def _ending(pod: Json, container: Json) -> PodTerminatedError:
+    status = pod.get("status") or {}
+    disruption = _condition(pod, "DisruptionTarget")
+    if status.get("reason") == "Evicted" or disruption.get("status") == "True":
+        return _terminated(pod, "Evicted", status.get("message") or disruption.get("message"))
+    if status.get("reason"):  # The node turned it away, or is shutting down.
+        return _terminated(pod, status["reason"], status.get("message"))
+    if at(container, "state", "terminated", "reason") == "OOMKilled":
+        return _terminated(pod, "OOMKilled", None)
+    return _terminated(pod, "Deleted", None)
+
+
+def _terminated(pod: Json, reason: str, detail: str | None) -> PodTerminatedError:
+    return PodTerminatedError(
+        name_of(pod), reason, events=[{"reason": reason, "message": detail}] if detail else ()
+    )

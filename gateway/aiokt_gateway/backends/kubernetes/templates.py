@@ -1,0 +1,278 @@
+"""The manifests of a group: a Deployment, or for a gang a StatefulSet and its headless Service."""
+
+import json
+import math
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from aiokt.wire import cluster
+from aiokt.wire.cluster import NamespaceDefaults
+from aiokt.wire.loading import POD_PORT
+from aiokt.wire.quantities import parse_quantity
+from aiokt.wire.spec import PodSpec
+from aiokt_gateway.backends.base import Group
+from aiokt_gateway.backends.kubernetes import gpus, launch
+from aiokt_gateway.backends.kubernetes.objects import Json, metadata, pruned
+from aiokt_gateway.backends.kubernetes.overrides import at, overridden
+
+GPU_TYPES_ANNOTATION = "aiokt.dev/gpu-types"
+CREDENTIAL_KEY = "credential"
+TRUST_KEY = "ca.crt"
+TRUST_FILE = f"/var/run/aiokt-trust/{TRUST_KEY}"
+HOME = "/home/aiokt"
+SCRATCH = "/aiokt"
+USER = 1000
+EXIT_SECONDS = 15  # for a pod to stop its workers, after the drain
+
+_LINKED_SECRETS = "/var/run/aiokt-secrets"
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a manifest depends on besides its group."""
+
+    gateway: str  # host and port
+    defaults: NamespaceDefaults = field(default_factory=NamespaceDefaults)
+    owners: Sequence[Json] = ()
+    nodes: Sequence[gpus.Labels] = ()
+
+
+def resource_of(group: Group) -> str:
+    return "statefulsets" if group.spec.distribution else "deployments"
+
+
+def workload(group: Group, size: int, site: Site) -> Json:
+    pod = group.spec.pod
+    if reserved := [key for key in (*pod.labels, *pod.annotations) if key.startswith("aiokt.dev/")]:
+        raise ValueError(
+            f"{reserved[0]} is reserved: labels and annotations under aiokt.dev/ are aiokt's own"
+        )
+    meta = _metadata(group, site)
+    meta["labels"] |= pod.labels
+    template = {
+        "metadata": {
+            "labels": _queue_label(pod) | meta["labels"],
+            "annotations": _pod_annotations(pod) | pod.annotations,
+        },
+        "spec": _pod_spec(group, site),
+    }
+    spec = {"replicas": size, "selector": {"matchLabels": _selector(group)}, "template": template}
+    if group.spec.distribution:
+        spec |= {
+            "serviceName": group.name,
+            "podManagementPolicy": "Parallel",
+            "updateStrategy": {"type": "OnDelete"},
+        }
+    manifest = {
+        "apiVersion": "apps/v1",
+        "kind": "StatefulSet" if group.spec.distribution else "Deployment",
+        "metadata": meta | pruned(annotations=pod.annotations),
+        "spec": spec,
+    }
+    return overridden(manifest, pod.service_template)
+
+
+def headless_service(group: Group, site: Site) -> Json:
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": _selector(group)}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(group, site), "spec": spec}
+
+
+def in_pod(pod: PodSpec, path: str) -> str:
+    """The absolute form of a mount path, which may start with "~/"."""
+    if path == "~" or path.startswith("~/"):
+        path = pod.env.get("HOME", HOME) + path[1:]
+    return posixpath.normpath(path)
+
+
+def shares_gpu(pod: PodSpec) -> bool:
+    return pod.gpu_fraction is not None or pod.gpu_memory is not None
+
+
+def whole_gpus(pod: PodSpec) -> int:
+    """A scheduler that shares GPUs goes by annotations alone. Kubernetes' own gives only whole ones."""
+    if not shares_gpu(pod):
+        return pod.gpus
+    return max(pod.gpus, 1) if _scheduler(pod) in (None, "default-scheduler") else 0
+
+
+def _selector(group: Group) -> dict[str, str]:
+    return {cluster.GROUP_LABEL: group.name}
+
+
+def _metadata(group: Group, site: Site) -> Json:
+    meta = metadata(group.name, cluster.REPLICA_KIND, group.service.name)
+    meta["labels"] |= _selector(group)
+    return meta | pruned(ownerReferences=list(site.owners))
+
+
+def _scheduler(pod: PodSpec) -> str | None:
+    return pod.scheduler_name or ("kai-scheduler" if pod.queue else None)
+
+
+def _queue_label(pod: PodSpec) -> dict[str, str]:
+    key = "kueue.x-k8s.io/queue-name" if _scheduler(pod) == "default-scheduler" else "kai.scheduler/queue"
+    return {key: pod.queue} if pod.queue else {}
+
+
+def _pod_annotations(pod: PodSpec) -> dict[str, str]:
+    annotations = {"kubectl.kubernetes.io/default-container": cluster.CONTAINER_NAME}
+    if pod.gpu_types:
+        annotations[GPU_TYPES_ANNOTATION] = json.dumps(pod.gpu_types)
+    if pod.gpu_fraction is not None:
+        annotations["gpu-fraction"] = str(pod.gpu_fraction)
+    if pod.gpu_memory is not None:
+        annotations["gpu-memory"] = str(math.ceil(parse_quantity(pod.gpu_memory) / 2**20))
+    return annotations
+
+
+def _pod_spec(group: Group, site: Site) -> Json:
+    pod = group.spec.pod
+    security = _pod_security(pod, site.defaults)
+    mounts = _mounts(group)
+    tolerations = list(pod.tolerations)
+    if pod.gpus or shares_gpu(pod):
+        tolerations.append({"key": gpus.RESOURCE, "operator": "Exists", "effect": "NoSchedule"})
+    container = _container(group, site, root=security.get("runAsUser") == 0)
+    container["volumeMounts"] = [{"name": name, "mountPath": place} for name, place, _ in mounts]
+    return pruned(
+        containers=[container],
+        volumes=[{"name": name, **source} for name, _, source in mounts],
+        securityContext=security,
+        # The sandbox's process becomes PID 1. It reaps orphans, and no SIGTERM is lost while Python starts.
+        shareProcessNamespace=not at(pod.service_template, "spec", "template", "spec", "hostPID"),
+        terminationGracePeriodSeconds=math.ceil(group.spec.serving.drain_timeout) + EXIT_SECONDS,
+        enableServiceLinks=False,
+        automountServiceAccountToken=pod.service_account_name is not None,
+        serviceAccountName=pod.service_account_name,
+        imagePullSecrets=[{"name": name} for name in site.defaults.pull_secrets],
+        nodeSelector=pod.node_selector,
+        affinity=_affinity(pod, site),
+        tolerations=tolerations,
+        priorityClassName=pod.priority_class_name,
+        schedulerName=_scheduler(pod),
+    )
+
+
+def _pod_security(pod: PodSpec, defaults: NamespaceDefaults) -> Json:
+    identity = defaults.security_context
+    if identity is None:
+        identity = {"runAsUser": USER, "runAsGroup": USER, "fsGroup": USER}
+    asked = at(pod.service_template, "spec", "template", "spec", "securityContext", "runAsUser")
+    user = identity.get("runAsUser") if asked is None else asked
+    return {
+        "runAsNonRoot": user != 0,
+        "seccompProfile": {"type": "RuntimeDefault"},
+        "fsGroupChangePolicy": "OnRootMismatch",
+        **identity,
+        **pruned(runAsUser=user),
+    }
+
+
+def _affinity(pod: PodSpec, site: Site) -> Json | None:
+    if pod.gpu_types:
+        terms = gpus.having(pod.gpu_types, site.nodes)
+    elif pod.gpu_anti_affinity and not (pod.gpus or shares_gpu(pod)):
+        terms = gpus.having_none()
+    else:
+        return None
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+
+
+def _container(group: Group, site: Site, *, root: bool) -> Json:
+    pod = group.spec.pod
+    limits = pruned(
+        **{"memory": pod.memory, "ephemeral-storage": pod.disk_size},
+        **{gpus.RESOURCE: str(count) if (count := whole_gpus(pod)) else None},
+    )
+    return pruned(
+        name=cluster.CONTAINER_NAME,
+        image=pod.image.image_id or f"python:{pod.image.python or '3.11'}-slim",
+        imagePullPolicy=pod.image_pull_policy,
+        command=[_literal(word) for word in launch.command(pod.image)],
+        workingDir=in_pod(pod, pod.working_dir) if pod.working_dir else None,
+        env=_environment(group, site),
+        envFrom=[{"secretRef": {"name": ref.name}} for ref in pod.secrets if ref.mount_path is None],
+        ports=[{"name": "aiokt", "containerPort": POD_PORT}],
+        # No CPU limit: it would only slow a pod down while its node has time to spare.
+        resources=pruned(requests=limits | pruned(cpu=pod.cpus), limits=limits),
+        # Root keeps the usual capabilities, which a package manager needs.
+        securityContext=pruned(
+            allowPrivilegeEscalation=False, capabilities=None if root else {"drop": ["ALL"]}
+        ),
+        startupProbe=_probe("/health", period=1, failures=3600),  # It may have to wait for the gateway.
+        readinessProbe=_probe("/ready", period=2, failures=2),
+        livenessProbe=_probe("/health", period=10, failures=6),
+        terminationMessagePolicy="FallbackToLogsOnError",
+    )
+
+
+def _probe(path: str, *, period: int, failures: int) -> Json:
+    request = {"path": path, "port": POD_PORT}
+    return {"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+
+
+def _environment(group: Group, site: Site) -> list[Json]:
+    pod = group.spec.pod
+    index = site.defaults.package_index
+    links = {
+        f"{_LINKED_SECRETS}/{ref.name}": in_pod(pod, ref.mount_path)
+        for ref in pod.secrets
+        if ref.mount_path and _is_linked(ref.mount_path)
+    }
+    boot = {"gateway": site.gateway, "trust": TRUST_FILE, "scratch": SCRATCH, "links": links}
+    values = {
+        "HOME": HOME,
+        "USER": "aiokt",  # The image has no name for the user, and getpass.getuser() would raise.
+        **pruned(PIP_INDEX_URL=index, UV_DEFAULT_INDEX=index),
+        **pod.env,
+        "KT_SERVICE_NAME": group.service.name,
+        "AIOKT_POD_BOOT": json.dumps(boot),
+    }
+    credential = {"name": cluster.CREDENTIAL_PREFIX + group.service.name, "key": CREDENTIAL_KEY}
+    sources = {
+        "POD_NAME": {"fieldRef": {"fieldPath": "metadata.name"}},
+        "POD_NAMESPACE": {"fieldRef": {"fieldPath": "metadata.namespace"}},
+        "POD_IP": {"fieldRef": {"fieldPath": "status.podIP"}},
+        "AIOKT_POD_CREDENTIAL": {"secretKeyRef": credential},
+    }
+    return [
+        *({"name": name, "value": _literal(value)} for name, value in values.items() if name not in sources),
+        *({"name": name, "valueFrom": source} for name, source in sources.items()),
+    ]
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands $(NAME) and turns $$ into $."""
+    return text.replace("$", "$$")
+
+
+def _is_linked(mount_path: str) -> bool:
+    """A mount at ~/.cache/huggingface would make all of it read-only, so the boot script links the files."""
+    return mount_path.startswith("~")
+
+
+def _mounts(group: Group) -> list[tuple[str, str, Json]]:
+    """Each volume's name, its place and its source."""
+    pod = group.spec.pod
+    trust = {
+        "secretName": cluster.CREDENTIAL_PREFIX + group.service.name,
+        "items": [{"key": TRUST_KEY, "path": TRUST_KEY}],
+        "optional": True,
+    }
+    mounts: list[tuple[str, str, Json]] = [
+        ("aiokt", SCRATCH, {"emptyDir": {}}),
+        ("aiokt-home", HOME, {"emptyDir": {}}),
+        ("aiokt-trust", posixpath.dirname(TRUST_FILE), {"secret": trust}),
+        ("aiokt-shm", "/dev/shm", {"emptyDir": pruned(medium="Memory", sizeLimit=pod.shared_memory_limit)}),
+    ]
+    for number, ref in enumerate(pod.secrets):
+        if ref.mount_path:
+            place = f"{_LINKED_SECRETS}/{ref.name}" if _is_linked(ref.mount_path) else ref.mount_path
+            mounts.append(
+                (f"secret-{number}", place, {"secret": {"secretName": ref.name, "defaultMode": 0o400}})
+            )
+    for number, volume in enumerate(pod.volumes):
+        claim = {"persistentVolumeClaim": {"claimName": volume.name}}
+        mounts.append((f"volume-{number}", in_pod(pod, volume.mount_path), claim))
+    return mounts

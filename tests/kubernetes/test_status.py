@@ -1,0 +1,142 @@
+import pytest
+
+from aiokt.wire import errors
+from aiokt_gateway.backends.kubernetes import gpus
+from aiokt_gateway.backends.kubernetes.status import read
+from support.groups import manifest
+
+RUNNING = {"running": {}}
+
+
+def pod(state=RUNNING, last=None, restarts=0, *, node="node", meta=None, options=None, **status):
+    template = manifest(**options or {})["spec"]["template"]
+    container = {"name": "aiokt", "image": "i:1", "state": state, "restartCount": restarts}
+    return {
+        "metadata": template["metadata"]
+        | {"name": "model-x-1", "namespace": "team", "uid": "u"}
+        | (meta or {}),
+        "spec": template["spec"] | {"nodeName": node},
+        "status": {
+            "podIP": "10.0.0.1",
+            "containerStatuses": [container | {"lastState": {"terminated": last} if last else {}}],
+            **status,
+        },
+    }
+
+
+def waiting(reason, message=""):
+    return {"waiting": {"reason": reason, "message": message}}
+
+
+def test_a_running_pod_has_an_address_and_no_trouble():
+    replica = read(pod(), event="Pulled")
+    assert (str(replica.service), replica.group, replica.address) == (
+        "team/model",
+        "model-0123abcd",
+        "10.0.0.1",
+    )
+    assert (replica.waiting, replica.failure, replica.ended, replica.ordinal) == (None,) * 4
+
+
+def test_a_restart_is_a_new_incarnation_that_knows_how_the_last_ended():
+    replica = read(pod(last={"reason": "OOMKilled", "exitCode": 137}, restarts=1))
+    assert replica.incarnation != read(pod()).incarnation
+    assert replica.ended.oom_killed and replica.address and not replica.failure
+
+
+def test_one_exit_is_no_failure_but_leaves_nothing_to_dial():
+    replica = read(pod({"terminated": {"exitCode": 1}}))
+    assert (replica.address, replica.failure, replica.ended.reason) == (None, None, "exit code 1")
+
+
+@pytest.mark.parametrize(
+    ("broken", "error", "text"),
+    [
+        (pod(waiting("ErrImagePull", "not found")), errors.ImagePullError, "i:1: not found"),
+        (pod(waiting("InvalidImageName")), errors.ImagePullError, "InvalidImageName"),
+        (pod(waiting("CreateContainerConfigError", "no key")), errors.PodContainerError, "no key"),
+        (
+            pod({"terminated": {"exitCode": 78, "message": "no Python"}}),
+            errors.PodContainerError,
+            "no Python",
+        ),
+        (
+            pod(waiting("CrashLoopBackOff"), {"exitCode": 3, "message": "bang"}, 1),
+            errors.PodContainerError,
+            "bang",
+        ),
+        (
+            pod({"terminated": {"exitCode": 137, "reason": "OOMKilled"}}, None, 2),
+            errors.PodContainerError,
+            "OOM",
+        ),
+        (
+            pod(
+                waiting("PodInitializing"),
+                initContainerStatuses=[{"name": "i", "state": waiting("ErrImagePull")}],
+            ),
+            errors.ImagePullError,
+            "ErrImagePull",
+        ),
+    ],
+)
+def test_failures_have_names(broken, error, text):
+    failure = read(broken).failure
+    assert type(failure) is error and text in str(failure)
+
+
+@pytest.mark.parametrize(
+    ("reason", "options", "error"),
+    [
+        ("Unschedulable", {}, errors.ResourceNotAvailableError),
+        ("SchedulingGated", {}, errors.QueueUnschedulableError),
+        (None, {"queue": "research"}, errors.QueueUnschedulableError),
+    ],
+)
+def test_a_pod_with_no_node_only_waits(reason, options, error):
+    conditions = [{"type": "PodScheduled", "reason": reason}]
+    replica = read(pod(node=None, options=options, containerStatuses=[], conditions=conditions))
+    assert type(replica.waiting) is error and replica.failure is None
+
+
+def test_a_throttled_pull_only_waits():
+    replica = read(pod(waiting("ErrImagePull", "pull QPS exceeded")))
+    assert type(replica.waiting) is errors.ImagePullError and replica.failure is None
+
+
+def test_a_starting_pod_tells_its_latest_event():
+    assert "Pulling image" in str(read(pod(waiting("ContainerCreating")), event="Pulling image").waiting)
+
+
+@pytest.mark.parametrize(
+    ("leaving", "reason"),
+    [
+        (pod(meta={"deletionTimestamp": "now"}), "Deleted"),
+        (pod(meta={"deletionTimestamp": "now"}, last={"reason": "OOMKilled"}), "Deleted"),
+        (
+            pod(
+                meta={"deletionTimestamp": "now"}, conditions=[{"type": "DisruptionTarget", "status": "True"}]
+            ),
+            "Evicted",
+        ),
+        (pod(phase="Failed", reason="Evicted"), "Evicted"),
+        (pod(phase="Failed", reason="OutOfcpu"), "OutOfcpu"),
+    ],
+)
+def test_a_leaving_pod_says_why(leaving, reason):
+    replica = read(leaving)
+    assert replica.terminating and (replica.ended.reason, replica.ended.pod_name) == (reason, "model-x-1")
+
+
+@pytest.mark.parametrize(
+    ("asked", "node", "expected"),
+    [
+        (("L4", "A100"), {gpus.PRODUCT_LABEL: "NVIDIA-A100-SXM4-40GB"}, "A100"),
+        ((), {gpus.PRODUCT_LABEL: "NVIDIA-L4"}, "NVIDIA-L4"),
+        (("L4",), None, "L4"),
+        (("L4", "A100"), None, None),
+    ],
+)
+def test_the_gpu_type_comes_from_the_node(asked, node, expected):
+    replica = read(pod(options={"gpus": 2, "gpu_types": asked}), node)
+    assert (replica.gpu_type, replica.gpus) == (expected, 2)

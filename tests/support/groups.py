@@ -1,0 +1,26 @@
+"""Groups for the Kubernetes backend, and their manifests."""
+
+from aiokt.wire.cluster import NamespaceDefaults
+from aiokt.wire.spec import Code, Distribution, PodSpec, ServiceSpec, Serving, Target
+from aiokt_gateway.backends.base import Group, ServiceKey
+from aiokt_gateway.backends.kubernetes import templates
+
+
+def group(name="model", namespace="team", *, gang=False, drain_timeout=300, **pod):
+    spec = ServiceSpec(
+        Code(Target("fn", "f")),
+        PodSpec(**pod),
+        serving=Serving(drain_timeout=drain_timeout),
+        distribution=Distribution("spmd", 2) if gang else None,
+    )
+    return Group(ServiceKey(namespace, name), f"{name}-0123abcd", spec, "c0ffee-credential")
+
+
+def manifest(defaults=None, **options):
+    site = templates.Site("gateway:8080", defaults or NamespaceDefaults())
+    return templates.workload(group(**options), 2, site)
+
+
+def pod_template(**spec):
+    """A service_template that sets these fields of the pod."""
+    return {"spec": {"template": {"spec": spec}}}
