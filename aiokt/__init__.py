@@ -1,0 +1,169 @@
+"""Run ordinary Python functions and classes on Kubernetes, or on this machine, and await them.
+
+Each name is loaded when it is first used, so that importing aiokt costs next to nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from aiokt.wire import hooks as _hooks
+from aiokt.wire.errors import (
+    AuthError,
+    CallLost,
+    CallTimeout,
+    DeploySuperseded,
+    Error,
+    GatewayUnavailable,
+    ImagePullError,
+    JobCancelled,
+    JobNotFound,
+    KnativeServiceConflictError,
+    KubernetesCredentialsError,
+    LimitExceeded,
+    MethodNotFound,
+    NotebookError,
+    Overloaded,
+    PodContainerError,
+    PodTerminatedError,
+    ProtocolError,
+    QueueUnschedulableError,
+    RemoteError,
+    ResourceNotAvailableError,
+    RsyncError,
+    SecretNotFound,
+    SerializationError,
+    ServiceHealthError,
+    ServiceNotFound,
+    ServiceTimeoutError,
+    StartupError,
+    TransientError,
+    VersionMismatchError,
+    VolumeNotFound,
+    WorkerCrashed,
+    WorkerMembershipChanged,
+)
+from aiokt.wire.version import VERSION as _VERSION
+
+if TYPE_CHECKING:
+    from aiokt import distributed, images, testing
+    from aiokt._client.app import App, app, asgi
+    from aiokt._client.client import AsyncClient
+    from aiokt._client.cls import Cls, cls
+    from aiokt._client.fn import Fn, fn
+    from aiokt._config import config
+    from aiokt._context import context
+    from aiokt._decorators import async_, autoscale, compute, distribute
+    from aiokt._resources.compute import Compute
+    from aiokt._resources.image import Image
+    from aiokt._resources.secret import Secret, secret
+    from aiokt._resources.volume import Volume
+    from aiokt._serving import batched, multiplexed
+    from aiokt.wire.status import LogLine, ReplicaStatus, ServiceStatus
+
+__version__ = _VERSION
+__all__ = [
+    "App",
+    "AsyncClient",
+    "AuthError",
+    "CallLost",
+    "CallTimeout",
+    "Cls",
+    "Compute",
+    "DeploySuperseded",
+    "Error",
+    "Fn",
+    "GatewayUnavailable",
+    "Image",
+    "ImagePullError",
+    "JobCancelled",
+    "JobNotFound",
+    "KnativeServiceConflictError",
+    "KubernetesCredentialsError",
+    "LimitExceeded",
+    "LogLine",
+    "MethodNotFound",
+    "NotebookError",
+    "Overloaded",
+    "PodContainerError",
+    "PodTerminatedError",
+    "ProtocolError",
+    "QueueUnschedulableError",
+    "RemoteError",
+    "ReplicaStatus",
+    "ResourceNotAvailableError",
+    "RsyncError",
+    "Secret",
+    "SecretNotFound",
+    "SerializationError",
+    "ServiceHealthError",
+    "ServiceNotFound",
+    "ServiceStatus",
+    "ServiceTimeoutError",
+    "StartupError",
+    "TransientError",
+    "VersionMismatchError",
+    "Volume",
+    "VolumeNotFound",
+    "WorkerCrashed",
+    "WorkerMembershipChanged",
+    "app",
+    "asgi",
+    "async_",
+    "autoscale",
+    "batched",
+    "cls",
+    "compute",
+    "config",
+    "context",
+    "distribute",
+    "distributed",
+    "fn",
+    "images",
+    "multiplexed",
+    "secret",
+    "testing",
+]
+
+_MODULES = ("distributed", "images", "testing")
+_HOMES = {
+    name: module
+    for module, names in {
+        "_client.app": ("App", "app", "asgi"),
+        "_client.client": ("AsyncClient",),
+        "_client.cls": ("Cls", "cls"),
+        "_client.fn": ("Fn", "fn"),
+        "_config": ("config",),
+        "_context": ("context",),
+        "_decorators": ("async_", "autoscale", "compute", "distribute"),
+        "_resources.compute": ("Compute",),
+        "_resources.image": ("Image",),
+        "_resources.secret": ("Secret", "secret"),
+        "_resources.volume": ("Volume",),
+        "_serving": ("batched", "multiplexed"),
+        "wire.status": ("LogLine", "ReplicaStatus", "ServiceStatus"),
+    }.items()
+    for name in names
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name):
+        if name in _MODULES:
+            return importlib.import_module(f"aiokt.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'aiokt' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"aiokt.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def _load_handle(state: dict[str, Any]) -> object:
+    from aiokt._client.handle import from_state
+
+    return from_state(state)
+
+
+_hooks.set_handle_loader(_load_handle)

@@ -1,0 +1,191 @@
+"""One call, from its arguments to its answer: deadline, retries, lanes and streams."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aiokt._client.gate import Attempt, Unsent
+from aiokt._client.output import print_lines
+from aiokt._client.plan import Plan
+from aiokt._client.session import session_for
+from aiokt._client.streams import Stream
+from aiokt._context import current
+from aiokt.wire import plain
+from aiokt.wire.codecs import Payload, decode, encode_call
+from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, TransientError
+from aiokt.wire.request import Failed
+
+_RESENDS = 50
+
+
+def _renumber() -> None:
+    global _request_ids
+    _request_ids = map(f"{os.urandom(6).hex()}-%x".__mod__, itertools.count(1))
+
+
+_request_ids: "map[str]"
+_renumber()
+os.register_at_fork(after_in_child=_renumber)
+
+
+async def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], spent: float = 0.0) -> Any:
+    """`spent` is how much of the timeout is gone already."""
+    state = Call(plan, args, kwargs, spent)
+    while True:
+        attempt = state.send()
+        try:
+            payload = await attempt.answer
+            if payload is not None and not plan.broadcast:
+                return decode(payload, plan.codec)
+            return await _gather(state, attempt, payload)
+        except Failed as failed:
+            failure = failed
+        except BaseException:
+            attempt.cancel()
+            raise
+        await state.recover(failure)
+
+
+async def _gather(state: "Call", attempt: Attempt, summary: Payload | None) -> Any:
+    """The results of a call that ran in several processes, or else its stream."""
+    plan = state.plan
+    if summary is None and (plan.streams or not attempt.has_lanes):
+        return Stream.of(Items(state, attempt))
+    results = {}
+    with contextlib.suppress(StopAsyncIteration):
+        while summary is None:
+            lane, is_item, payload = await attempt.next_in_lane()
+            if is_item:
+                return Stream.of(Items(state, attempt, (lane, decode(payload, plan.codec))))
+            results[lane] = payload
+    if plan.broadcast:
+        lanes = plain.unpack(summary or attempt.summary)
+        return {replica: decode(results[lane], plan.codec) for replica, lane in lanes.items()}
+    return [decode(results[lane], plan.codec) for lane in sorted(results)]
+
+
+class Call:
+    """What lasts from one attempt to the next."""
+
+    __slots__ = ("body", "deadline", "failures", "options", "parent", "plan", "request_id", "resends")
+
+    def __init__(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], spent: float) -> None:
+        timeout = plan.options.timeout
+        self.deadline = None if timeout is None else time.monotonic() + timeout - spent
+        self.plan = plan
+        self.body = encode_call(args, kwargs, plan.codec)
+        self.request_id = plan.options.request_id or next(_request_ids)
+        self.options = plan.wire
+        self.failures = self.resends = 0
+        self.parent = parent = current.get()
+        if parent is not None:
+            self.options = {**plan.wire, "via": parent.via}
+            if parent.deadline is not None:
+                self.deadline = min(parent.deadline, self.deadline or parent.deadline)
+
+    def send(self) -> Attempt:
+        plan, deadline = self.plan, self.deadline
+        if deadline is not None and deadline <= time.monotonic():
+            raise self._timeout()
+        session = session_for(plan.client, plan.client._locator, plan.info.namespace)
+        loop = session.loop
+        attempt = Attempt(session.caller, loop.create_future())
+        attempt.method = plan.method
+        attempt.request_id = self.request_id
+        attempt.options = self.options
+        attempt.body = self.body
+        attempt.deadline = deadline
+        attempt.on_log = print_lines
+        attempt.undo = None if deadline is None and self.parent is None else self._watch(attempt, loop)
+        session.gates[plan.info.name].submit(attempt)
+        return attempt
+
+    def _watch(self, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> list[Callable[[], object]]:
+        undo: list[Callable[[], object]] = []
+        if self.deadline is not None:
+            left = self.deadline - time.monotonic()
+            undo.append(loop.call_later(left, lambda: attempt.abort(self._timeout())).cancel)
+        if self.parent is not None:
+            undo.append(
+                self.parent.on_cancel(lambda: _soon(loop, lambda: attempt.abort(asyncio.CancelledError())))
+            )
+        return undo
+
+    def _timeout(self) -> CallTimeout:
+        timeout = self.plan.options.timeout
+        if timeout is None or (self.parent is not None and self.parent.deadline == self.deadline):
+            return CallTimeout(f"{self.plan.label} did not finish before its caller's own deadline")
+        return CallTimeout(f"{self.plan.label} did not finish within its timeout of {timeout:g} s")
+
+    async def recover(self, failed: Failed) -> None:
+        """Wait until it is time to send the call again, or raise its error."""
+        error, options = failed.exception(), self.plan.options
+        away = isinstance(failed, Unsent) and isinstance(error, GatewayUnavailable)
+        if (failed.unstarted and self.resends < _RESENDS) or (away and self.plan.patient):
+            self.resends += 1
+            delay = _backoff(self.resends, 0.005, 1.0)
+        elif self.failures < options.retries and isinstance(error, (TransientError, *options.retry_on)):
+            self.failures += 1
+            delay = _backoff(self.failures, 0.1, 10.0)
+        else:
+            raise error from error.__cause__  # the cause prints the remote frames
+        if self.deadline is not None and (left := self.deadline - time.monotonic()) <= delay:
+            await asyncio.sleep(left)
+            raise self._timeout() from error
+        await asyncio.sleep(delay)
+
+
+def _backoff(failures: int, first: float, longest: float) -> float:
+    return float(min(first * 2 ** min(failures - 1, 20), longest)) * random.uniform(0.5, 1)
+
+
+def _soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    """From any thread. A loop that has closed has no calls left."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)
+
+
+class Items:
+    """The items of an admitted stream. It is sent again after a failure only until one has arrived."""
+
+    def __init__(self, state: Call, attempt: Attempt, *taken: Any) -> None:
+        self._state = state
+        self._attempt = attempt
+        self._taken = list(taken)
+        self._begun = bool(taken)
+
+    async def take(self) -> Any:
+        if self._taken:
+            return self._taken.pop()
+        while True:
+            try:
+                item = await self._read(self._attempt)
+                self._begun = True
+                return item
+            except Failed as failed:
+                failure = failed
+            if self._begun:
+                failure.reraise()
+            await self._state.recover(failure)
+            self._attempt = self._state.send()
+
+    async def _read(self, attempt: Attempt) -> Any:
+        plan = self._state.plan
+        if not self._begun and await attempt.answer is not None:
+            raise Error(f"{plan.label} was redeployed and is no longer a generator")
+        if not attempt.has_lanes:
+            return decode(await anext(attempt), plan.codec)
+        lane, _, payload = await attempt.next_in_lane()
+        return lane, decode(payload, plan.codec)
+
+    def close(self) -> None:
+        self._attempt.cancel()
+
+    def close_soon(self) -> None:
+        """Safe in any thread, and in the middle of anything."""
+        _soon(self._attempt.answer.get_loop(), self.close)

@@ -1,0 +1,181 @@
+"""`kt.AsyncClient`: one gateway, and the operations that manage its services."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from aiokt._client.address import Locator
+from aiokt._client.launch import launch
+from aiokt._client.locators import locator_for
+from aiokt._client.options import whole_number
+from aiokt._config import config
+from aiokt._names import lookup_names, own_names
+from aiokt.wire import shapes
+from aiokt.wire.errors import ServiceNotFound
+from aiokt.wire.status import LogLine, ServiceStatus
+
+if TYPE_CHECKING:
+    from aiokt._client.session import Session
+
+_defaults: dict[tuple[Locator, str], "AsyncClient"] = {}
+
+
+def default_client() -> "AsyncClient":
+    """The client for the settings as they are now. It may read the settings file."""
+    client = AsyncClient()
+    return _defaults.setdefault((client._locator, client.namespace), client)
+
+
+@functools.cache
+def _import_call_path() -> None:
+    import encodings.idna  # noqa: F401  (for host names)
+
+    import aiokt._client.calls
+    import aiokt.wire.codecs.packed
+    import aiokt.wire.codecs.text
+    import aiokt.wire.operations  # noqa: F401
+
+
+async def load_call_path() -> None:
+    """Import off the loop what calls need and `import aiokt` leaves out."""
+    if not _import_call_path.cache_info().currsize:
+        await asyncio.to_thread(_import_call_path)
+
+
+class AsyncClient:
+    """What is not given comes from the settings. It connects on first use, in any loop or thread."""
+
+    def __init__(
+        self, url: str | None = None, token: str | None = None, namespace: str | None = None
+    ) -> None:
+        self._locator = locator_for(url, token)
+        self._public_url: str | None = None
+        self.namespace = namespace or config.namespace
+
+    def __repr__(self) -> str:
+        return f"<aiokt.AsyncClient in the namespace {self.namespace!r}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Disconnect. The gateway cancels this client's calls and removes its ephemeral services."""
+        await load_call_path()
+        from aiokt._client.session import close_sessions
+
+        await close_sessions(self)
+
+    async def services(self) -> list[ServiceStatus]:
+        return [self._status(data) for data in await self._operate("services", {})]
+
+    async def status(self, name: str) -> ServiceStatus:
+        return await self._first(await asyncio.to_thread(lookup_names, name))
+
+    async def watch(self, name: str) -> AsyncGenerator[ServiceStatus, None]:
+        """The status now, and then at each change."""
+        async with contextlib.aclosing(self._follow("watch", {"name": await self._find(name)})) as changes:
+            async for data in changes:
+                yield self._status(data)
+
+    async def logs(
+        self, name: str | None, *, follow: bool = False, tail: int | None = 100, replica: str | None = None
+    ) -> AsyncGenerator[LogLine, None]:
+        """A service's last `tail` lines (None: all that are kept). The name None is the gateway's own."""
+        arguments = {
+            "name": None if name is None else await self._find(name),
+            "follow": follow,
+            "tail": None if tail is None else whole_number("tail", tail),
+            "replica": replica,
+        }
+        async with contextlib.aclosing(self._follow("logs", arguments)) as batches:
+            async for batch in batches:
+                for data in batch:
+                    yield shapes.load(LogLine, data, strict=False)
+
+    async def download_logs(self, name: str | None, directory: str | os.PathLike[str]) -> list[Path]:
+        """Write all the lines that are kept, as one `<replica>.log` for each replica."""
+        replicas: dict[str, list[str]] = {}
+        async for line in self.logs(name, tail=None):
+            replicas.setdefault(line.replica, []).append(line.text + "\n")
+        return await asyncio.to_thread(_write_logs, Path(directory), replicas)
+
+    async def scale(self, name: str, replicas: int) -> None:
+        await self._change("scale", name, replicas=whole_number("replicas", replicas))
+
+    async def terminate_replica(self, name: str, replica: str) -> None:
+        """Drain and stop one replica. Another takes its place."""
+        await self._change("terminate_replica", name, replica=replica)
+
+    async def rollback(self, name: str, revision: int | None = None) -> ServiceStatus:
+        """Serve an earlier revision again: by default, the one before this."""
+        name = await self._find(name, own=True)
+        await launch(self._follow("rollback", {"name": name, "revision": revision}), name, logs=False)
+        return await self._first([name])
+
+    async def teardown(self, name: str, purge: bool = False) -> None:
+        """With `purge`, the service is forgotten even if cleaning up fails."""
+        await self._change("teardown", name, purge=purge)
+
+    async def _change(self, operation: str, name: str, **arguments: Any) -> None:
+        await self._operate(operation, {"name": await self._find(name, own=True), **arguments})
+
+    async def _find(self, name: str, *, own: bool = False, namespace: str | None = None) -> str:
+        """The service that `name` means. With `own`, never someone else's."""
+        names = await asyncio.to_thread(own_names if own else lookup_names, name)
+        return names[0] if len(names) == 1 else (await self._first(names, namespace)).name
+
+    async def _first(self, names: Sequence[str], namespace: str | None = None) -> ServiceStatus:
+        for name in names:
+            with contextlib.suppress(ServiceNotFound):
+                return self._status(await self._operate("status", {"name": name}, namespace))
+        raise ServiceNotFound(
+            f"the namespace {namespace or self.namespace} has no service named {' or '.join(names)}; "
+            "`kt list` shows those that it has"
+        )
+
+    def _status(self, data: Any) -> ServiceStatus:
+        status = shapes.load(ServiceStatus, data, strict=False)
+        return replace(status, endpoint=f"{self._public_url}{status.endpoint}")
+
+    async def _session(self, namespace: str | None = None) -> "Session":
+        """This loop's session, once it has a link."""
+        await load_call_path()
+        from aiokt._client.session import session_for
+
+        while not await (session := session_for(self, self._locator, namespace or self.namespace)).ready():
+            pass
+        self._public_url = session.address.public_url.rstrip("/")
+        return session
+
+    async def _operate(self, name: str, arguments: dict[str, Any], namespace: str | None = None) -> Any:
+        session = await self._session(namespace)
+        from aiokt.wire.operations import operate
+
+        return await operate(session.caller, name, arguments)
+
+    async def _follow(
+        self, name: str, arguments: dict[str, Any], namespace: str | None = None
+    ) -> AsyncGenerator[Any, None]:
+        session = await self._session(namespace)
+        from aiokt.wire.operations import follow
+
+        async with contextlib.aclosing(follow(session.caller, name, arguments)) as items:
+            async for item in items:
+                yield item
+
+
+def _write_logs(directory: Path, replicas: dict[str, list[str]]) -> list[Path]:
+    directory = directory.expanduser()
+    directory.mkdir(parents=True, exist_ok=True)
+    files = {directory / f"{Path(replica).name}.log": lines for replica, lines in replicas.items()}
+    for file, lines in files.items():
+        file.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+    return sorted(files)

@@ -1,0 +1,131 @@
+"""How many calls a client has open on one service. The rest wait here, in order, and cost no task."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from aiokt.wire.codecs import Payload
+from aiokt.wire.errors import LimitExceeded
+from aiokt.wire.frames import CANCEL, INLINE_LIMIT, Options
+from aiokt.wire.request import Failed, Request
+
+if TYPE_CHECKING:
+    from aiokt._client.session import Session
+
+_FIRST_LIMIT = 1024
+_INLINE_BYTES = 16 * 1024 * 1024
+
+
+class Unsent(Failed):
+    """The session ended before the call had left this process."""
+
+
+class Attempt(Request):
+    """A request that may have to wait for its turn."""
+
+    __slots__ = ("body", "deadline", "gate", "inline_bytes", "method", "options", "request_id", "undo")
+
+    gate: "Gate"
+    method: str
+    request_id: str
+    options: Options
+    body: Payload
+    deadline: float | None
+    inline_bytes: int
+    undo: list[Callable[[], object]] | None  # stops whatever watches this attempt
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._withdraw()
+
+    def abort(self, error: BaseException) -> None:
+        """Cancel, and have whoever waits for the answer or for an item get `error`."""
+        if not self.ended:
+            self._end(error)  # type: ignore[arg-type]
+            if self.call:
+                self._caller.send([CANCEL, self.call])
+        self._withdraw()
+
+    def unwatch(self) -> None:
+        while self.undo:
+            self.undo.pop()()
+
+    def _withdraw(self) -> None:
+        self.unwatch()
+        if not self.call:
+            self.gate.withdraw(self)
+
+
+class Gate:
+    def __init__(self, session: "Session", service: str) -> None:
+        self._session = session
+        self._service = service
+        self._limit = _FIRST_LIMIT
+        self._inline_bytes = 0
+        self._reported = 0
+        self._report_due = False
+        self._on_end: Callable[..., None] = self._release
+        self.open = 0
+        self.waiting: OrderedDict[Attempt, None] = OrderedDict()
+
+    def submit(self, attempt: Attempt) -> None:
+        attempt.gate = self
+        if self.open < self._limit and not self.waiting and time.time() < self._session.trusted_until:
+            self._send(attempt)
+        else:
+            self.waiting[attempt] = None
+            self._report_soon()
+
+    def withdraw(self, attempt: Attempt) -> None:
+        self.waiting.pop(attempt, None)
+        self._report_soon()
+
+    def set_limit(self, limit: int) -> None:
+        self._limit = limit
+        self.drain()
+
+    def drain(self) -> None:
+        while self.waiting and self.open < self._limit and time.time() < self._session.trusted_until:
+            attempt, _ = self.waiting.popitem(last=False)
+            if not attempt.answer.done():  # a cancelled task withdraws its attempt only a tick later
+                self._send(attempt)
+        self._report_soon()
+
+    def fail_waiting(self, make_error: Callable[[], Exception]) -> None:
+        for attempt in list(self.waiting):
+            attempt.abort(make_error())
+
+    def _send(self, attempt: Attempt) -> None:
+        body, options = attempt.body, attempt.options
+        if attempt.deadline is not None:
+            options = {**options, "timeout": max(attempt.deadline - time.monotonic(), 0.001)}
+        inline_limit = INLINE_LIMIT if self._inline_bytes < _INLINE_BYTES else 0
+        try:
+            attempt.start(self._service, attempt.method, attempt.request_id, options, body, inline_limit)
+        except LimitExceeded as error:
+            attempt.abort(error)
+            return
+        attempt.inline_bytes = size = len(body) if len(body) <= inline_limit else 0
+        attempt.on_end = self._on_end
+        self._inline_bytes += size
+        self.open += 1
+
+    def _release(self, attempt: Attempt) -> None:
+        self.open -= 1
+        self._inline_bytes -= attempt.inline_bytes
+        if attempt.undo:
+            attempt.unwatch()
+        if self.waiting:
+            self.drain()
+
+    def _report_soon(self) -> None:
+        if not self._report_due and len(self.waiting) != self._reported:
+            self._report_due = True
+            self._session.loop.call_soon(self._report)
+
+    def _report(self) -> None:
+        self._report_due = False
+        if len(self.waiting) != self._reported:
+            self._reported = len(self.waiting)
+            self._session.caller.note("backlog", [self._service, self._reported])

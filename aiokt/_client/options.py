@@ -1,0 +1,153 @@
+"""The options of a call, checked when they are given."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypedDict
+
+from aiokt.wire.errors import SerializationError
+
+Serialization = Literal["msgpack", "json", "pickle"]
+
+# kubetorch's keywords. A call takes them as options, unless the target has such a parameter.
+RESERVED = frozenset(
+    {"async_", "serialization", "stream_logs", "stream_metrics", "pdb", "debug", "workers", "restart_procs"}
+)
+_TEXT_LIMIT = 1024
+
+
+class Given(TypedDict, total=False):
+    timeout: float | None
+    retries: int
+    retry_on: type[Exception] | Sequence[type[Exception]]
+    serialization: Serialization | None
+    stream_logs: bool | None
+    stream_metrics: bool | None
+    request_id: str | None
+    affinity: str | int | None
+    model_id: str | None
+    job_id: str | None
+    workers: str | Sequence[int | str] | None
+    restart_procs: bool | None
+    pdb: bool | None
+
+
+@dataclasses.dataclass(frozen=True)
+class CallOptions:
+    timeout: float | None = None
+    retries: int = 0
+    retry_on: tuple[type[Exception], ...] = ()
+    serialization: str | None = None
+    stream_logs: bool | None = None
+    stream_metrics: bool | None = None
+    request_id: str | None = None
+    affinity: str | None = None
+    model_id: str | None = None
+    job_id: str | None = None
+    workers: str | list[int | str] | None = None
+    restart_procs: bool | None = None
+    pdb: bool | None = None
+
+    def updated(self, given: dict[str, Any]) -> "CallOptions":
+        """None puts an option back to its default."""
+        values = dict(vars(self))
+        for name, value in given.items():
+            if name not in _CHECKS:
+                raise TypeError(f"there is no call option {name!r}. The options are {', '.join(_CHECKS)}")
+            values[name] = getattr(CallOptions, name) if value is None else _CHECKS[name](name, value)
+        return CallOptions(**values)
+
+    def dump(self) -> dict[str, Any]:
+        """As data that every codec can hold."""
+        from aiokt.wire.codecs import classes
+
+        data = {name: value for name, value in vars(self).items() if value != getattr(CallOptions, name)}
+        if self.retry_on:
+            data["retry_on"] = [list(classes.name_of(kind)) for kind in self.retry_on]
+        return data
+
+    @classmethod
+    def load(cls, data: dict[str, Any]) -> "CallOptions":
+        from aiokt.wire.codecs import classes
+
+        # No error can arrive as a class that this process lacks, so that one needs no entry.
+        kinds = [kind for name in data.get("retry_on", ()) if (kind := classes.find(*name))]
+        return cls().updated({**data, "retry_on": kinds})
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(value)
+
+
+def codec_name(name: str, value: Any) -> str:
+    if value not in ("msgpack", "json", "pickle"):
+        raise SerializationError(f"{name} must be 'msgpack', 'json' or 'pickle', not {value!r}")
+    return str(value)
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value):
+        raise ValueError(f"{name} must be a number of seconds, or None for no limit, not {value!r}")
+    return None if value == math.inf else float(value)
+
+
+def _exceptions(name: str, value: Any) -> tuple[type[Exception], ...]:
+    kinds = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise TypeError(f"{name} must be an exception class or a list of them, not {value!r}")
+    return kinds
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= _TEXT_LIMIT:
+        raise ValueError(f"{name} must be text of 1 to {_TEXT_LIMIT} characters, not {value!r:.80}")
+    return str.__str__(value)
+
+
+def _key(name: str, value: Any) -> str:
+    import uuid
+
+    return _text(name, str(value) if isinstance(value, int | uuid.UUID) else value)
+
+
+def _workers(name: str, value: Any) -> str | list[int | str]:
+    if isinstance(value, str):
+        return _text(name, value)
+    items = list(value) if isinstance(value, list | tuple | range) else []
+    if not items or any(type(item) not in (int, str) for item in items):
+        raise ValueError(
+            f"Invalid worker specification {value!r:.80}: {name} must be 'any', 'ready', "
+            "or a list of node indexes or addresses"
+        )
+    return items
+
+
+def _unsupported(name: str, value: Any) -> bool:
+    if value is not False:
+        raise NotImplementedError(f"this release does not support the call option {name}")
+    return False
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "timeout": _seconds,
+    "retries": whole_number,
+    "retry_on": _exceptions,
+    "serialization": codec_name,
+    "stream_logs": _flag,
+    "stream_metrics": _unsupported,
+    "request_id": _text,
+    "affinity": _key,
+    "model_id": _text,
+    "job_id": _text,
+    "workers": _workers,
+    "restart_procs": _flag,
+    "pdb": _unsupported,
+}

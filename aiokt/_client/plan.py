@@ -1,0 +1,50 @@
+"""All that the calls of one handle have in common, worked out once."""
+
+import json
+import os
+
+from aiokt._client.options import CallOptions
+from aiokt._client.service import Service
+from aiokt.wire.frames import Options
+
+_LISTENER = int.from_bytes(os.urandom(6)) + 1
+
+
+class Plan:
+    """`patient` calls wait for a gateway that is away, as a map's do."""
+
+    def __init__(
+        self,
+        service: Service,
+        method: str,
+        options: CallOptions,
+        *,
+        broadcast: bool = False,
+        patient: bool = False,
+    ) -> None:
+        assert service.info is not None and service.client is not None
+        self.info = info = service.info
+        self.client = service.client
+        self.method = method
+        self.label = f"{info.name}.{method}" if method else info.name
+        self.streams = service.signature(method).streams
+        self.options = options
+        self.broadcast = broadcast
+        self.patient = patient
+        self.codec = options.serialization or info.serialization
+        if not info.distribution and (options.workers or options.restart_procs):
+            raise ValueError(
+                f"workers and restart_procs are for distributed services, and {info.name} is not one; "
+                "see Compute.distribute"
+            )
+        logs = service.stream_logs if options.stream_logs is None else options.stream_logs
+        chosen = {
+            "codec": self.codec != "msgpack" and self.codec,
+            "logs": logs and _LISTENER,
+            "affinity": options.affinity,
+            "model_id": options.model_id,
+            "workers": options.workers and json.dumps(options.workers, separators=(",", ":")),
+            "restart_procs": options.restart_procs,
+            "broadcast": broadcast,
+        }
+        self.wire: Options = {name: value for name, value in chosen.items() if value}

@@ -1,0 +1,182 @@
+"""The service behind a handle. The handle's copies and methods share it, so they all see a redeploy."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from aiokt._client.client import AsyncClient, default_client, load_call_path
+from aiokt._config import config
+from aiokt._names import lookup_names, own_names, service_name
+from aiokt.wire import shapes
+from aiokt.wire.spec import ServiceSpec
+from aiokt.wire.status import Description, Interface, Method, ServiceInfo
+
+if TYPE_CHECKING:
+    from aiokt._resources.compute import Compute
+
+_UNKNOWN = Method()
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str]
+    port: int | None
+    health_check: str | None
+    directory: str
+
+
+@dataclass(eq=False)
+class Service:
+    kind: str
+    target: Any = None  # None if it is known only by its name
+    given_name: str | None = None
+    namespace: str | None = None
+    reload_prefixes: Sequence[str] = ()
+    serialization: str = "msgpack"
+    exact: bool = False  # whether the name is the service's whole name
+    names: list[str] | None = None  # what the name meant to the process that sent this handle
+    ephemeral: bool = False
+    deployed: str | None = None  # the name that it was last deployed under from here
+    compute: "Compute | None" = None
+    init_args: dict[str, Any] | None = None
+    spec: ServiceSpec | None = None
+    info: ServiceInfo | None = None
+    client: AsyncClient | None = None
+    stream_logs: bool = True
+    resolved: bool = False  # whether `info` and `client` are set, and the call path is loaded
+    expected: Interface | None = None  # stands in for the service's own interface until the lookup
+    _lookups: dict[asyncio.AbstractEventLoop, asyncio.Lock] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """As given, or as the target is called. It may read an ASGI app's source."""
+        if self.given_name is None:
+            self.given_name = _name_of(self.target, self.kind)
+        return self.given_name
+
+    @property
+    def place(self) -> str | None:
+        """Its namespace, unless that is left to the settings."""
+        wanted = self.compute.namespace if self.compute else None
+        return self.namespace or wanted or (self.client.namespace if self.client else None)
+
+    def own_name(self, prefixes: Sequence[str] = ()) -> str:
+        """The name that a deploy gives it. Blocks."""
+        if self.exact:
+            return self.name
+        return service_name(self.name, prefixed=not (prefixes or self.reload_prefixes))
+
+    @property
+    def interface(self) -> Interface:
+        if self.info is not None:
+            return self.info.interface
+        if self.expected is None:
+            self.expected = _interface_of(self.target, self.kind)
+        return self.expected
+
+    def signature(self, method: str) -> Method:
+        return self.interface.methods.get(method, _UNKNOWN)
+
+    def candidates(self, prefixes: Sequence[str] = ()) -> list[str]:
+        """The names that a lookup tries. Blocks."""
+        if self.exact:
+            return [self.name]
+        return self.names or lookup_names(self.name, prefixes or self.reload_prefixes)
+
+    def read_settings(self, client: AsyncClient | None) -> AsyncClient:
+        """Blocks."""
+        self.stream_logs = config.stream_logs
+        return client or self.client or default_client()
+
+    def settle(self, client: AsyncClient, info: ServiceInfo) -> None:
+        self.client, self.info, self.namespace, self.resolved = client, info, info.namespace, True
+        self._lookups.clear()
+
+    async def resolve(self) -> ServiceInfo:
+        """Look the service up, once, however many calls ask at the same time."""
+        if not self.resolved:
+            async with self._lookups.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                if not self.resolved:
+                    client = await asyncio.to_thread(self.read_settings, None)
+                    await load_call_path()
+                    await self._adopt(client, self.info or await self._look_up(client))
+        assert self.info is not None
+        return self.info
+
+    async def find(self, client: AsyncClient, namespace: str | None, prefixes: Sequence[str]) -> None:
+        await self._adopt(client, await self._look_up(client, namespace, prefixes))
+
+    async def _adopt(self, client: AsyncClient, info: ServiceInfo) -> None:
+        if info.serialization == "pickle":
+            from aiokt.wire.codecs import encode
+
+            await asyncio.to_thread(encode, None, "pickle")  # imports the codec
+        self.settle(client, info)
+
+    async def _look_up(
+        self, client: AsyncClient, namespace: str | None = None, prefixes: Sequence[str] = ()
+    ) -> ServiceInfo:
+        names = await asyncio.to_thread(self.candidates, prefixes)
+        namespace = namespace or self.place
+        return shapes.load(
+            ServiceInfo, await client._operate("lookup", {"names": names}, namespace), strict=False
+        )
+
+    async def connected(self) -> tuple[AsyncClient, ServiceInfo]:
+        info = await self.resolve()
+        assert self.client is not None
+        if self.client._public_url is None:
+            await self.client._session(info.namespace)
+        return self.client, info
+
+    async def describe(self) -> ServiceSpec:
+        client, info = await self.connected()
+        answer = await client._operate("describe", {"name": info.name}, info.namespace)
+        return shapes.load(Description, answer, strict=False).spec
+
+    async def teardown(self) -> None:
+        client = await asyncio.to_thread(self.read_settings, None)
+        namespace = self.place
+        if self.deployed or self.exact:
+            name = self.deployed or self.name
+        elif self.reload_prefixes:
+            name = (await self.resolve()).name
+        else:
+            # A lookup may have fallen through to a colleague's service, which is not ours to remove.
+            names = await asyncio.to_thread(lambda: own_names(self.name))
+            found = self.info and self.info.name
+            name = found if found and found in names else (await client._first(names, namespace)).name
+        await client._operate("teardown", {"name": name, "purge": False}, namespace)
+
+
+def _name_of(target: Any, kind: str) -> str:
+    if kind == "asgi":
+        from aiokt._code.locate import locate
+
+        return locate(target, search=True).name
+    while isinstance(target, functools.partial):
+        target = target.func
+    return str(getattr(target, "__qualname__", None) or type(target).__name__)
+
+
+def _interface_of(target: Any, kind: str) -> Interface:
+    if kind == "fn" and target is not None:
+        return Interface({"": _method_of(target)})
+    if kind != "cls" or target is None:
+        return Interface()
+    members = ((name, getattr(target, name, None)) for name in dir(target) if not name.startswith("_"))
+    return Interface({name: _method_of(member) for name, member in members if callable(member)})
+
+
+def _method_of(function: Any) -> Method:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    return Method(
+        streams=inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function),
+        parameters=tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)),
+    )
