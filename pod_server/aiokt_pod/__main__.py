@@ -1,0 +1,40 @@
+"""`python -m aiokt_pod`: run a pod server."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    if os.getpid() == 1 and (server := os.fork()):
+        sys.exit(_act_as_init(server))
+
+    # Late, so that the init process stays small.
+    from aiokt_pod.loops import new_loop
+    from aiokt_pod.server import Server
+    from aiokt_pod.settings import Settings
+
+    logging.basicConfig(format="%(asctime)s | %(levelname)s | %(message)s")
+    try:
+        settings = Settings.take_from(os.environ)
+    except ValueError as error:
+        sys.exit(f"aiokt_pod: {error}")
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(Server(settings).run())
+
+
+def _act_as_init(server: int) -> int:
+    """Reap orphans in a process of its own, which cannot take an exit code that the server waits for."""
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda received, _: os.kill(server, received))
+    while True:
+        child, status = os.wait()
+        if child == server:
+            code = os.waitstatus_to_exitcode(status)
+            return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""From a Load to all that its workers need: an interpreter, an environment and a directory of code."""
+
+import asyncio
+import itertools
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from aiokt.wire.blobs import BlobStore
+from aiokt.wire.errors import StartupError
+from aiokt.wire.loading import Load
+from aiokt_pod.assignment import Assignment
+from aiokt_pod.checkout import Checkouts
+from aiokt_pod.image import build
+from aiokt_pod.journal import Journal
+from aiokt_pod.settings import Settings
+
+
+@dataclass(frozen=True)
+class Launch:
+    python: str
+    env: dict[str, str]
+    checkout: Path
+    assignments: list[Assignment]
+
+
+class Launcher:
+    def __init__(self, settings: Settings, blobs: BlobStore, journal: Journal) -> None:
+        self._settings = settings
+        self._blobs = blobs
+        self._journal = journal
+        self._checkouts = Checkouts(settings.directory / "code", blobs)
+        self._numbers = itertools.count(1)
+
+    async def prepare(self, load: Load) -> Launch:
+        settings, host, code = self._settings, load.host, load.spec.code
+        built = await build(
+            load.spec.pod.image,
+            python=host.python if host else sys.executable,
+            env={**(host.env if host else os.environ), **load.spec.pod.env, **load.env, **settings.identity},
+            local=host is not None,
+            blobs=self._blobs,
+            cache=settings.cache,
+            output=self._journal.say,
+        )
+        env = {**built.env, "PYTHONUNBUFFERED": "1"}
+        checkout = await self._check_out(
+            f"{load.revision}-{next(self._numbers)}", code.manifest, built.overlay
+        )
+        project_path = [os.path.normpath(checkout / path) for path in code.import_paths or (".",)]
+        shared = Assignment(
+            code.target,
+            service=settings.service,
+            replica=settings.name,
+            revision=load.revision,
+            # A command's first import path is the directory that it was typed in.
+            directory=project_path[0] if code.target.kind == "app" else str(checkout),
+            env=env,
+            threads=load.threads,
+            project_path=(*project_path, *map(str, built.path)),
+            library_path=host.path if host else None,
+            runtime=None if host else settings.runtime,
+            pickled=code.target.pickled and str(self._blobs.path(code.target.pickled)),
+            init_args=code.init_args and str(self._blobs.path(code.init_args)),
+            init_codec=code.init_codec,
+            distribution=load.spec.distribution,
+        )
+        return Launch(built.python, env, checkout, [_for_process(shared, own) for own in load.processes])
+
+    async def clear(self, launch: Launch) -> None:
+        await asyncio.to_thread(self._checkouts.remove, launch.checkout.name)
+
+    async def _check_out(self, name: str, manifest: str | None, overlay: Path | None) -> Path:
+        try:
+            checkout = await asyncio.to_thread(self._checkouts.create, name, manifest)
+            if overlay is not None:
+                await asyncio.to_thread(_link_into, checkout, overlay)
+        except OSError as error:
+            raise StartupError(f"Cannot write the code to {self._settings.directory}: {error}") from None
+        except asyncio.CancelledError:
+            await asyncio.to_thread(self._checkouts.remove, name)
+            raise
+        return checkout
+
+
+def _for_process(shared: Assignment, own: dict[str, str]) -> Assignment:
+    rank = int(own["RANK"]) if "RANK" in own else None
+    return replace(shared, env=shared.env | own, rank=rank, world_size=int(own.get("WORLD_SIZE", 1)))
+
+
+def _link_into(directory: Path, overlay: Path) -> None:
+    """Where both have a file, the project's is the newer, and stays."""
+    for source in overlay.iterdir():
+        place = directory / source.name
+        if not os.path.lexists(place):
+            place.symlink_to(source)
+        elif place.is_dir() and source.is_dir():
+            _link_into(place, source)

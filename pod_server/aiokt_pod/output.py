@@ -1,0 +1,90 @@
+"""A worker's pipe, read into lines for the journal and for the callers who listen."""
+
+import asyncio
+import io
+import os
+import time
+from collections import deque
+
+from aiokt.wire.fanout import Branch
+from aiokt.wire.frames import LOG, Frame
+from aiokt.wire.relay import Relay
+from aiokt.wire.sides import Caller, ReplyHandler
+from aiokt_pod.journal import Journal
+from aiokt_pod.lines import Lines, batches
+from aiokt_pod.records import UNTAGGED, RecordReader
+
+# As large as a pipe can be made, so that one read takes all that was written before it.
+_buffer = memoryview(bytearray(1024 * 1024))
+_LAST_LINES = 20
+
+
+def awaited_call(handler: ReplyHandler | None) -> Frame | None:
+    """The CALL frame behind an entry in a worker's table, if someone still waits for its answer."""
+    if isinstance(handler, Relay):
+        return None if handler.cancelled else handler.frame
+    if isinstance(handler, Branch):
+        return None if handler.fanout.ended else handler.fanout.frame
+    return None
+
+
+class Output:
+    def __init__(self, pipe: int, worker: Caller, journal: Journal, pod_name: str) -> None:
+        os.set_blocking(pipe, False)
+        self._pipe = io.FileIO(pipe)
+        self._worker = worker
+        self._journal = journal
+        self._pod_name = pod_name
+        self._records = RecordReader()
+        self._lines = Lines(time.monotonic)
+        self.unfinished = self._lines.unfinished
+        self.rank: int | None = None
+        self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(pipe, self.drain)
+
+    def drain(self) -> None:
+        size = self._pipe.readinto(_buffer)
+        if size:
+            for call, data in self._records.feed(bytes(_buffer[:size])):
+                # A task or a thread may outlive the call that started it.
+                owner = call if call in self._worker.calls else UNTAGGED
+                self._pass_on(owner, self._lines.feed(owner, data))
+        elif size == 0:
+            self._loop.remove_reader(self._pipe.fileno())
+
+    def finish(self, call: int) -> None:
+        """Pass on what a call that is about to end wrote with no newline."""
+        for owner in call, UNTAGGED:
+            self._pass_on(owner, self._lines.finish(owner))
+
+    def close(self) -> None:
+        self.drain()
+        for call in list(self.unfinished):
+            self.finish(call)
+        self._loop.remove_reader(self._pipe.fileno())
+        self._pipe.close()
+
+    def _pass_on(self, owner: int, lines: list[str]) -> None:
+        if not lines:
+            return
+        self.last_lines.extend(lines)
+        handler = self._worker.calls.get(owner)
+        call = getattr(handler.fanout if isinstance(handler, Branch) else handler, "frame", None)
+        self._journal.add(lines, self.rank, call[4] if call else None)
+        if owner == UNTAGGED:
+            listeners = self._one_call_per_listener()
+        else:
+            listeners = [owner] if call and "logs" in call[5] else []
+        source = self._pod_name if self.rank is None else f"{self._pod_name} rank {self.rank}"
+        for batch in batches(lines) if listeners else ():
+            text = "\n".join(batch).encode()
+            for listener in listeners:
+                self._worker.deliver([LOG, listener, source, text])
+
+    def _one_call_per_listener(self) -> list[int]:
+        oldest: dict[int, int] = {}
+        for number, handler in self._worker.calls.items():
+            if (call := awaited_call(handler)) and "logs" in call[5]:
+                oldest.setdefault(call[5]["logs"], number)
+        return list(oldest.values())

@@ -1,0 +1,132 @@
+"""A worker's life: wait for an assignment, load it, take calls, stop."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import socket
+import threading
+import traceback
+from typing import Any
+
+from aiokt._context import place
+from aiokt._serving import multiplexing
+from aiokt.wire import codecs, plain, shapes
+from aiokt.wire.channel import Channel
+from aiokt.wire.errors import Error, ServiceHealthError
+from aiokt.wire.failures import pack_failure
+from aiokt.wire.frames import Frame
+from aiokt.wire.link import link_over
+from aiokt.wire.response import Response
+from aiokt.wire.sides import Callee
+from aiokt.wire.status import Interface
+from aiokt_pod.assignment import Assignment
+from aiokt_pod.loops import new_loop
+from aiokt_pod.worker import lifeline
+from aiokt_pod.worker.calls import Calls
+from aiokt_pod.worker.capture import capture_output
+from aiokt_pod.worker.health import Health
+from aiokt_pod.worker.importing import import_target, move_in
+from aiokt_pod.worker.starting import start, step
+
+_CANCEL_PATIENCE = 1.0
+_EXIT_PATIENCE = 2.0
+
+
+def live(link: int, lifeline_end: int, own_path: list[str]) -> None:
+    lifeline.hold(lifeline_end)
+    capture_output()
+    loop = new_loop()
+    asyncio.set_event_loop(loop)
+    worker = Worker(loop)
+    _warm_up(worker)
+    assignment, answer = loop.run_until_complete(worker.await_assignment(link))
+    try:
+        # With no loop running, so that a module may call asyncio.run as it could in any program.
+        with step(
+            f"Importing {assignment.target.script or assignment.target.module or 'the target'}", assignment
+        ):
+            move_in(assignment, own_path)
+            target = import_target(assignment)
+        asyncio.set_event_loop(loop)
+        loop.run_until_complete(worker.serve(assignment, target, answer))
+    except Error as error:
+        answer.fail(pack_failure(error, pod_name=assignment.replica))
+        loop.run_until_complete(worker.stop.wait())
+    except BaseException:  # SystemExit from a task of the user's, say
+        traceback.print_exc()
+        os._exit(1)
+    # Run atexit handlers, but let no thread or child of the user's keep the process.
+    timer = threading.Timer(_EXIT_PATIENCE, os._exit, [0])
+    timer.daemon = True
+    timer.start()
+
+
+def _warm_up(worker: "Worker") -> None:
+    """Do ahead what would slow a load or a first call, or could find a user's module in place of ours."""
+    for codec in "msgpack", "json":
+        codecs.decode(codecs.encode(None, codec), codec)
+    shapes.load(Interface, {"methods": {"": {}}})
+    multiplexing.on_models = worker.report_models
+    gc.freeze()
+
+
+class Worker:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._callee = Callee(self._take_call)
+        self._callee.on_note = self._take_note
+        self._channel = Channel(self._callee, loop.call_soon)
+        self._assigned: asyncio.Future[Response] = loop.create_future()
+        self._calls: Calls | None = None
+        self.stop = asyncio.Event()
+
+    async def await_assignment(self, descriptor: int) -> tuple[Assignment, Response]:
+        os.set_inheritable(descriptor, False)
+        link = await link_over(socket.socket(fileno=descriptor))
+        self._channel.attach(link)
+        link.deliver_to(self._channel.receive)
+        answer = await self._assigned
+        return shapes.load(Assignment, plain.unpack(await answer.arguments())), answer
+
+    async def serve(self, assignment: Assignment, target: Any, answer: Response) -> None:
+        stack = contextlib.AsyncExitStack()
+        try:
+            started = await start(assignment, target, stack)
+            if started.check_health is not None:
+                health = Health(started.check_health)
+                with step("The first health check", assignment, ServiceHealthError):
+                    await health.check()
+                watcher = asyncio.create_task(health.watch(lambda cause: self._callee.note("health", cause)))
+                stack.callback(watcher.cancel)
+            self._calls = Calls(assignment, started.offers, started.serve_web)
+            interface = Interface({name: offer.describe() for name, offer in started.offers.items()})
+            answer.finish(plain.pack(shapes.dump(interface)))
+            await self.stop.wait()
+            if abandoned := [task for call, task in self._calls.tasks.items() if call.cancelled]:
+                await asyncio.wait(abandoned, timeout=_CANCEL_PATIENCE)  # for their `finally` blocks
+        finally:
+            try:
+                await stack.aclose()
+            except Exception:  # no caller is left to hear of it
+                traceback.print_exc()
+            self._channel.flush()
+
+    def report_models(self, models: tuple[str, ...]) -> None:
+        self._loop.call_soon_threadsafe(self._callee.note, "models", list(models))
+
+    def _take_call(self, callee: Callee, frame: Frame) -> None:
+        if self._calls is not None:
+            self._calls.start(callee, frame)
+        else:
+            self._assigned.set_result(Response(callee, frame))
+
+    def _take_note(self, topic: str, _: object) -> None:
+        if topic == "ping":
+            self._callee.note("pong", None)
+        elif topic == "drain":
+            place.draining = True
+        elif topic == "stop":
+            self._callee.note("stopping", None)
+            self._channel.flush()
+            self.stop.set()

@@ -1,0 +1,57 @@
+"""What a target offers to callers."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from aiokt.wire.codecs import declared
+from aiokt.wire.status import Method
+
+
+class Offer:
+    """A function, or one method of an instance."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self._body = _body_of(function)
+        self.is_async = inspect.iscoroutinefunction(self._body) or inspect.isasyncgenfunction(self._body)
+
+    @functools.cached_property
+    def convert(self) -> Callable[[tuple[Any, ...], dict[str, Any]], declared.Arguments] | None:
+        """Turns a JSON caller's arguments into the declared types."""
+        return declared.converter(self.function, batched=getattr(self.function, "__aiokt_batched__", False))
+
+    def describe(self) -> Method:
+        layers = self._body, inspect.unwrap(self._body)
+        streams = any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in layers)
+        try:
+            parameters = list(inspect.signature(self.function).parameters.values())
+        except (TypeError, ValueError):  # written in C
+            parameters = []
+        names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        return Method(streams, self.is_async, names)
+
+
+def _body_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if inspect.isroutine(function) or inspect.iscoroutinefunction(function):
+        return function
+    return type(function).__call__
+
+
+def offers_of(instance: object) -> dict[str, Offer]:
+    """The public methods of its class. No property is evaluated."""
+    cls = type(instance)
+    offers = {"": Offer(instance)} if callable(instance) else {}
+    for name in dir(cls):
+        member = inspect.getattr_static(cls, name, None)
+        if not name.startswith("_") and _is_method(member) and callable(bound := getattr(instance, name)):
+            offers[name] = Offer(bound)
+    return offers
+
+
+def _is_method(member: object) -> bool:
+    binders = classmethod, functools.partialmethod, functools.singledispatchmethod
+    return isinstance(member, binders) or (callable(member) and not isinstance(member, type))

@@ -1,0 +1,74 @@
+"""From an imported target to something that takes calls, and what to say when that fails."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from aiokt.wire import codecs
+from aiokt.wire.errors import Error, StartupError, VersionMismatchError
+from aiokt.wire.failures import pack_failure, unpack_failure
+from aiokt.wire.response import Response
+from aiokt_pod.assignment import Assignment
+from aiokt_pod.worker.methods import Offer, offers_of
+
+
+@dataclass(frozen=True)
+class Started:
+    offers: dict[str, Offer]
+    check_health: Offer | None = None
+    serve_web: Callable[[Response], Awaitable[None]] | None = None
+
+
+@contextlib.contextmanager
+def step(doing: str, assignment: Assignment, kind: type[Error] = StartupError) -> Iterator[None]:
+    """Turn whatever the user's code raises into an error that names it, and carries its traceback."""
+    try:
+        yield
+    except VersionMismatchError:
+        raise
+    except BaseException as error:
+        where = "" if assignment.rank is None else f" on rank {assignment.rank}"
+        what = str(error) if type(error) is kind else describe(error)
+        failure = kind(f"{doing} failed{where}: {what}")
+        described = unpack_failure(pack_failure(error, with_traceback=True))
+        failure.remote_traceback = getattr(described, "remote_traceback", None)
+        raise failure from None
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:  # the user's __str__
+        return type(error).__name__
+
+
+async def start(assignment: Assignment, target: Any, stack: contextlib.AsyncExitStack) -> Started:
+    """Runs on the loop, so that a constructor may create tasks. `stack` gets what must be undone."""
+    kind, name = assignment.target.kind, assignment.target.name
+    if kind == "fn":
+        return Started({"": Offer(target)})
+    if kind != "cls":
+        with step(f"Starting {name}", assignment):
+            from aiokt_pod.worker.web import hosting
+
+            host: Any = await stack.enter_async_context(hosting(assignment.target, target))
+        return Started(
+            {"wait": Offer(host.wait)} if kind == "app" else {}, Offer(host.check_health), host.serve
+        )
+    with step(f"Constructing {name}", assignment):
+        instance = target(**_init_args(assignment))
+    with step(f"Entering {name}", assignment):
+        if isinstance(instance, contextlib.AbstractAsyncContextManager):
+            await stack.enter_async_context(instance)
+        elif isinstance(instance, contextlib.AbstractContextManager):
+            stack.enter_context(instance)
+        offers = offers_of(instance)
+    return Started(offers, offers.get("check_health"))
+
+
+def _init_args(assignment: Assignment) -> dict[str, Any]:
+    if assignment.init_args is None:
+        return {}
+    return dict(codecs.decode(Path(assignment.init_args).read_bytes(), assignment.init_codec))

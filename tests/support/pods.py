@@ -1,0 +1,167 @@
+"""A real pod server, with the test in the gateway's place."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+
+import psutil
+
+from aiokt._code import host
+from aiokt._code.packages import package_path
+from aiokt.wire import codecs, shapes
+from aiokt.wire.blobs import digest_of, push
+from aiokt.wire.dial import dial
+from aiokt.wire.errors import CallLost
+from aiokt.wire.loading import Load, PodState
+from aiokt.wire.operations import operate
+from aiokt.wire.request import Failed, Request
+from aiokt.wire.sessions import CHALLENGE_HEADER, Dialer, proof
+from aiokt.wire.spec import Code, ServiceSpec, Target
+
+NAME, CREDENTIAL = "pod-0", "open sesame"
+
+
+class Pod:
+    def __init__(self, directory, env):
+        self.directory = directory
+        self.states, self.lines, self.usage = [], [], []
+        self._changed = asyncio.Event()
+        self._revisions = itertools.count(1)
+        self._carriers = []
+        with socket.create_server(("127.0.0.1", 0)) as listener, open(directory / "stdout", "wb") as stdout:
+            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            own = {
+                "POD_NAME": NAME,
+                "KT_SERVICE_NAME": "service",
+                "AIOKT_POD_CREDENTIAL": CREDENTIAL,
+                "AIOKT_POD_DIR": str(directory / "pod"),
+                "AIOKT_POD_LISTEN_FD": str(listener.fileno()),
+            }
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "aiokt_pod"],
+                env=os.environ | own | env,
+                pass_fds=[listener.fileno()],
+                stdout=stdout,
+            )
+
+    @property
+    def state(self):
+        return self.states[-1]
+
+    async def connect(self, credential=CREDENTIAL):
+        link, headers = await dial(self.url, timeout=60)
+        dialer = Dialer()
+        dialer.caller.on_note = self._take_note
+        hello = {"proof": proof(credential, f"gateway:{NAME}", headers[CHALLENGE_HEADER]), "challenge": "c"}
+        welcome = await dialer.greet(link, hello)
+        assert welcome["proof"] == proof(CREDENTIAL, f"pod:{NAME}", "c")
+        self.dialer = dialer
+        self._carriers.append(carrier := asyncio.create_task(dialer.carry(link)))
+        carrier.add_done_callback(lambda _: dialer.close(CallLost("the pod has gone")))
+
+    def _take_note(self, topic, data):
+        if topic == "state":
+            self.states.append(shapes.load(PodState, data))
+        elif topic == "lines":
+            self.lines += data
+        else:
+            self.usage.append(data)
+        self._changed.set()
+
+    async def until(self, condition):
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def printed(self, text):
+        await self.until(lambda: any(line[3] == text for line in self.lines))
+
+    async def operate(self, name, **arguments):
+        return await operate(self.dialer.caller, name, arguments)
+
+    async def stage(self, source, name, *, files=(), init_args=None, target=(), spec=(), **options):
+        """Load `name` from a module `main` that holds `source`. A capitalised name is a class."""
+        revision = next(self._revisions)
+        project = self.directory / f"project-{revision}"
+        for path, text in {"main.py": source, **dict(files)}.items():
+            (project / path).parent.mkdir(parents=True, exist_ok=True)
+            (project / path).write_text(textwrap.dedent(text))
+        manifest, blobs = package_path(project)
+        if init_args is not None:
+            packed = codecs.encode(init_args, "msgpack", inline=True)
+            blobs[init_args := digest_of(packed)] = packed
+        await push(lambda name, arguments: self.operate(name, **arguments), blobs)
+        where = {"module": "main", "qualname": name, **dict(target)}
+        code = Code(Target("cls" if name[0].isupper() else "fn", name, **where), manifest, (".",), init_args)
+        options.setdefault("host", host(None))
+        load = Load(f"key-{revision}", revision, ServiceSpec(code, **dict(spec)), **options)
+        await self.operate("load", load=shapes.dump(load))
+        return load.key
+
+    async def deploy(self, source, name, **options):
+        await self.operate("activate", key=await self.stage(source, name, **options))
+
+    def start(self, method, *args, log=None, **options):
+        """Send a call. The lines that it writes are added to `log`."""
+        request = Request(self.dialer.caller, asyncio.get_running_loop().create_future())
+        if log is not None:
+            options.setdefault("logs", 1)
+            request.on_log = lambda _, text: log.extend(text.decode().split("\n"))
+        arguments = codecs.encode_call(args, {}, options.get("codec", "msgpack"))
+        request.start("service", method, "request-id", options, arguments)
+        return request
+
+    async def call(self, method, *args, **options):
+        return await result(self.start(method, *args, **options), options.get("codec", "msgpack"))
+
+    async def exit_code(self):
+        return await asyncio.to_thread(self.process.wait, 60)
+
+    async def aclose(self):
+        self.process.kill()
+        await self.exit_code()
+        await asyncio.gather(*self._carriers)
+
+
+@contextlib.asynccontextmanager
+async def running_pod(directory, **env):
+    pod = Pod(directory, env)
+    try:
+        await pod.connect()
+        yield pod
+    finally:
+        await pod.aclose()
+
+
+async def result(request, codec="msgpack"):
+    """A call's value, a list of its items, or a dict of its lanes' values."""
+    try:
+        if (answer := await request.answer) is not None:
+            return codecs.decode(answer, codec)
+        if not request.has_lanes:
+            return [codecs.decode(item, codec) async for item in request]
+        lanes = {}
+        with contextlib.suppress(StopAsyncIteration):
+            while True:
+                lane, _, value = await request.next_in_lane()
+                lanes[lane] = codecs.decode(value, codec)
+        return lanes
+    except Failed as failed:
+        failed.reraise()
+
+
+async def gone(*pids):
+    """Wait until these processes have ended. They are not our children, so there is no event for it."""
+
+    def lives(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    async with asyncio.timeout(60):
+        while any(map(lives, pids)):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
