@@ -13,6 +13,7 @@ from aiokt._cluster.plan import installed_plan
 from aiokt._cluster.rollout import wait_for_gateway
 from support.cluster import default_client_at, fresh_namespaces
 from support.forwarding import forwarded
+from support.stock_targets import ask, echo
 
 pytestmark = pytest.mark.cluster
 
@@ -58,14 +59,6 @@ def test_a_namespace_has_one_gateway(installation):
     )
 
 
-def relay(other, text):
-    return other(text)
-
-
-def shout(text):
-    return text.upper()
-
-
 @pytest.mark.timeout(400)
 def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
     with fresh_namespaces(kubeconfig, tmp_path) as fresh:
@@ -82,8 +75,8 @@ def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
         fresh.kt("connect")
 
         with default_client_at(fresh.settings):
-            inner = kt.fn(shout).to(kt.Compute(cpus="10m"))
-            assert kt.fn(relay).to(kt.Compute(cpus="10m"))(inner, "over tls") == "OVER TLS"
+            inner = kt.fn(echo).to(kt.Compute(cpus="10m"))
+            assert kt.fn(ask).to(kt.Compute(cpus="10m"))(inner, "over tls")[1] == "over tls"
             with forwarded(fresh) as http:
                 assert http.get("/health").status_code == 200
 
@@ -91,7 +84,7 @@ def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
             assert names(fresh, "Secret", fresh.other_namespace) == ["aiokt-token-default"]
             fresh.kt("uninstall", "--namespace", fresh.other_namespace, "--yes")
             assert names(fresh, "Secret", fresh.other_namespace) == []
-            assert inner("still here") == "STILL HERE"
+            assert inner("still here") == "still here"
 
         done = fresh.kt("install", "--image", "aiokt.invalid/absent", check=False)
         assert done.returncode and "cannot pull aiokt.invalid/absent" in done.stderr
@@ -112,7 +105,9 @@ def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
 def self_signed_secret(directory, namespace):
     host = f"aiokt-gateway.{namespace}.svc"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout tls.key -out tls.crt -subj /CN=aiokt -addext"
-    subprocess.run([*command.split(), f"subjectAltName=DNS:{host}"], cwd=directory, check=True)
+    subprocess.run(
+        [*command.split(), f"subjectAltName=DNS:{host}"], cwd=directory, check=True, capture_output=True
+    )
     files = {name: (directory / name).read_text() for name in ("tls.crt", "tls.key")}
     metadata = {"name": "tls", "namespace": namespace}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": files}

@@ -10,12 +10,9 @@ from pathlib import Path
 import pytest
 
 import aiokt as kt
+from support.stock_targets import where
 
 KT = Path(sys.executable).with_name("kt")
-
-
-def where():
-    return os.getcwd()
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """A day's work on a cluster, with nothing but a kubeconfig."""
 
-import os
 import re
 import subprocess
 import sys
@@ -12,25 +11,11 @@ import aiokt as kt
 from aiokt._cluster.locator import FORWARDED_PORT, namespace_token
 from support.forwarding import forwarded
 from support.kubeconfigs import service_account_token
+from support.stock_targets import ask, echo, run_python
 
 pytestmark = pytest.mark.cluster
 
 ROOT = Path(__file__).parents[2]
-
-
-def echo(value):
-    return value
-
-
-def ask(other, value):
-    return [os.environ["POD_NAME"], other(value)]
-
-
-def run_python(program, env):
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("AIOKT_")}
-    env = kept | env | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
-    return done.stdout + done.stderr
 
 
 @pytest.fixture(scope="module")
