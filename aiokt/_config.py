@@ -67,6 +67,8 @@ def _seconds(value: object) -> float:
 
 
 def _names(value: object) -> list[str]:
+    if isinstance(value, str) and value.startswith("{"):
+        return []  # in a worker, AIOKT_VOLUMES says where that service's own volumes are
     items = value if isinstance(value, list | tuple) else _text(value).split(",")
     return [name for item in items if (name := _text(item))]
 

@@ -1,0 +1,1 @@
+"""What a service runs on and with: Compute, images, secrets and volumes."""

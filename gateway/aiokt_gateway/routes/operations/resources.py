@@ -1,0 +1,119 @@
+"""Operations on secrets, volumes and images."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from typing import Any
+
+from aiokt.wire import shapes
+from aiokt.wire.errors import Error, SecretNotFound
+from aiokt.wire.rules import check_name, check_secret, check_volume
+from aiokt.wire.spec import ImageStep
+from aiokt_gateway.backends.base import VolumeInfo
+from aiokt_gateway.routes.operations.deploys import deploy
+from aiokt_gateway.routes.operations.registry import Context, operation
+
+
+@operation("secrets.put", scope="deploy")
+async def put_secret(
+    context: Context,
+    name: str,
+    values: dict[str, bytes | str],
+    mount_path: str | None = None,
+    provider: str | None = None,
+    override: bool = False,
+) -> Any:
+    encoded = {
+        key: value.encode(errors="surrogatepass") if isinstance(value, str) else value
+        for key, value in values.items()
+    }
+    check_name(name, "a secret's name")
+    check_secret(encoded, mount_path)
+    if provider is not None:
+        check_name(provider, "provider")
+    secrets = context.gateway.backend.secrets
+    if not override:
+        with contextlib.suppress(SecretNotFound):
+            stored, stored_values = await secrets.get(context.namespace, name)
+            if stored_values == encoded:
+                return shapes.dump(stored)
+            raise ValueError(f"the secret {name!r} exists with other values; to replace them, use override")
+    return shapes.dump(await secrets.put(context.namespace, name, encoded, mount_path, provider))
+
+
+@operation("secrets.get", scope="deploy")
+async def get_secret(context: Context, name: str, reveal: bool = False) -> Any:
+    check_name(name, "a secret's name")
+    info, values = await context.gateway.backend.secrets.get(context.namespace, name)
+    shown = {key: value.decode(errors="backslashreplace") for key, value in values.items()}
+    return shapes.dump(info) | ({"values": shown} if reveal else {})
+
+
+@operation("secrets.list", scope="deploy")
+async def list_secrets(context: Context) -> Any:
+    return shapes.dump(await context.gateway.backend.secrets.all(context.namespace))
+
+
+@operation("secrets.delete", scope="deploy")
+async def delete_secret(context: Context, name: str) -> None:
+    check_name(name, "a secret's name")
+    await context.gateway.backend.secrets.delete(context.namespace, name)
+
+
+@operation("volumes.create", scope="deploy")
+async def create_volume(
+    context: Context,
+    name: str,
+    size: str,
+    mount_path: str,
+    access_mode: str | None = None,
+    storage_class: str | None = None,
+) -> Any:
+    check_name(name, "a volume's name")
+    check_volume(size, mount_path, access_mode, storage_class)
+    volume = VolumeInfo(name, size, mount_path, access_mode, storage_class)
+    return shapes.dump(await context.gateway.backend.volumes.create(context.namespace, volume))
+
+
+@operation("volumes.get", scope="deploy")
+async def get_volume(context: Context, name: str) -> Any:
+    check_name(name, "a volume's name")
+    return shapes.dump(await context.gateway.backend.volumes.get(context.namespace, name))
+
+
+@operation("volumes.list", scope="deploy")
+async def list_volumes(context: Context) -> Any:
+    return shapes.dump(await context.gateway.backend.volumes.all(context.namespace))
+
+
+@operation("volumes.delete", scope="deploy")
+async def delete_volume(context: Context, name: str) -> None:
+    check_name(name, "a volume's name")
+    users = [
+        key.name
+        for key, service in context.gateway.controller.services.items()
+        if key.namespace == context.namespace
+        for revision in service.record.revisions
+        if revision.number in (service.record.serving, service.record.candidate)
+        and any(volume.name == name for volume in revision.spec.pod.volumes)
+    ]
+    if users:
+        listed = ", ".join(sorted(set(users)))
+        raise Error(f"the volume {name!r} is in use; first tear down {listed}", status_code=409)
+    await context.gateway.backend.volumes.delete(context.namespace, name)
+
+
+@operation("image.extend", scope="deploy")
+async def extend_image(
+    context: Context, name: str, steps: tuple[ImageStep, ...]
+) -> AsyncGenerator[Any, None]:
+    service = context.service(name)
+    if (serving := service.serving) is None:
+        raise Error(f"{name} is still starting; wait for its deploy to finish", status_code=409)
+    pod = serving.spec.pod
+    pod = replace(pod, image=replace(pod.image, steps=pod.image.steps + steps))
+    async with contextlib.aclosing(
+        deploy(context, name, replace(serving.spec, pod=pod), serving.host)
+    ) as reports:
+        async for report in reports:
+            yield report
