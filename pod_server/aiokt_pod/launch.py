@@ -1,9 +1,11 @@
 """From a Load to all that its workers need: an interpreter, an environment and a directory of code."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -45,17 +47,23 @@ class Launcher:
             output=self._journal.say,
         )
         env = {**built.env, "PYTHONUNBUFFERED": "1"}
-        checkout = await self._check_out(
-            f"{load.revision}-{next(self._numbers)}", code.manifest, built.overlay
-        )
-        project_path = [os.path.normpath(checkout / path) for path in code.import_paths or (".",)]
+        checkout = await self._check_out(f"{load.revision}-{next(self._numbers)}", code.manifest)
+        project_path = _resolve(checkout, code.import_paths or (".",))
+        if code.target.kind == "app":
+            directory = project_path[0]  # where the command was typed
+        elif load.spec.pod.working_dir and not host:
+            directory = os.getcwd()  # the container starts there
+        else:
+            directory = str(checkout)
+        if built.overlay is not None:
+            with _writing_to(directory):
+                await asyncio.to_thread(_link_into, Path(directory), built.overlay)
         shared = Assignment(
             code.target,
             service=settings.service,
             replica=settings.name,
             revision=load.revision,
-            # A command's first import path is the directory that it was typed in.
-            directory=project_path[0] if code.target.kind == "app" else str(checkout),
+            directory=directory,
             env=env,
             threads=load.threads,
             project_path=(*project_path, *map(str, built.path)),
@@ -71,17 +79,25 @@ class Launcher:
     async def clear(self, launch: Launch) -> None:
         await asyncio.to_thread(self._checkouts.remove, launch.checkout.name)
 
-    async def _check_out(self, name: str, manifest: str | None, overlay: Path | None) -> Path:
-        try:
-            checkout = await asyncio.to_thread(self._checkouts.create, name, manifest)
-            if overlay is not None:
-                await asyncio.to_thread(_link_into, checkout, overlay)
-        except OSError as error:
-            raise StartupError(f"Cannot write the code to {self._settings.directory}: {error}") from None
-        except asyncio.CancelledError:
-            await asyncio.to_thread(self._checkouts.remove, name)
-            raise
-        return checkout
+    async def _check_out(self, name: str, manifest: str | None) -> Path:
+        with _writing_to(self._settings.directory):
+            try:
+                return await asyncio.to_thread(self._checkouts.create, name, manifest)
+            except asyncio.CancelledError:
+                await asyncio.to_thread(self._checkouts.remove, name)
+                raise
+
+
+@contextlib.contextmanager
+def _writing_to(directory: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"Cannot put the service's files in {directory}: {error}") from None
+
+
+def _resolve(checkout: Path, paths: tuple[str, ...]) -> list[str]:
+    return [os.path.normpath(checkout / path) for path in paths]
 
 
 def _for_process(shared: Assignment, own: dict[str, str]) -> Assignment:
@@ -93,7 +109,8 @@ def _link_into(directory: Path, overlay: Path) -> None:
     """Where both have a file, the project's is the newer, and stays."""
     for source in overlay.iterdir():
         place = directory / source.name
-        if not os.path.lexists(place):
+        if not place.exists():
+            place.unlink(missing_ok=True)  # an earlier pod's link, on a volume
             place.symlink_to(source)
-        elif place.is_dir() and source.is_dir():
+        elif place.is_dir() and not place.is_symlink() and source.is_dir():
             _link_into(place, source)

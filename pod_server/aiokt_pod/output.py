@@ -24,7 +24,7 @@ def awaited_call(handler: ReplyHandler | None) -> Frame | None:
     if isinstance(handler, Relay):
         return None if handler.cancelled else handler.frame
     if isinstance(handler, Branch):
-        return None if handler.fanout.ended else handler.fanout.frame
+        return None if handler.fanout.failure else handler.fanout.frame
     return None
 
 

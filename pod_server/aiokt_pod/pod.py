@@ -26,7 +26,7 @@ class Pod:
         self.active: Crew | None = None
         self._staged: Crew | None = None
         self._loading: asyncio.Task[None] | None = None
-        self._leaving: set[asyncio.Task[None]] = set()
+        self._leaving: dict[asyncio.Task[None], Crew] = {}
         self._closing = False
         self._name = settings.name
         self._on_change = on_change
@@ -113,6 +113,9 @@ class Pod:
         try:
             if load.exclusive:
                 self._replace_active(None)
+                # The gateway has drained the pod, so what still runs is stuck.
+                for seat in [seat for old in self._leaving.values() for seat in old.seats]:
+                    seat.kill_if_busy()
                 await self._wait_for_leavers()
             await crew.start()
         except BaseException:
@@ -146,7 +149,7 @@ class Pod:
         if (crew := self.active or self._staged) is None:
             return await run_shell(command, None, None)
         try:
-            return await run_shell(command, crew.launch.env, str(crew.launch.checkout))
+            return await run_shell(command, crew.launch.env, crew.launch.assignments[0].directory)
         finally:
             self.nursery.drop_spare()  # the command may have installed what Python reads as it starts
 
@@ -170,8 +173,8 @@ class Pod:
             await self._launcher.clear(crew.launch)
 
         task = asyncio.create_task(leave())
-        self._leaving.add(task)
-        task.add_done_callback(self._leaving.discard)
+        self._leaving[task] = crew
+        task.add_done_callback(self._leaving.pop)
 
     async def _wait_for_leavers(self) -> None:
         if self._leaving:

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgpack
 
@@ -109,7 +110,8 @@ class WorkerProcess(Caller):
         link = await link_over(end)
         self._channel.attach(link)
         link.deliver_to(self._receive)
-        await asyncio.wait([exited, link.closed], return_when=asyncio.FIRST_COMPLETED)
+        endings: list[asyncio.Future[Any]] = [exited, link.closed]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         self._lose()
         if not (await asyncio.wait([exited], timeout=_EXIT_PATIENCE))[0]:
             self._verdict = self._verdict or WorkerCrashed(f"{self.title} closed its link to the pod server")

@@ -91,6 +91,12 @@ class Seat:
         if self._process is not None:
             await self._process.wait()
 
+    def kill_if_busy(self) -> None:
+        is_app = self._assignment.target.kind == "app"  # its command is stopped whatever its calls do
+        if self.worker is not None and self.worker.calls and not is_app:
+            self._halt("was stopped to make room for new workers")
+        self._idle.set()
+
     def _halt(self, what: str) -> None:
         if self._keeper is not None:
             self._keeper.cancel()

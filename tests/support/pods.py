@@ -27,7 +27,7 @@ NAME, CREDENTIAL = "pod-0", "open sesame"
 
 
 class Pod:
-    def __init__(self, directory, env):
+    def __init__(self, directory, prelude, env):
         self.directory = directory
         self.states, self.lines, self.usage = [], [], []
         self._changed = asyncio.Event()
@@ -43,7 +43,7 @@ class Pod:
                 "AIOKT_POD_LISTEN_FD": str(listener.fileno()),
             }
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "aiokt_pod"],
+                [sys.executable, "-c", f"{prelude}\nfrom aiokt_pod.__main__ import main; main()"],
                 env=os.environ | own | env,
                 pass_fds=[listener.fileno()],
                 stdout=stdout,
@@ -129,8 +129,8 @@ class Pod:
 
 
 @contextlib.asynccontextmanager
-async def running_pod(directory, **env):
-    pod = Pod(directory, env)
+async def running_pod(directory, prelude="", **env):
+    pod = Pod(directory, prelude, env)
     try:
         await pod.connect()
         yield pod
