@@ -84,12 +84,12 @@ class LocalBackend:
 
     async def check(self, group: Group) -> list[str]:
         await self._provisions.variables(group.service.namespace, group.spec.pod)
-        if gpus.wanted(group.spec.pod):
+        if group.spec.pod.gpus:
             gpus.require(await self._present_gpus(), group.spec)
         return warnings_for(group.spec.pod)
 
     async def ensure_group(self, group: Group, size: int, remove: Collection[str] = ()) -> None:
-        if gpus.wanted(group.spec.pod):
+        if group.spec.pod.gpus:
             await self._present_gpus()
         pods = self._set(group.service, group.name)
         pods.group, pods.size = group, size
@@ -176,7 +176,7 @@ class LocalBackend:
         record = PodRecord(*group.service, group.name, name, group.credential, ordinal)
         if ordinal is not None:
             record = replace(record, address=self._gang_address(group, ordinal))
-        if count := gpus.wanted(group.spec.pod):
+        if count := group.spec.pod.gpus:
             taken = (number for pod in self._tasks if not pod.terminating for number in pod.record.gpus)
             chosen = gpus.least_used(gpus.suitable(self._gpus, group.spec.pod), count, taken)
             model = chosen[0].model if chosen else None

@@ -35,10 +35,6 @@ def discover() -> list[Gpu]:
     ]
 
 
-def wanted(pod: PodSpec) -> int:
-    return pod.gpus or int(bool(pod.gpu_fraction or pod.gpu_memory or pod.gpu_types))
-
-
 def suitable(present: Sequence[Gpu], pod: PodSpec) -> list[Gpu]:
     return [g for g in present if not pod.gpu_types or any(is_gpu_type(t, g.model) for t in pod.gpu_types)]
 
@@ -53,7 +49,7 @@ def require(present: Sequence[Gpu], spec: ServiceSpec) -> None:
         replicas = max(spec.autoscaling.min_scale, spec.autoscaling.initial_scale or 1)
     else:
         replicas = max(spec.replicas, 1)
-    needed = replicas * wanted(spec.pod)
+    needed = replicas * spec.pod.gpus
     if needed > len(suitable(present, spec.pod)):
         kind = f" of type {' or '.join(spec.pod.gpu_types)}" if spec.pod.gpu_types else ""
         found = ", ".join(f"{n} x {model}" for model, n in Counter(g.model for g in present).items())
