@@ -132,11 +132,7 @@ class Request:
     def on_reply(self, frame: Frame) -> None:
         kind = frame[0]
         if not self.ended:
-            if (
-                kind == RESULT
-                and self._inflow is self._outflow is self._lanes is None
-                and frame[2] is not None
-            ):
+            if kind == RESULT and frame[2] is not None and not (self._inflow or self._outflow or self._lanes):
                 self.ended = True
                 if not self.answer.done():
                     self.answer.set_result(frame[2])

@@ -126,8 +126,9 @@ class Controller:
         return service
 
     async def teardown(self, key: ServiceKey, *, purge: bool = False) -> None:
-        if purge and self._unreadable.pop(key, None):
+        if purge and key in self._unreadable:
             await self._backend.delete_service(key)
+            self._unreadable.pop(key, None)
             return
         service = self.get(key)
         await asyncio.wait([self.discard(service, purge=purge)])

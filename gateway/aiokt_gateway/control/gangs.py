@@ -29,6 +29,10 @@ class Gangs:
         self._restarts_when_formed: tuple[str | None, int] | None = None
         self._restarting = False
 
+    @property
+    def is_interrupted(self) -> bool:
+        return self._gang.is_interrupted
+
     def muster(
         self,
         revisions: Sequence[Revision],

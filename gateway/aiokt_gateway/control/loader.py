@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 from aiokt.wire import shapes
@@ -16,7 +16,6 @@ from aiokt_gateway.backends.base import Backend, Group, ServiceKey
 from aiokt_gateway.control.frameworks import FRAMEWORKS, rank_environments
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
-from aiokt_gateway.control.roster import Roster
 
 SERVICE_TOKEN_PREFIX = "service."
 _SYNC_CONCURRENCY, _ASYNC_CONCURRENCY = 32, 1000
@@ -55,12 +54,12 @@ class Loader:
         self._credential = credential
 
     async def load(
-        self, replica: Replica, revision: Revision, key: str, roster: Roster | None, *, exclusive: bool
+        self, replica: Replica, revision: Revision, key: str, members: Sequence[Replica], *, exclusive: bool
     ) -> None:
         spec = revision.spec
-        processes = self._processes(replica, revision, roster)
+        processes = self._processes(replica, revision, members)
         if self._backend.name != "local":  # local pods read the gateway's own store
-            await push(replica.operate, await asyncio.to_thread(self._sources(spec)))
+            await push(replica.operate, await asyncio.to_thread(self._sources, spec))
         env = await self._backend.worker_env(
             Group(self._key, revision.group, spec, self._credential), replica.info
         )
@@ -78,19 +77,19 @@ class Loader:
         )
         await replica.operate("load", {"load": shapes.dump(load)})
 
-    def _sources(self, spec: ServiceSpec) -> Callable[[], dict[str, Path]]:
-        return lambda: {digest: self._store.path(digest) for digest in blobs_of(spec, self._store)}
+    def _sources(self, spec: ServiceSpec) -> dict[str, Path]:
+        return {digest: self._store.path(digest) for digest in blobs_of(spec, self._store)}
 
     def _processes(
-        self, replica: Replica, revision: Revision, roster: Roster | None
+        self, replica: Replica, revision: Revision, members: Sequence[Replica]
     ) -> tuple[dict[str, str], ...]:
         distribution = revision.spec.distribution
-        if distribution is None or roster is None:
+        if distribution is None:
             return ({},) * revision.spec.serving.num_proc
-        addresses = [member.destination.address for member in roster.members]
+        addresses = [member.destination.address for member in members]
         # Frameworks listen on every address, so gangs that share a machine cannot share a port.
-        port = _port_near(roster.members[0].info.port) if self._backend.name == "local" else None
-        return rank_environments(distribution, addresses, roster.members.index(replica), port)
+        port = _port_near(members[0].info.port) if self._backend.name == "local" else None
+        return rank_environments(distribution, addresses, members.index(replica), port)
 
 
 def _port_near(pod_port: int) -> int:

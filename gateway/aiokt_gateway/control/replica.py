@@ -35,6 +35,7 @@ class Replica:
         self.name = info.name
         self.state: PodState | None = None  # until this session's first report
         self.usage: Usage | None = None
+        self.routed = False
         self.leaving = False  # its removal has been asked for
         self.evicting = False  # it is to be drained, then replaced
         self.draining_since: float | None = None

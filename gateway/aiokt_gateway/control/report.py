@@ -36,7 +36,7 @@ def _replica_state(replica: Replica) -> str:
 
 
 def _replica_status(replica: Replica, service: "Service") -> ReplicaStatus:
-    revision = service.revision_on(replica)
+    revision = service.fleet.revision_on(replica)
     roster = service.gangs.rosters.get(replica.info.group)
     ranks: tuple[int, ...] = ()
     if roster and replica in roster.members and revision and revision.spec.distribution:

@@ -35,7 +35,7 @@ class Scaler:
         elapsed = now - self._sampled_at
         if spec.autoscaling is None or (elapsed < _SHORTEST_INTERVAL and (current or not self._pool.demand)):
             return current
-        ready = [replica for replica in replicas if replica.destination in self._pool.destinations]
+        ready = [replica for replica in replicas if replica.routed]
         usages = [replica.usage for replica in ready if replica.usage is not None]
         sample = Sample(
             concurrency=self._pool.demand,

@@ -1,7 +1,6 @@
 """Operations over plain HTTP: POST /_/api/<namespace>/<operation>, with JSON in and out."""
 
 import contextlib
-import inspect
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
@@ -33,7 +32,7 @@ async def operate(request: Request) -> Response:
     if not isinstance(arguments, dict):
         raise ProtocolError("the body must be a JSON object of arguments")
     work = perform(Context(gateway, principal, namespace), name, arguments)
-    if not inspect.isasyncgen(work):
+    if not isinstance(work, AsyncGenerator):
         return Response(json.dumps(await work), media_type="application/json")
     first = (
         [item] if (item := await anext(work, None)) is not None else []

@@ -16,12 +16,12 @@ from aiokt.wire.failures import http_failure
 from aiokt.wire.frames import Options
 from aiokt.wire.request import Failed, Request
 from aiokt.wire.sides import Caller
+from aiokt_gateway.routes.proxy import OPTION_HEADERS
 from aiokt_gateway.routes.replies import JSON, MARK, read_body, reply, reply_failure
 
 BODY_LIMIT = 128 * 1024**2
 _MSGPACK = b"application/msgpack"
 _CODECS = {b"json": "json", b"pickle": "pickle+json", b"msgpack": "msgpack"}
-_OPTION_HEADERS = {b"x-aiokt-affinity": "affinity", b"x-aiokt-model-id": "model_id", b"traceparent": "trace"}
 # Most calls are over by then, and are spared a task that listens for the caller leaving.
 _WATCH_AFTER = 0.05
 
@@ -78,8 +78,8 @@ class HttpCall:
                 named = value.lower()
             elif name == b"x-request-id":
                 self.request_id = value[:200].decode("latin-1")
-            elif name in _OPTION_HEADERS:
-                options[_OPTION_HEADERS[name]] = value[:500].decode("latin-1")
+            elif name in OPTION_HEADERS:
+                options[OPTION_HEADERS[name]] = value[:500].decode("latin-1")
         if named is not None:
             if named not in _CODECS:
                 raise SerializationError("X-Serialization must be json, pickle or msgpack", status_code=400)

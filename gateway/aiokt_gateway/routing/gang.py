@@ -59,9 +59,14 @@ class Gang:
         self._fanouts: WeakSet[LanedFanout] = WeakSet()  # their branches keep them alive
         self._restarted_for: Call | None = None
 
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether ranks are still running a call that has already failed."""
+        return any(fanout.failure and fanout.branches for fanout in self._fanouts)
+
     def place(self, call: Call) -> bool:
         members = self.members
-        if not members or any(each.failure and each.branches for each in self._fanouts):
+        if not members or self.is_interrupted:
             return False
         try:
             workers = json.loads(call.options.get("workers", "null"))

@@ -13,7 +13,7 @@ from aiokt.wire.relay import Relay
 from aiokt.wire.response import CANCELLED
 from aiokt.wire.sides import Callee, ignore
 from aiokt.wire.spec import Serving
-from aiokt_gateway.routing.balancers import balancer, by_affinity
+from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.queue import FairQueue
 from aiokt_gateway.routing.tally import Tally
@@ -73,7 +73,7 @@ class Pool:
         self._waiting_bytes = 0
         self._queue: FairQueue[Call] = FairQueue()
         self._serving = Serving()
-        self._pick = balancer(self._serving.balance)
+        self._pick: Balancer[Destination] = balancer(self._serving.balance)
         self._credit = _SPARE_CREDIT
         self._placing = False
 

@@ -1,0 +1,152 @@
+"""A service's replicas: shown to the rollout planner, set to work on its plan, and offered to routing."""
+
+from collections.abc import Callable
+from functools import partial
+
+from aiokt.wire.status import Interface
+from aiokt_gateway.control.gangs import Gangs
+from aiokt_gateway.control.loader import Loader, concurrency_of
+from aiokt_gateway.control.records import Record, Revision
+from aiokt_gateway.control.replica import Replica
+from aiokt_gateway.control.rollout import UNKNOWN, Goal, Plan, Slot, plan
+from aiokt_gateway.routing.balancers import weight_of
+from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.pool import Pool
+
+
+class Fleet:
+    def __init__(self, record: Callable[[], Record], pool: Pool, gangs: Gangs, loader: Loader) -> None:
+        self.replicas: dict[str, Replica] = {}
+        self._record = record
+        self._pool = pool
+        self._gangs = gangs
+        self._loader = loader
+
+    def key_of(self, revision: Revision) -> str:
+        """The name that a pod knows this revision's workers by."""
+        roster = self._gangs.rosters.get(revision.group)
+        return revision.uid if roster is None else f"{revision.uid}/{roster.digest}"
+
+    def revision_on(self, replica: Replica) -> Revision | None:
+        uid = ((replica.state and replica.state.active) or "").partition("/")[0]
+        return next((revision for revision in self._record().revisions if revision.uid == uid), None)
+
+    def interface_of(self, revision: Revision) -> Interface:
+        states = (replica.state for replica in self.replicas.values() if replica.state)
+        found = (
+            state.interface for state in states if (state.staged or state.active) == self.key_of(revision)
+        )
+        return next(found, None) or Interface()
+
+    def has_switched_to(self, revision: Revision | None) -> bool:
+        """Whether no call can reach other code any more, and no replica is still changing over."""
+        return not any(
+            (replica.connected and replica.state and replica.state.staged and not replica.leaving)
+            or (replica.routed and self.revision_on(replica) is not revision)
+            for replica in self.replicas.values()
+        )
+
+    def plan(self, candidate_size: int, now: float) -> Plan:
+        record = self._record()
+        serving, candidate = record.revision(record.serving), record.revision(record.candidate)
+        numbers = {self.key_of(revision): revision.number for revision in (serving, candidate) if revision}
+        return plan(
+            self._goal(serving, record.replicas) if serving else None,
+            self._goal(candidate, candidate_size) if candidate else None,
+            [
+                self._slot(replica, numbers, now)
+                for replica in self.replicas.values()
+                if not (replica.leaving or replica.info.terminating)
+            ],
+        )
+
+    def _goal(self, revision: Revision, size: int) -> Goal:
+        spec, roster = revision.spec, self._gangs.rosters.get(revision.group)
+        usages = (replica.usage for replica in self.replicas.values() if replica.usage)
+        exclusive = (
+            bool(spec.pod.gpus or spec.pod.gpu_fraction or spec.pod.gpu_memory or spec.distribution)
+            or spec.code.target.kind == "app"
+            or any(usage.memory_limit and 2 * usage.memory > usage.memory_limit for usage in usages)
+        )
+        quorum = None if roster is None else len(roster.members) or size
+        return Goal(revision.number, revision.group, size, spec.serving.update, exclusive, quorum)
+
+    def _slot(self, replica: Replica, numbers: dict[str, int], now: float) -> Slot:
+        state, roster = replica.state, self._gangs.rosters.get(replica.info.group)
+        active, staged = (
+            None if key is None else numbers.get(key, UNKNOWN)
+            for key in ((state.active, state.staged) if state else (None, None))
+        )
+        return Slot(
+            name=replica.name,
+            group=replica.info.group,
+            connected=replica.connected and (roster is None or replica in roster.members),
+            active=active,
+            staged=staged,
+            healthy=replica.healthy,
+            in_flight=self._calls_to_wait_for(replica, now),
+            routed=replica.routed,
+            busy=replica.busy_for(next(reversed(numbers), "")),
+        )
+
+    def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
+        revision = self.revision_on(replica)
+        if revision is None or replica.draining_since is None:
+            return replica.destination.in_flight
+        roster = self._gangs.rosters.get(revision.group)
+        # The calls of a gang that has lost a member would wait for it for ever.
+        broken = roster is not None and replica.state and replica.state.active != self.key_of(revision)
+        overdue = now - replica.draining_since > revision.spec.serving.drain_timeout
+        return 0 if overdue or (broken and self._gangs.is_interrupted) else replica.destination.in_flight
+
+    def carry_out(self, plan: Plan, now: float) -> dict[str, str]:
+        """Start the plan's steps. Gives the replicas that are to be removed, each with its group."""
+        record = self._record()
+        wanted = {self.key_of(r) for r in record.revisions if r.number in (record.serving, record.candidate)}
+        remove = {}
+        for name, replica in self.replicas.items():
+            if replica.step_key is not None and replica.step_key not in wanted:
+                replica.abandon_step()
+            replica.destination.draining = draining = name in plan.drain or replica.evicting
+            replica.draining_since = (replica.draining_since or now) if draining else None
+            drained = replica.evicting and not replica.leaving and not self._calls_to_wait_for(replica, now)
+            if name in plan.remove or drained:
+                replica.leaving, remove[name] = True, replica.info.group
+            elif name in plan.steps:
+                self._begin_step(replica, *plan.steps[name])
+        return remove
+
+    def _begin_step(self, replica: Replica, step: str, number: int) -> None:
+        revision = self._record().revision(number)
+        assert revision is not None
+        key, roster = self.key_of(revision), self._gangs.rosters.get(revision.group)
+        if step in ("load", "swap"):
+            members = list(roster.members) if roster else []
+            replica.begin(
+                key, partial(self._loader.load, replica, revision, key, members, exclusive=step == "swap")
+            )
+        else:
+            replica.begin(key, partial(replica.operate, step, {"key": key} if step == "activate" else {}))
+
+    def route(self, plan: Plan) -> None:
+        destinations = []
+        for name, replica in self.replicas.items():
+            destination = self._destination(replica) if name in plan.route else None
+            replica.routed = destination is not None
+            if destination is not None:
+                destinations.append(destination)
+        record = self._record()
+        serving = record.revision(record.serving)
+        gang = self._gangs.formation(serving, self.key_of(serving)) if serving else None
+        self._pool.configure((serving or record.revisions[-1]).spec.serving, destinations, gang)
+
+    def _destination(self, replica: Replica) -> Destination | None:
+        revision, state, destination = self.revision_on(replica), replica.state, replica.destination
+        if revision is None or state is None or not replica.healthy or replica.evicting:
+            return None
+        spec = revision.spec
+        each = concurrency_of(spec, revision.interface or state.interface)
+        destination.processes = (spec.distribution or spec.serving).num_proc
+        destination.capacity = each if spec.distribution else each * state.workers
+        destination.weight = weight_of(spec.autoscaling, replica.info.gpu_type, replica.info.gpus)
+        return None if spec.distribution and state.workers < destination.processes else destination
