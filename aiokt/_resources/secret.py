@@ -203,7 +203,13 @@ class Secret:
         return self._read_files(directory, names), self.mount_path or directory or f"~/.secrets/{self.name}"
 
     def _read_variables(self, variables: dict[str, str]) -> dict[str, bytes]:
-        if unset := [name for name in variables.values() if name not in os.environ]:
+        # A value that was put in the dict by mistake must not show.
+        unset = [
+            key if key == name else f"the variable that env_vars[{key!r}] names"
+            for key, name in variables.items()
+            if name not in os.environ
+        ]
+        if unset:
             raise SecretNotFound(f"{self!r} needs {', '.join(unset)} to be set in this process's environment")
         return {key: os.fsencode(os.environ[name]) for key, name in variables.items()}
 

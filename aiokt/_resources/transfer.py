@@ -30,6 +30,9 @@ class VolumeFiles:
         if self._writer:
             self._writer.close()
 
+    def path(self) -> Path:
+        return self._volume.path
+
     def receive(self, destination: str, name: str, batch: list[Piece]) -> None:
         root = self._volume.path
         self._writer = self._writer or TreeWriter(root / destination, name, root)
@@ -68,8 +71,7 @@ async def download(volume: Volume, source: str, dest: str | os.PathLike[str] | N
 
 async def open_shell(volume: Volume, image: str | None) -> int:
     async with _serving(volume, image) as files:
-        [[_, path, _]] = await files.compute.run_bash_async('printf %s "$AIOKT_VOLUMES"')
-        print(f"The volume is mounted here: {path}", flush=True)
+        print(f"The volume {volume.name} is at {await files.path()}", flush=True)
         return int(await files.compute.ssh_async())
 
 

@@ -63,11 +63,12 @@ def test_files_and_renamed_variables(home, monkeypatch):
         {"values": {"A": "hunter2"}, "path": "x"},
         {"values": {"A": "hunter2" * 200_000}},
         {"env_vars": ["A=hunter2"]},
+        {"env_vars": {"A": "hunter2"}},
     ],
 )
 def test_errors_never_show_a_value(options):
-    with pytest.raises((ValueError, LimitExceeded)) as caught:
-        Secret("db", **options)
+    with pytest.raises((ValueError, LimitExceeded, SecretNotFound)) as caught:
+        Secret("db", **options)._read()
     assert "hunter2" not in str(caught.value)
 
 

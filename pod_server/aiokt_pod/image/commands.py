@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from aiokt.wire.errors import StartupError
+from aiokt_pod.image.layers import in_thread
 
 _TAIL_LINES = 60
 _LONGEST_LINE = 8192
@@ -47,8 +48,9 @@ async def run(
     with contextlib.ExitStack() as stack:
         pipe = stack.enter_context(open(read_end, "rb", buffering=0))  # noqa: ASYNC230
         try:
-            process = await asyncio.create_subprocess_exec(
-                *words,
+            # uvloop's subprocesses cannot have a group of their own and yet stay in the pod's session.
+            process = subprocess.Popen(  # noqa: ASYNC220
+                words,
                 stdin=subprocess.DEVNULL,
                 stdout=write_end,
                 stderr=write_end,
@@ -63,11 +65,11 @@ async def run(
         try:
             transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: lines, pipe)
             stack.callback(transport.close)
-            await process.wait()
+            await asyncio.to_thread(process.wait)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-            code = await process.wait()
+            code = await in_thread(process.wait)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lines.closed.wait(), _DRAIN_SECONDS)
     if code:
