@@ -1,0 +1,182 @@
+"""Comparing declared services with those that run, and deploying them together."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from aiokt._client.client import AsyncClient
+from aiokt._client.deploy import _with_serialization, submit
+from aiokt._declared.difference import Change, changes
+from aiokt._declared.service import Packaged
+from aiokt._resources.secret import Secret
+from aiokt._resources.volume import Volume
+from aiokt.wire import shapes
+from aiokt.wire.errors import SecretNotFound, ServiceNotFound
+from aiokt.wire.spec import SecretRef, ServiceSpec, VolumeRef
+from aiokt.wire.status import Description
+
+_HOPELESS = ("unavailable", "stopping")
+
+
+@dataclass
+class Outcome:
+    """What is to become, or has become, of one service."""
+
+    name: str
+    namespace: str
+    action: str  # "create", "update", "keep" or "remove"
+    changes: list[Change] = field(default_factory=list)
+    state: str = "pending"  # then "starting", and "deployed", "unchanged", "failed", "skipped" or "removed"
+    detail: str | None = None
+    revision: int | None = None
+    endpoint: str | None = None
+
+
+Listener = Callable[[Outcome, dict[str, Any]], None]  # told of each change, and of each event of a launch
+
+
+async def launch(
+    client: AsyncClient, service: Packaged, *, ephemeral: bool = False
+) -> AsyncGenerator[dict[str, Any], None]:
+    """Deploy, and give the events of the `deploy` operation."""
+    for warning in service.package.warnings:
+        yield {"warning": warning}
+    spec, blobs = await service.compute._prepare(client, service.namespace, service.package.code)
+    spec, blobs = _completed(spec, service), service.package.blobs | blobs
+    events = submit(client, service.namespace, service.name, spec, blobs, service.host, ephemeral=ephemeral)
+    async with contextlib.aclosing(events):
+        async for event in events:
+            yield event
+
+
+async def compare(client: AsyncClient, service: Packaged, *, always: bool) -> Outcome:
+    """What deploying would do. It changes nothing, and raises if a secret or a volume is missing."""
+    for name in service.stand_ins:
+        if await _describe(client, service.namespace, name):
+            return Outcome(name, service.namespace, "keep")
+    wanted = await _foreseen(client, service)
+    current = await _describe(client, service.namespace, service.name)
+    if current is None:
+        return Outcome(service.name, service.namespace, "create", changes(None, wanted))
+    spec, status = current.spec, current.status
+    if not spec.autoscaling:  # `kt scale` leaves the spec as it was
+        spec = replace(spec, replicas=status.desired_replicas)
+    differences = changes(spec, wanted)
+    if status.state in _HOPELESS or status.revision is None:
+        differences.append(Change("state", status.state, "ready"))
+    return Outcome(
+        service.name, service.namespace, "update" if differences or always else "keep", differences
+    )
+
+
+async def orphans(client: AsyncClient, owner: str, declared: Sequence[str]) -> list[Outcome]:
+    """The services that a file once declared, and no longer does."""
+    return [
+        Outcome(service.name, service.namespace, "remove")
+        for service in await client.services()
+        if service.owner == owner and service.name not in declared
+    ]
+
+
+class Rollout:
+    """Deploys services at once, but each only after those that it needs. One that fails stops no other."""
+
+    def __init__(self, client: AsyncClient, listener: Listener) -> None:
+        self._client = client
+        self._listener = listener
+        self._tasks: dict[str, asyncio.Task[bool]] = {}
+        self.errors: dict[str, Exception] = {}
+
+    async def run(
+        self, services: Sequence[Packaged], outcomes: Sequence[Outcome], orphans: Sequence[Outcome]
+    ) -> None:
+        async with asyncio.TaskGroup() as group:
+            for service, outcome in zip(services, outcomes, strict=True):
+                self._tasks[service.name] = group.create_task(self._settle(service, outcome))
+        for orphan in orphans:
+            if self.errors:  # an old revision that still serves may need it
+                self._tell(orphan, "skipped", "kept, since a deploy failed")
+            else:
+                await self._client._operate("teardown", {"name": orphan.name}, orphan.namespace)
+                self._tell(orphan, "removed", None)
+
+    async def _settle(self, service: Packaged, outcome: Outcome) -> bool:
+        try:
+            if outcome.action == "keep" and service.compute.secrets and not service.stand_ins:
+                await self._notice_new_secrets(service, outcome)
+            if outcome.action != "keep":
+                if not await self._needs_are_met(service, outcome):
+                    return False
+                self._tell(outcome, "starting", "sending code")
+                async with contextlib.aclosing(launch(self._client, service)) as events:
+                    async for event in events:
+                        self._tell(outcome, "starting", event.get("progress", outcome.detail), event)
+            status = await self._client._first([outcome.name], outcome.namespace)
+        except Exception as error:
+            self.errors[service.name] = error
+            self._tell(outcome, "failed", str(error))
+            return False
+        outcome.revision, outcome.endpoint = status.revision, status.endpoint
+        self._tell(outcome, "unchanged" if outcome.action == "keep" else "deployed", None)
+        return True
+
+    async def _notice_new_secrets(self, service: Packaged, outcome: Outcome) -> None:
+        """Only storing a secret shows whether its values are new."""
+        for secret in service.compute.secrets:
+            await secret._provide(self._client, service.namespace)
+        again = await compare(self._client, service, always=False)
+        outcome.action, outcome.changes = again.action, again.changes
+
+    async def _needs_are_met(self, service: Packaged, outcome: Outcome) -> bool:
+        for name in sorted(service.needs & self._tasks.keys()):
+            self._tell(outcome, "pending", f"waiting for {name}")
+            if not await self._tasks[name]:
+                self._tell(outcome, "skipped", f"it needs {name}")
+                return False
+        return True
+
+    def _tell(
+        self, outcome: Outcome, state: str, detail: str | None, event: dict[str, Any] | None = None
+    ) -> None:
+        outcome.state, outcome.detail = state, detail
+        self._listener(outcome, event or {})
+
+
+def _completed(spec: ServiceSpec, service: Packaged) -> ServiceSpec:
+    return replace(_with_serialization(spec, service.serialization), owner=service.owner)
+
+
+async def _describe(client: AsyncClient, namespace: str, name: str) -> Description | None:
+    try:
+        return shapes.load(
+            Description, await client._operate("describe", {"name": name}, namespace), strict=False
+        )
+    except ServiceNotFound:
+        return None
+
+
+async def _foreseen(client: AsyncClient, service: Packaged) -> ServiceSpec:
+    """The spec that `launch` would send, worked out without creating secrets or volumes."""
+    compute, namespace = service.compute, service.namespace
+    spec = await asyncio.to_thread(compute._spec, service.package.code)
+    secrets = [await _secret(client, namespace, secret) for secret in compute.secrets]
+    volumes = [await _volume(client, namespace, volume) for volume in compute.volumes]
+    pod = replace(spec.pod, secrets=tuple(secrets), volumes=tuple(volumes))
+    return _completed(replace(spec, pod=pod), service)
+
+
+async def _secret(client: AsyncClient, namespace: str, secret: Secret) -> SecretRef:
+    if not secret._has_source:
+        return await secret._provide(client, namespace)
+    _, mount_path = await asyncio.to_thread(secret._read)
+    try:
+        version = (await client._operate("secrets.get", {"name": secret.name}, namespace))["version"]
+    except SecretNotFound:
+        version = ""
+    return SecretRef(secret.name, version, mount_path)
+
+
+async def _volume(client: AsyncClient, namespace: str, volume: Volume) -> VolumeRef:
+    return await volume._provide(client, namespace) if volume.size is None else volume._reference()

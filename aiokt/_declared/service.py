@@ -1,0 +1,68 @@
+"""A service that is checked and packaged, however it was declared. Nothing here asks the gateway."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiokt._client import deploy
+from aiokt._client.service import Service
+from aiokt._code import Package
+from aiokt._declared.document import suggestion
+from aiokt._resources.compute import Compute
+from aiokt.wire.spec import Host
+
+
+@dataclass(frozen=True)
+class Packaged:
+    name: str
+    namespace: str
+    compute: Compute
+    serialization: str
+    package: Package
+    host: Host
+    needs: frozenset[str] = frozenset()  # the services whose handles its constructor is given
+    owner: str | None = None
+    stand_ins: tuple[str, ...] = ()  # if one of these services exists, it is used as it is
+
+    @classmethod
+    def of(cls, service: Service, compute: Compute, init_args: dict[str, Any] | None = None) -> "Packaged":
+        order = deploy.Order(compute, init_args)
+        deploy._check(service, order)
+        client = deploy._choose_client(service, order)
+        name, package, host = deploy._pack(service, order)
+        return cls(name, compute.namespace or client.namespace, compute, service.serialization, package, host)
+
+
+def check_init_args(target: type, init_args: dict[str, Any] | None) -> None:
+    try:
+        signature = inspect.signature(target)
+    except (TypeError, ValueError):
+        return
+    for name in init_args or ():
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            nearest = suggestion(name, signature.parameters)
+            raise ValueError(f"{target.__name__} takes no argument {name!r}{nearest}") from None
+    try:
+        signature.bind(**init_args or {})
+    except TypeError as error:
+        raise ValueError(f"the init_args of {target.__name__} are {error}") from None
+
+
+def substitute(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """`value`, with each `kind` in it replaced."""
+    if isinstance(value, kind):
+        return replace(value)
+    if type(value) is dict:
+        return {key: substitute(item, kind, replace) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(substitute(item, kind, replace) for item in value)
+    return value
+
+
+def occurrences(value: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    substitute(value, kind, found.append)
+    return found

@@ -1,0 +1,5 @@
+"""`python -m aiokt.cli` is `kt`."""
+
+from aiokt.cli import main
+
+main()

@@ -1,0 +1,97 @@
+"""`kt call`: one call, with JSON in and out."""
+
+import contextlib
+import io
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from aiokt.cli import output
+from aiokt.cli.options import Json, Namespace, add_command, service_names
+from aiokt.wire.errors import MethodNotFound
+
+
+def register(app: typer.Typer) -> None:
+    add_command(app, "call", call, "kt call add 1 2", 'kt call model.predict --kwargs \'{"text": "hi"}\'')
+
+
+async def call(
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", autocompletion=service_names, help="SERVICE or SERVICE.METHOD.")
+    ],
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="JSON, or else text.")
+    ] = None,
+    args: Annotated[str, typer.Option(metavar="JSON", help="Further arguments, as a list.")] = "[]",
+    kwargs: Annotated[str, typer.Option(metavar="JSON", help="Keyword arguments, as an object.")] = "{}",
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Give up after this.")] = None,
+    serialization: Annotated[str, typer.Option(help="msgpack also carries bytes, sets and NaN.")] = "json",
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Call a service and print the result.
+
+    A generator's items come one to a line. What the service prints goes to stderr.
+    """
+    from aiokt._client.streams import Stream
+
+    positional = [*map(_value, words or ()), *_document("--args", args, list, "[1, 2]")]
+    keywords = _document("--kwargs", kwargs, dict, '{"size": 10}')
+    remote = (await _callable(target)).options(timeout=timeout, serialization=serialization)
+    stdout = sys.stdout
+
+    def show(value: object, *, one_line: bool) -> None:
+        with contextlib.redirect_stdout(stdout):
+            if isinstance(value, str) and not as_json:
+                output.say(value)
+            else:
+                output.print_json(value, one_line=one_line)
+
+    with contextlib.redirect_stdout(_Notes()):
+        result = await remote(*positional, **keywords)
+        if isinstance(result, Stream):
+            async with result:
+                async for item in result:
+                    show(item, one_line=True)
+        else:
+            show(result, one_line=not stdout.isatty())
+
+
+class _Notes(io.StringIO):
+    """Takes the service's lines, which the client prints on stdout."""
+
+    def write(self, text: str) -> int:
+        output.note(text.removesuffix("\n"))
+        return len(text)
+
+
+async def _callable(target: str) -> Any:
+    from aiokt._client.handle import find
+
+    name, _, method = target.partition(".")
+    handle = await find(name)
+    info = handle._service.info
+    if info.kind in ("asgi", "app"):
+        raise ValueError(f"{info.name} is an app, and takes requests at {handle.endpoint()}")
+    if info.kind == "fn":
+        if method:
+            raise MethodNotFound(f"{info.name} is a function and has no methods; use `kt call {name}`")
+        return handle
+    if not method:
+        raise ValueError(f"give {name}.METHOD, with one of: {', '.join(sorted(info.interface.methods))}")
+    return handle.method(method)
+
+
+def _value(word: str) -> object:
+    try:
+        return json.loads(word)
+    except ValueError:
+        return word
+
+
+def _document(flag: str, text: str, kind: type, example: str) -> Any:
+    if not isinstance(value := _value(text), kind):
+        raise ValueError(f"{flag} must be JSON such as '{example}', not {text!r}")
+    return value

@@ -1,0 +1,147 @@
+"""Commands that change a running service: scale, rollback, terminate-replica and teardown."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from aiokt._config import config
+from aiokt.cli import exits, output
+from aiokt.cli.gateways import client
+from aiokt.cli.options import Json, Namespace, OptionalService, Service, Yes, add_command
+from aiokt.cli.reports import replica_name
+from aiokt.wire.errors import ServiceNotFound
+
+
+def register(app: typer.Typer) -> None:
+    add_command(app, "scale", scale, "kt scale embed 4")
+    add_command(app, "rollback", rollback, "kt rollback embed", "kt rollback embed --revision 3")
+    add_command(app, "terminate-replica", terminate_replica, "kt terminate-replica embed 0")
+    shown = ("kt teardown embed", "kt teardown services.yaml", "kt teardown --prefix pr-123- --yes")
+    add_command(app, "teardown", teardown, *shown)
+
+
+async def scale(
+    name: Service,
+    replicas: Annotated[int, typer.Argument(metavar="REPLICAS", min=0, help="How many it should have.")],
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Set how many replicas a service has, and wait until it is so."""
+    name = await _own_service(name)
+    await client().scale(name, replicas=replicas)
+    await _report(name, f"{name} has {output.count(replicas, 'replica')}.", as_json)
+
+
+async def rollback(
+    name: Service,
+    revision: Annotated[int | None, typer.Option(min=1, help="In place of the one before.")] = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Return a service to an earlier revision. `kt describe` lists them."""
+    name = await _own_service(name)
+    serving = (await client().rollback(name, revision)).revision
+    await _report(name, f"{name} was rolled back, and serves revision {serving}.", as_json)
+
+
+async def terminate_replica(
+    name: Service,
+    replica: Annotated[str, typer.Argument(metavar="REPLICA", help="Its name, or its index.")],
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Drain and end one replica. Another takes its place."""
+    name = await _own_service(name)
+    replica = await replica_name(name, replica)
+    await client().terminate_replica(name, replica)
+    await _report(name, f"{replica} has ended.", as_json)
+
+
+def teardown(
+    name: OptionalService = None,
+    prefix: Annotated[str | None, typer.Option("-p", "--prefix", help="All whose names start so.")] = None,
+    everything: Annotated[
+        bool, typer.Option("-a", "--all", help="All with your username or prefix; if you have none, all.")
+    ] = False,
+    exact: Annotated[bool, typer.Option("-e", "--exact-match", help="Do not try your own prefix.")] = False,
+    purge: Annotated[
+        bool, typer.Option("-f", "--force", "--purge", help="Forget it even if cleaning up fails.")
+    ] = False,
+    yes: Yes = False,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Remove services. NAME may also be a file that `kt deploy` takes."""
+    from aiokt._client.blocking import run
+
+    if [bool(name), bool(prefix), everything].count(True) != 1:
+        raise ValueError("give exactly one of a service's name, a file, --prefix and --all")
+    if name and name.partition(":")[0].lower().endswith((".py", ".yaml", ".yml")):
+        doomed = _declared_in(name)
+    elif name:
+        doomed = [(config.namespace, run(_own_service(name, exact=exact)))]
+    else:
+        own = config.prefix or config.username
+        start = prefix.lower() if prefix else f"{own}-" if own else ""
+        doomed = [(s.namespace, s.name) for s in run(client().services()) if s.name.startswith(start)]
+    if doomed:
+        output.confirm(f"Tear down {', '.join('/'.join(each) for each in doomed)}?", yes)
+    else:
+        output.note("There is nothing to tear down.")
+    run(_remove(doomed, purge=purge, as_json=as_json))
+
+
+async def _remove(services: list[tuple[str, str]], *, purge: bool, as_json: bool) -> None:
+    """Tear down each namespace and name. One that fails does not spare the others."""
+    import asyncio
+
+    work = (client()._operate("teardown", {"name": name, "purge": purge}, space) for space, name in services)
+    outcomes = dict(zip(services, await asyncio.gather(*work, return_exceptions=True), strict=True))
+    codes = [exits.report(error) for error in outcomes.values() if isinstance(error, BaseException)]
+    gone = [name for (_, name), outcome in outcomes.items() if not isinstance(outcome, BaseException)]
+    if as_json:
+        output.print_json({"removed": gone})
+    else:
+        for name in gone:
+            output.say(f"Removed {name}.")
+    if codes:
+        raise typer.Exit(codes[0])
+
+
+def _declared_in(reference: str) -> list[tuple[str, str]]:
+    """Those of a file's services that exist."""
+    from aiokt._client.blocking import run
+    from aiokt._declared import python_file, services_file
+
+    owner = None
+    if services_file.is_services_file(reference):
+        file = services_file.ServicesFile(Path(reference))
+        owner, places = file.owner, [(config.namespace, name) for name in file.names]
+    else:
+        places = python_file.places(reference)
+    return [
+        (space, service["name"])
+        for space in sorted({space for space, _ in places} or {config.namespace})
+        for service in run(client()._operate("services", {}, space))
+        if (space, service["name"]) in places or (owner and service.get("owner") == owner)
+    ]
+
+
+async def _own_service(name: str, *, exact: bool = False) -> str:
+    """A change never falls through to another user's or another branch's service."""
+    from aiokt._declared.document import suggestion
+    from aiokt._names import own_names
+
+    existing = [service.name for service in await client().services()]
+    for candidate in [name] if exact else own_names(name):
+        if candidate in existing:
+            return candidate
+    raise ServiceNotFound(f"{config.namespace} has no service named {name!r}{suggestion(name, existing)}")
+
+
+async def _report(name: str, sentence: str, as_json: bool) -> None:
+    if as_json:
+        output.print_json(await client()._first([name]))
+    else:
+        output.say(sentence)

@@ -1,0 +1,117 @@
+"""`kt deploy`: a Python file's services, or a services file."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from aiokt.cli import exits, output
+from aiokt.cli.gateways import client
+from aiokt.cli.options import Json, Namespace, Yes, add_command
+
+if TYPE_CHECKING:
+    from aiokt._declared.rollout import Outcome
+    from aiokt._declared.service import Packaged
+
+_SIGNS = {"create": ("+", "green"), "update": ("~", "yellow"), "keep": ("=", "dim"), "remove": ("-", "red")}
+
+
+def register(app: typer.Typer) -> None:
+    shown = (
+        "kt deploy services.py",
+        "kt deploy models.py:Embedder --compute '{\"cpus\": 2}' --init-args '{\"size\": 10}'",
+        "kt deploy services.yaml --prune --dry-run",
+    )
+    add_command(app, "deploy", deploy, *shown)
+
+
+def _section(help: str) -> Any:
+    return typer.Option(metavar="JSON", help=help)
+
+
+def deploy(
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", help="FILE.py, FILE.py:NAME, MODULE[:NAME] or FILE.yaml.")
+    ],
+    name: Annotated[str | None, typer.Option(help="The service's name, in place of the object's.")] = None,
+    compute: Annotated[str | None, _section("Arguments of Compute.")] = None,
+    image: Annotated[str | None, _section("An image's name, or its steps.")] = None,
+    init_args: Annotated[str | None, _section("Arguments of the class's constructor.")] = None,
+    serving: Annotated[str | None, _section("Arguments of Compute.serving.")] = None,
+    autoscale: Annotated[str | None, _section("Arguments of Compute.autoscale.")] = None,
+    distribute: Annotated[str | None, _section("Arguments of Compute.distribute.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the difference; change nothing.")] = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Remove what the file no longer declares.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Redeploy unchanged services too.")] = False,
+    yes: Yes = False,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Deploy the services that a file declares, all at once."""
+    from aiokt._client.blocking import run
+    from aiokt._declared import document, python_file, rollout, services_file
+
+    sections = {"compute": compute, "image": image, "init_args": init_args}
+    sections |= {"serving": serving, "autoscale": autoscale, "distribute": distribute}
+    flags = {k: document.parse(v, f"--{k.replace('_', '-')}") for k, v in sections.items() if v is not None}
+    orphans = []
+    if services_file.is_services_file(target):
+        if flags or name:
+            raise ValueError(f"options such as --compute and --name are for Python files; edit {target}")
+        file = services_file.ServicesFile(Path(target))
+        services = file.services()
+        orphans = run(rollout.orphans(client(), file.owner, file.names))
+    elif prune:
+        raise ValueError("--prune needs a services file, such as services.yaml")
+    else:
+        services, force = python_file.services(target, flags, name), True
+    if orphans and not prune:
+        output.note(f"{target} no longer declares {_names(orphans)}; --prune would tear that down.")
+        orphans = []
+    outcomes = [run(rollout.compare(client(), service, always=force)) for service in services]
+    if dry_run:
+        _print_plan(outcomes + orphans, as_json)
+        return
+    if orphans:
+        output.confirm(f"Tear down {_names(orphans)}, which {target} no longer declares?", yes)
+    errors = run(_apply(services, outcomes, orphans))
+    _print_result(outcomes + orphans, as_json)
+    if codes := [exits.report(error, about=name) for name, error in errors.items()]:
+        raise typer.Exit(codes[0])
+
+
+async def _apply(
+    services: list["Packaged"], outcomes: list["Outcome"], orphans: list["Outcome"]
+) -> dict[str, Exception]:
+    from aiokt._declared.rollout import Rollout
+    from aiokt.cli.progress import showing
+
+    with showing(outcomes) as listener:
+        rollout = Rollout(client(), listener)
+        await rollout.run(services, outcomes, orphans)
+    return rollout.errors
+
+
+def _names(outcomes: list["Outcome"]) -> str:
+    return ", ".join(outcome.name for outcome in outcomes)
+
+
+def _print_plan(outcomes: list["Outcome"], as_json: bool) -> None:
+    if as_json:
+        output.print_json(outcomes)
+        return
+    for outcome in outcomes:
+        sign, style = _SIGNS[outcome.action]
+        output.say(f"{sign} {outcome.name}: {outcome.action}", style)
+        for change in outcome.changes:
+            before = "" if outcome.action == "create" else f"{change.old or '(default)'} -> "
+            output.say(f"    {change.key}: {before}{change.new or '(default)'}")
+    output.note("This was a dry run: nothing was changed.")
+
+
+def _print_result(outcomes: list["Outcome"], as_json: bool) -> None:
+    if as_json:
+        output.print_json(outcomes)
+    else:
+        rows = [(each.name, each.state, each.revision, each.endpoint) for each in outcomes]
+        output.print_table(("name", "state", "revision", "endpoint"), rows)

@@ -1,0 +1,206 @@
+"""Commands that show services: list, status, describe and logs."""
+
+import contextlib
+import sys
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from aiokt.cli import output
+from aiokt.cli.gateways import client
+from aiokt.cli.options import Json, Namespace, OptionalService, Service, add_command
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from aiokt.wire.status import LogLine, ReplicaStatus, ServiceStatus
+
+_REPLICA_HEADERS = ("replica", "state", "revision", "in flight", "restarts", "cpu", "memory", "note")
+_RECENT_EVENTS = 5
+
+
+def register(app: typer.Typer) -> None:
+    add_command(app, "list", list_services, "kt list", "kt list --tag ada --pods")
+    add_command(app, "status", status, "kt status embed", "kt status embed --watch")
+    add_command(app, "describe", describe, "kt describe embed")
+    add_command(app, "logs", logs, "kt logs embed --follow", "kt logs --gateway")
+
+
+async def list_services(
+    sort: Annotated[bool, typer.Option("-s", "--sort", help="Put the last deployed first.")] = False,
+    tag: Annotated[str, typer.Option("-t", "--tag", help="Only names that contain this.")] = "",
+    pods: Annotated[bool, typer.Option("-p", "--pods", help="Name the replicas too.")] = False,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """List the services in a namespace."""
+    services = [service for service in await client().services() if tag.lower() in service.name]
+    services.sort(key=lambda service: (-_deployed(service) if sort else 0, service.name))
+    if as_json:
+        output.print_json(services)
+    elif not services:
+        output.note(f"No services{f' with {tag!r} in their name' if tag else ''} in {client().namespace}.")
+    else:
+        headers = ["name", "kind", "state", "ready", "revision", "queued", "deployed", *["pods"] * pods]
+        output.print_table(headers, [_service_row(service)[: len(headers)] for service in services])
+
+
+async def status(
+    name: Service,
+    watch: Annotated[bool, typer.Option("-w", "--watch", help="Keep showing it as it changes.")] = False,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Show a service's state and its replicas."""
+    if not watch:
+        _print_status(await client().status(name), as_json)
+    elif sys.stdout.isatty() and not as_json:
+        await _redraw(client().watch(name))
+    else:
+        async for current in client().watch(name):
+            if as_json:
+                output.print_json(current, one_line=True)
+            else:
+                _print_status(current, as_json)
+                output.say()
+
+
+async def describe(name: Service, namespace: Namespace = None, as_json: Json = False) -> None:
+    """Show how a service was deployed, its revisions and its events."""
+    from aiokt._declared.difference import flatten
+    from aiokt.wire import shapes
+    from aiokt.wire.status import Description
+
+    current = await client().status(name)
+    answer = await client()._operate("describe", {"name": current.name})
+    spec = shapes.load(Description, answer, strict=False).spec
+    if as_json:
+        output.print_json(Description(current, spec))
+        return
+    _print_status(current, as_json, events=len(current.events))
+    output.say()
+    rows = [(r.number, r.state, output.age(r.created), r.cause) for r in current.revisions]
+    output.print_table(("revision", "state", "age", "note"), rows)
+    output.say()
+    output.print_fields(flatten(spec))
+
+
+async def logs(
+    name: OptionalService = None,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing new lines.")] = False,
+    tail: Annotated[int, typer.Option("-t", "--tail", min=0, help="How many past lines.")] = 100,
+    replica: Annotated[
+        str | None, typer.Option("-p", "--pod", "--replica", help="Only this replica: its name or index.")
+    ] = None,
+    timestamps: Annotated[bool, typer.Option("--timestamps", help="Start each line with its time.")] = False,
+    gateway: Annotated[bool, typer.Option("--gateway", help="The gateway's own log.")] = False,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Print what a service's replicas have written."""
+    if gateway == bool(name):
+        raise ValueError("give either a service's name or --gateway")
+    if name and replica:
+        replica = await replica_name(name, replica)
+    lines: Any = client().logs(name, follow=follow, tail=tail, replica=replica)
+    async with contextlib.aclosing(lines):
+        async for line in lines:
+            if as_json:
+                output.print_json(line, one_line=True)
+            else:
+                output.say(_log_line(line, timestamps))
+
+
+async def replica_name(service: str, given: str) -> str:
+    """A replica may be given by its place in `kt status`, counting from 0."""
+    if not given.isdecimal():
+        return given
+    replicas = (await client().status(service)).replicas
+    if int(given) >= len(replicas):
+        raise ValueError(f"{service} has {output.count(len(replicas), 'replica')}, so none has index {given}")
+    return replicas[int(given)].name
+
+
+def _log_line(line: "LogLine", timestamps: bool) -> str:
+    source = line.replica if line.rank is None else f"{line.replica} rank {line.rank}"
+    moment = time.strftime("%Y-%m-%dT%H:%M:%S%z ", time.localtime(line.time)) if timestamps else ""
+    return f"{moment}({source}) {line.text}"
+
+
+def _deployed(service: "ServiceStatus") -> float:
+    return max((revision.created for revision in service.revisions), default=service.created)
+
+
+def _ready(service: "ServiceStatus") -> str:
+    return f"{sum(replica.state == 'ready' for replica in service.replicas)}/{service.desired_replicas}"
+
+
+def _service_row(service: "ServiceStatus") -> list[object]:
+    return [
+        service.name,
+        service.kind,
+        service.state,
+        _ready(service),
+        service.revision,
+        service.queued,
+        f"{output.age(_deployed(service))} ago",
+        ",".join(replica.name for replica in service.replicas),
+    ]
+
+
+def _replica_row(replica: "ReplicaStatus") -> list[object]:
+    usage = replica.usage
+    ranks = f"ranks {replica.ranks[0]}-{replica.ranks[-1]}" if replica.ranks else None
+    return [
+        replica.name,
+        replica.state,
+        replica.revision,
+        replica.in_flight,
+        replica.restarts,
+        usage and f"{usage.cpu:.2f}",
+        usage and output.size(usage.memory),
+        "; ".join(filter(None, [replica.gpu_type, ranks, replica.cause])),
+    ]
+
+
+def _headline(service: "ServiceStatus") -> dict[str, object]:
+    decision = ", ".join(f"{key}={value}" for key, value in (service.autoscaler or {}).items())
+    return {
+        "service": f"{service.namespace}/{service.name}",
+        "state": f"{service.state}: {service.cause}" if service.cause else service.state,
+        "revision": service.revision,
+        "ready": _ready(service),
+        "queued": service.queued,
+        "endpoint": service.endpoint,
+        "autoscaler": decision or None,
+    }
+
+
+def _tables(service: "ServiceStatus", events: int) -> list[tuple[tuple[str, ...], list[list[object]]]]:
+    recent: list[list[object]] = [[output.age(event.time), event.text] for event in service.events[-events:]]
+    tables = [(_REPLICA_HEADERS, list(map(_replica_row, service.replicas))), (("age", "event"), recent)]
+    return [(headers, rows) for headers, rows in tables if rows]
+
+
+def _print_status(service: "ServiceStatus", as_json: bool, events: int = _RECENT_EVENTS) -> None:
+    if as_json:
+        output.print_json(service)
+        return
+    output.print_fields(_headline(service))
+    for headers, rows in _tables(service, events):
+        output.say()
+        output.print_table(headers, rows)
+
+
+async def _redraw(statuses: AsyncIterator["ServiceStatus"]) -> None:
+    from rich.console import Group
+    from rich.live import Live
+
+    with Live(console=output.console(), auto_refresh=False) as live:
+        async for service in statuses:
+            parts: list[RenderableType] = [*output.field_lines(_headline(service))]
+            for headers, rows in _tables(service, _RECENT_EVENTS):
+                parts += ["", output.table(headers, rows)]
+            live.update(Group(*parts), refresh=True)

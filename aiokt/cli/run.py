@@ -1,0 +1,136 @@
+"""`kt run`: a command as a service."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from aiokt.cli import output
+from aiokt.cli.gateways import client
+from aiokt.cli.options import Namespace, add_command
+from aiokt.wire.errors import ServiceNotFound
+
+if TYPE_CHECKING:
+    from aiokt._declared.service import Packaged
+
+
+def register(app: typer.Typer) -> None:
+    shown = (
+        "kt run python train.py --epochs 3",
+        "kt run --compute '{\"gpus\": 1}' nvidia-smi",
+        "kt run --async --name web --port 8000 uvicorn main:app --port 8000",
+    )
+    add_command(app, "run", run, *shown, context_settings={"allow_interspersed_args": False})
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND...", help="Our options go before it.")],
+    name: Annotated[str | None, typer.Option(help="The service's name.")] = None,
+    detach: Annotated[bool, typer.Option("--async", help="Leave it running, and return at once.")] = False,
+    file: Annotated[Path | None, typer.Option(help="Where kt.app is called, if not in the script.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port that it serves on.")] = None,
+    health_check: Annotated[str | None, typer.Option(metavar="PATH", help="A path on that port.")] = None,
+    compute: Annotated[str | None, typer.Option(metavar="JSON", help="Arguments of Compute.")] = None,
+    image: Annotated[str | None, typer.Option(metavar="JSON", help="An image's name, or its steps.")] = None,
+    namespace: Namespace = None,
+) -> None:
+    """Run a command in a pod, and exit with its code.
+
+    It gets your project's files. A script may say where it runs by calling kt.app(...) at its top.
+    Without --async, the service ends when the command or kt does.
+    """
+    from aiokt._client import blocking
+    from aiokt._client.app import App
+    from aiokt._declared import document, python_file
+    from aiokt._declared.sections import configure
+    from aiokt._declared.service import Packaged
+    from aiokt._resources.compute import Compute
+
+    script = file or next((Path(w) for w in command if w.endswith(".py") and os.path.isfile(w)), None)
+    declared = python_file.declared_app(script, command) if script else None
+    if file and not declared:
+        raise ValueError(f"{file} does not call kt.app(...)")
+    unnamed = App(command)._service
+    said = declared._service if declared else unnamed
+    name = name or said.name
+    if name == unnamed.name and not detach:
+        name += f"-{os.urandom(3).hex()}"  # so that a script can run several times at once
+    app = App(command, name, port or said.target.port, health_check or said.target.health_check)
+    given = {"compute": compute, "image": image}
+    flags = {key: document.parse(text, f"--{key}") for key, text in given.items() if text is not None}
+    service = Packaged.of(app._service, configure(said.compute or Compute(), flags))
+    raise typer.Exit(blocking.run(_start(service) if detach else _attend(service)))
+
+
+class _Printer:
+    """Prints each line once, though the launch and then the log both have the first ones."""
+
+    def __init__(self, service: "Packaged") -> None:
+        self._names_replicas = service.compute.replicas > 1
+        self._launched_until: dict[str, float] = {}
+
+    async def follow_launch(self, events: AsyncGenerator[dict[str, Any], None]) -> None:
+        async with contextlib.aclosing(events):
+            async for event in events:
+                if "warning" in event:
+                    output.warn(event["warning"])
+                if "progress" in event:
+                    output.note(event["progress"])
+                self._print(lines := event.get("lines", []))
+                self._launched_until |= {line["replica"]: line["time"] for line in lines}
+
+    async def follow_log(self, batches: AsyncGenerator[Any, None]) -> None:
+        async with contextlib.aclosing(batches):
+            async for lines in batches:
+                self._print(
+                    [each for each in lines if each["time"] > self._launched_until.get(each["replica"], 0)]
+                )
+
+    def _print(self, lines: list[dict[str, Any]]) -> None:
+        if lines:
+            form = "({replica}) {text}" if self._names_replicas else "{text}"
+            output.say("\n".join(form.format_map(line) for line in lines))
+
+
+async def _start(service: "Packaged") -> int:
+    from aiokt._declared.rollout import launch
+
+    await _Printer(service).follow_launch(launch(client(), service))
+    await _announce(service)
+    output.note(f"It runs as {service.name}. See `kt logs -f {service.name}`; end it with `kt teardown`.")
+    return 0
+
+
+async def _attend(service: "Packaged") -> int:
+    import asyncio
+
+    from aiokt._client.cls import Method
+    from aiokt._client.service import Service
+    from aiokt._declared.rollout import launch
+
+    name, namespace, printer = service.name, service.namespace, _Printer(service)
+    with contextlib.suppress(ServiceNotFound):
+        await client()._first([name], namespace)
+        raise ValueError(f"{name} exists already: tear it down, update it with --async, or give a --name")
+    await printer.follow_launch(launch(client(), service, ephemeral=True))
+    batches = client()._follow("logs", {"name": name, "follow": True}, namespace)
+    following = asyncio.create_task(printer.follow_log(batches))
+    try:
+        await _announce(service)
+        wait: Any = Method._of(Service("app", None, name, namespace, exact=True), True)
+        wait._method = "wait"
+        codes = await wait.options(stream_logs=False).broadcast()
+    finally:
+        # The log ends with its service, after the last line.
+        with contextlib.suppress(ServiceNotFound):
+            await client()._operate("teardown", {"name": name}, namespace)
+            await following
+    return next(filter(None, codes.values()), 0)
+
+
+async def _announce(service: "Packaged") -> None:
+    if service.package.code.target.port:
+        output.note(f"Serving at {(await client()._first([service.name], service.namespace)).endpoint}")
