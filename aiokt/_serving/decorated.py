@@ -33,7 +33,7 @@ class Decorated:
 
     async def run(self, arguments: dict[str, Any]) -> Any:
         """Call the function, in a thread if it is sync."""
-        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.signature, arguments)
         if self.is_async:
             return await self.function(*bound.args, **bound.kwargs)
         return await asyncio.to_thread(self._run_sync, bound)

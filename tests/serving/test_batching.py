@@ -161,6 +161,6 @@ async def test_misuse_is_refused_at_once():
     for options in ({"max_size": 0}, {"max_size": 1.5}, {"max_wait": -1}, {"max_wait": float("nan")}):
         with pytest.raises(ValueError, match=next(iter(options))):
             batched(**options)
-    for function in (32, yields, lambda: [], lambda *xs: [], lambda self: []):
+    for function in (32, yields, lambda: [1], lambda *xs: [], lambda self: []):
         with pytest.raises(TypeError, match="@batched"):
             batched(function)

@@ -1,0 +1,267 @@
+"""The reverse proxy to a service's web app: one HTTP or WebSocket request becomes one duplex call."""
+
+import asyncio
+import contextlib
+import os
+from urllib.parse import unquote
+
+from aiokt.wire import plain, web
+from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
+from aiokt.wire.failures import pack_failure
+from aiokt.wire.request import Failed, Request
+from aiokt.wire.sides import Caller
+from aiokt.wire.web import Headers, Message, Receive, Scope, Send, WebRequest, WebResponse
+from aiokt_gateway.routes.replies import reply_failure
+
+_FORWARDED = (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-prefix")
+_HANDSHAKE = (b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions")
+_NOT_FOR_THE_APP = frozenset({b"x-aiokt-token", b"expect", b"forwarded", *_FORWARDED, *_HANDSHAKE})
+_NOT_FOR_THE_CLIENT = frozenset({b"date"})  # the gateway's own server writes it
+OPTION_HEADERS = {b"x-aiokt-affinity": "affinity", b"x-aiokt-model-id": "model_id", b"traceparent": "trace"}
+_READ_AHEAD = 4  # messages, so that a client's leaving shows even while the app is not reading
+_CLOSING_TIME = 10.0  # for an app to finish after its WebSocket has closed
+
+
+async def serve_app(
+    caller: Caller, service: str, prefix: str, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Answer an authorised request for a path under `prefix`."""
+    kind = _SocketExchange if scope["type"] == "websocket" else _HttpExchange
+    await kind(caller, receive, send).run(service, prefix, scope)
+
+
+class _Exchange:
+    """What HTTP and WebSocket requests have in common, which includes being refused in HTTP."""
+
+    _response_type: str
+
+    def __init__(self, caller: Caller, receive: Receive, send: Send) -> None:
+        self._receive = receive
+        self._send = send
+        self._request = Request(caller, asyncio.get_running_loop().create_future())
+        self._request.on_note = self._on_note
+        self._head: WebResponse | None = None
+        self._started = False
+        self._client_left = False
+
+    async def run(self, service: str, prefix: str, scope: Scope) -> None:
+        try:
+            await self._carry(service, prefix, scope)
+        except Failed as failed:
+            await self._fail(failed.failure)
+        except Error as error:
+            await self._fail(pack_failure(error))
+        finally:
+            self._request.cancel()
+
+    async def _carry(self, service: str, prefix: str, scope: Scope) -> None:
+        head = await self._complete(_head_of(scope, prefix), scope)
+        if head is None:
+            return
+        options: dict[str, object] = {"asgi": True}
+        request_id = None
+        for name, value in head.headers:
+            if name in OPTION_HEADERS:
+                options[OPTION_HEADERS[name]] = value[:500].decode("latin-1")
+            elif name == b"x-request-id":
+                request_id = value[:200].decode("latin-1")
+        self._request.start(service, "", request_id or os.urandom(8).hex(), options, plain.pack(head))
+
+        listening = asyncio.create_task(self._listen(head))
+        try:
+            await self._answer()
+        finally:
+            listening.cancel()
+
+    async def _answer(self) -> None:
+        try:
+            whole = await self._request.answer
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task is None or task.cancelling():
+                raise
+            return  # `_listen` gave the call up
+        if whole is not None:
+            response = WebResponse(*plain.unpack(whole))
+            await self._start(response)
+            await self._write(response.body, more=False)
+        elif self._head is None:
+            raise ProtocolError("the service answered with a stream that has no head", status_code=502)
+        else:
+            await self._stream(self._head)
+
+    def _on_note(self, topic: str, data: list[object]) -> None:
+        if topic == web.HEAD:
+            self._head = WebResponse._make(data)
+
+    async def _stream(self, head: WebResponse) -> None:
+        await self._start(head)
+        async for item in self._request:
+            await self._write(web.as_bytes(item), more=True)
+        if not self._client_left:
+            await self._write(b"", more=False)
+
+    async def _start(self, head: WebResponse) -> None:
+        self._started = True
+        headers = web.end_to_end(head.headers, _NOT_FOR_THE_CLIENT)
+        await self._tell({"type": f"{self._response_type}.start", "status": head.status, "headers": headers})
+
+    async def _write(self, body: bytes, *, more: bool) -> None:
+        await self._tell({"type": f"{self._response_type}.body", "body": body, "more_body": more})
+
+    async def _tell(self, message: Message) -> None:
+        if not self._client_left:
+            with contextlib.suppress(OSError):  # it has just left, which `_listen` is about to learn
+                await self._send(message)
+
+    async def _fail(self, failure: bytes) -> None:
+        # A response that has begun is left unfinished: the server then drops the connection, so that
+        # the client cannot take a part for the whole.
+        if not self._started:
+            await reply_failure(self._reply, failure)
+
+    async def _reply(self, message: Message) -> None:
+        await self._tell({**message, "type": message["type"].replace("http.response", self._response_type)})
+
+    async def _pass_on(self) -> None:
+        """Forward what the client sends, until it leaves."""
+        arrived: asyncio.Queue[Message] = asyncio.Queue(_READ_AHEAD)
+
+        async def forward() -> None:
+            while True:
+                await self._forward(await arrived.get())
+
+        async with asyncio.TaskGroup() as tasks:
+            forwarding = tasks.create_task(forward())
+            while not (message := await self._receive())["type"].endswith(".disconnect"):
+                await arrived.put(message)
+            self._client_left = True
+            await self._take_leave(arrived, message)
+            forwarding.cancel()
+
+    async def _complete(self, head: WebRequest, scope: Scope) -> WebRequest | None:
+        """Add what is to travel with the head. None if the client has left."""
+        raise NotImplementedError
+
+    async def _listen(self, head: WebRequest) -> None:
+        """Follow the client's side of the exchange, and cancel the call when it leaves."""
+        await self._pass_on()
+        self._request.cancel()
+
+    async def _forward(self, message: Message) -> None:
+        raise NotImplementedError
+
+    async def _take_leave(self, arrived: "asyncio.Queue[Message]", disconnect: Message) -> None:
+        """Do what must come between the client's leaving and the call's cancelling."""
+
+
+class _HttpExchange(_Exchange):
+    _response_type = "http.response"
+
+    async def _complete(self, head: WebRequest, scope: Scope) -> WebRequest | None:
+        length = int(web.header(scope["headers"], b"content-length") or 0)
+        if length > web.SMALL_BODY or web.header(scope["headers"], b"transfer-encoding"):
+            return head._replace(more_body=True)
+        body = b""
+        while len(body) < length:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+        return head._replace(body=body) if body else head
+
+    async def _listen(self, head: WebRequest) -> None:
+        if head.more_body:
+            await self._pass_on()
+        else:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            self._client_left = True
+        self._request.cancel()
+
+    async def _forward(self, message: Message) -> None:
+        for piece in web.pieces(message.get("body", b"")):
+            await self._request.send(piece)
+        if not message.get("more_body"):
+            await self._request.send(web.END_OF_BODY)
+
+
+class _SocketExchange(_Exchange):
+    _response_type = "websocket.http.response"
+    _accepted = False
+
+    async def _complete(self, head: WebRequest, scope: Scope) -> WebRequest | None:
+        if (await self._receive())["type"] != "websocket.connect":
+            return None
+        return head._replace(subprotocols=tuple(scope.get("subprotocols", ())))
+
+    async def _stream(self, head: WebResponse) -> None:
+        if head.status != web.SWITCHING_PROTOCOLS:
+            await super()._stream(head)
+            return
+        self._started = self._accepted = True
+        headers = web.end_to_end(head.headers, _NOT_FOR_THE_CLIENT)
+        await self._tell({"type": "websocket.accept", "subprotocol": head.subprotocol, "headers": headers})
+        async for item in self._request:
+            await self._tell(web.socket_message("websocket.send", plain.unpack(item)))
+        if self._request.summary:
+            await self._close(*plain.unpack(self._request.summary))
+
+    async def _fail(self, failure: bytes) -> None:
+        if self._accepted:
+            await self._close(1011, "the service failed")
+        else:
+            await super()._fail(failure)
+
+    async def _close(self, code: int, reason: str) -> None:
+        await self._tell({"type": "websocket.close", "code": code, "reason": reason})
+
+    async def _forward(self, message: Message) -> None:
+        if message["type"] == "websocket.disconnect":
+            await self._request.send(plain.pack([message.get("code", 1005), message.get("reason") or ""]))
+        else:
+            await self._request.send(plain.pack(web.socket_item(message)))
+
+    async def _take_leave(self, arrived: "asyncio.Queue[Message]", disconnect: Message) -> None:
+        """Let the app read its last messages and the close. If it then ends, so does this wait."""
+        if self._accepted:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CLOSING_TIME):
+                    await arrived.put(disconnect)
+                    await asyncio.Event().wait()
+
+
+def _head_of(scope: Scope, prefix: str) -> WebRequest:
+    raw_path: bytes = scope["raw_path"]
+    depth = prefix.count("/") + 1
+    segments = raw_path.split(b"/", depth)
+    if unquote(b"/".join(segments[:depth])) != prefix:
+        raise ProtocolError(f"the slashes in {prefix}/ may not be percent-encoded")
+    path, query = b"/" + b"".join(segments[depth:]), scope["query_string"]
+    headers = _headers_for_app(scope, prefix)
+    if len(path) + len(query) + sum(len(name) + len(value) + 8 for name, value in headers) > web.HEAD_LIMIT:
+        message = f"a request's address and headers may hold at most {web.HEAD_LIMIT >> 10} KiB"
+        raise LimitExceeded(message, status_code=431)
+    method = scope.get("method", "GET")
+    return WebRequest(scope["scheme"], method, prefix, path, query, headers, scope.get("client"))
+
+
+def _headers_for_app(scope: Scope, prefix: str) -> Headers:
+    withheld = _NOT_FOR_THE_APP
+    if credential := scope.get("aiokt.credential_header"):
+        withheld |= {(credential.encode() if isinstance(credential, str) else credential).lower()}
+    headers = []
+    for name, value in web.end_to_end(scope["headers"], withheld):
+        if name != b"cookie" or (value := _without_our_cookie(value)):
+            headers.append((name, value))
+    chain = [value for name, value in scope["headers"] if name == b"x-forwarded-for"]
+    if scope.get("client"):
+        chain.append(scope["client"][0].encode())
+    proto = b"https" if scope["scheme"] in ("https", "wss") else b"http"
+    values = (b", ".join(chain), web.header(headers, b"host"), proto, prefix.encode())
+    return headers + [(name, value) for name, value in zip(_FORWARDED, values, strict=True) if value]
+
+
+def _without_our_cookie(cookies: bytes) -> bytes:
+    kept = (cookie for cookie in cookies.split(b";") if cookie.partition(b"=")[0].strip() != b"aiokt_token")
+    return b";".join(kept).strip()

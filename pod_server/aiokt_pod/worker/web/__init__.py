@@ -1,0 +1,28 @@
+"""Hosts a service's web app in a worker: an ASGI app directly, or a command behind a hop to its port."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import cast
+
+from aiokt.wire.errors import StartupError
+from aiokt.wire.spec import Target
+from aiokt.wire.web import App
+from aiokt_pod.worker.web.lifespan import lifespan
+from aiokt_pod.worker.web.site import Site
+
+
+@contextlib.asynccontextmanager
+async def hosting(target: Target, app: object | None) -> AsyncIterator[Site]:
+    """Entered once the app is ready for requests. Leaving lets those that still run end first."""
+    if target.kind == "app":
+        from aiokt_pod.worker.web.command import running
+
+        async with running(target) as command:
+            yield command
+        return
+    if not callable(app):
+        raise StartupError(f"{target.name} is a {type(app).__name__}, not an ASGI app")
+    async with lifespan(cast(App, app)) as state:
+        site = Site(cast(App, app), state)
+        yield site
+        await site.drain()
