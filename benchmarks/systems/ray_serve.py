@@ -1,0 +1,58 @@
+"""Ray Serve with its throughput optimisations, called through a handle."""
+
+import asyncio
+import os
+from typing import Any
+
+os.environ["RAY_SERVE_THROUGHPUT_OPTIMIZED"] = "1"
+
+from benchmarks.systems.ray_core import AsyncEcho, Ray, SyncEcho  # isort: skip
+
+from ray import serve
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from benchmarks.loads import Call
+from benchmarks.systems import Endpoint, free_port
+
+
+class WebEcho(AsyncEcho):
+    async def __call__(self, request: Request) -> JSONResponse:
+        return JSONResponse((await request.json())["args"][0])
+
+
+class Serve(Ray):
+    async def start(self) -> None:
+        await super().start()
+        self._port = free_port()
+        await asyncio.to_thread(serve.start, http_options={"host": "127.0.0.1", "port": self._port})
+
+    async def stop(self) -> None:
+        await asyncio.to_thread(serve.shutdown)
+        await super().stop()
+
+    async def _run(self, kind: type, name: str) -> Any:
+        deployment = serve.deployment(
+            max_ongoing_requests=10_000,
+            ray_actor_options={"num_cpus": 0},
+            graceful_shutdown_wait_loop_s=0.01,
+            logging_config={"enable_access_log": False},
+        )(kind)
+        return await asyncio.to_thread(serve.run, deployment.bind(), name=name, route_prefix=f"/{name}")
+
+    async def echo(self, function: str) -> Any:
+        handle = await self._run(WebEcho if function == "echo_async" else SyncEcho, function)
+        if function == "echo_async":
+            self._by_reference = handle.options(method_name="echo", _by_reference=True).remote
+        return handle.options(method_name="echo").remote
+
+    def for_arrays(self, echo: Call) -> Any:
+        return self._by_reference  # the optimised path carries at most 4 MB
+
+    async def redeploy(self) -> Any:
+        return await (await self._run(SyncEcho, "edition")).edition.remote()
+
+    async def endpoint(self) -> Endpoint:
+        if not hasattr(self, "_by_reference"):
+            await self.echo("echo_async")
+        return Endpoint(f"http://127.0.0.1:{self._port}/echo_async", {})
