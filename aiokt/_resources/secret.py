@@ -198,7 +198,10 @@ class Secret:
                 return self._read_variables({variable: variable}), None
             # As a variable it leaves the provider's directory writable, which is also its cache.
             [key, *_] = self._read_files(provider.directory, provider.files).values()
-            return {variable: decode_text(key).strip().encode("utf-8", "surrogateescape")}, None
+            require(
+                token := decode_text(key).strip(), f"the file that {self!r} reads {variable} from is empty"
+            )
+            return {variable: token.encode("utf-8", "surrogateescape")}, None
         directory, names = (provider.directory, provider.files) if provider else (None, ())
         return self._read_files(directory, names), self.mount_path or directory or f"~/.secrets/{self.name}"
 

@@ -71,7 +71,7 @@ class TreeWriter:
                 if not name and self.destination.is_dir():
                     self.destination /= self._name
                 (path := self._place(name)).parent.mkdir(parents=True, exist_ok=True)
-                self._file = self._draft.enter_context(replacing(path, mode=0o644, durable=True))
+                self._file = self._draft.enter_context(replacing(path, mode=0o644, durable=False))
             self._file.write(data)
             if kind != "more":
                 os.fchmod(self._file.fileno(), 0o755 if kind == "program" else 0o644)

@@ -39,6 +39,12 @@ def test_a_token_file_becomes_the_providers_variable(saved, home):
     assert Secret(provider="huggingface")._read() == ({"HF_TOKEN": b"hf_1"}, None)
 
 
+def test_an_empty_token_file_is_refused(home):
+    write_tree(home, {".cache/huggingface/token": "\n"})
+    with pytest.raises(ValueError, match="HF_TOKEN from is empty"):
+        Secret(provider="huggingface")._read()
+
+
 def test_names_default_to_the_user_and_the_source(monkeypatch):
     monkeypatch.setenv("KT_USERNAME", "sam")
     secrets = [Secret(provider="aws"), Secret.from_path("~/My Key.pem"), Secret.from_env(["DB_URL"])]
