@@ -38,6 +38,15 @@ def test_a_running_pod_has_an_address_and_no_trouble():
     assert (replica.waiting, replica.failure, replica.ended, replica.ordinal) == (None,) * 4
 
 
+def test_no_label_or_annotation_of_a_users_upsets_the_reading():
+    meta = {
+        "labels": {"statefulset.kubernetes.io/pod-name": "x"},
+        "annotations": {"aiokt.dev/gpu-types": "{"},
+    }
+    template = {"spec": {"template": {"metadata": meta}}}
+    assert read(pod(options={"service_template": template})).ordinal is None
+
+
 def test_a_restart_is_a_new_incarnation_that_knows_how_the_last_ended():
     replica = read(pod(last={"reason": "OOMKilled", "exitCode": 137}, restarts=1))
     assert replica.incarnation != read(pod()).incarnation

@@ -16,7 +16,14 @@ from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, ServiceKey
 from aiokt_gateway.backends.kubernetes import enrolment
 from aiokt_gateway.backends.kubernetes.api import Api
 from aiokt_gateway.backends.kubernetes.entrance import Entrance
-from aiokt_gateway.backends.kubernetes.namespace import Namespace, content_of, service_in, stored_records
+from aiokt_gateway.backends.kubernetes.namespace import (
+    Namespace,
+    Owners,
+    content_of,
+    owned_by,
+    service_in,
+    stored_records,
+)
 from aiokt_gateway.backends.kubernetes.objects import Json, path
 from aiokt_gateway.backends.kubernetes.overrides import at
 from aiokt_gateway.backends.kubernetes.runtime import Runtime
@@ -42,7 +49,7 @@ class KubernetesBackend:
         self._runtime = Runtime(settings.data / "runtime", self._credential_of)
         self._observer: Observer | None = None
         self._enrolled: dict[str, NamespaceDefaults] = {}
-        self._records: dict[str, list[Json]] = {}  # from `records` until `start`
+        self._owners: dict[str, Owners] = {}
         self._namespaces: dict[str, Namespace] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._config = Mirror(
@@ -59,16 +66,16 @@ class KubernetesBackend:
         await self._config.started()
         if self._config.error:
             raise self._config.error
+        found = {}
         for name in list(self._enrolled):
             try:
-                self._records[name] = await stored_records(self._api, name)
+                records = await stored_records(self._api, name)
             except AuthError as error:  # A namespace that was deleted must not stop the others.
                 logger.warning("Cannot read the services of the namespace %s: %s", name, error)
-        return {
-            ServiceKey(name, service_in(record)): content_of(record)
-            for name, records in self._records.items()
-            for record in records
-        }
+                continue
+            self._owners[name] = {service_in(record): owned_by(record) for record in records}
+            found |= {ServiceKey(name, service_in(record)): content_of(record) for record in records}
+        return found
 
     async def start(self, observer: Observer) -> None:
         self._runtime.prepare()
@@ -175,7 +182,7 @@ class KubernetesBackend:
             if name in self._namespaces:
                 self._namespaces[name].defaults = defaults
             else:
-                records = self._records.pop(name, [])
+                owners = self._owners.setdefault(name, {})
                 self._namespaces[name] = Namespace(
-                    self._api, name, defaults, self._entrance, observer, records
+                    self._api, name, defaults, self._entrance, observer, owners
                 )

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from aiokt.wire import cluster
 from aiokt.wire.cluster import NamespaceDefaults
-from aiokt.wire.errors import AuthError, LimitExceeded
+from aiokt.wire.errors import AuthError, KnativeServiceConflictError, LimitExceeded
 from aiokt_gateway.backends.base import Group, Observer
 from aiokt_gateway.backends.kubernetes import admission, policy, status, templates
 from aiokt_gateway.backends.kubernetes.access import Access
@@ -25,7 +25,10 @@ from aiokt_gateway.backends.kubernetes.replicas import Replicas
 RECORD_KEY = "record"
 LARGEST_RECORD = 2**20 - len(RECORD_KEY)
 _FIRST_TO_GO = {"metadata": {"annotations": {"controller.kubernetes.io/pod-deletion-cost": "-1000"}}}
-_SCALE_DOWN_SECONDS = 3.0
+_CONTROLLER_SECONDS = 5.0  # how long Kubernetes gets to mark pods for deletion
+
+# The owner references for each service that the controller knows. Pods of any other are left alone.
+Owners = dict[str, list[Json]]
 
 
 async def stored_records(api: Api, namespace: str) -> list[Json]:
@@ -50,14 +53,13 @@ class Namespace:
         defaults: NamespaceDefaults,
         gateway: Entrance,
         observer: Observer,
-        records: Collection[Json] = (),
+        owners: Owners,
     ) -> None:
         self.defaults = defaults
         self._api = api
         self._name = name
         self._gateway = gateway
-        # The services that the controller knows. Pods of any other are left alone.
-        self._owners = {service_in(record): [_reference(record)] for record in records}
+        self._owners = owners
         self.access = Access(api, name, gateway.trust, observer.tokens_changed)
         self.replicas = Replicas(api, name, observer, self._owners.__contains__)
 
@@ -75,11 +77,12 @@ class Namespace:
                 f"The record of {service!r} takes {len(content):,} bytes, and Kubernetes stores 1 MiB. "
                 "Move large env_vars, annotations or templates into files."
             )
+        self._owners.setdefault(service, [])
         meta = metadata(cluster.RECORD_PREFIX + service, cluster.RECORD_KIND, service)
         saved = await self._api.apply(
             self._path("secrets", meta["name"]), secret(meta, {RECORD_KEY: content})
         )
-        self._owners[service] = [_reference(saved)]
+        self._owners[service] = owned_by(saved)
 
     async def delete_service(self, service: str) -> None:
         """The garbage collector would do all this from the record, but in its own time."""
@@ -92,6 +95,7 @@ class Namespace:
         self._owners.pop(service, None)
 
     async def check(self, group: Group) -> list[str]:
+        await self._require_adopted(group.service.name)
         manifest = await self._allowed_manifest(group, 1, await self._site(group))
         if self.replicas.staying(group.name):
             return []
@@ -113,7 +117,7 @@ class Namespace:
             await self._save_credential(group)
         # The cost only breaks ties: Kubernetes first takes pods that are not ready, and a gang's last.
         if len(staying) > size:
-            await self.replicas.wait_until_leaving(group.name, leaving, _SCALE_DOWN_SECONDS)
+            await self.replicas.wait_until_leaving(group.name, leaving, _CONTROLLER_SECONDS)
         for name in leaving & self.replicas.staying(group.name):
             await self._api.delete(self._path("pods", name))
 
@@ -122,11 +126,22 @@ class Namespace:
         # The Service goes first, since only its StatefulSet would lead a second attempt to it.
         for resource in ("services", "statefulsets", "deployments"):
             await self._api.delete(self._path(resource, group))
+        # The next deploy may make a group of the same name, and must not take these pods for its own.
+        await self.replicas.wait_until_leaving(group, self.replicas.staying(group), _CONTROLLER_SECONDS)
 
     async def delete_replica(self, service: str, name: str) -> None:
         pod = self.replicas.pods.items.get(name)
         if pod and status.service_of(pod).name == service:
             await self._api.delete(self._path("pods", name))
+
+    async def _require_adopted(self, service: str) -> None:
+        """Records are read at start-up, when this namespace may not have been enrolled."""
+        record = self._path("secrets", cluster.RECORD_PREFIX + service)
+        if service not in self._owners and await self._api.get(record) and service not in self._owners:
+            raise KnativeServiceConflictError(
+                f"The namespace {self._name!r} has a service {service!r} from before it was last enrolled. "
+                "Delete the gateway's pod, and the next one adopts it."
+            )
 
     async def _create(self, group: Group, size: int) -> None:
         site = await self._site(group)
@@ -160,5 +175,5 @@ class Namespace:
         return path(resource, self._name, name)
 
 
-def _reference(record: Json) -> Json:
-    return {"apiVersion": "v1", "kind": "Secret", "name": name_of(record), "uid": record["metadata"]["uid"]}
+def owned_by(record: Json) -> list[Json]:
+    return [{"apiVersion": "v1", "kind": "Secret", "name": name_of(record), "uid": record["metadata"]["uid"]}]

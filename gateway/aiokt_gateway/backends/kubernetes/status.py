@@ -1,7 +1,5 @@
 """Reading a pod as a replica: where it is, why it waits, why it cannot run and how it ended."""
 
-import json
-
 from aiokt.wire import cluster
 from aiokt.wire.errors import (
     Error,
@@ -12,6 +10,7 @@ from aiokt.wire.errors import (
     ResourceNotAvailableError,
     ServiceTimeoutError,
 )
+from aiokt.wire.quantities import parse_quantity
 from aiokt_gateway.backends.base import ReplicaInfo, ServiceKey
 from aiokt_gateway.backends.kubernetes import gpus
 from aiokt_gateway.backends.kubernetes.launch import CANNOT_BOOT
@@ -38,8 +37,8 @@ def read(
     problem = None if terminating else next(filter(None, (_problem(pod, c) for c in _containers(pod))), None)
     passing = problem is not None and any(text in str(problem) for text in _PASSING)
     count = gpu_count(pod)
-    asked = json.loads(annotation(pod, GPU_TYPES_ANNOTATION) or "[]")
-    in_gang = label(pod, "statefulset.kubernetes.io/pod-name") is not None
+    asked = (annotation(pod, GPU_TYPES_ANNOTATION) or "").splitlines()
+    in_gang = any(owner["kind"] == "StatefulSet" for owner in pod["metadata"].get("ownerReferences", ()))
     return ReplicaInfo(
         service=service_of(pod),
         group=label(pod, cluster.GROUP_LABEL) or "",
@@ -70,7 +69,8 @@ def is_leaving(pod: Json) -> bool:
 
 
 def gpu_count(pod: Json) -> int:
-    whole = sum(int(at(c, "resources", "limits", gpus.RESOURCE) or 0) for c in pod["spec"]["containers"])
+    limits = (at(container, "resources", "limits", gpus.RESOURCE) for container in pod["spec"]["containers"])
+    whole = sum(int(parse_quantity(limit)) for limit in limits if limit)
     return whole or int(any(annotation(pod, key) for key in ("gpu-fraction", "gpu-memory")))
 
 

@@ -118,7 +118,7 @@ def _queue_label(pod: PodSpec) -> dict[str, str]:
 def _pod_annotations(pod: PodSpec) -> dict[str, str]:
     annotations = {"kubectl.kubernetes.io/default-container": cluster.CONTAINER_NAME}
     if pod.gpu_types:
-        annotations[GPU_TYPES_ANNOTATION] = json.dumps(pod.gpu_types)
+        annotations[GPU_TYPES_ANNOTATION] = "\n".join(pod.gpu_types)
     if pod.gpu_fraction is not None:
         annotations["gpu-fraction"] = str(pod.gpu_fraction)
     if pod.gpu_memory is not None:

@@ -1,0 +1,41 @@
+"""Looking at the cluster from a test, as its administrator."""
+
+import asyncio
+import contextlib
+import inspect
+
+from aiokt._cluster.api import path_of, path_to
+
+
+async def until(condition, seconds=90):
+    """Gives the first true value of `condition()`. The cluster offers a test nothing simpler to wait on."""
+    async with asyncio.timeout(seconds):
+        while True:
+            value = condition()
+            if value := await value if inspect.isawaitable(value) else value:
+                return value
+            await asyncio.sleep(0.1)
+
+
+def objects_of(installation, service, *kinds):
+    api, selector = installation.api, f"aiokt.dev/service={service}"
+    kinds = kinds or ("Deployment", "StatefulSet", "Pod", "Service", "Secret")
+    return [
+        item for kind in kinds for item in api.items(kind, installation.namespace, labelSelector=selector)
+    ]
+
+
+def delete_pod(installation, name, *, grace=None):
+    query = "" if grace is None else f"?gracePeriodSeconds={grace}"
+    installation.api.delete(path_to("Pod", installation.namespace, name) + query)
+
+
+@contextlib.contextmanager
+def existing(api, kind, namespace, name, **body):
+    item = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name, "namespace": namespace}}
+    item["metadata"] |= body.pop("metadata", {})
+    api.create(item | body)
+    try:
+        yield path_of(item)
+    finally:
+        api.delete(path_of(item))
