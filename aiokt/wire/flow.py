@@ -19,11 +19,13 @@ from aiokt.wire.frames import (
     INLINE_LIMIT,
     ITEM,
     PART_LIMIT,
+    SHARE,
     VALUE_LIMIT,
     WINDOW,
     Frame,
     cost,
 )
+from aiokt.wire.shared_memory import SHARE_FROM, Offer, claim
 
 
 def size_of(payload: Payload) -> int:
@@ -38,12 +40,23 @@ def check_size(payload: Payload) -> None:
         )
 
 
-def _frames_for(kind: int, call: int, payload: Payload) -> Iterator[Frame]:
+# What a value leaves as: frames, and perhaps a copy to wait for.
+_Steps = Iterator["Frame | asyncio.Future[Offer]"]
+
+
+def _steps_for(kind: int, call: int, payload: Payload, same_host: bool) -> _Steps:
     if isinstance(payload, bytes) and len(payload) <= INLINE_LIMIT:
         yield [kind, call, payload]
         return
     parts = [memoryview(part) for part in ([payload] if isinstance(payload, bytes) else payload)]
-    yield [BEGIN, call, [len(part) for part in parts]]
+    sizes = [len(part) for part in parts]
+    if same_host and sum(sizes) >= SHARE_FROM:
+        yield (copy := asyncio.get_running_loop().run_in_executor(None, Offer, parts))
+        if copy.exception() is None:  # else there is no memory for it, and chunks need none
+            yield [SHARE, call, copy.result().ticket, sizes]
+            yield [kind, call, None]
+            return
+    yield [BEGIN, call, sizes]
     for part in parts:
         for start in range(0, len(part), CHUNK_SIZE):
             yield [CHUNK, call, part[start : start + CHUNK_SIZE]]
@@ -51,11 +64,13 @@ def _frames_for(kind: int, call: int, payload: Payload) -> Iterator[Frame]:
 
 
 class Outflow:
-    def __init__(self, send: Callable[[Frame], None], call: int, credit: int) -> None:
+    def __init__(self, send: Callable[[Frame], None], call: int, credit: int, *, same_host: bool) -> None:
         self._send = send
+        self._same_host = same_host
+        self._copying = False
         self._call = call
         self._credit = credit
-        self._values: deque[Iterator[Frame]] = deque()
+        self._values: deque[_Steps] = deque()
         self._pumping = False
         self._stopped = False
         self._ready = asyncio.Event()
@@ -64,7 +79,7 @@ class Outflow:
         """Queue a value, as an ITEM or as the RESULT."""
         check_size(payload)
         if not self._stopped:
-            self._values.append(_frames_for(kind, self._call, payload))
+            self._values.append(_steps_for(kind, self._call, payload, self._same_host))
             self._pump()
 
     def grant(self, credit: int) -> None:
@@ -86,14 +101,22 @@ class Outflow:
             self._ready.clear()
             await self._ready.wait()
 
+    def _copied(self, _: object) -> None:
+        self._copying = False
+        self._pump()
+
     def _pump(self) -> None:
         if self._pumping:  # a peer in this process grants credit from inside `send`
             return
         self._pumping = True
         try:
-            while self._values and self._credit > 0:
+            while self._values and self._credit > 0 and not self._copying:
                 frame = next(self._values[0])
-                if frame[0] not in (BEGIN, CHUNK):
+                if not isinstance(frame, list):
+                    self._copying = True
+                    frame.add_done_callback(self._copied)
+                    break
+                if frame[0] not in (BEGIN, CHUNK, SHARE):
                     self._values.popleft()
                 self._credit -= cost(frame)
                 self._send(frame)
@@ -136,13 +159,14 @@ class Inflow:
         self._send = send
         self._call = call
         self._assembly: _Assembly | None = None
+        self._mapped: Payload | None = None
         self._items: deque[Payload] = deque()
         self._held = 0  # credit used by what the reader has not taken yet
         self._ending: BaseException | None = None
         self._changed = asyncio.Event()
 
     def accept(self, frame: Frame) -> None:
-        """Take in a BEGIN, CHUNK or ITEM frame."""
+        """Take in a BEGIN, CHUNK, SHARE or ITEM frame."""
         self._held += cost(frame)
         kind = frame[0]
         if kind == ITEM:
@@ -150,6 +174,8 @@ class Inflow:
             self._changed.set()
         elif kind == BEGIN:
             self._assembly = _Assembly(frame[2])
+        elif kind == SHARE:
+            self._mapped = claim(frame[2], frame[3])
         elif self._assembly is None:
             raise ProtocolError("a chunk arrived before its value was announced")
         else:
@@ -157,10 +183,12 @@ class Inflow:
         self._repay()
 
     def value(self, body: bytes | None) -> Payload:
-        """The value that an ITEM or a RESULT stands for: its own body, or the chunks before it."""
+        """The value that an ITEM or a RESULT stands for: its own body, or what came before it."""
         if body is not None:
             return body
-        assembly, self._assembly = self._assembly, None
+        assembly, mapped, self._assembly, self._mapped = self._assembly, self._mapped, None, None
+        if mapped is not None:
+            return mapped
         if assembly is None:
             raise ProtocolError("a value has neither a body nor chunks")
         return assembly.finish()
@@ -168,7 +196,7 @@ class Inflow:
     def end(self, ending: BaseException) -> None:
         """Have `take` raise `ending` once the items already here have been read."""
         self._ending = self._ending or ending
-        self._assembly = None
+        self._assembly = self._mapped = None
         self._changed.set()
 
     def discard(self) -> None:

@@ -23,6 +23,7 @@ CREDIT: Final = 8  # a number of bytes
 LOG: Final = 9  # source, lines
 LANE: Final = 10  # lane, frame
 NOTE: Final = 11  # topic, body; about the whole session when `call` is 0
+SHARE: Final = 12  # a ticket for shared memory, the size of each part
 
 INLINE_LIMIT: Final = 64 * 1024  # a larger value travels in chunks
 CHUNK_SIZE: Final = 256 * 1024
@@ -38,6 +39,7 @@ OPTION_LIMIT: Final = 32
 _EITHER_WAY = {
     ITEM: [(bytes,), (NoneType,)],
     BEGIN: [(list,)],
+    SHARE: [(str, list)],
     CHUNK: [(bytes,)],
     CREDIT: [(int,)],
     LANE: [(int, list)],
@@ -73,6 +75,7 @@ _OPTION_TYPES: Final = {
     "workers": str,
     "restart_procs": bool,
     "lanes": int,
+    "shared": bool,  # the caller is on this machine, and can map a large result
 }
 _SCALARS: Final = (str, int, float, bool)
 
@@ -90,14 +93,14 @@ def fault(frame: Any, grammar: Grammar) -> str | None:
         return f"a frame carries {len(last)} bytes; send more than {BODY_LIMIT} in chunks"
     if kind == CALL:
         return _call_fault(frame)
-    if kind == BEGIN:
-        return _sizes_fault(last)
     if kind == LANE:
         return (
             "a lane may not hold a lane or a call" if last[:1] in ([LANE], [CALL]) else fault(last, grammar)
         )
-    if kind in (LOG, NOTE) and len(frame[2]) > TEXT_LIMIT:
+    if kind in (LOG, NOTE, SHARE) and len(frame[2]) > TEXT_LIMIT:
         return f"a name is longer than {TEXT_LIMIT} characters"
+    if kind in (BEGIN, SHARE):
+        return _sizes_fault(last)
     if kind == CREDIT and not 0 <= last <= VALUE_LIMIT:
         return "a credit is out of range"
     return None
@@ -134,4 +137,6 @@ def cost(frame: Frame) -> int:
         return max(len(frame[2]), ITEM_COST)
     if kind == ITEM:
         return ITEM_COST + len(frame[2] or b"")
+    if kind == SHARE:
+        return 2 * WINDOW  # more than a sender can have, so it waits until the memory is mapped
     return ITEM_COST if kind == BEGIN else 0

@@ -195,7 +195,7 @@ class Request:
 
     def _outgoing(self) -> Outflow:
         if self._outflow is None:
-            self._outflow = Outflow(self._caller.send, self.call, credit=0)
+            self._outflow = Outflow(self._caller.send, self.call, 0, same_host=self._caller.same_host)
         return self._outflow
 
 

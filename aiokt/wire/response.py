@@ -20,6 +20,7 @@ from aiokt.wire.frames import (
     RESULT,
     WINDOW,
     Frame,
+    Options,
 )
 from aiokt.wire.sides import Callee, ignore
 
@@ -33,6 +34,7 @@ class Response:
         "_answered",
         "_callee",
         "_inflow",
+        "_options",
         "_outflow",
         "body",
         "call",
@@ -47,6 +49,7 @@ class Response:
         self._inflow: Inflow | None = None
         self._outflow: Outflow | None = None
         self._answered = False
+        self._options: Options = frame[5]
         self.call: int = frame[1]
         self.body: bytes | None = frame[6]  # None: the arguments must be fetched
         self.cancelled = False
@@ -139,7 +142,7 @@ class Response:
 
     def _outgoing(self) -> Outflow:
         if self._outflow is None:
-            self._outflow = Outflow(self._emit, self.call, WINDOW)
+            self._outflow = Outflow(self._emit, self.call, WINDOW, same_host="shared" in self._options)
         return self._outflow
 
     def _emit(self, frame: Frame) -> None:

@@ -12,6 +12,7 @@ from aiokt.wire.channel import Channel
 from aiokt.wire.errors import CallLost, Error, LimitExceeded, ProtocolError, VersionMismatchError
 from aiokt.wire.failures import pack_failure, unpack_failure
 from aiokt.wire.link import Link
+from aiokt.wire.shared_memory import host_identity
 from aiokt.wire.sides import Callee, Caller, ignore
 from aiokt.wire.version import PROTOCOL, VERSION
 
@@ -70,7 +71,7 @@ class Dialer:
 
     async def greet(self, link: Link, hello: Greeting) -> Greeting:
         """Raises the peer's refusal, SessionExpired, or OSError if the link fails."""
-        resume = {"session": self._session, "received": self.channel.received}
+        resume = {"session": self._session, "received": self.channel.received, "host": host_identity()}
         link.write(plain.pack({"protocol": PROTOCOL, "version": VERSION, **resume, **hello}))
         try:
             welcome = await _read_greeting(link)
@@ -82,6 +83,7 @@ class Dialer:
             link.close()
             raise
         self._session, self._peer_received = welcome["session"], welcome.get("received", 0)
+        self.caller.same_host = welcome.get("same_host") is True
         return welcome
 
     async def carry(self, link: Link, patience: float = PATIENCE) -> None:

@@ -65,6 +65,7 @@ class Caller(Side):
     def __init__(self) -> None:
         super().__init__()
         self.calls: dict[int, ReplyHandler] = {}
+        self.same_host = False  # whether every worker behind this hop can map our memory
         self.closed: Exception | None = None
         self._last_call = 0
 

@@ -53,6 +53,7 @@ class Gateway:
 
     async def drain(self) -> None:
         """Take no more calls, and give those that are open some time to end."""
+        logger.info("draining")
         self.draining = True
         services = list(self.controller.services.values())
         for service in services:

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 import aiokt as kt
-from support.ledger import Book, Ledger, ready, small, status_when
+from support.ledger import Book, Ledger, Recursive, ready, small, status_when
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("backend")]
 
@@ -74,11 +74,6 @@ async def test_a_replica_that_joins_takes_waiting_calls(book, client):
 async def test_num_proc_spreads_calls_over_processes(book):
     ledger = await deploy(book, small().serving(num_proc=2))
     assert len({pid for _, pid, *_ in await asyncio.gather(*(ledger.who() for _ in range(20)))}) == 2
-
-
-class Recursive(Ledger):
-    async def call_self(self, me):
-        return await me.who()
 
 
 async def test_a_call_that_would_wait_for_its_own_ancestor_is_refused(book):

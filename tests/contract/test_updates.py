@@ -1,11 +1,9 @@
 import asyncio
-import os
-import threading
 
 import pytest
 
 import aiokt as kt
-from support.ledger import Book, Ledger, ready, small, status_when, steady_load
+from support.ledger import Book, Gated, Ledger, ShortLived, ready, small, status_when, steady_load
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("backend")]
 
@@ -101,12 +99,6 @@ async def test_a_broken_revision_says_why_and_leaves_the_old_one_serving(book, c
     await ledger.teardown()
 
 
-class ShortLived(Ledger):
-    def __init__(self, version, book):
-        super().__init__(version, book)
-        threading.Timer(1.0, os._exit, [3]).start()
-
-
 async def test_a_revision_that_fails_just_after_turning_ready_gives_way(book):
     ledger = await deploy("fickle", book, 1, small())
     try:
@@ -117,14 +109,6 @@ async def test_a_revision_that_fails_just_after_turning_ready_gives_way(book):
     assert "revision 2 failed" in status.cause
     assert await versions(ledger) == {1}
     await ledger.teardown()
-
-
-class Gated(Ledger):
-    async def __aenter__(self):
-        await self.book.wait("start")
-
-    async def __aexit__(self, *_):
-        pass
 
 
 async def test_of_two_deploys_at_once_one_wins_and_the_other_is_told(book):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import threading
 
 import aiokt as kt
 
@@ -29,6 +30,25 @@ class Ledger:
     async def hold(self, gate):
         await self.book.wait(gate)
         return self.version
+
+
+class ShortLived(Ledger):
+    def __init__(self, version, book):
+        super().__init__(version, book)
+        threading.Timer(1.0, os._exit, [3]).start()
+
+
+class Gated(Ledger):
+    async def __aenter__(self):
+        await self.book.wait("start")
+
+    async def __aexit__(self, *_):
+        pass
+
+
+class Recursive(Ledger):
+    async def call_self(self, me):
+        return await me.who()
 
 
 class Book:

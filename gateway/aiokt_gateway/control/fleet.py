@@ -107,8 +107,7 @@ class Fleet:
         for name, replica in self.replicas.items():
             if replica.step_key is not None and replica.step_key not in wanted:
                 replica.abandon_step()
-            replica.destination.draining = draining = name in plan.drain or replica.evicting
-            replica.draining_since = (replica.draining_since or now) if draining else None
+            replica.set_draining(name in plan.drain or replica.evicting, now)
             drained = replica.evicting and not replica.leaving and not self._calls_to_wait_for(replica, now)
             if name in plan.remove or drained:
                 replica.leaving, remove[name] = True, replica.info.group

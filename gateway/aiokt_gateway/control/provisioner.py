@@ -47,6 +47,11 @@ class Provisioner:
         for group in groups:
             self._applied.setdefault(group, -1)
 
+    def doubt(self, group: str) -> None:
+        """Have a group made sure of again: it lost a replica unasked, and may itself have been deleted."""
+        if group in self._applied:
+            self._applied[group] = -1
+
     def stop(self) -> None:
         """Have `run` return once the change under way is made. Cancelling could leave it in the air."""
         self._stopping = True

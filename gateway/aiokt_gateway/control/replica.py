@@ -66,10 +66,17 @@ class Replica:
         return self._step is not None or (key in self.failures and time.monotonic() < self._not_before)
 
     def update(self, info: ReplicaInfo) -> None:
+        if info.terminating and info.ended and str(info.ended) != str(self.info.ended):
+            self.connection.caller.note("ending", info.ended.reason)  # the pod itself sees only a SIGTERM
         self.info = info
         self._dial()
         self._end_calls_if_dead()
         self._changed()
+
+    def set_draining(self, draining: bool, now: float) -> None:
+        if draining != self.destination.draining:
+            self.destination.draining, self.draining_since = draining, now if draining else None
+            self.connection.caller.note("draining", draining)
 
     def close(self, error: Exception) -> None:
         self.leaving = True

@@ -134,6 +134,8 @@ class Service:
     def replica_removed(self, info: ReplicaInfo) -> None:
         if known := self.replicas.pop(info.name, None):
             self.restarts += known.info.restarts
+            if not known.leaving:
+                self._provisioner.doubt(info.group)
             self._lose(known, info.ended or PodTerminatedError(info.name, "Deleted"))
             self.journal.bury(info.name)
 

@@ -9,6 +9,7 @@ from aiokt.wire.accept import Handshake
 from aiokt.wire.checks import check_name
 from aiokt.wire.errors import AuthError, ProtocolError
 from aiokt.wire.sessions import Greeting, Lobby, Session, new_session_name
+from aiokt.wire.shared_memory import host_identity
 from aiokt_gateway.routes.entrance import Entrance
 from aiokt_gateway.routes.operations.registry import Context
 
@@ -50,7 +51,11 @@ class Clients:
         except ValueError as error:
             raise ProtocolError(str(error)) from None
         principal = await self._gateway.auth.authenticate(hello.get("token"), namespace)
-        extras = {"backend": self._gateway.backend.name, "scope": principal.scope}
+        backend = self._gateway.backend.name
+        same_host = (
+            backend == "local" and host_identity() is not None and hello.get("host") == host_identity()
+        )
+        extras = {"backend": backend, "scope": principal.scope, "same_host": same_host}
         if known is not None:
             if known.name in self._entrances and self._entrances[known.name].context.principal != principal:
                 raise AuthError(
@@ -58,7 +63,9 @@ class Clients:
                 )
             return known, extras
         name = new_session_name()
-        entrance = self._entrances[name] = Entrance(Context(self._gateway, principal, namespace, name))
+        entrance = self._entrances[name] = Entrance(
+            Context(self._gateway, principal, namespace, name), same_host
+        )
         return Session(entrance.callee, entrance.on_note, lambda: self._on_end(name), name), extras
 
     def _on_end(self, session: str) -> None:

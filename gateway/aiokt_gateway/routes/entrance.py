@@ -12,7 +12,8 @@ from aiokt_gateway.routes.operations.registry import Context, perform
 
 
 class Entrance:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, same_host: bool = False) -> None:
+        self._same_host = same_host
         self.context = context
         self.callee = Callee(self._on_call)
         self.callee.on_note = self.on_note
@@ -26,6 +27,8 @@ class Entrance:
         if self._gateway.draining and "via" not in frame[5]:
             callee.fail(frame[1], GatewayUnavailable("the gateway is stopping"), unstarted=True)
         elif pool is not None:
+            if self._same_host:
+                frame[5]["shared"] = True
             pool.submit(callee, frame)
         elif frame[2] == PEER:
             self._performer.start(callee, frame)

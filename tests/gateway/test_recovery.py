@@ -1,0 +1,127 @@
+"""A local gateway that is killed or stopped, and the next one that takes over."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+import aiokt as kt
+from aiokt._client.local import gateway_status
+from support.ledger import Book, Ledger, ready, status_when
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+async def client():
+    async with kt.testing.gateway() as client:
+        yield client
+
+
+def gateway_process():
+    return psutil.Process(gateway_status(kt.config.home)["pid"])
+
+
+async def until_gone(process):
+    while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:  # noqa: ASYNC110 - not our child
+        await asyncio.sleep(0.02)
+
+
+async def kill_gateway():
+    process = gateway_process()
+    process.kill()
+    await until_gone(process)
+
+
+class SlowToStart(Ledger):
+    """In every replica but the first, the constructor waits until the test opens a pipe."""
+
+    def __init__(self, version, folder):
+        super().__init__(version)
+        try:
+            Path(folder, "first").touch(exist_ok=False)
+        except FileExistsError:
+            if not Path(folder, "open").exists():
+                print("waiting")
+                Path(folder, "pipe").read_text()
+
+
+async def test_a_killed_gateway_loses_its_calls_and_the_next_adopts_the_replicas(client):
+    book = await kt.cls(Book).to_async(kt.Compute())
+    ledger = await kt.cls(Ledger).to_async(kt.Compute(replicas=2), init_args={"version": 1, "book": book})
+    before = await ledger.who.broadcast()
+    held = asyncio.create_task(ledger.hold("never"))
+    await book.until_waiting("never")
+
+    await kill_gateway()
+    with pytest.raises(kt.CallLost):
+        await held
+
+    status = await status_when("ledger", lambda status: len(ready(status)) == 2, client)
+    assert (status.revision, status.desired_replicas, len(status.replicas)) == (1, 2, 2)
+    after = await ledger.who.broadcast()
+    assert after == {name: (name, pid, 1, count + 1) for name, (_, pid, _, count) in before.items()}
+    assert await ledger.run(0) == 1  # the service's own handles work again too
+
+
+@pytest.mark.parametrize("env_vars", [{}, {"NEW": "pods"}], ids=["same pods", "new pods"])
+async def test_the_next_gateway_finishes_a_rollout(client, tmp_path, env_vars):
+    os.mkfifo(tmp_path / "pipe")
+    ledger = await kt.cls(Ledger).to_async(kt.Compute(replicas=2), init_args={"version": 1})
+    deploy = asyncio.create_task(
+        kt.cls(SlowToStart, name="ledger").to_async(
+            kt.Compute(replicas=2, env_vars=env_vars), init_args={"version": 2, "folder": str(tmp_path)}
+        )
+    )
+    async for line in client.logs("ledger", follow=True):
+        if line.text == "waiting":
+            break
+    (tmp_path / "open").touch()
+    await kill_gateway()
+    with pytest.raises(kt.TransientError):
+        await deploy
+
+    await status_when(
+        "ledger", lambda s: [(r.state, r.revision) for r in s.replicas] == [("ready", 2)] * 2, client
+    )
+    assert {answer[2] for answer in (await ledger.who.broadcast()).values()} == {2}
+
+
+async def test_a_gateway_that_is_asked_to_stop_lets_running_calls_end(client):
+    def wait_at(pipe):
+        print("waiting")
+        return Path(pipe).read_text()
+
+    pipe = kt.config.home / "pipe"
+    os.mkfifo(pipe)
+    remote = await kt.fn(wait_at, name="waiter").to_async(kt.Compute())
+    call = asyncio.create_task(remote(str(pipe)))
+    async for _ in client.logs("waiter", follow=True):
+        break
+    process = gateway_process()
+    process.send_signal(signal.SIGTERM)
+    async for line in _log_of(process):
+        if "draining" in line:
+            break
+    await asyncio.to_thread(pipe.write_text, "finished")
+    assert await call == "finished"
+    await until_gone(process)
+
+
+async def _log_of(process):
+    with (kt.config.home / "local" / "gateway.log").open() as log:
+        while process.is_running():
+            yield log.readline() or await asyncio.sleep(0.02, "")
+
+
+async def test_a_record_from_a_later_release_is_left_alone(client):
+    await kt.cls(Book).to_async(kt.Compute())
+    record = kt.config.home / "local" / "services" / "default" / "book"
+    await kill_gateway()
+    record.write_bytes(later := record.read_bytes().replace(b'"format": 1', b'"format": 99'))
+    with pytest.raises(kt.ServiceNotFound, match="later release"):
+        await kt.cls(Book).to_async(kt.Compute())
+    assert record.read_bytes() == later

@@ -1,0 +1,37 @@
+"""The manual: its examples run, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import aiokt as kt
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page, marker=""):
+    return re.findall(rf"^```python{marker}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_a_page_runs_as_one_script(page, tmp_path):
+    (tmp_path / "example.py").write_text("\n\n".join(examples(page)))
+    with kt.testing.gateway():
+        done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_examples_that_need_a_cluster_compile():
+    for page in PAGES:
+        for example in examples(page, " no-run"):
+            compile(example, page.name, "exec", flags=0x2000)  # allows a top-level await
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)[^)\s]*\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
