@@ -35,10 +35,15 @@ def default_client() -> "AsyncClient":
 def _import_call_path() -> None:
     import encodings.idna  # noqa: F401  (for host names)
 
+    import aiokt._client.app
     import aiokt._client.calls
+    import aiokt._client.fn
     import aiokt.wire.codecs.packed
     import aiokt.wire.codecs.text
-    import aiokt.wire.operations  # noqa: F401
+    import aiokt.wire.operations
+    import aiokt.wire.shared_memory
+
+    aiokt.wire.shared_memory.host_identity()  # reads a file once, for every greeting
 
 
 async def load_call_path() -> None:

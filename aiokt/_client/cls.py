@@ -1,14 +1,11 @@
 """`kt.cls`: an instance of a class as a service, and its methods."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiokt._client.deployable import Deployable
-from aiokt._client.handle import Blocking, Mode, Prefixes
+from aiokt._client.handle import Awaited, Blocking, Mode, Prefixes  # noqa: F401  (named in quotes)
 from aiokt._client.options import Serialization
 from aiokt._client.remote import Remote
-
-if TYPE_CHECKING:
-    from aiokt._resources.compute import Compute
 
 _OF_THE_COMPUTE = ("ssh", "run_bash", "rsync")
 
@@ -34,8 +31,8 @@ class Cls(Deployable[Mode, "Cls[Awaited]", "Cls[Blocking]"]):
         if name.startswith("_") or hasattr(Cls, name):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name in _OF_THE_COMPUTE:
-            compute: Compute | None = self.compute
-            return getattr(compute or self._own_compute(), name)  # type: ignore[no-any-return]
+            compute = self.compute or self._own_compute()
+            return getattr(compute, f"{name}_async" if self._async else name)  # type: ignore[no-any-return]
         method = vars(self)[name] = self.method(name)  # so that the next call finds it at no cost
         return method
 

@@ -20,7 +20,7 @@ class Fn(Remote[R, Mode], Deployable[Mode, "Fn[P, R, Awaited]", "Fn[P, R, Blocki
 
     if TYPE_CHECKING:
 
-        @overload  # type: ignore[override]
+        @overload
         def __call__(  # type: ignore[overload-overlap]
             self: "Fn[P, Iterator[T], Awaited]", /, *args: P.args, **kwargs: P.kwargs
         ) -> Stream[T]: ...

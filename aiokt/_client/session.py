@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import contextvars
 import importlib
+import itertools
 import os
 import random
 import time
@@ -34,8 +35,9 @@ def session_for(owner: object, locator: Locator, namespace: str) -> "Session":
     key = (owner, namespace, asyncio.get_running_loop())
     if (session := _sessions.get(key)) is None:
         for abandoned in [other for other in list(_sessions.values()) if other.loop.is_closed()]:
-            abandoned.let_go()
-        session = _sessions[key] = Session(key, locator)
+            abandoned.abandon()
+        kind: type[Session] = getattr(locator, "session_class", Session)  # kt.testing has its own
+        session = _sessions[key] = kind(key, locator)
     return session
 
 
@@ -68,9 +70,9 @@ class Session:
         self._locator = locator
         self._dialer = Dialer()
         self._link: Link | None = None
-        self._descriptor: int | None = None
+        self._descriptor = -1
         self._linked = asyncio.Event()
-        self._stalled = False
+        self._stalled = self._expired = False
         self._watch: asyncio.TimerHandle | None = None
         self._ending: Exception | None = None
         self.caller = self._dialer.caller
@@ -83,11 +85,11 @@ class Session:
         self.task.session = self
 
     async def ready(self) -> bool:
-        """Wait for a link. False means that the session had lapsed unnoticed, and a new one is due."""
+        """Wait for a link. False means that this session is over, and a new one may well work."""
         while self._ending is None and time.time() >= self.trusted_until:
             self._linked.clear()
             await self._linked.wait()
-        if self._ending is not None and not self._stalled:
+        if self._ending is not None and not (self._stalled or self._expired):
             raise self._ending.with_traceback(None)
         return self._ending is None
 
@@ -103,15 +105,23 @@ class Session:
             gate.fail_waiting(lambda: Unsent(failure, self._stalled))
         self._dialer.close(CallLost(f"the call may or may not have run: {error}"))
 
-    def let_go(self) -> None:
-        """Give up the socket without a word, and without touching the loop."""
-        self._ending = self._ending or GatewayUnavailable("the session belongs to another process or loop")
+    def abandon(self) -> None:
+        """Its loop closed without cancelling it. The garbage collector closes the socket."""
+        self._ending = self._ending or GatewayUnavailable("the session's event loop was closed")
+        self._forget()
+        if (coroutine := self.task.get_coro()) is not None:
+            with contextlib.suppress(RuntimeError, ValueError):
+                coroutine.close()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child: give up the socket without a word, and without touching the loop."""
+        self._ending = self._ending or GatewayUnavailable("the session belongs to the parent process")
         self._dialer.channel.detach()
         self._forget()
-        if self._descriptor is not None and self._link is not None and not self._link.closed.done():
+        if self._link is not None and not self._link.closed.done() and not self.loop.is_closed():
             with open(os.devnull, "rb") as nothing:
                 os.dup2(nothing.fileno(), self._descriptor, inheritable=False)
-        _inherited.append(self)  # finalizers would unregister the socket from a poller that others share
+        _inherited.append(self)  # finalizers would unregister the socket from the poller that both share
 
     def _forget(self) -> None:
         self.trusted_until = 0.0
@@ -125,6 +135,7 @@ class Session:
                 await self._carry(link)
                 link = await self._resume()
         except SessionExpired:
+            self._expired = True
             self.end(GatewayUnavailable("the gateway restarted, or gave up waiting for this client"))
         except Exception as error:
             self.end(error)
@@ -132,15 +143,19 @@ class Session:
     async def _connect(self) -> Link:
         # websockets loads while the locator works, which may mean starting a gateway.
         loading = self.loop.run_in_executor(None, importlib.import_module, "aiokt.wire.dial")
-        failed = None
-        for attempt in range(_FIRST_DIALS):
-            await asyncio.sleep(0.1 * attempt)
+        failed, give_up = None, self.loop.time() + LINGER
+        for attempt in itertools.count(1):
             self.address = await self._locator.locate(self.namespace, failed=failed)
             await loading
             try:
                 return await self._dial()
             except OSError as error:
                 failed = error
+            # A proxy in front of a gateway that is restarting answers for it.
+            restarting = getattr(failed, "status", None) in (502, 503, 504) and self.loop.time() < give_up
+            if attempt >= _FIRST_DIALS and not restarting:
+                break
+            await asyncio.sleep(min(0.1 * attempt, 1))
         raise self._unreachable(failed)
 
     async def _resume(self) -> Link:
@@ -238,7 +253,7 @@ class _Gates(dict[str, Gate]):
 
 def _leave_to_parent() -> None:
     for session in list(_sessions.values()):
-        session.let_go()
+        session.leave_to_parent()
 
 
 @atexit.register

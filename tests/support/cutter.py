@@ -1,0 +1,63 @@
+"""A TCP proxy on loopback that loses connections on request."""
+
+import asyncio
+import contextlib
+
+
+class Cutter:
+    def __init__(self, port):
+        self.upstream = port
+        self.port = 0
+        self.connections = 0
+        self.admitting = True  # if not, a new connection is cut at once
+        self.cut_every = None  # bytes
+        self._writers = set()
+        self._tasks = set()
+
+    async def __aenter__(self):
+        await self.listen()
+        return self
+
+    async def __aexit__(self, *_):
+        self.refuse()
+        await asyncio.gather(*self._tasks)
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    async def listen(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port)
+        self.port = self._server.sockets[0].getsockname()[1]
+
+    def refuse(self):
+        self._server.close()
+        self.cut()
+
+    def cut(self):
+        for writer in self._writers:
+            writer.transport.abort()
+
+    async def _serve(self, reader, writer):
+        self.connections += 1
+        if not self.admitting:
+            writer.transport.abort()
+            return
+        self._tasks.add(asyncio.current_task())
+        self._writers.add(writer)
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.upstream)
+        self._writers.add(far_writer)
+        await asyncio.gather(self._pipe(reader, far_writer), self._pipe(far_reader, writer))
+        self._writers -= {writer, far_writer}
+
+    async def _pipe(self, reader, writer):
+        carried = 0
+        with contextlib.suppress(OSError):
+            while (data := await reader.read(16384)) and not writer.is_closing():
+                carried += len(data)
+                if self.cut_every and carried > self.cut_every:
+                    self.cut()
+                    break
+                writer.write(data)
+                await writer.drain()
+        writer.close()
