@@ -18,6 +18,7 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 
 HEAD: Final = "head"
+GONE: Final = "gone"  # a note, which needs no credit and so reaches even an app that never reads
 END_OF_BODY: Final = b""
 SWITCHING_PROTOCOLS: Final = 101
 HEAD_LIMIT: Final = 32 * 1024

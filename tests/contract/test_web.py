@@ -136,13 +136,12 @@ async def test_bodies_stream_both_ways_at_once(web, direct):
     writer.close()
 
 
-async def test_events_pass_as_they_are_sent(http, hosted):
+async def test_events_pass_as_they_are_sent(http):
     async with http.stream("GET", "/events") as response:
         assert response.headers["content-type"] == "text/event-stream"
         await http.get("/flag?name=first-event")
         assert await anext(response.aiter_lines()) == "data: 1"
-    if hosted == "asgi":  # uvicorn does not cancel an app
-        await http.get("/until?name=events-cancelled")
+    await http.get("/until?name=events-cancelled")
 
 
 async def test_a_slow_reader_holds_back_its_own_response_and_no_other(web, http):
@@ -224,6 +223,12 @@ async def test_websockets_carry_messages_and_close_codes(web, http):
     async with web.socket("/chat") as socket:
         await socket.close(4002, "done")
     await http.get("/until?name=closed-4002-done")
+
+
+async def test_an_app_that_only_sends_learns_that_its_websocket_has_closed(web, http):
+    async with web.socket("/ticker", max_queue=None) as socket:
+        assert await socket.recv() == "tick"
+    await http.get("/until?name=ticker-was-told")
 
 
 async def test_websockets_can_be_refused_or_fail(web):

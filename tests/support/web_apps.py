@@ -1,6 +1,7 @@
 """Raw ASGI apps for the web tests. They import only aiokt, so they run in any pod."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
@@ -56,6 +57,15 @@ class Http:
     async def write(self, body, more=True):
         await self.send({"type": "http.response.body", "body": body, "more_body": more})
 
+    async def while_connected(self, work):
+        if kt.context().request_id:  # in a worker, a disconnect cancels this task
+            await work
+            return
+        task = asyncio.create_task(work)
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
     async def json(self, value, headers=()):
         await self.start(200, headers)
         await self.write(json.dumps(value).encode(), more=False)
@@ -90,7 +100,7 @@ async def events(http, flags):
     await http.start(200, [(b"content-type", b"text/event-stream")])
     await flags.until("first-event")
     await http.write(b"data: 1\n\n")
-    await flags.hang("events")
+    await http.while_connected(flags.hang("events"))
 
 
 async def flood(http, flags):
@@ -123,15 +133,7 @@ async def square(http, flags):
 
 
 async def hang_remotely(http, flags):
-    work = http.scope["state"]["calculator"].hang(http.query["name"])
-    if kt.context().request_id:
-        await work
-        return
-    # Behind a port, all that an app learns is that its connection has closed.
-    task = asyncio.create_task(work)
-    while (await http.receive())["type"] != "http.disconnect":
-        pass
-    task.cancel()
+    await http.while_connected(http.scope["state"]["calculator"].hang(http.query["name"]))
 
 
 async def on_flags(http, flags):
@@ -151,6 +153,13 @@ async def chat(scope, receive, send):
         await send({"type": "websocket.close"})
         return
     await send({"type": "websocket.accept", "subprotocol": (scope["subprotocols"] or [None])[-1]})
+    if scope["path"].endswith("/ticker"):
+        with contextlib.suppress(OSError):
+            while True:
+                await send({"type": "websocket.send", "text": "tick"})
+                await asyncio.sleep(0.01)
+        await scope["state"]["flags"].flag("ticker-was-told")
+        return
     while (message := await receive())["type"] == "websocket.receive":
         if message.get("text") == "bye":
             await send({"type": "websocket.close", "code": 4001, "reason": "as asked"})

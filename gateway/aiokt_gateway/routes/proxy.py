@@ -111,8 +111,13 @@ class _Exchange:
 
     async def _tell(self, message: Message) -> None:
         if not self._client_left:
-            with contextlib.suppress(OSError):  # it has just left, which `_listen` is about to learn
+            try:
                 await self._send(message)
+            except OSError:
+                self._on_client_left()
+
+    def _on_client_left(self) -> None:
+        self._client_left = True
 
     async def _fail(self, failure: bytes) -> None:
         # A response that has begun is left unfinished: the server then drops the connection, so that
@@ -135,7 +140,7 @@ class _Exchange:
             forwarding = tasks.create_task(forward())
             while not (message := await self._receive())["type"].endswith(".disconnect"):
                 await arrived.put(message)
-            self._client_left = True
+            self._on_client_left()
             await self._take_leave(arrived, message)
             forwarding.cancel()
 
@@ -176,7 +181,7 @@ class _HttpExchange(_Exchange):
         else:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
-            self._client_left = True
+            self._on_client_left()
         self._request.cancel()
 
     async def _forward(self, message: Message) -> None:
@@ -212,6 +217,10 @@ class _SocketExchange(_Exchange):
             await self._close(1011, "the service failed")
         else:
             await super()._fail(failure)
+
+    def _on_client_left(self) -> None:
+        super()._on_client_left()
+        self._request.note(web.GONE, None)
 
     async def _close(self, code: int, reason: str) -> None:
         await self._tell({"type": "websocket.close", "code": code, "reason": reason})

@@ -134,9 +134,16 @@ class HttpExchange(Exchange):
 
 class SocketExchange(Exchange):
     _response_type = "websocket.http.response"
-    _connected = False
-    _accepted = False
-    _client_left = False
+
+    def __init__(self, request: WebRequest, response: Response) -> None:
+        super().__init__(request, response)
+        self._connected = self._accepted = False
+        self._client_left = False  # its last messages may still be unread
+        self._all_read = False
+        response.on_note = self._on_note
+
+    def _on_note(self, topic: str, _: object) -> None:
+        self._client_left |= topic == web.GONE
 
     def scope(self, state: dict[str, Any]) -> Scope:
         scope = super().scope(state)
@@ -150,11 +157,11 @@ class SocketExchange(Exchange):
             self._connected = True
             return {"type": "websocket.connect"}
         try:
-            item = [1006, ""] if self._client_left else plain.unpack(await self._response.receive())
+            item = [1006, ""] if self._all_read else plain.unpack(await self._response.receive())
         except CallLost:
             item = [1006, ""]
         if isinstance(item, list):
-            self._client_left = True
+            self._client_left = self._all_read = True
             return {"type": "websocket.disconnect", "code": item[0], "reason": item[1]}
         return web.socket_message("websocket.receive", item)
 
