@@ -1,0 +1,1 @@
+"""What `kt.testing.handle` puts in place of a gateway and a worker."""

@@ -1,0 +1,115 @@
+"""Ordinary handles, on a client whose sessions end in this process."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import itertools
+import math
+from typing import Any, NoReturn
+
+from aiokt._client.address import Address
+from aiokt._client.client import AsyncClient
+from aiokt._client.handle import _class_for, from_state
+from aiokt._client.service import Service, _interface_of
+from aiokt._client.session import Session
+from aiokt._in_process.replica import Replica
+from aiokt._names import service_name
+from aiokt.wire import hooks, plain
+from aiokt.wire.errors import Error, ServiceNotFound
+from aiokt.wire.fanout import Fanout
+from aiokt.wire.frames import Frame
+from aiokt.wire.operations import PEER, Performer
+from aiokt.wire.sides import Callee, Caller, Side, join
+from aiokt.wire.status import ServiceInfo
+
+_NAMESPACE = "kt.testing"  # no real namespace has a dot
+_numbers = itertools.count(1)
+_replicas: dict[str, Replica] = {}
+
+
+class _Session(Session):
+    async def _run(self) -> None:
+        self._performer = Performer(_operate)
+        callee = Callee(self._route)
+        self.caller.send = functools.partial(self._carry_to, callee)
+        callee.send = functools.partial(self._carry_to, self.caller)
+        self.address = Address("", "", "in-process:/")
+        self.trusted_until = math.inf
+        self._linked.set()
+        for gate in self.gates.values():
+            gate.drain()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            callee.close(Error("the loop has ended"))
+
+    def _carry_to(self, side: Side, frame: Frame) -> None:
+        """A turn of the loop later, as over a socket, and with none of the sender's context."""
+        self.loop.call_soon(side.deliver, frame, context=contextvars.Context())
+
+    def _route(self, callee: Callee, frame: Frame) -> None:
+        name, options = frame[2], frame[5]
+        if name == PEER:
+            self._performer.start(callee, frame)
+        elif name not in _replicas:
+            callee.fail(frame[1], _gone(name))
+        elif options.get("broadcast"):
+            branch = Caller()
+            join(branch, Callee(_replicas[name].start))
+            Fanout(callee, frame, summary=plain.pack({name: 0})).add(branch, range(1), options)
+        else:
+            _replicas[name].start(callee, frame)
+
+
+async def _operate(operation: str, arguments: dict[str, Any]) -> None:
+    if operation != "teardown":
+        raise Error(f"{operation!r} needs a gateway: deploy the target inside kt.testing.gateway()")
+    if arguments["name"] not in _replicas:
+        raise _gone(arguments["name"])
+    await _replicas.pop(arguments["name"]).stop()
+
+
+def _gone(name: str) -> ServiceNotFound:
+    return ServiceNotFound(f"{name} was torn down, or belongs to another process")
+
+
+class _Locator:
+    session_class = _Session
+
+    async def locate(self, namespace: str, *, failed: Exception | None = None) -> NoReturn:
+        raise Error("a handle from kt.testing.handle has no address")
+
+
+class _Client(AsyncClient):
+    def __init__(self) -> None:
+        self._locator = _Locator()
+        self._public_url = None
+        self.namespace = _NAMESPACE
+
+
+_client = _Client()
+
+
+def make_handle(target: Any, init_args: dict[str, Any], codec: str, awaitable: bool) -> Any:
+    is_function = inspect.isroutine(target) or isinstance(target, functools.partial)
+    declared = target if is_function or isinstance(target, type) else type(target)
+    kind, title = "fn" if is_function else "cls", getattr(declared, "__name__", "partial")
+    name = service_name(f"{title}-{next(_numbers)}", prefixed=False)
+    _replicas[name] = Replica(name, target, is_function, init_args, codec)
+    service = Service(kind, given_name=name, exact=True, stream_logs=False)
+    service.settle(
+        _client, ServiceInfo(name, _NAMESPACE, 1, kind, title, _interface_of(declared, kind), codec)
+    )
+    return _class_for(kind)._of(service, awaitable)
+
+
+def _load_handle(state: dict[str, Any]) -> object:
+    """So that these handles, too, can be arguments."""
+    handle = from_state(state)
+    if state["namespace"] == _NAMESPACE:
+        handle._service.client = _client
+    return handle
+
+
+hooks.set_handle_loader(_load_handle)
