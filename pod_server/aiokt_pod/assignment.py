@@ -3,7 +3,7 @@
 The first call on their channel is the operation "load", with an Assignment; it answers with an
 Interface. After that, all is notes about the session:
 
-    to the worker     ping, drain, stop
+    to the worker     ping, draining (whether it is), stop
     to the server     pong, stopping, health (why the check failed, or None), models (those that it holds)
 """
 

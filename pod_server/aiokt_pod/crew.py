@@ -33,10 +33,8 @@ class Crew:
             for error in filter(None, (each.result() for each in done)):
                 raise error
 
-    async def stop(self, reason: str) -> None:
-        await asyncio.gather(
-            *(seat.stop(self.load.spec.serving.drain_timeout, reason) for seat in self.seats)
-        )
+    async def stop(self) -> None:
+        await asyncio.gather(*(seat.stop(self.load.spec.serving.drain_timeout) for seat in self.seats))
 
     def refusal(self, options: Options) -> Error | None:
         """Why this service would never run a call with these options."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from aiokt_pod.checkout import Checkouts
 from aiokt_pod.image import build
 from aiokt_pod.journal import Journal
 from aiokt_pod.settings import Settings
+
+_LINK_ABOVE = 16 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Launcher:
             directory = str(checkout)
         if built.overlay is not None:
             with _writing_to(directory):
-                await asyncio.to_thread(_link_into, Path(directory), built.overlay)
+                await asyncio.to_thread(_copy_into, Path(directory), built.overlay)
         shared = Assignment(
             code.target,
             service=settings.service,
@@ -105,12 +108,17 @@ def _for_process(shared: Assignment, own: dict[str, str]) -> Assignment:
     return replace(shared, env=shared.env | own, rank=rank, world_size=int(own.get("WORLD_SIZE", 1)))
 
 
-def _link_into(directory: Path, overlay: Path) -> None:
-    """Where both have a file, the project's is the newer, and stays."""
+def _copy_into(directory: Path, overlay: Path) -> None:
+    """Copies, since services share the overlay and may write to their files. What is there already stays."""
     for source in overlay.iterdir():
         place = directory / source.name
-        if not place.exists():
+        if source.is_dir() and not source.is_symlink():
+            if not place.is_file():
+                place.mkdir(exist_ok=True)
+                _copy_into(place, source)
+        elif not place.exists():
             place.unlink(missing_ok=True)  # an earlier pod's link, on a volume
-            place.symlink_to(source)
-        elif place.is_dir() and not place.is_symlink() and source.is_dir():
-            _link_into(place, source)
+            if source.lstat().st_size > _LINK_ABOVE:
+                place.symlink_to(source)
+            else:
+                shutil.copy2(source, place, follow_symlinks=False)

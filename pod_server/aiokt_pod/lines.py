@@ -6,7 +6,7 @@ from dataclasses import dataclass
 LINE_LIMIT = 64 * 1024
 RATE = 4 * 1024 * 1024  # bytes a second
 BURST = 12 * 1024 * 1024
-LINE_COST = 64  # on top of its bytes
+LINE_COST = 128  # on top of its bytes
 _REDRAW_INTERVAL = 1.0
 _BATCH_BYTES = 200 * 1024  # leaves room in a frame
 

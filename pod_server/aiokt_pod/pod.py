@@ -75,21 +75,32 @@ class Pod:
             )
             gateway.fail(frame[1], error, unstarted=True)
 
+    def take_note(self, topic: str, data: Any) -> None:
+        if topic == "ending":
+            self._around.ending = str(data)
+        elif topic == "draining" and self.active is not None and not self._closing:
+            for worker in filter(None, (seat.worker for seat in self.active.seats)):
+                worker.note("draining", bool(data))
+
     async def aclose(self) -> None:
         self._closing = True
+        self._around.ending = self._around.ending or "Terminated"
         self.nursery.drop_spare()
         await self._discard()
         if self.active is not None:
-            self._see_out(self.active, "Terminated")
+            self._see_out(self.active)
         await self._wait_for_leavers()
         await self._performer.aclose()
         await self.nursery.aclose()
+
+    def _terminated(self) -> PodTerminatedError:
+        return PodTerminatedError(self._name, self._around.ending or "Terminated")
 
     def _perform(self, name: str, arguments: dict[str, Any]) -> Coroutine[Any, Any, Any]:
         if name not in self._operations:
             raise ProtocolError(f"a pod has no operation {name!r}")
         if self._closing:
-            raise PodTerminatedError(self._name, "Terminated")
+            raise self._terminated()
         return self._operations[name](**arguments)
 
     async def _load(self, load: Any) -> None:
@@ -103,7 +114,7 @@ class Pod:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             if self._closing:
-                raise PodTerminatedError(self._name, "Terminated") from None
+                raise self._terminated() from None
             raise DeploySuperseded("The load was discarded, or a later one took its place") from None
 
     async def _stage(self, load: Load, previous: "asyncio.Task[None] | None") -> None:
@@ -167,9 +178,9 @@ class Pod:
         self.active = crew
         self._on_change()
 
-    def _see_out(self, crew: Crew, reason: str = "DrainTimeout") -> None:
+    def _see_out(self, crew: Crew) -> None:
         async def leave() -> None:
-            await crew.stop(reason)
+            await crew.stop()
             await self._launcher.clear(crew.launch)
 
         task = asyncio.create_task(leave())

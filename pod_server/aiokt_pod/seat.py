@@ -38,6 +38,7 @@ class Surroundings:
     journal: Journal
     on_change: Callable[[], None]
     restarts: int = 0
+    ending: str | None = None  # why the pod is going, once it is
 
 
 class Seat:
@@ -70,18 +71,19 @@ class Seat:
         self._keeper = asyncio.create_task(self._keep())
         return self._started
 
-    async def stop(self, drain_timeout: float, reason: str) -> None:
+    async def stop(self, drain_timeout: float) -> None:
         """Let the calls that someone waits on end, and then the worker."""
         self._leaving = True
         try:
             if (worker := self.worker) is not None:
-                worker.note("drain", None)
+                worker.note("draining", True)
                 worker.on_call_end = self._check_idle
                 self._check_idle()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(drain_timeout):
                         await self._idle.wait()
                 if not self._idle.is_set():
+                    reason = self._around.ending or "DrainTimeout"
                     worker.abandon_calls(PodTerminatedError(self._assignment.replica, reason))
                 worker.note("stop", None)
                 await asyncio.wait([worker.ended], timeout=_STOP_PATIENCE)

@@ -91,7 +91,9 @@ class Server:
     def _open_session(self) -> Session:
         if self._session is not None:
             self._lobby.end(self._session)
-        self._session = session = Session(Callee(self._pod.take_call), on_end=self._forget_session)
+        self._session = session = Session(
+            Callee(self._pod.take_call), self._pod.take_note, self._forget_session
+        )
         self._reported = None
         self._report()
         self._journal.send_to(session.channel)

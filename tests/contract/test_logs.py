@@ -83,6 +83,14 @@ async def test_an_overlong_line_is_cut_and_says_so(talker, printed):
     assert after == "after"
 
 
+async def test_every_line_of_a_flood_is_shown_or_counted(talker, printed):
+    await talker.flood()
+    lines = printed()
+    dropped = sum(int(line.split()[2]) for line in lines if line.startswith("[aiokt dropped"))
+    assert dropped > 0
+    assert lines.count("y") + dropped == 3_000_000
+
+
 async def test_the_users_own_logging_set_up_wins(backend, printed):
     def configured():
         import logging

@@ -22,7 +22,7 @@ from aiokt.wire.errors import (
     WorkerCrashed,
 )
 from aiokt.wire.request import Failed
-from aiokt.wire.spec import PodSpec, Serving
+from aiokt.wire.spec import ImageSpec, ImageStep, PodSpec, Serving
 from support.pods import NAME, gone, result, running_pod
 
 pytestmark = pytest.mark.anyio
@@ -175,6 +175,31 @@ async def test_a_pods_working_dir_is_where_workers_run(pod):
     assert await pod.call("") == os.getcwd()
 
 
+async def test_the_gateway_can_say_that_a_pod_is_draining_and_take_it_back(pod):
+    await pod.deploy(MANAGED, "Model")
+    for draining in True, False:
+        pod.dialer.caller.note("draining", draining)
+        assert (await pod.call("until", "/"))[1] is draining
+
+
+async def test_what_an_image_step_made_is_each_revisions_own(pod):
+    source = "def f():\n with open('out/log', 'a') as log: log.write('x')\n return open('out/log').read()"
+    image = ImageSpec(steps=(ImageStep("bash", ("mkdir out && printf made > out/log",)),))
+    for _ in range(2):
+        await pod.deploy(source, "f", spec={"pod": PodSpec(image=image)})
+        assert await pod.call("") == "madex"
+
+
+async def test_it_works_without_uvloop(tmp_path):
+    (tmp_path / "uvloop.py").write_text("raise ImportError")
+    async with running_pod(tmp_path, PYTHONPATH=str(tmp_path)) as pod:
+        source = "import asyncio\nasync def f(x): return type(asyncio.get_running_loop()).__module__, x"
+        await pod.deploy(source, "f", host=None)
+        assert await pod.call("", bytes(500_000)) == ("asyncio.unix_events", bytes(500_000))
+        pod.process.terminate()
+        assert await pod.exit_code() == 0
+
+
 async def test_sigterm_drains(pod, tmp_path):
     await pod.deploy(MANAGED, "Model")
     running = pod.start("until", str(tmp_path / "go"))
@@ -194,9 +219,12 @@ async def test_draining_ends_at_its_timeout(pod):
     await pod.deploy(MANAGED, "Model", spec={"serving": Serving(drain_timeout=0.1)})
     running = pod.start("until", "/never")
     await pod.printed("waiting")
+    pod.dialer.caller.note("ending", "Evicted")
+    await pod.call("pid")
     pod.process.terminate()
-    with pytest.raises(PodTerminatedError):
+    with pytest.raises(PodTerminatedError) as caught:
         await result(running)
+    assert caught.value.evicted
     await pod.printed("exited")
     assert await pod.exit_code() == 0
 

@@ -57,6 +57,9 @@ class Talker:
     def count(self, lines):
         print(*range(lines), sep="\n")
 
+    def flood(self):
+        sys.stdout.write("y\n" * 3_000_000)
+
     def in_halves(self, word):
         print(word, end=" ")
         self.together.wait()

@@ -121,11 +121,11 @@ class Worker:
         else:
             self._assigned.set_result(Response(callee, frame))
 
-    def _take_note(self, topic: str, _: object) -> None:
+    def _take_note(self, topic: str, data: Any) -> None:
         if topic == "ping":
             self._callee.note("pong", None)
-        elif topic == "drain":
-            place.draining = True
+        elif topic == "draining":
+            place.draining = data
         elif topic == "stop":
             self._callee.note("stopping", None)
             self._channel.flush()

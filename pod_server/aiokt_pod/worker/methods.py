@@ -23,8 +23,8 @@ class Offer:
         return declared.converter(self.function, batched=getattr(self.function, "__aiokt_batched__", False))
 
     def describe(self) -> Method:
-        layers = self._body, inspect.unwrap(self._body)
-        streams = any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in layers)
+        # Not by what it wraps: a decorator may collect a generator's items into one value.
+        streams = inspect.isgeneratorfunction(self._body) or inspect.isasyncgenfunction(self._body)
         try:
             parameters = list(inspect.signature(self.function).parameters.values())
         except (TypeError, ValueError):  # written in C
