@@ -41,7 +41,7 @@ class _Loader(yaml.SafeLoader):
 
 for _tag in _REFERENCE_TAGS:
     _Loader.add_constructor(_tag, _Loader.construct_reference)
-_Loader.add_constructor(None, _Loader.refuse_tag)  # type: ignore[arg-type]
+_Loader.add_constructor(None, _Loader.refuse_tag)
 # PyYAML follows YAML 1.1, in which 1e-3 is text.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
@@ -127,7 +127,12 @@ def read(file: Path) -> Entry:
         data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise Mistake(f"{file} is over the limit of {MAX_BYTES >> 20} MiB for a services file")
-    return parse(_with_plain_spaces(decode_text(data)), str(file))
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda found: " " * len(found[0]), decode_text(data))
+    try:
+        return parse(text, str(file))
+    except Mistake:
+        # Not sooner, since the tabs of a sound file are inside its values.
+        return parse(_without_tabs(text, file), str(file))
 
 
 def parse(text: str, file: str) -> Entry:
@@ -153,10 +158,12 @@ def _line(node: yaml.Node) -> int:
     return int(node.start_mark.line) + 1
 
 
-def _with_plain_spaces(text: str) -> str:
+def _without_tabs(text: str, file: Path) -> str:
     """YAML allows only spaces to indent, and PyYAML only spaces around a value."""
-    edges = r"(?m)^[ \t\xa0]+|[ \t\xa0]+$|(?<=[:-])[ \t\xa0]+"
-    return re.sub(edges, lambda found: found[0].replace("\xa0", " ").expandtabs(2), text)
+    if (tab := re.search(r"(?m)^\t+ *[^\s#]", text)) and re.search(r"(?m)^ +[^\s#]", text):
+        line = text.count("\n", 0, tab.start()) + 1
+        raise Mistake(f"{file}, line {line}: this line is indented with a tab, and others with spaces")
+    return re.sub(r"(?m)^\t+|[ \t]+$|(?<=[:-])[ \t]+", lambda found: found[0].replace("\t", "  "), text)
 
 
 def _check(node: yaml.Node, above: set[int], seen: set[int]) -> None:

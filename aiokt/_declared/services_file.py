@@ -172,5 +172,8 @@ def _target(declared: _Declaration, imports: contextlib.ExitStack) -> Any:
 
 def _command(app: Any, port: Entry | None, health_check: Entry | None) -> Any:
     words = [item.text() for item in app.items()] if app.is_list else shlex.split(app.text())
-    handle = App(words, None, port.value() if port else None, health_check.text() if health_check else None)
+    if port and not port.text().isdecimal():
+        raise port.mistake(f"must be a number, not {port.text()!r}")
+    number = int(port.text()) if port else None
+    handle = App(words, None, number, health_check.text() if health_check else None)
     return handle._service.target

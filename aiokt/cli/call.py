@@ -46,8 +46,11 @@ async def call(
         with contextlib.redirect_stdout(stdout):
             if isinstance(value, str) and not as_json:
                 output.say(value)
-            else:
+                return
+            try:
                 output.print_json(value, one_line=one_line)
+            except TypeError:  # keys that JSON has no form for
+                output.print_json(repr(value))
 
     with contextlib.redirect_stdout(_Notes()):
         result = await remote(*positional, **keywords)

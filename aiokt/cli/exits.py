@@ -39,26 +39,28 @@ def report(error: BaseException, about: str | None = None) -> int:
         return FAILED
     if hasattr(error, "format_message"):  # Typer has moved these classes from release to release.
         return _report_usage(error)
-    if frames := user_frames(error):
+    frames = _user_frames(error)
+    if os.environ.get("AIOKT_TRACEBACK") or not _is_expected(error):
+        output.say("".join(traceback.format_exception(error)).rstrip(), stderr=True)
+    elif frames:
         output.say(frames, stderr=True)
-    elif os.environ.get("AIOKT_TRACEBACK") or not _is_expected(error):
-        traceback.print_exception(error)
-    output.say(": ".join(filter(None, ["error", about, summary(error)])), "red", stderr=True)
+    output.say(": ".join(filter(None, ["error", about, _summary(error)])), "red", stderr=True)
     return FAILED if frames else next((code for kinds, code in _CODES if isinstance(error, kinds)), FAILED)
 
 
-def summary(error: BaseException) -> str:
+def _summary(error: BaseException) -> str:
     """The error on one line."""
     text = " ".join(str(error).split())
     if isinstance(error, OSError) and error.strerror and error.filename:
         text = f"{error.filename}: {error.strerror}"
-    says_enough = isinstance(error, errors.Error) or (_is_expected(error) and not user_frames(error))
+    says_enough = isinstance(error, errors.Error) or (_is_expected(error) and not _user_frames(error))
     return text if text and says_enough else f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
-def user_frames(error: BaseException) -> str:
+def _user_frames(error: BaseException) -> str:
     """The traceback, if it was the user's own code that raised."""
-    return (getattr(error, "remote_traceback", None) or "").rstrip()
+    text: str = getattr(error, "remote_traceback", None) or ""
+    return text.rstrip() if 'File "' in text else ""
 
 
 def _is_expected(error: BaseException) -> bool:

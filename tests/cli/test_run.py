@@ -1,0 +1,45 @@
+import signal
+
+from support.trees import write_tree
+
+SCRIPT = """
+import os, sys, time
+
+import aiokt as kt
+
+print("starting", flush=True)
+kt.app(name="job", env_vars={"WHERE": "there"})
+
+for number in range(3000):
+    print(number)
+print(os.environ["WHERE"], sys.argv[1:], flush=True)
+time.sleep(0.5)
+print("last", end="")
+sys.exit(7)
+"""
+
+
+def test_every_line_is_shown_once_and_the_exit_code_is_the_commands(kt):
+    write_tree(kt.directory, {"train.py": SCRIPT})
+    shown = kt("run", "python", "train.py", "--name", "x", code=7).stdout.splitlines()
+    assert shown == ["starting", *map(str, range(3000)), "there ['--name', 'x']", "last"]
+    assert kt.json("list") == []
+
+
+def test_a_command_that_ends_at_once_or_cannot_start(kt):
+    assert kt("run", "echo", "hi").stdout == "hi\n"
+    assert "no-such-program" in kt("run", "no-such-program", code=1).stderr
+
+
+def test_an_interrupt_ends_the_service_but_async_leaves_it(kt):
+    command = ("sh", "-c", "echo up; sleep 600")
+    with kt.started("run", *command) as running:
+        assert running.stdout.readline() == "up\n"
+        running.send_signal(signal.SIGINT)
+        assert running.wait() == 130
+    kt("run", "--async", "--name", "kept", *command)
+    assert "exists already" in kt.refuses("run", "--name", "kept", *command)
+    with kt.started("logs", "kept", "--follow") as logs:
+        assert logs.stdout.readline().endswith(") up\n")
+        assert kt.json("teardown", "--all", "--yes") == {"removed": ["kept"]}
+        assert logs.wait() == 0
