@@ -1,12 +1,16 @@
 """Connections that drop, through a proxy in front of the local gateway."""
 
 import asyncio
+import ssl
+import subprocess
 from urllib.parse import urlsplit
 
 import pytest
 
 import aiokt as kt
 from aiokt._client import session as sessions
+from aiokt.wire.failures import pack_failure
+from aiokt.wire.frames import CALL, ERROR
 from support.callers import in_mode, session_of, small
 from support.cutter import Cutter
 
@@ -133,3 +137,36 @@ async def test_the_configured_token_goes_only_to_the_configured_gateway(cutter, 
     with pytest.raises(kt.AuthError, match="needs a token"):
         await kt.AsyncClient(url=cutter.url).services()
     assert cutter.connections == 0
+
+
+async def test_a_call_that_never_started_is_sent_again(kit, monkeypatch):
+    caller, refusals = (await session_of(kit)).caller, [pack_failure(kt.GatewayUnavailable("stopping"))] * 2
+    send = caller.send
+
+    def refuse_twice(frame):
+        if frame[0] == CALL and refusals:
+            asyncio.get_running_loop().call_soon(caller.deliver, [ERROR, frame[1], True, refusals.pop()])
+        else:
+            send(frame)
+
+    monkeypatch.setattr(caller, "send", refuse_twice)
+    assert await kit.mark("unstarted") == 1 and not refusals
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    options = "-x509 -newkey rsa:2048 -nodes -subj /CN=gateway -addext subjectAltName=IP:127.0.0.1"
+    command = ["openssl", "req", *options.split(), "-keyout", "key.pem", "-out", "ca.pem"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    return tmp_path / "ca.pem", tmp_path / "key.pem"
+
+
+async def test_https_trusts_only_the_ca_file(address, certificate, monkeypatch):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(*certificate)
+    async with Cutter(urlsplit(address.url).port, tls) as front:
+        with pytest.raises(kt.GatewayUnavailable, match="certificate"):
+            await kt.AsyncClient(url=front.url, token=address.token).services()
+        monkeypatch.setenv("AIOKT_CA_FILE", str(certificate[0]))
+        async with kt.AsyncClient(url=front.url, token=address.token) as client:
+            assert (await client.status("sessions")).endpoint.startswith(front.url)

@@ -5,8 +5,9 @@ import contextlib
 
 
 class Cutter:
-    def __init__(self, port):
+    def __init__(self, port, tls=None):
         self.upstream = port
+        self.tls = tls
         self.port = 0
         self.connections = 0
         self.admitting = True  # if not, a new connection is cut at once
@@ -24,10 +25,10 @@ class Cutter:
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
 
     async def listen(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port)
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port, ssl=self.tls)
         self.port = self._server.sockets[0].getsockname()[1]
 
     def refuse(self):
