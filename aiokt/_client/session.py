@@ -94,7 +94,7 @@ class Session:
         return self._ending is None
 
     def end(self, error: Exception) -> None:
-        """Calls that were never sent fail with `error`, and the others with CallLost."""
+        """Calls that were sent fail with CallLost. The others move to a new session, or fail with `error`."""
         if self._ending is not None:
             return
         self._ending = error
@@ -102,7 +102,7 @@ class Session:
         self._linked.set()
         failure = pack_failure(error)
         for gate in self.gates.values():
-            gate.fail_waiting(lambda: Unsent(failure, self._stalled))
+            gate.fail_waiting(lambda: Unsent(failure, self._stalled or self._expired))
         self._dialer.close(CallLost(f"the call may or may not have run: {error}"))
 
     def abandon(self) -> None:

@@ -78,12 +78,15 @@ async def test_a_lost_session_tells_sent_calls_from_unsent_ones(kit, direct, cut
         cutter.admitting = True
     with pytest.raises(kt.CallLost):
         await sent
-    with pytest.raises(kt.GatewayUnavailable):
+    if how == "expired":  # there is a gateway, so a call that never left moves to a new session
         await unsent
+    else:
+        with pytest.raises(kt.GatewayUnavailable):
+            await unsent
     cutter.admitting = True
     if how == "refused":
         await cutter.listen()
-    assert await kit.times(f"{how} unsent") == 0
+    assert await kit.times(f"{how} unsent") == (1 if how == "expired" else 0)
 
 
 @pytest.mark.parametrize("survived", [True, False])

@@ -1,0 +1,88 @@
+"""The controller in this process, over the real local backend."""
+
+import pytest
+
+from aiokt._client.local import stop_gateway
+from aiokt.wire.blobs import digest_of
+from aiokt.wire.codecs import encode
+from aiokt.wire.errors import Error, LimitExceeded, ServiceNotFound
+from aiokt.wire.home import LocalHome
+from aiokt.wire.spec import Code, ServiceSpec, Target
+from aiokt.wire.status import Interface
+from aiokt_gateway.backends.base import ServiceKey
+from aiokt_gateway.backends.local import occupy
+from aiokt_gateway.control import controller as controllers
+from aiokt_gateway.control.records import KEPT_REVISIONS, Record
+from aiokt_gateway.settings import Settings
+
+pytestmark = pytest.mark.anyio
+
+KEY = ServiceKey("default", "counter")
+TARGET = Target("cls", "Counter", module="collections", qualname="Counter")
+
+
+@pytest.fixture
+def home(tmp_path):
+    yield LocalHome(tmp_path)
+    (tmp_path / "local" / "gateway.json").unlink(missing_ok=True)  # it names this process
+    stop_gateway(tmp_path)
+
+
+@pytest.fixture
+async def controller(home):
+    settings = Settings(home.data)
+    with occupy(home, settings, "127.0.0.1", None) as (backend, _):
+        controller = controllers.Controller(settings, backend)
+        await controller.start()
+        yield controller
+        await controller.aclose()
+        await backend.aclose(stop_replicas=True)
+
+
+async def deploy(controller, number, key=KEY):
+    """Gives the one blob that this revision needs."""
+    blob = encode({"number": number}, "msgpack", inline=True)
+    controller.blobs(key.namespace).write("0" * 32, [[digest_of(blob), 0, blob, True]])
+    _, launch, _ = await controller.deploy(key, ServiceSpec(Code(TARGET, init_args=digest_of(blob))), None)
+    await launch.done.wait()
+    assert launch.error is None
+    return digest_of(blob)
+
+
+async def test_blobs_that_no_kept_revision_needs_are_collected(controller):
+    blobs = [await deploy(controller, number) for number in range(KEPT_REVISIONS + 2)]
+    await controller.collect_blobs("default", older_than=3600)
+    assert controller.blobs("default").missing(blobs) == []
+    await controller.collect_blobs("default", older_than=-1)
+    assert controller.blobs("default").missing(blobs) == blobs[:2]
+
+
+async def test_a_namespace_holds_only_so_many_services(controller, monkeypatch):
+    monkeypatch.setattr(controllers, "SERVICES_PER_NAMESPACE", 1)
+    await deploy(controller, 1)
+    with pytest.raises(LimitExceeded, match="at most 1 services"):
+        await deploy(controller, 1, ServiceKey("default", "another"))
+    await deploy(controller, 2)
+
+
+async def test_a_failed_clean_up_is_reported_and_can_be_purged(controller, home):
+    await deploy(controller, 1)
+    record = home.services / "default" / "counter"
+    record.unlink()
+    (record / "in the way").mkdir(parents=True)
+    with pytest.raises(Error, match=r"could not be cleaned up.*purge"):
+        await controller.teardown(KEY)
+    assert controller.get(KEY).stopping
+    await controller.teardown(KEY, purge=True)
+    with pytest.raises(ServiceNotFound):
+        controller.get(KEY)
+
+
+def test_failed_deploys_push_out_neither_the_serving_revision_nor_the_one_before():
+    record, spec = Record.new(ephemeral=False), ServiceSpec(Code(TARGET))
+    for _ in range(2):
+        record = record.with_candidate("counter", spec, None).promoted(Interface(), 1)
+    for _ in range(3 * KEPT_REVISIONS):
+        record = record.with_candidate("counter", spec, None)
+        record = record.with_failure(record.candidate, "broken")
+    assert (record.serving, record.previous().number, len(record.revisions)) == (2, 1, KEPT_REVISIONS + 2)
