@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from aiokt._cluster import manifests
-from aiokt._cluster.api import path_to
+from aiokt._cluster.api import path_of, path_to
 from aiokt.wire import cluster as names
 from aiokt.wire import errors
 from aiokt.wire.spec import SecretRef, VolumeRef
@@ -69,6 +69,14 @@ def enrol(site, *namespaces):
 def issue_token(site):
     account = path_to("ServiceAccount", site.install_namespace, names.GATEWAY_NAME)
     return site.api.request("POST", f"{account}/token", {"spec": {}})["status"]["token"]
+
+
+def may_list(site, resource):
+    user = f"system:serviceaccount:{site.install_namespace}:{names.GATEWAY_NAME}"
+    review = {"spec": {"user": user, "resourceAttributes": {"verb": "list", "resource": resource}}}
+    return site.api.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)["status"][
+        "allowed"
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -313,6 +321,36 @@ async def test_enrolling_needs_no_restart_and_missing_roles_are_named(backend, s
         assert await backend.check(group("new", other)) == []
         enrol(site, site.namespace)
         await until(lambda: token not in backend.tokens())
+
+
+async def test_with_the_cluster_role_nodes_and_storage_classes_are_read(backend, site):
+    api, name, product = site.api, f"{site.namespace}-idle", "NVIDIA-GeForce-RTX-4090"
+    classes, rights = (
+        "/apis/storage.k8s.io/v1/storageclasses",
+        manifests.cluster_rights(site.install_namespace),
+    )
+    node = {"metadata": {"labels": {"nvidia.com/gpu.product": product}}, "spec": {"unschedulable": True}}
+    with existing(api, "Node", None, name, **node), contextlib.ExitStack() as stack:
+        api.request("POST", classes, {"metadata": {"name": name}, "provisioner": "nfs.csi.k8s.io"})
+        stack.callback(api.delete, f"{classes}/{name}")
+        for item in rights:
+            api.apply(item)
+            stack.callback(api.delete, path_of(item))
+        await until(lambda: may_list(site, "nodes"))
+        options = {
+            "gpus": 2,
+            "gpu_types": ("L4", "RTX 4090"),
+            "service_template": pod_template(nodeName=name),
+        }
+        made, [pod] = await launched(backend, site, "gpu", 1, **options)
+        await until(lambda: backend.witness.replicas[pod].gpu_type)
+        replica = backend.witness.replicas[pod]
+        assert product in str(objects_of(site, "gpu", "Pod")[0]["spec"]["affinity"])
+        await backend.delete_service(made.service)
+        delete_pod(site, pod, grace=0)
+        volume = await backend.volumes.create(site.namespace, VolumeInfo("shared", "1Gi", "/s", None, name))
+        await backend.volumes.delete(site.namespace, "shared")
+    assert (replica.gpu_type, replica.gpus, volume.access_mode) == ("RTX 4090", 2, "ReadWriteMany")
 
 
 async def test_tokens_take_effect_at_once(backend, site):

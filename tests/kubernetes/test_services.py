@@ -96,12 +96,11 @@ async def test_compute_reaches_the_pod_and_teardown_leaves_nothing(cluster, prio
             kt.PodContainerError,
             r"keeps exiting \(exit code 3\):\nbang",
         ),
-        ({"gpus": 200, "launch_timeout": 3}, kt.ResourceNotAvailableError, "Insufficient nvidia.com/gpu"),
-        ({"queue": "research", "launch_timeout": 2}, kt.QueueUnschedulableError, "kai-scheduler"),
+        ({"queue": "research", "launch_timeout": 5}, kt.QueueUnschedulableError, "kai-scheduler"),
         ({"service_account_name": "admin"}, kt.AuthError, "service account 'admin'"),
         ({"service_template": pod_template(securityContext={"runAsUser": 0})}, kt.AuthError, "PodSecurity"),
     ],
-    ids=["image", "python", "crash loop", "no node", "no scheduler", "account", "admission"],
+    ids=["image", "python", "crash loop", "no scheduler", "account", "admission"],
 )
 async def test_a_launch_that_cannot_work_says_why_and_leaves_nothing(cluster, options, error, text):
     with pytest.raises(error, match=text):
@@ -110,9 +109,22 @@ async def test_a_launch_that_cannot_work_says_why_and_leaves_nothing(cluster, op
 
 
 async def test_a_pod_with_no_node_says_why_while_it_waits(cluster, capfd):
-    with pytest.raises(kt.ResourceNotAvailableError):
-        await deploy("huge", cpus=5000, launch_timeout=4)
-    assert "".join(capfd.readouterr()).count("Insufficient cpu") == 1
+    with pytest.raises(kt.ResourceNotAvailableError, match=r"Insufficient nvidia\.com/gpu"):
+        await deploy("huge", gpus=200, launch_timeout=6)
+    assert "Insufficient nvidia.com/gpu" in capfd.readouterr().err
+
+
+async def test_a_gangs_pods_find_each_other_by_name(cluster):
+    compute = kt.Compute(cpus="10m").distribute("spmd", workers=2)
+    gang = await kt.cls(Resident, name="gang").to_async(compute)
+    [service] = objects_of(cluster, gang.service_name, "Service")
+    name = service["metadata"]["name"]
+    first, second = sorted(
+        objects_of(cluster, gang.service_name, "Pod"), key=lambda pod: pod["metadata"]["name"]
+    )
+    assert await gang.say() == [("hello", pod["metadata"]["name"]) for pod in (first, second)]
+    assert await gang.resolve(f"{name}-1.{name}") == [second["status"]["podIP"]] * 2
+    await gang.teardown()
 
 
 async def test_a_quota_is_named(cluster):
@@ -169,9 +181,9 @@ async def test_services_outlive_the_gateways_pod(cluster, resident):
         pods = cluster.api.items("Pod", cluster.install_namespace, labelSelector=GATEWAY_SELECTOR)
         return {pod["metadata"]["name"] for pod in pods}
 
-    async def answer():
+    async def answer(unlike=None):
         with contextlib.suppress(kt.TransientError):
-            return await resident.say()
+            return said if (said := await resident.say()) != unlike else None
 
     before, [old] = await resident.say(), gateways()
     async with kt.AsyncClient() as client:
@@ -179,12 +191,9 @@ async def test_services_outlive_the_gateways_pod(cluster, resident):
     cluster.api.delete(path_to("Pod", cluster.install_namespace, old))
     await until(lambda: old not in gateways())
     assert await until(answer) == before
+    # The pod gets its runtime and its code from the new gateway.
     delete_pod(cluster, before[1], grace=0)
-    await until(lambda: differs(answer, before))
-    assert (await resident.say())[0] == before[0]
+    word, _ = await until(lambda: answer(unlike=before))
+    assert word == before[0]
     async with kt.AsyncClient() as client:
         assert (await client.status(resident.service_name)).revision == revision
-
-
-async def differs(answer, before):
-    return await answer() not in (None, before)

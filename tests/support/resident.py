@@ -1,8 +1,10 @@
 """A service that describes the pod it lives in, and can get that pod killed."""
 
+import contextlib
 import getpass
 import os
 import shutil
+import socket
 import time
 from pathlib import Path
 
@@ -23,6 +25,12 @@ class Resident:
             "user": (os.getuid(), getpass.getuser()),
             "token": Path("/var/run/secrets/kubernetes.io/serviceaccount/token").exists(),
         }
+
+    def resolve(self, host):
+        for _ in range(60):  # The cluster's DNS follows its pods with a delay.
+            with contextlib.suppress(socket.gaierror):
+                return socket.gethostbyname(host)
+            time.sleep(1)
 
     def hold(self):
         yield os.environ["POD_NAME"]

@@ -66,7 +66,7 @@ class KubernetesBackend:
         await self._config.started()
         if self._config.error:
             raise self._config.error
-        found = {}
+        found: dict[ServiceKey, bytes] = {}
         for name in list(self._enrolled):
             try:
                 records = await stored_records(self._api, name)
