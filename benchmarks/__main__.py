@@ -41,7 +41,7 @@ def main() -> None:
     if not pythons:
         sys.exit("None of those rows runs on any of those systems")
 
-    repeats = options.repeats or (2 if options.quick else 3)
+    repeats = options.repeats or (1 if options.quick else 3)
     run: dict[str, Any] = {"format": 1, "machine": _machine(), "scale": asdict(scale), "repeats": repeats}
     with scratch_installation(options.kubeconfig) if options.step == "cluster" else nullcontext({}) as env:
         run |= harness.run(pythons, rows, scale, repeats, env)
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--systems", type=_some_of(systems), help=f"with commas between: {', '.join(systems)}")
         add("--repeats", type=_positive, help="default: 3")
         add("--files", type=_positive, help="in the project that is redeployed; default: 1000")
-        add("--quick", action="store_true", help="the main rows, briefly, beside a Ray actor")
+        add("--quick", action="store_true", help="the main rows, once, beside a Ray actor")
         add("--out", type=Path, default=Path(__file__).parent / "results", help="for table, JSON and chart")
         add("--peer-python", type=_peer_python, action="append", default=[], metavar="NAME=PATH")
     return parser

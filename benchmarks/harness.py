@@ -67,8 +67,10 @@ def _drive(
                     unanswered = [row for row in unanswered if row != message.get("row")]
                     yield message
                 print(json.dumps(answer), file=lines, flush=True)
+        if unanswered:
+            print(log_tail(scratch / "driver.log"), file=sys.stderr)
         for row in unanswered:
-            yield {"row": row, "error": f"the driver ended early:\n{log_tail(scratch / 'driver.log')}"}
+            yield {"row": row, "error": "the driver ended early"}
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ ROWS = {
     ),
     "spmd": Row("A no-op on {ranks} ranks, p50", "ms", ("aiokt", "ray-actor")),
 }
-SLOW_ROWS = ("rate-100", "rate-500", "http", "spmd")  # left out by --quick
+SLOW_ROWS = ("idle-cpu", "rate-100", "rate-500", "http", "spmd")  # left out by --quick
 
 
 class Contender(NamedTuple):

@@ -71,8 +71,12 @@ class LocalHome:
         write_document(self.root / "gateway.json", asdict(record), durable=False)
 
     def tokens(self) -> list[dict[str, Any]]:
-        stored = read_document(self.root / "tokens.json")
-        return stored["tokens"] if stored else []
+        path = self.root / "tokens.json"
+        stored = read_document(path)
+        tokens = [] if stored is None else stored.get("tokens")
+        if not isinstance(tokens, list) or not all(map(_is_token, tokens)):
+            raise ValueError(f"{path} holds a malformed token; repair it, or delete it to revoke them all")
+        return tokens
 
     def save_tokens(self, tokens: list[dict[str, Any]]) -> None:
         write_document(self.root / "tokens.json", {"tokens": tokens})
@@ -100,6 +104,15 @@ class LocalHome:
                 yield
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it to a child forked meanwhile
+
+
+def _is_token(stored: Any) -> bool:
+    return (
+        isinstance(stored, dict)
+        and stored.keys() == {*OWNER, "value"}
+        and all(value and isinstance(value, str) for value in stored.values())
+        and stored["scope"] in ("deploy", "call")
+    )
 
 
 def read_document(path: Path) -> dict[str, Any] | None:

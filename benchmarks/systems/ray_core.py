@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 os.environ |= {"RAY_worker_niceness": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+os.environ |= {"RAY_raylet_start_wait_time_s": "120"}  # the default is too short for a busy machine
 
 import ray
 

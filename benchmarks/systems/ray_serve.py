@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 os.environ["RAY_SERVE_THROUGHPUT_OPTIMIZED"] = "1"
+os.environ["RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"] = "0"  # else every redeploy waits 30 s
 
 from benchmarks.systems.ray_core import AsyncEcho, Ray, SyncEcho  # isort: skip
 
