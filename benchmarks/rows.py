@@ -52,8 +52,8 @@ ROWS = {
     "map": Row("A map of {map_items:,} items", "calls/s", _HEAVY),
     "gather": Row("{gathered:,} calls gathered at once", "calls/s", ("aiokt",)),
     "gateway-peak": Row("The gateway's peak RSS, up to the end of that", "MB", ("aiokt",)),
-    "array": Row("A {array_mb} MB array, there and back", "ms", (*_HEAVY, "sockets")),
-    "beside-array": Row("A small call during that transfer, p50", "ms", _HEAVY),
+    "array": Row("A {array_mb} MB array, there and back", "ms", (*_HEAVY, "aiokt-sockets", "sockets")),
+    "beside-array": Row("A small call during that transfer, p50", "ms", (*_HEAVY, "aiokt-sockets")),
     "http": Row("Plain HTTP, 100 connections", "requests/s", ("aiokt", "ray-serve", "nginx")),
     "redeploy": Row(
         "Edit one file of {files:,} to first new result",
@@ -73,6 +73,7 @@ class Contender(NamedTuple):
 
 LOCAL_SYSTEMS = {
     "aiokt": Contender("aiokt", "ours:Local"),
+    "aiokt-sockets": Contender("aiokt, without shared memory", "ours:OverSockets"),
     "ray-actor": Contender("Ray actor", "ray_core:Actors", "ray"),
     "ray-tasks": Contender("Ray tasks", "ray_core:Tasks", "ray"),
     "ray-serve": Contender("Ray Serve, optimised", "ray_serve:Serve", "ray"),

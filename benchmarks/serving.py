@@ -110,9 +110,8 @@ def plot(seconds):
 
 async def measure():
     async with kt.testing.gateway() as client:
-        print(
-            f"Least load, one replica ten times slower: {await share_of_capacity('least_load'):.0%} of capacity"
-        )
+        share = await share_of_capacity("least_load")
+        print(f"Least load, with one replica ten times slower: {share:.0%} of the summed capacity")
         return await burst(client)
 
 

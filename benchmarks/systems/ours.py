@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import importlib.metadata
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,14 @@ class Local(System):
         echo = self.handles.get("bench-echo_async") or await self.echo("echo_async")
         token = LocalHome(kt.config.home).owner_token()
         return Endpoint(echo.endpoint(), {"Authorization": f"Bearer {token}"})
+
+
+class OverSockets(Local):
+    """As between two machines: large values do not go through shared memory."""
+
+    def __init__(self, project: Path) -> None:
+        super().__init__(project)
+        os.environ["AIOKT_SHARED_MEMORY"] = "0"
 
 
 class ThroughProxy(Local):
