@@ -104,8 +104,9 @@ def load_context(kubeconfig: str | None, name: str | None) -> Context:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        text = decode_text(path.read_bytes()).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
-        document = yaml.safe_load(text) or {}
+        text = decode_text(path.read_bytes()).replace("\N{NO-BREAK SPACE}", " ")
+        # JSON may be indented with tabs. In YAML their depth would be a guess.
+        document = yaml.safe_load(text.expandtabs() if text.lstrip().startswith("{") else text) or {}
         sections = {
             kind: {
                 item["name"]: _anchored(item.get(kind) or {}, path.parent)

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from aiokt._client.client import default_client
+from aiokt._client.client import AsyncClient, default_client
 from aiokt._cluster.api import Api, path_to
 from aiokt._cluster.locator import lacking_right
 from aiokt.wire.cluster import CONTAINER_NAME
@@ -28,17 +28,29 @@ TERM=$2 exec "$(command -v bash || echo sh)"
 _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255  # a message's first byte
 
 
-async def open_shell(namespace: str, service: str, pod: str | None = None) -> int:
+async def open_shell(
+    namespace: str, service: str, pod: str | None = None, client: AsyncClient | None = None
+) -> int:
     """Run it on this terminal, and give its exit code. `pod` is a replica's name or index."""
-    replica, saved = await _prepare(namespace, service, pod)
+    client = client or await asyncio.to_thread(default_client)
+    replica = await choose_replica(client, namespace, service, pod)
+    local = (await client._session(namespace)).welcome["backend"] == "local"
+    arguments = {"name": service, "replica": replica, "command": _SAVE}
+    try:
+        code, printed, _ = await client._operate("exec", arguments, namespace)
+        saved = "" if code else printed.strip()
+    except Error:
+        if local:
+            raise
+        saved = ""  # a pod whose workers do not start is the one most in need of a shell
     command = ["sh", "-c", _ENTER, "sh", saved, os.environ.get("TERM", "xterm")]
-    if await _is_local(namespace):
+    if local:
         return await (await asyncio.create_subprocess_exec(*command)).wait()
     return await _exec(await asyncio.to_thread(Api.configured), namespace, replica, command)
 
 
-async def choose_replica(namespace: str, service: str, pod: str | None) -> str:
-    status = await default_client()._operate("status", {"name": service}, namespace)
+async def choose_replica(client: AsyncClient, namespace: str, service: str, pod: str | None) -> str:
+    status = await client._operate("status", {"name": service}, namespace)
     states = {replica["name"]: replica["state"] for replica in status.get("replicas", ())}
     if not (names := sorted(states)):
         raise ServiceHealthError(f"{service} has no replica just now. A call or `kt scale` starts one.")
@@ -47,22 +59,6 @@ async def choose_replica(namespace: str, service: str, pod: str | None) -> str:
     if (chosen := {str(index): name for index, name in enumerate(names)}.get(pod, pod)) not in names:
         raise ValueError(f"{service} has no replica {pod!r}. It has {', '.join(names)}.")
     return str(chosen)
-
-
-async def _is_local(namespace: str) -> bool:
-    return bool((await default_client()._session(namespace)).welcome["backend"] == "local")
-
-
-async def _prepare(namespace: str, service: str, pod: str | None) -> tuple[str, str]:
-    replica = await choose_replica(namespace, service, pod)
-    arguments = {"name": service, "replica": replica, "command": _SAVE}
-    try:
-        code, printed, _ = await default_client()._operate("exec", arguments, namespace)
-    except Error:
-        if await _is_local(namespace):
-            raise
-        return replica, ""  # a pod whose workers do not start is the one most in need of a shell
-    return replica, "" if code else printed.strip()
 
 
 async def _exec(api: Api, namespace: str, pod: str, command: list[str]) -> int:

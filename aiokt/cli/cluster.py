@@ -237,7 +237,7 @@ async def port_forward(
     if name:
         status = await default_client().status(name)
         if remote:
-            replica = await choose_replica(status.namespace, status.name, pod)
+            replica = await choose_replica(default_client(), status.namespace, status.name, pod)
             find = functools.partial(Destination, status.namespace, replica, remote)
         else:
             path = "/" + status.endpoint.split("/", 3)[3]

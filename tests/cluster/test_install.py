@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 
 import pytest
 import yaml
@@ -81,9 +82,12 @@ def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
                 assert http.get("/health").status_code == 200
 
             fresh.kt("install", "--namespace", fresh.other_namespace)
-            assert names(fresh, "Secret", fresh.other_namespace) == ["aiokt-token-default"]
+            kt.fn(echo).to(kt.Compute(cpus="10m", namespace=fresh.other_namespace))
+            assert names(fresh, "Deployment", fresh.other_namespace)
             fresh.kt("uninstall", "--namespace", fresh.other_namespace, "--yes")
             assert names(fresh, "Secret", fresh.other_namespace) == []
+            while any(names(fresh, kind, fresh.other_namespace) for kind in ("Deployment", "Service", "Pod")):
+                time.sleep(0.1)  # the cluster's garbage collector is at work
             assert inner("still here") == "still here"
 
         done = fresh.kt("install", "--image", "aiokt.invalid/absent", check=False)

@@ -52,6 +52,17 @@ def test_port_forward_carries_plain_http_untouched(cluster, remote_echo):
         assert taken.returncode and "Choose another with --port" in taken.stderr
 
 
+def test_connect_to_an_address_saves_only_what_works(cluster, remote_echo, tmp_path):
+    token, elsewhere = namespace_token(cluster.api, cluster.namespace), {"AIOKT_HOME": str(tmp_path)}
+    with forwarded(cluster) as http:
+        connect = "connect", "--url", str(http.base_url)
+        assert cluster.kt(*connect, check=False, AIOKT_TOKEN="wrong", **elsewhere).returncode
+        assert not (tmp_path / "config.yaml").exists()
+        cluster.kt(*connect, AIOKT_TOKEN=token, **elsewhere)
+        listed = cluster.kt("list", AIOKT_KUBECONFIG=str(tmp_path / "absent"), **elsewhere)
+        assert remote_echo.service_name in listed.stdout
+
+
 def test_port_forward_to_a_pods_own_port(cluster, remote_echo):
     with forwarded(cluster, remote_echo.service_name, "0", "32300") as http:
         assert http.get("/ready").status_code == 200

@@ -1,5 +1,6 @@
 """Fixtures that point the default client at a backend, and a gateway installed on the cluster for them."""
 
+import asyncio
 import contextlib
 import os
 import secrets
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+from aiokt.wire.errors import ServiceNotFound
 
 RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
 
@@ -94,13 +97,18 @@ def default_client_at(settings):
     def deployed():
         return {status.name for status in run(default_client().services())}
 
+    async def tear_down(names):
+        teardowns = (default_client().teardown(name, purge=True) for name in names)
+        for error in await asyncio.gather(*teardowns, return_exceptions=True):
+            if error and not isinstance(error, ServiceNotFound):  # it may have been on its way out
+                raise error
+
     with pytest.MonkeyPatch.context() as patch:
         for name, value in settings.items():
             patch.setenv(name, value)
         before = deployed()
         yield
-        for name in deployed() - before:
-            run(default_client().teardown(name, purge=True))
+        run(tear_down(deployed() - before))
 
 
 @pytest.fixture(scope="module")
