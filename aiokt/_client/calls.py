@@ -7,9 +7,10 @@ import os
 import random
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from aiokt._client.gate import Attempt, Unsent
+from aiokt._client.metering import metered_attempt
 from aiokt._client.output import print_lines
 from aiokt._client.plan import Plan
 from aiokt._client.session import session_for
@@ -94,7 +95,7 @@ class Call:
             raise self._timeout()
         session = session_for(plan.client, plan.client._locator, plan.info.namespace)
         loop = session.loop
-        attempt = Attempt(session.caller, loop.create_future())
+        attempt = metered_attempt(session) if plan.metered else Attempt(session.caller, loop.create_future())
         attempt.method = plan.method
         attempt.request_id = self.request_id
         attempt.options = self.options
@@ -116,11 +117,24 @@ class Call:
             )
         return undo
 
-    def _timeout(self) -> CallTimeout:
+    def _timeout(self) -> Exception:
         timeout = self.plan.options.timeout
         if timeout is None or (self.parent is not None and self.parent.deadline == self.deadline):
-            return CallTimeout(f"{self.plan.label} did not finish before its caller's own deadline")
-        return CallTimeout(f"{self.plan.label} did not finish within its timeout of {timeout:g} s")
+            limit = "before its caller's own deadline"
+        else:
+            limit = f"within its timeout of {timeout:g} s"
+        return self._identified(CallTimeout(f"{self.plan.label} did not finish {limit}"))
+
+    def _identified(self, error: Exception) -> Exception:
+        """A `request_id` that the error has already is its own, or that of a nested call, and stays."""
+        attributes = vars(error)  # not setattr: the class may be a frozen dataclass
+        attributes.setdefault("request_id", self.request_id)
+        if isinstance(notes := attributes.setdefault("__notes__", []), list):
+            notes.append(f"This was request {self.request_id} to {self.plan.label}")
+        return error
+
+    def fail(self, error: Exception) -> NoReturn:
+        raise self._identified(error) from error.__cause__  # the cause prints the remote frames
 
     async def recover(self, failed: Failed) -> None:
         """Wait until it is time to send the call again, or raise its error."""
@@ -133,7 +147,7 @@ class Call:
             self.failures += 1
             delay = _backoff(self.failures, 0.1, 10.0)
         else:
-            raise error from error.__cause__  # the cause prints the remote frames
+            self.fail(error)
         if self.deadline is not None and (left := self.deadline - time.monotonic()) <= delay:
             await asyncio.sleep(left)
             raise self._timeout() from error
@@ -170,7 +184,7 @@ class Items:
             except Failed as failed:
                 failure = failed
             if self._begun:
-                failure.reraise()
+                self._state.fail(failure.exception())
             await self._state.recover(failure)
             self._attempt = self._state.send()
 

@@ -142,7 +142,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "retry_on": _exceptions,
     "serialization": codec_name,
     "stream_logs": _flag,
-    "stream_metrics": _unsupported,
+    "stream_metrics": _flag,
     "request_id": _text,
     "affinity": _key,
     "model_id": _text,

@@ -38,13 +38,15 @@ class Plan:
                 "see Compute.distribute"
             )
         logs = service.stream_logs if options.stream_logs is None else options.stream_logs
+        self.metered = service.stream_metrics if options.stream_metrics is None else options.stream_metrics
         chosen = {
             "codec": self.codec != "msgpack" and self.codec,
             "logs": logs and _LISTENER,
             "affinity": options.affinity,
             "model_id": options.model_id,
             "workers": options.workers and json.dumps(options.workers, separators=(",", ":")),
-            "restart_procs": options.restart_procs,
             "broadcast": broadcast,
         }
         self.wire: Options = {name: value for name, value in chosen.items() if value}
+        if info.distribution and options.restart_procs is not None:  # False overrides the service's own
+            self.wire["restart_procs"] = options.restart_procs

@@ -46,6 +46,7 @@ class Service:
     info: ServiceInfo | None = None
     client: AsyncClient | None = None
     stream_logs: bool = True
+    stream_metrics: bool = True
     resolved: bool = False  # whether `info` and `client` are set, and the call path is loaded
     expected: Interface | None = None  # stands in for the service's own interface until the lookup
     _lookups: dict[asyncio.AbstractEventLoop, asyncio.Lock] = field(default_factory=dict)
@@ -88,7 +89,7 @@ class Service:
 
     def read_settings(self, client: AsyncClient | None) -> AsyncClient:
         """Blocks."""
-        self.stream_logs = config.stream_logs
+        self.stream_logs, self.stream_metrics = config.stream_logs, config.stream_metrics
         return client or self.client or default_client()
 
     def settle(self, client: AsyncClient, info: ServiceInfo) -> None:

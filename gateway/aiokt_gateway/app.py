@@ -8,8 +8,9 @@ from starlette.types import ASGIApp
 
 from aiokt.wire.errors import Error
 from aiokt.wire.version import PROTOCOL, VERSION
+from aiokt_gateway import dashboard
 from aiokt_gateway.gateway import Gateway
-from aiokt_gateway.routes import api
+from aiokt_gateway.routes import api, metrics
 from aiokt_gateway.routes.services import ServiceRoutes
 
 
@@ -24,6 +25,9 @@ def create_app(gateway: Gateway) -> ASGIApp:
     own = Starlette(
         routes=[
             Route("/health", _health),
+            Route("/metrics", metrics.scrape),
+            Route("/_/dashboard", dashboard.serve),
+            Route("/_/dashboard/{file}", dashboard.serve),
             Route("/_/api/{namespace}/{operation}", api.operate, methods=["POST"]),
             *gateway.backend.routes(),
         ],

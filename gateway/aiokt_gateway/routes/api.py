@@ -1,5 +1,6 @@
 """Operations over plain HTTP: POST /_/api/<namespace>/<operation>, with JSON in and out."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -34,10 +35,20 @@ async def operate(request: Request) -> Response:
     work = perform(Context(gateway, principal, namespace), name, arguments)
     if not isinstance(work, AsyncGenerator):
         return Response(json.dumps(await work), media_type="application/json")
-    first = (
-        [item] if (item := await anext(work, None)) is not None else []
-    )  # so that a failure sets the status
+    first = await _first(work, request)  # so that a failure sets the status
     return StreamingResponse(_lines(first, work), media_type="application/x-ndjson")
+
+
+async def _first(work: AsyncGenerator[Any, None], request: Request) -> list[Any]:
+    """The first item, unless the caller leaves before there is one. A quiet service may never log."""
+    taking, leaving = asyncio.ensure_future(anext(work, None)), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([taking, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        taking.cancel()
+        leaving.cancel()
+        await asyncio.wait([taking, leaving])
+    return [] if taking.cancelled() or taking.result() is None else [taking.result()]
 
 
 async def _lines(first: list[Any], rest: AsyncGenerator[Any, None]) -> AsyncIterator[str]:

@@ -41,6 +41,7 @@ class _Exchange:
         self._request = Request(caller, asyncio.get_running_loop().create_future())
         self._request.on_note = self._on_note
         self._head: WebResponse | None = None
+        self._request_id = os.urandom(8).hex()
         self._started = False
         self._client_left = False
 
@@ -59,13 +60,12 @@ class _Exchange:
         if head is None:
             return
         options: dict[str, object] = {"asgi": True}
-        request_id = None
         for name, value in head.headers:
             if name in OPTION_HEADERS:
                 options[OPTION_HEADERS[name]] = value[:500].decode("latin-1")
             elif name == b"x-request-id":
-                request_id = value[:200].decode("latin-1")
-        self._request.start(service, "", request_id or os.urandom(8).hex(), options, plain.pack(head))
+                self._request_id = value[:200].decode("latin-1") or self._request_id
+        self._request.start(service, "", self._request_id, options, plain.pack(head))
 
         listening = asyncio.create_task(self._listen(head))
         try:
@@ -123,7 +123,7 @@ class _Exchange:
         # A response that has begun is left unfinished: the server then drops the connection, so that
         # the client cannot take a part for the whole.
         if not self._started:
-            await reply_failure(self._reply, failure)
+            await reply_failure(self._reply, failure, [(b"x-request-id", self._request_id.encode("latin-1"))])
 
     async def _reply(self, message: Message) -> None:
         await self._tell({**message, "type": message["type"].replace("http.response", self._response_type)})

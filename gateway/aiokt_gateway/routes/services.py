@@ -40,7 +40,9 @@ class ServiceRoutes:
             else:
                 await self._serve(service, route, rest.rstrip("/"), scope, receive, send)
         except Error as error:
-            await reply_failure(send if scope["type"] == "http" else _as_refusal(send), pack_failure(error))
+            given = [(field, value[:200]) for field, value in scope["headers"] if field == b"x-request-id"]
+            refuse = send if scope["type"] == "http" else _as_refusal(send)
+            await reply_failure(refuse, pack_failure(error), given[-1:])
         except ConnectionResetError:
             pass
 

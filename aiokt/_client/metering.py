@@ -1,0 +1,79 @@
+"""`stream_metrics`: prints what replicas use while a long call runs on them.
+
+Calls are not timed one by one. A session looks at its open calls now and then, and one that it
+meets twice is long.
+"""
+
+import asyncio
+import weakref
+from typing import Any
+
+from aiokt._client.gate import Attempt
+from aiokt._client.output import notice
+from aiokt._client.session import Session
+from aiokt.wire import plain
+from aiokt.wire.operations import PEER
+from aiokt.wire.request import Request
+
+INTERVAL = 30.0
+_MOST_REPLICAS = 8
+
+_watched: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class _Metered(Attempt):
+    __slots__ = ()
+
+
+def metered_attempt(session: Session) -> Attempt:
+    attempt = _Metered(session.caller, session.loop.create_future())
+    if session not in _watched:
+        _watched.add(session)
+        session.loop.call_later(INTERVAL, _look, session, weakref.WeakSet([attempt]))
+    return attempt
+
+
+def _look(session: Session, seen: "weakref.WeakSet[Attempt]") -> None:
+    sent = [call for call in session.caller.calls.values() if isinstance(call, _Metered) and not call.ended]
+    if not sent or not session.welcome:  # the sessions of kt.testing have no gateway to ask
+        _watched.discard(session)
+        return
+    for name, gate in session.gates.items():
+        if long := [attempt for attempt in sent if attempt.gate is gate and attempt in seen]:
+            _ask(session, name, long)
+    session.loop.call_later(INTERVAL, _look, session, weakref.WeakSet(sent))
+
+
+def _ask(session: Session, name: str, long: list[_Metered]) -> None:
+    def report(answer: "asyncio.Future[Any]") -> None:
+        if not (answer.cancelled() or answer.exception() or all(attempt.ended for attempt in long)):
+            for line in describe(plain.unpack(answer.result())["services"][0]["replicas"]):
+                notice(line)
+
+    request = Request(session.caller, session.loop.create_future())
+    request.answer.add_done_callback(report)
+    request.start(PEER, "metrics", "", {}, plain.pack({"name": name}))
+
+
+def describe(replicas: list[dict[str, Any]]) -> list[str]:
+    """A line for each replica that is at work. Only the gateway knows which one has a given call."""
+    busy = [replica for replica in replicas if replica["in_flight"] and replica["usage"]]
+    lines = [f"({replica['name']}) {_in_words(replica['usage'])}" for replica in busy[:_MOST_REPLICAS]]
+    if len(busy) > len(lines):
+        lines.append(f"and {len(busy) - len(lines)} more at work; `kt dashboard` shows them all")
+    return lines
+
+
+def _in_words(usage: dict[str, Any]) -> str:
+    words = f"CPU {usage['cpu']:.2f} cores, memory {_size(usage['memory'])}"
+    if usage["memory_limit"]:
+        words += f" of {_size(usage['memory_limit'])}"
+    if usage["gpu_utilization"] is not None:
+        words += f", GPU {usage['gpu_utilization']:.0%}"
+    if usage["gpu_memory"] is not None:
+        words += f", GPU memory {_size(usage['gpu_memory'])}"
+    return words
+
+
+def _size(amount: int) -> str:
+    return f"{amount / 2**30:.1f} GiB" if amount >= 2**30 else f"{amount / 2**20:.0f} MiB"

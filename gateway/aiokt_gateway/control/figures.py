@@ -1,0 +1,44 @@
+"""A service's state in numbers, read when someone asks from counters that routing keeps anyway."""
+
+import itertools
+from dataclasses import dataclass
+
+from aiokt.wire.status import ReplicaStatus
+from aiokt_gateway.control.report import status_of
+from aiokt_gateway.control.service import Service
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Totals count from when this gateway first saw the service."""
+
+    namespace: str
+    name: str
+    revision: int | None
+    calls: int  # that have ended
+    errors: int
+    latency_sum: float
+    latency_counts: tuple[int, ...]  # of the calls that took at most each of LATENCY_BOUNDS, then of all
+    running: int
+    queued: int
+    desired_replicas: int
+    restarts: int
+    replicas: tuple[ReplicaStatus, ...]
+
+
+def figures_of(service: Service) -> Figures:
+    status, tally = status_of(service), service.pool.tally
+    return Figures(
+        namespace=status.namespace,
+        name=status.name,
+        revision=status.revision,
+        calls=tally.ended,
+        errors=tally.failed,
+        latency_sum=tally.latency_sum,
+        latency_counts=tuple(itertools.accumulate(tally.latency_counts)),
+        running=tally.open - service.pool.waiting,
+        queued=status.queued,
+        desired_replicas=status.desired_replicas,
+        restarts=service.restarts + sum(replica.restarts for replica in status.replicas),
+        replicas=status.replicas,
+    )

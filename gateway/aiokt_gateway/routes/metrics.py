@@ -1,0 +1,39 @@
+"""GET /metrics: the services that a token may see, for Prometheus."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from aiokt.wire.errors import AuthError
+from aiokt_gateway.control.figures import Figures, figures_of
+from aiokt_gateway.routes.auth import credentials
+
+if TYPE_CHECKING:
+    from aiokt_gateway.gateway import Gateway
+
+
+async def scrape(request: Request) -> Response:
+    gateway: Gateway = request.app.state.gateway
+    namespaces = _namespaces_of(credentials(request.scope)[0], gateway)
+    services = sorted(gateway.controller.services.items())
+    figures = [figures_of(service) for key, service in services if key.namespace in namespaces]
+    return await asyncio.to_thread(_exposition, figures)
+
+
+def _namespaces_of(token: str, gateway: "Gateway") -> set[str]:
+    """The path names no namespace, so the token has to."""
+    known = {each.namespace for each in (*gateway.backend.tokens(), *gateway.controller.services)}
+    if namespaces := {namespace for namespace in known if gateway.auth.recognise(token, namespace)}:
+        return namespaces
+    raise AuthError(
+        "/metrics needs a valid token, as `Authorization: Bearer <token>`; "
+        "`kt token create prometheus --scope call` makes one"
+    )
+
+
+def _exposition(figures: list[Figures]) -> Response:
+    from aiokt_gateway import prometheus  # only a gateway that is scraped pays for the library
+
+    return Response(prometheus.render(figures), media_type=prometheus.CONTENT_TYPE)
