@@ -1,0 +1,32 @@
+"""The gateway's span of each traced call, from its arrival to its end, sent back ahead of that end."""
+
+from aiokt.wire import plain, spans
+from aiokt.wire.frames import ERROR, NOTE, RESULT, Frame
+from aiokt.wire.response import CANCELLED
+from aiokt.wire.sides import Callee
+from aiokt.wire.spans import Parent, Span
+from aiokt.wire.version import VERSION
+
+_RESOURCE: spans.Attributes = {"service.name": "aiokt-gateway", "service.version": VERSION}
+
+
+class Spans:
+    """Made at a session's first traced call. From then on it sees every frame that the caller is sent."""
+
+    def __init__(self, callee: Callee) -> None:
+        self._open: dict[int, Span] = {}
+        self._send, callee.send = callee.send, self._pass_on
+
+    def begin(self, frame: Frame) -> None:
+        _, call, service, method, request_id, options, _ = frame
+        if parent := Parent.parse(options.get("trace")):
+            name, attributes = spans.describe_call(service, method, request_id)
+            self._open[call], place = Span.begin(parent, f"route {name}", "server", _RESOURCE, attributes)
+            options["trace"] = str(place)
+
+    def _pass_on(self, frame: Frame) -> None:
+        if frame[0] in (RESULT, ERROR) and (span := self._open.pop(frame[1], None)):
+            cancelled = frame[0] == ERROR and frame[3] == CANCELLED
+            error = "_OTHER" if frame[0] == ERROR and not cancelled else None  # a relay reads no failure
+            self._send([NOTE, frame[1], spans.TOPIC, plain.pack(span.finish(error, cancelled=cancelled))])
+        self._send(frame)
