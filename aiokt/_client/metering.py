@@ -22,7 +22,7 @@ _watched: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 class _Metered(Attempt):
-    __slots__ = ()
+    __slots__ = ("__weakref__",)  # being watched must not keep a call's arguments alive
 
 
 def metered_attempt(session: Session) -> Attempt:
