@@ -46,10 +46,12 @@ from aiokt.wire.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
     from aiokt import distributed, images, testing
+    from aiokt._breakpoint import deep_breakpoint
     from aiokt._client.app import App, app, asgi
     from aiokt._client.client import AsyncClient
     from aiokt._client.cls import Cls, cls
     from aiokt._client.fn import Fn, fn
+    from aiokt._client.jobs import Job
     from aiokt._config import config
     from aiokt._context import context
     from aiokt._decorators import async_, autoscale, compute, distribute
@@ -75,6 +77,7 @@ __all__ = [
     "GatewayUnavailable",
     "Image",
     "ImagePullError",
+    "Job",
     "JobCancelled",
     "JobNotFound",
     "KnativeServiceConflictError",
@@ -115,6 +118,7 @@ __all__ = [
     "compute",
     "config",
     "context",
+    "deep_breakpoint",
     "distribute",
     "distributed",
     "fn",
@@ -128,10 +132,12 @@ _MODULES = ("distributed", "images", "testing")
 _HOMES = {
     name: module
     for module, names in {
+        "_breakpoint": ("deep_breakpoint",),
         "_client.app": ("App", "app", "asgi"),
         "_client.client": ("AsyncClient",),
         "_client.cls": ("Cls", "cls"),
         "_client.fn": ("Fn", "fn"),
+        "_client.jobs": ("Job",),
         "_config": ("config",),
         "_context": ("context",),
         "_decorators": ("async_", "autoscale", "compute", "distribute"),

@@ -62,6 +62,10 @@ def _background() -> _Background:
     return _backgrounds[pid]
 
 
+def background_loop() -> asyncio.AbstractEventLoop:
+    return _background().loop
+
+
 def is_background(loop: asyncio.AbstractEventLoop) -> bool:
     return any(background.loop is loop for background in _backgrounds.values())
 

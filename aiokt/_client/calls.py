@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import random
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,11 +16,13 @@ from aiokt._client.output import print_lines
 from aiokt._client.plan import Plan
 from aiokt._client.session import session_for
 from aiokt._client.streams import Stream
+from aiokt._client.tracing import trace_attempt
 from aiokt._context import current
 from aiokt.wire import plain
 from aiokt.wire.codecs import Payload, decode, encode_call
 from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, TransientError
 from aiokt.wire.request import Failed
+from aiokt.wire.spans import SDK
 
 _RESENDS = 50
 
@@ -81,11 +84,11 @@ class Call:
         self.plan = plan
         self.body = encode_call(args, kwargs, plan.codec)
         self.request_id = plan.options.request_id or next(_request_ids)
-        self.options = plan.wire
+        self.options = plan.attended
         self.failures = self.resends = 0
         self.parent = parent = current.get()
         if parent is not None:
-            self.options = {**plan.wire, "via": parent.via}
+            self.options = {**plan.attended, "via": parent.via}
             if parent.deadline is not None:
                 self.deadline = min(parent.deadline, self.deadline or parent.deadline)
 
@@ -103,6 +106,8 @@ class Call:
         attempt.deadline = deadline
         attempt.on_log = print_lines
         attempt.undo = None if deadline is None and self.parent is None else self._watch(attempt, loop)
+        if SDK in sys.modules or (self.parent is not None and self.parent.trace):
+            trace_attempt(attempt, plan.info.name, self.parent)
         session.gates[plan.info.name].submit(attempt)
         return attempt
 

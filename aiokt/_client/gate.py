@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from aiokt._client import terminal
+from aiokt.wire import debugging, plain
 from aiokt.wire.codecs import Payload
 from aiokt.wire.errors import LimitExceeded
 from aiokt.wire.frames import CANCEL, INLINE_LIMIT, Options
@@ -24,7 +26,17 @@ class Unsent(Failed):
 class Attempt(Request):
     """A request that may have to wait for its turn."""
 
-    __slots__ = ("body", "deadline", "gate", "inline_bytes", "method", "options", "request_id", "undo")
+    __slots__ = (
+        "body",
+        "deadline",
+        "ending",
+        "gate",
+        "inline_bytes",
+        "method",
+        "options",
+        "request_id",
+        "undo",
+    )
 
     gate: "Gate"
     method: str
@@ -32,6 +44,7 @@ class Attempt(Request):
     options: Options
     body: Payload
     deadline: float | None
+    ending: BaseException | None  # unset after a plain result
     inline_bytes: int
     undo: list[Callable[[], object]] | None  # stops whatever watches this attempt
 
@@ -47,9 +60,22 @@ class Attempt(Request):
                 self._caller.send([CANCEL, self.call])
         self._withdraw()
 
+    def at_end(self, callback: Callable[[], object]) -> None:
+        self.undo = [*(self.undo or ()), callback]
+
     def unwatch(self) -> None:
         while self.undo:
             self.undo.pop()()
+
+    def _end(self, ending: Exception) -> None:
+        self.ending = ending
+        super()._end(ending)
+
+    def _take_note(self, topic: str, body: bytes) -> None:
+        if not topic.startswith(debugging.PREFIX):
+            self.on_note(topic, plain.unpack(body))  # also after a cancel, for the callees' spans
+        elif "terminal" in self.options and not self.ended:
+            terminal.attend(self, topic, plain.unpack(body))
 
     def _withdraw(self) -> None:
         self.unwatch()

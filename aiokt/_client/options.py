@@ -149,5 +149,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "job_id": _text,
     "workers": _workers,
     "restart_procs": _flag,
-    "pdb": _unsupported,
+    "pdb": _flag,
 }

@@ -11,6 +11,10 @@ def print_lines(source: str, lines: bytes | str) -> None:
     _write(sys.stdout, prefix + text.replace("\n", "\n" + prefix) + "\n")
 
 
+def show(text: str) -> None:
+    _write(sys.stdout, text)
+
+
 def notice(text: str) -> None:
     _write(sys.stderr, f"aiokt: {text}\n")
 

@@ -4,7 +4,9 @@ import json
 import os
 
 from aiokt._client.options import CallOptions
+from aiokt._client.output import notice
 from aiokt._client.service import Service
+from aiokt._client.terminal import has_terminal
 from aiokt.wire.frames import Options
 
 _LISTENER = int.from_bytes(os.urandom(6)) + 1
@@ -50,3 +52,8 @@ class Plan:
         self.wire: Options = {name: value for name, value in chosen.items() if value}
         if info.distribution and options.restart_procs is not None:  # False overrides the service's own
             self.wire["restart_procs"] = options.restart_procs
+        self.attended = self.wire  # for a call that someone waits on, which a job is not
+        if has_terminal():
+            self.attended = self.wire | {"terminal": True} | ({"pdb": True} if options.pdb else {})
+        elif options.pdb:
+            notice(f"skipped pdb=True for {self.label}: this process has no terminal")

@@ -62,6 +62,9 @@ class Replica:
         deadline = time.monotonic() + options["timeout"] if "timeout" in options else None
         call = _Call(request_id, self._name, options.get("model_id"), options.get("trace"), deadline)
         response = Response(callee, frame)
+        if "pdb" in options:
+            response.fail(pack_failure(NotImplementedError("in this process, use breakpoint() for pdb=True")))
+            return
         self._starting = self._starting or asyncio.create_task(self._construct())
         task = asyncio.create_task(self._answer(call, method, options.get("codec", "msgpack"), response))
         self._tasks.add(task)

@@ -69,12 +69,14 @@ _OPTION_TYPES: Final = {
     "http": bool,
     "asgi": bool,
     "trace": str,
+    "spans": bool,  # the caller exports spans, so send it ours
     "pdb": bool,
     "terminal": bool,
     "broadcast": bool,
     "workers": str,
     "restart_procs": bool,
     "lanes": int,
+    "job": str,  # the call only reserves a place for this attempt of a job
     "shared": bool,  # the caller is on this machine, and can map a large result
 }
 _SCALARS: Final = (str, int, float, bool)

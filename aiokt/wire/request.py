@@ -142,6 +142,8 @@ class Request:
                 except Error as error:
                     self._end(error)
                     self._caller.send([CANCEL, self.call])
+        elif kind == NOTE:
+            self._take_note(frame[2], frame[3])
         if kind in (RESULT, ERROR):
             self.on_end(self)
 
@@ -150,7 +152,7 @@ class Request:
         if kind == LOG:
             self.on_log(frame[2], frame[3])
         elif kind == NOTE:
-            self.on_note(frame[2], plain.unpack(frame[3]))
+            self._take_note(frame[2], frame[3])
         elif kind == CREDIT:
             self._outgoing().grant(frame[2])
         elif kind == ERROR:
@@ -170,6 +172,10 @@ class Request:
             self._lanes.accept(frame[2], frame[3])
         else:
             self._incoming().accept(frame)
+
+    def _take_note(self, topic: str, body: bytes) -> None:
+        if not self.ended:
+            self.on_note(topic, plain.unpack(body))
 
     def _announce_stream(self) -> None:
         if not self.answer.done():

@@ -21,6 +21,7 @@ from aiokt.wire.link import link_over
 from aiokt.wire.sides import Caller, ignore
 from aiokt_pod import cgroup
 from aiokt_pod.children import Child, describe_exit
+from aiokt_pod.consoles import Consoles
 from aiokt_pod.journal import Journal
 from aiokt_pod.output import Output
 
@@ -59,9 +60,10 @@ class WorkerProcess(Caller):
         self._verdict: Error | None = None
         self._oom_kills = cgroup.oom_kills()
         self._channel = Channel(self, asyncio.get_running_loop().call_soon)
-        self._child, ours, pipe, self._lifeline = _spawn(interpreter)
+        self._child, ours, pipe, self._lifeline, hatch = _spawn(interpreter)
         self.pid = self._child.pid
         self.output = Output(pipe, self, journal, pod_name)
+        self._consoles = Consoles(hatch, self, self.output.drain)
         self.ended = asyncio.create_task(self._attend(ours))
 
     @property
@@ -120,6 +122,7 @@ class WorkerProcess(Caller):
         await asyncio.wait([link.closed], timeout=_EXIT_PATIENCE)  # its last results may be unread
         link.abort()
         os.close(self._lifeline)
+        self._consoles.close()
         self.output.close()
         error = self._verdict or self._explain(code)
         error.pod_name = self._pod_name
@@ -134,23 +137,25 @@ class WorkerProcess(Caller):
         return WorkerCrashed(f"{self.title} {describe_exit(code)}")
 
 
-def _spawn(interpreter: Interpreter) -> tuple[Child, socket.socket, int, int]:
-    """Gives the child, and our ends of its link, its output and the pipe whose closing kills it."""
+def _spawn(interpreter: Interpreter) -> tuple[Child, socket.socket, int, int, socket.socket]:
+    """Gives the child, and our ends of its link, output, lifeline (which kills it by closing) and hatch."""
     with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
         link, their_link = socket.socketpair()
         output, their_output = os.pipe()
         their_lifeline, lifeline = os.pipe()
-        passed = their_link.detach(), their_lifeline
+        hatch, their_hatch = socket.socketpair(type=socket.SOCK_DGRAM)
+        passed = their_link.detach(), their_lifeline, their_hatch.detach()
         for descriptor in *passed, their_output:
             theirs.callback(os.close, descriptor)
         ours.enter_context(link)
+        ours.enter_context(hatch)
         for descriptor in output, lifeline:
             ours.callback(os.close, descriptor)
         command = [interpreter.python, *map(str, (*_BOOT, *passed))]
         streams = {"stdout": their_output, "stderr": their_output}
         child = Child(command, env=interpreter.env, cwd="/", pass_fds=passed, **streams)
         ours.pop_all()
-    return child, link, output, lifeline
+    return child, link, output, lifeline, hatch
 
 
 class Nursery:

@@ -3,12 +3,13 @@
 from functools import partial
 from typing import Any
 
-from aiokt.wire.errors import GatewayUnavailable, ProtocolError
+from aiokt.wire.errors import AuthError, GatewayUnavailable, ProtocolError
 from aiokt.wire.frames import Frame
 from aiokt.wire.operations import PEER, Performer
 from aiokt.wire.sides import Callee
 from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.routes.operations.registry import Context, perform
+from aiokt_gateway.routes.spans import Spans
 
 
 class Entrance:
@@ -18,6 +19,8 @@ class Entrance:
         self.callee = Callee(self._on_call)
         self.callee.on_note = self.on_note
         self._gateway = context.gateway
+        self._may_debug = context.principal.scope == "deploy"  # a debugger runs any code
+        self._spans: Spans | None = None
         self._pools = context.gateway.controller.pools(context.namespace)
         self._performer = Performer(partial(perform, context))
 
@@ -26,7 +29,14 @@ class Entrance:
         # What a running call asks for is let in to the end, or it could never finish.
         if self._gateway.draining and "via" not in frame[5]:
             callee.fail(frame[1], GatewayUnavailable("the gateway is stopping"), unstarted=True)
+        elif "job" in frame[5] and self.context.session is not None:
+            callee.fail(frame[1], ProtocolError("only the gateway sets the option 'job'; use jobs.spawn"))
+        elif not self._may_debug and frame[5].pop("terminal", False) and "pdb" in frame[5]:
+            callee.fail(frame[1], AuthError("pdb=True needs a token of scope deploy", status_code=403))
         elif pool is not None:
+            if "spans" in frame[5]:
+                self._spans = self._spans or Spans(callee)
+                self._spans.begin(frame)
             if self._same_host:
                 frame[5]["shared"] = True
             pool.submit(callee, frame)

@@ -1,6 +1,6 @@
 """A worker's first steps, run as a script by an interpreter that need not have aiokt.
 
-The arguments are the directories of aiokt, aiokt_pod and msgpack, then the link and the lifeline.
+The arguments are the directories of aiokt, aiokt_pod and msgpack, then the link, the lifeline and the hatch.
 """
 
 import importlib.machinery
@@ -18,7 +18,7 @@ def _import_from(directory: str) -> None:
     spec.loader.exec_module(module)
 
 
-def _boot(aiokt: str, aiokt_pod: str, msgpack: str, link: str, lifeline: str) -> None:
+def _boot(aiokt: str, aiokt_pod: str, msgpack: str, link: str, lifeline: str, hatch: str) -> None:
     if sys.hexversion < 0x030B0000:
         sys.exit(f"aiokt needs Python 3.11 or later, and {sys.executable} is {sys.version.split()[0]}")
     if not sys.flags.safe_path:
@@ -34,7 +34,7 @@ def _boot(aiokt: str, aiokt_pod: str, msgpack: str, link: str, lifeline: str) ->
 
     from aiokt_pod.worker.life import live
 
-    live(int(link), int(lifeline), own_path)
+    live(int(link), int(lifeline), int(hatch), own_path)
 
 
 if __name__ == "__main__":

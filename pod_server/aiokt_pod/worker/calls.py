@@ -17,8 +17,10 @@ from aiokt.wire.frames import Frame, Options
 from aiokt.wire.response import CANCELLED, Response
 from aiokt.wire.sides import Callee, ignore
 from aiokt_pod.assignment import Assignment
+from aiokt_pod.worker.breakpoints import stopping_at_first_line
 from aiokt_pod.worker.methods import Offer
 from aiokt_pod.worker.threads import Threads
+from aiokt_pod.worker.tracing import traced
 
 _PLAIN = frozenset({int, float, bool, str, bytes, list, tuple, dict, type(None)})
 
@@ -114,7 +116,10 @@ class Calls:
                 await self._serve_web(response)
                 response.finish()
             else:
-                response.finish(await self._invoke(call, self._find(method, call), response))
+                answer = self._invoke(call, self._find(method, call), response)
+                if "trace" in call.options:
+                    answer = traced(answer, method, call.request_id, call.options, response)
+                response.finish(await answer)
         except (
             BaseException
         ) as error:  # SystemExit too: it is the caller's to hear of, and ends only this call
@@ -130,7 +135,7 @@ class Calls:
         if call.options.get("asgi"):
             raise MethodNotFound(f"{name} is not a web app. Deploy one with kt.asgi or kt.app")
         if (offer := self._offers.get(method)) is not None:
-            return offer
+            return stopping_at_first_line(offer, call) if "pdb" in call.options else offer
         if self._assignment.target.kind == "fn":
             raise MethodNotFound(f"{name} is a function, and has no method {method!r}")
         fault = f"has no public method {method!r}" if method else "cannot be called without naming a method"

@@ -8,7 +8,8 @@ import pdb
 import socket
 import sys
 import threading
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import IO, TYPE_CHECKING, Any, cast
 
 import msgpack
@@ -20,7 +21,8 @@ from aiokt_pod.worker.breakpoints import warn_skipped
 if TYPE_CHECKING:
     from aiokt_pod.worker.calls import Call
 
-_MACHINERY = ("aiokt", "aiokt_pod", "asyncio", "concurrent", "threading", "__main__")
+_MACHINERY = ("aiokt", "aiokt_pod", "asyncio", "concurrent", "threading")
+_BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 
 _debuggers: dict[tuple["Call", int], "Debugger"] = {}  # by call and thread
 
@@ -93,7 +95,16 @@ class Console(io.TextIOBase):
 
 
 def _is_machinery(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _MACHINERY
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in _MACHINERY or frame.f_code.co_filename == _BOOT
+
+
+def _own_code(frame: FrameType | None) -> Iterator[CodeType]:
+    """What the user's frames run, from this one outwards."""
+    while frame is not None:
+        if not _is_machinery(frame):
+            yield frame.f_code
+        frame = frame.f_back
 
 
 class Debugger(pdb.Pdb):
@@ -106,7 +117,8 @@ class Debugger(pdb.Pdb):
         self.prompt = f"(Pdb rank {place.rank}) " if place.world_size > 1 else "(Pdb) "
         self._call = call
         self._console = console
-        self._numbers: list[int] = []
+        self._numbers: list[int] = []  # of our breakpoints
+        self._visited: set[CodeType] = set()
         self._closed = False
 
     def close(self) -> None:
@@ -123,6 +135,18 @@ class Debugger(pdb.Pdb):
         if current.get() is not self._call or _is_machinery(frame):
             return None
         return super().trace_dispatch(frame, event, arg)
+
+    def set_trace(self, frame: FrameType | None = None, **options: Any) -> None:
+        self._visited.update(_own_code(frame))
+        super().set_trace(frame, **options)
+
+    def setup(self, f: FrameType | None, tb: Any) -> None:
+        self._visited.update(_own_code(f))
+        super().setup(f, tb)
+
+    def stop_here(self, frame: FrameType) -> bool:
+        """A step out of the target does not lead into the libraries that encode its result."""
+        return super().stop_here(frame) and not self._visited.isdisjoint(_own_code(frame))
 
     def get_stack(self, f: FrameType | None, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
         stack, index = super().get_stack(f, t)

@@ -22,7 +22,7 @@ from aiokt.wire.sides import Callee
 from aiokt.wire.status import Interface
 from aiokt_pod.assignment import Assignment
 from aiokt_pod.loops import new_loop
-from aiokt_pod.worker import lifeline
+from aiokt_pod.worker import breakpoints, lifeline, ray_node
 from aiokt_pod.worker.calls import Calls
 from aiokt_pod.worker.capture import capture_output
 from aiokt_pod.worker.health import Health
@@ -33,9 +33,10 @@ _CANCEL_PATIENCE = 1.0
 _EXIT_PATIENCE = 2.0
 
 
-def live(link: int, lifeline_end: int, own_path: list[str]) -> None:
+def live(link: int, lifeline_end: int, hatch: int, own_path: list[str]) -> None:
     lifeline.hold(lifeline_end)
     capture_output()
+    breakpoints.install(hatch)
     loop = new_loop()
     asyncio.set_event_loop(loop)
     worker = Worker(loop)
@@ -43,11 +44,7 @@ def live(link: int, lifeline_end: int, own_path: list[str]) -> None:
     assignment, answer = loop.run_until_complete(worker.await_assignment(link))
     try:
         # With no loop running, so that a module may call asyncio.run as it could in any program.
-        with step(
-            f"Importing {assignment.target.script or assignment.target.module or 'the target'}", assignment
-        ):
-            move_in(assignment, own_path)
-            target = import_target(assignment)
+        target = _prepare(assignment, own_path)
         asyncio.set_event_loop(loop)
         loop.run_until_complete(worker.serve(assignment, target, answer))
     except Error as error:
@@ -60,6 +57,18 @@ def live(link: int, lifeline_end: int, own_path: list[str]) -> None:
     timer = threading.Timer(_EXIT_PATIENCE, os._exit, [0])
     timer.daemon = True
     timer.start()
+
+
+def _prepare(assignment: Assignment, own_path: list[str]) -> Any:
+    importing = f"Importing {assignment.target.script or assignment.target.module or 'the target'}"
+    with step(importing, assignment):
+        move_in(assignment, own_path)
+        if not ray_node.is_node(assignment):
+            return import_target(assignment)
+    with step("Starting Ray", assignment):
+        ray_node.join(assignment)
+    with step(importing, assignment):
+        return ray_node.import_on_head(assignment)
 
 
 def _warm_up(worker: "Worker") -> None:

@@ -14,7 +14,7 @@ class Offer:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self._body = _body_of(function)
+        self._body = body_of(function)
         self.is_async = inspect.iscoroutinefunction(self._body) or inspect.isasyncgenfunction(self._body)
 
     @functools.cached_property
@@ -33,7 +33,7 @@ class Offer:
         return Method(streams, self.is_async, names)
 
 
-def _body_of(function: Callable[..., Any]) -> Callable[..., Any]:
+def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(function, functools.partial):
         function = function.func
     if inspect.isroutine(function) or inspect.iscoroutinefunction(function):
