@@ -34,6 +34,11 @@ def check_spec(spec: ServiceSpec) -> None:
             not spec.autoscaling, "autoscale cannot go with distribute: a gang has a fixed number of workers"
         )
         require(spec.serving.num_proc == 1, "with distribute, give num_proc there and not to serving")
+        require(
+            spec.serving.balance == "least_load",
+            "balance cannot go with distribute: every pod gets each call",
+        )
+        require(spec.code.target.kind in ("fn", "cls"), "distribute is for kt.fn and kt.cls, not for apps")
         _check_distribution(spec.distribution)
     if spec.autoscaling:
         _check_autoscaling(spec.autoscaling, spec.pod)
@@ -218,6 +223,13 @@ def _check_distribution(gang: Distribution) -> None:
         gang.kind != "ray" or gang.num_proc == 1,
         "num_proc must be 1 with ray, which starts its own processes",
     )
+    require(
+        gang.kind != "ray" or not gang.monitor_members,
+        "monitor_members cannot go with ray, which watches its own nodes",
+    )
     check_count(gang.port, "port", 1, 65535)
+    require(
+        gang.kind != "spmd" or gang.port is None, "port is where a framework's ranks meet, and spmd has none"
+    )
     check_count(gang.quorum_workers, "quorum_workers", 1, gang.workers)
     check_amount(gang.quorum_timeout, "quorum_timeout", zero=True)

@@ -7,11 +7,19 @@ lanes already. Arguments cross each hop once, at the pace of the slowest reader.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from aiokt.wire.errors import PodTerminatedError, WorkerCrashed, WorkerMembershipChanged
+from aiokt.wire.failures import unpack_failure
 from aiokt.wire.frames import CALL, CANCEL, CREDIT, ERROR, LANE, LOG, NOTE, OPEN, RESULT, Frame, Options
 from aiokt.wire.response import CANCELLED
 from aiokt.wire.sides import Callee, Caller, ignore
 
 _FAILED = "failed"
+
+
+def _is_loss(failure: bytes) -> bool:
+    """Whether a process is gone. That explains the errors of those that were talking to it."""
+    losses = WorkerCrashed | PodTerminatedError | WorkerMembershipChanged
+    return failure != CANCELLED and isinstance(unpack_failure(failure), losses)
 
 
 @dataclass(eq=False)
@@ -31,7 +39,7 @@ class Branch:
 
 
 class Fanout:
-    """The first error cancels the other branches, and is reported at once in a note.
+    """The first error cancels the other branches, and is reported at once in a note. So is a later loss.
 
     The call ends when its last branch does, so the caller can tell whether a process is stuck.
     """
@@ -58,19 +66,25 @@ class Fanout:
         downstream.send([CALL, branch.call, service, method, request_id, options, body])
 
     def abort(self, failure: bytes) -> None:
-        if self.failure is not None:
-            return
-        self.failure = failure
-        for branch in list(self.branches):
-            branch.send([CANCEL, 0])
-        self.on_abort()
-        self.report(failure)
+        if self.failure is None:
+            self.failure = failure
+            for branch in list(self.branches):
+                branch.send([CANCEL, 0])
+            self.on_abort()
+            self.report(failure)
+        elif self._is_open and _is_loss(failure) and not _is_loss(self.failure):
+            self.failure = failure
+            self.report(failure)
 
     def report(self, failure: bytes) -> None:
         self.upstream.send([NOTE, self.call, _FAILED, failure])
 
+    @property
+    def _is_open(self) -> bool:
+        return self.upstream.calls.get(self.call) is self
+
     def _finish(self, frame: Frame) -> None:
-        if self.upstream.calls.get(self.call) is self:
+        if self._is_open:
             self.upstream.finish(frame)
 
     def on_request(self, frame: Frame) -> None:
@@ -125,8 +139,14 @@ class Fanout:
 class LanedFanout(Fanout):
     """A fan-out whose branches are fan-outs themselves. Its caller hears of a failure at once."""
 
+    doubts_errors = False  # if so, one that a loss may yet explain waits for `confirm`, or the last branch
+
     def report(self, failure: bytes) -> None:
-        self._finish([ERROR, self.call, False, failure])
+        if not self.doubts_errors or failure == CANCELLED or _is_loss(failure):
+            self.confirm()
+
+    def confirm(self) -> None:
+        self._finish([ERROR, self.call, False, self.failure])
 
     def out_of_branch(self, branch: Branch, frame: Frame) -> Frame | None:
         return None if frame[0] in (RESULT, OPEN) else [frame[0], self.call, *frame[2:]]

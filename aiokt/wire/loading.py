@@ -24,6 +24,7 @@ class Load:
 class PodState:
     active: str | None = None  # the key of the workers that take calls
     staged: str | None = None  # the key of those that are loaded and wait for "activate"
+    leaving: bool = False  # whether earlier workers are still stopping
     interface: Interface | None = None  # of the staged workers, else of the active ones
     workers: int = 0  # active workers that can take a call now
     cause: str | None = None  # why that is not all of them

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import importlib.metadata
+import math
 import os
 import time
 from pathlib import Path
@@ -49,7 +50,8 @@ class Local(System):
         return await (await self.deploy(self.target.edition))()
 
     async def ranks(self, count: int) -> Any:
-        compute = self.compute().distribute("spmd", workers=4, num_proc=count // 4)
+        pods = math.gcd(count, 4)
+        compute = self.compute().distribute("spmd", workers=pods, num_proc=count // pods)
         return await self.deploy(self.target.echo_sync, compute, "ranks")
 
     async def endpoint(self) -> Endpoint:

@@ -13,6 +13,7 @@ from aiokt.wire.operations import PEER, Performer
 from aiokt.wire.sides import Callee
 from aiokt_pod.children import run_shell
 from aiokt_pod.crew import Crew
+from aiokt_pod.jobs import Jobs
 from aiokt_pod.journal import Journal
 from aiokt_pod.launch import Launcher
 from aiokt_pod.process import Nursery
@@ -23,6 +24,7 @@ from aiokt_pod.settings import Settings
 class Pod:
     def __init__(self, settings: Settings, journal: Journal, on_change: Callable[[], None]) -> None:
         self.nursery = Nursery(journal, settings.name)
+        self.jobs = Jobs(settings.name, self.take_call)
         self.active: Crew | None = None
         self._staged: Crew | None = None
         self._loading: asyncio.Task[None] | None = None
@@ -40,6 +42,7 @@ class Pod:
             "load": self._load,
             "activate": self._activate,
             "discard": self._discard,
+            "unload": self._unload,
             "restart": self._restart,
             "exec": self._exec,
         }
@@ -52,6 +55,7 @@ class Pod:
         return PodState(
             active=active.load.key if active else None,
             staged=staged.load.key if staged else None,
+            leaving=bool(self._leaving),
             interface=described.seats[0].interface if described else None,
             workers=0 if self._closing else len(seats) - len(causes),
             cause="The pod is shutting down" if self._closing else next(iter(causes), None),
@@ -64,6 +68,8 @@ class Pod:
         crew = self.active
         if frame[2] == PEER:
             self._performer.start(gateway, frame)
+        elif "job" in frame[5]:
+            self.jobs.reserve(gateway, frame)
         elif crew is not None and (refusal := crew.refusal(frame[5])) is not None:
             refusal.pod_name = self._name
             gateway.fail(frame[1], refusal)
@@ -90,13 +96,16 @@ class Pod:
         if self.active is not None:
             self._see_out(self.active)
         await self._wait_for_leavers()
+        await self.jobs.aclose()
         await self._performer.aclose()
         await self.nursery.aclose()
 
     def _terminated(self) -> PodTerminatedError:
         return PodTerminatedError(self._name, self._around.ending or "Terminated")
 
-    def _perform(self, name: str, arguments: dict[str, Any]) -> Coroutine[Any, Any, Any]:
+    def _perform(self, name: str, arguments: dict[str, Any]) -> Any:
+        if name.startswith("jobs."):
+            return self.jobs.perform(name, arguments)
         if name not in self._operations:
             raise ProtocolError(f"a pod has no operation {name!r}")
         if self._closing:
@@ -123,11 +132,7 @@ class Pod:
         crew = Crew(self._around, load, await self._launcher.prepare(load))
         try:
             if load.exclusive:
-                self._replace_active(None)
-                # The gateway has drained the pod, so what still runs is stuck.
-                for seat in [seat for old in self._leaving.values() for seat in old.seats]:
-                    seat.kill_if_busy()
-                await self._wait_for_leavers()
+                await self._stop_active()
             await crew.start()
         except BaseException:
             self._see_out(crew)
@@ -151,10 +156,23 @@ class Pod:
         if self._loading is not None:
             await asyncio.wait([self._loading])
 
-    async def _restart(self) -> None:
+    async def _unload(self) -> None:
+        await self._discard()
+        await self._stop_active()
+
+    async def _stop_active(self) -> None:
+        self._replace_active(None)
+        # The gateway has drained the pod, so what still runs is stuck.
+        for seat in [seat for old in self._leaving.values() for seat in old.seats]:
+            seat.kill_if_busy()
+        await self._wait_for_leavers()
+
+    async def _restart(self) -> int:
         if self.active is None:
             raise ValueError(f"{self._name} has no active workers to restart")
+        crashes = self._around.restarts  # any beyond these are of the fresh workers
         await self.active.start()
+        return crashes
 
     async def _exec(self, command: str) -> tuple[int, str, str]:
         if (crew := self.active or self._staged) is None:
@@ -186,6 +204,8 @@ class Pod:
         task = asyncio.create_task(leave())
         self._leaving[task] = crew
         task.add_done_callback(self._leaving.pop)
+        task.add_done_callback(lambda _: self._on_change())
+        self._on_change()
 
     async def _wait_for_leavers(self) -> None:
         if self._leaving:

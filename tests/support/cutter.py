@@ -10,6 +10,7 @@ class Cutter:
         self.tls = tls
         self.port = 0
         self.connections = 0
+        self.uploaded = 0  # bytes
         self.admitting = True  # if not, a new connection is cut at once
         self.cut_every = None  # bytes
         self._writers = set()
@@ -48,14 +49,15 @@ class Cutter:
         self._writers.add(writer)
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.upstream)
         self._writers.add(far_writer)
-        await asyncio.gather(self._pipe(reader, far_writer), self._pipe(far_reader, writer))
+        await asyncio.gather(self._pipe(reader, far_writer, upward=True), self._pipe(far_reader, writer))
         self._writers -= {writer, far_writer}
 
-    async def _pipe(self, reader, writer):
+    async def _pipe(self, reader, writer, upward=False):
         carried = 0
         with contextlib.suppress(OSError):
             while (data := await reader.read(16384)) and not writer.is_closing():
                 carried += len(data)
+                self.uploaded += len(data) if upward else 0
                 if self.cut_every and carried > self.cut_every:
                     self.cut()
                     break

@@ -36,25 +36,28 @@ class Fleet:
         found = (
             state.interface for state in states if (state.staged or state.active) == self.key_of(revision)
         )
-        return next(found, None) or Interface()
+        # In a Ray gang, only the head has methods.
+        return max(filter(None, found), key=lambda interface: len(interface.methods), default=Interface())
 
     def has_switched_to(self, revision: Revision | None) -> bool:
         """Whether no call can reach other code any more, and no replica is still changing over."""
         return not any(
-            (replica.connected and replica.state and replica.state.staged and not replica.leaving)
+            (replica.connected and replica.state and replica.state.staged)
             or (replica.routed and self.revision_on(replica) is not revision)
             for replica in self.replicas.values()
+            if replica.routed or not (replica.leaving or replica.destination.draining)
         )
 
     def plan(self, candidate_size: int, now: float) -> Plan:
         record = self._record()
         serving, candidate = record.revision(record.serving), record.revision(record.candidate)
         numbers = {self.key_of(revision): revision.number for revision in (serving, candidate) if revision}
+        newest = {revision.group: self.key_of(revision) for revision in (serving, candidate) if revision}
         return plan(
             self._goal(serving, record.replicas) if serving else None,
             self._goal(candidate, candidate_size) if candidate else None,
             [
-                self._slot(replica, numbers, now)
+                self._slot(replica, numbers, newest.get(replica.info.group, ""), now)
                 for replica in self.replicas.values()
                 if not (replica.leaving or replica.info.terminating)
             ],
@@ -71,7 +74,7 @@ class Fleet:
         quorum = None if roster is None else len(roster.members) or size
         return Goal(revision.number, revision.group, size, spec.serving.update, exclusive, quorum)
 
-    def _slot(self, replica: Replica, numbers: dict[str, int], now: float) -> Slot:
+    def _slot(self, replica: Replica, numbers: dict[str, int], to_load: str, now: float) -> Slot:
         state, roster = replica.state, self._gangs.rosters.get(replica.info.group)
         active, staged = (
             None if key is None else numbers.get(key, UNKNOWN)
@@ -86,7 +89,7 @@ class Fleet:
             healthy=replica.healthy,
             in_flight=self._calls_to_wait_for(replica, now),
             routed=replica.routed,
-            busy=replica.busy_for(next(reversed(numbers), "")),
+            busy=replica.busy_for(to_load),
         )
 
     def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
@@ -96,7 +99,11 @@ class Fleet:
         roster = self._gangs.rosters.get(revision.group)
         # The calls of a gang that has lost a member would wait for it for ever.
         broken = roster is not None and replica.state and replica.state.active != self.key_of(revision)
-        overdue = now - replica.draining_since > revision.spec.serving.drain_timeout
+        hurried = not broken or replica.evicting or self._record().candidate is not None
+        overdue = hurried and now - replica.draining_since > revision.spec.serving.drain_timeout
+        record = self._record()
+        scaling_down = revision.number == record.serving and record.candidate is None and not replica.evicting
+        overdue = overdue and not (scaling_down and replica.destination.jobs)
         return 0 if overdue or (broken and self._gangs.is_interrupted) else replica.destination.in_flight
 
     def carry_out(self, plan: Plan, now: float) -> dict[str, str]:
@@ -107,23 +114,29 @@ class Fleet:
         for name, replica in self.replicas.items():
             if replica.step_key is not None and replica.step_key not in wanted:
                 replica.abandon_step()
+            replica.forget_failures(but=wanted)
             replica.set_draining(name in plan.drain or replica.evicting, now)
             drained = replica.evicting and not replica.leaving and not self._calls_to_wait_for(replica, now)
             if name in plan.remove or drained:
                 replica.leaving, remove[name] = True, replica.info.group
             elif name in plan.steps:
-                self._begin_step(replica, *plan.steps[name])
+                self._begin_step(replica, *plan.steps[name], now)
         return remove
 
-    def _begin_step(self, replica: Replica, step: str, number: int) -> None:
+    def _begin_step(self, replica: Replica, step: str, number: int, now: float) -> None:
         revision = self._record().revision(number)
         assert revision is not None
         key, roster = self.key_of(revision), self._gangs.rosters.get(revision.group)
         if step in ("load", "swap"):
             members = list(roster.members) if roster else []
-            replica.begin(
-                key, partial(self._loader.load, replica, revision, key, members, exclusive=step == "swap")
-            )
+            # New ranks would meet old ones at the same port, so all of those go before any of these starts.
+            if not any(member.has_workers_besides(key) for member in members):
+                load = partial(self._loader.load, replica, revision, key, members, exclusive=step == "swap")
+                replica.begin(key, load, revision.spec.launch_timeout)
+            elif replica.has_workers_besides(key) and not any(
+                self._calls_to_wait_for(m, now) for m in members
+            ):
+                replica.begin(key, partial(replica.operate, "unload", {}))
         else:
             replica.begin(key, partial(replica.operate, step, {"key": key} if step == "activate" else {}))
 

@@ -16,6 +16,7 @@ class Place:
     node: int
     local_rank: int
     port: int
+    one_machine: bool = False
 
     @property
     def rank(self) -> int:
@@ -28,9 +29,10 @@ class Place:
 
 @dataclass(frozen=True)
 class Framework:
-    port: int
+    port: int  # where its ranks meet; 0 if they do not
     env: Callable[[Place], dict[str, str]]
     collectives: bool = True  # its ranks wait for one another, so they run one call at a time
+    port_per_rank: bool = False
 
 
 def _socket_address(address: str, port: int) -> str:
@@ -52,9 +54,10 @@ def _jax(place: Place) -> dict[str, str]:
 
 def _tensorflow(place: Place) -> dict[str, str]:
     # Every process is a TensorFlow worker, with a port of its own.
+    stride = place.per_node if place.one_machine else 0
     workers = [
-        _socket_address(address, place.port + local_rank)
-        for address in place.addresses
+        _socket_address(address, place.port + node * stride + local_rank)
+        for node, address in enumerate(place.addresses)
         for local_rank in range(place.per_node)
     ]
     return {
@@ -75,18 +78,21 @@ FRAMEWORKS = {
     "spmd": Framework(0, lambda _: {}, collectives=False),
     "pytorch": Framework(12345, _pytorch),
     "jax": Framework(1234, _jax),
-    "tensorflow": Framework(2222, _tensorflow),
+    "tensorflow": Framework(2222, _tensorflow, port_per_rank=True),
     "ray": Framework(6379, _ray, collectives=False),
 }
 
 
 def rank_environments(
-    distribution: Distribution, addresses: Sequence[str], node: int, port: int | None = None
+    distribution: Distribution, addresses: Sequence[str], node: int, local_port: int | None = None
 ) -> tuple[dict[str, str], ...]:
-    """The variables of each process on one node. `port` stands in for the framework's usual one."""
+    """The variables of each process on one node. A gang on one machine has a `local_port`."""
     framework = FRAMEWORKS[distribution.kind]
-    port = distribution.port or port or framework.port
-    places = (Place(addresses, distribution.num_proc, node, i, port) for i in range(distribution.num_proc))
+    port = distribution.port or local_port or framework.port
+    places = (
+        Place(addresses, distribution.num_proc, node, local_rank, port, local_port is not None)
+        for local_rank in range(distribution.num_proc)
+    )
     return tuple(
         {
             "WORLD_SIZE": str(place.world_size),

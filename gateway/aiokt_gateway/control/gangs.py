@@ -1,7 +1,7 @@
 """Keeps a distributed service's ranks in step: formed together, and restarted together."""
 
 import asyncio
-import logging
+import itertools
 from collections.abc import Callable, Collection, Sequence
 
 from aiokt.wire.errors import ServiceTimeoutError
@@ -15,23 +15,28 @@ from aiokt_gateway.routing.gang import Gang
 from aiokt_gateway.routing.pool import Pool
 from aiokt_gateway.tasks import Tasks
 
-logger = logging.getLogger(__name__)
-
 
 class Gangs:
     def __init__(self, pool: Pool, journal: Journal, tasks: Tasks, on_change: Callable[[], None]) -> None:
         self.rosters: dict[str, Roster] = {}  # by group
-        self._gang = Gang(pool, self._restart)
+        self._gang = Gang(pool, self._restart, lambda: all(member.connected for member in self._formed))
         self._journal = journal
         self._tasks = tasks
         self._on_change = on_change
         self._formed: list[Replica] = []
-        self._restarts_when_formed: tuple[str | None, int] | None = None
+        self._key = ""
+        self._crashes: dict[Replica, int] = {}  # that each member had seen when its ranks started
         self._restarting = False
+        self._restart_numbers = itertools.count(1)
 
     @property
     def is_interrupted(self) -> bool:
         return self._gang.is_interrupted
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the serving revision is a gang's, and not all of that can take calls."""
+        return bool(self.rosters) and not (self._formed and all(member.routed for member in self._formed))
 
     def muster(
         self,
@@ -71,18 +76,17 @@ class Gangs:
         members = self.rosters[serving.group].members
         loaded = all(member.state and member.state.active == key for member in members)
         self._formed = members if loaded else []
-        if self._formed and not self._restarting and FRAMEWORKS[distribution.kind].collectives:
-            self._restart_if_a_rank_died(key)
-        self._gang.distribution = distribution
+        if not loaded:
+            self._key = ""
+        framework = FRAMEWORKS[distribution.kind]
+        if self._formed and key != self._key:
+            self._key, self._crashes = key, {member: _crashes_of(member) for member in members}
+        # A rank that was started again alone cannot rejoin the others.
+        if framework.port and any(_crashes_of(m) > self._crashes.get(m, 0) for m in self._formed):
+            self._restart()
+        self._gang.distribution, self._gang.has_collectives = distribution, framework.collectives
         self._gang.members = [] if self._restarting else [member.destination for member in self._formed]
         return self._gang
-
-    def _restart_if_a_rank_died(self, key: str) -> None:
-        # A rank that was started again alone cannot rejoin the others' process group.
-        restarts = (key, sum(member.state.restarts for member in self._formed if member.state))
-        before, self._restarts_when_formed = self._restarts_when_formed, restarts
-        if before is not None and before[0] == key and before != restarts:
-            self._restart()
 
     def _restart(self) -> None:
         if self._formed and not self._restarting:
@@ -90,14 +94,19 @@ class Gangs:
             self._tasks.start(self._restart_ranks(self._formed))
 
     async def _restart_ranks(self, members: Sequence[Replica]) -> None:
-        self._journal.event("restarting every rank")
+        self._journal.event(f"restarting every rank (restart {next(self._restart_numbers)})")
         try:
             outcomes = await asyncio.gather(
                 *(m.operate("restart", {}) for m in members), return_exceptions=True
             )
             for member, outcome in zip(members, outcomes, strict=True):
+                self._crashes[member] = outcome if isinstance(outcome, int) else _crashes_of(member)
                 if isinstance(outcome, Exception):
                     self._journal.event(f"{member.name} could not restart its ranks: {outcome}")
         finally:
-            self._restarting, self._restarts_when_formed = False, None
+            self._restarting = False
             self._on_change()
+
+
+def _crashes_of(member: Replica) -> int:
+    return member.state.restarts if member.state else 0

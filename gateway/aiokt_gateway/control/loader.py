@@ -3,22 +3,29 @@
 import asyncio
 import hmac
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from aiokt.wire import shapes
 from aiokt.wire.blobs import BlobStore, push
 from aiokt.wire.loading import Load
 from aiokt.wire.manifest import parse_manifest
-from aiokt.wire.spec import ServiceSpec
+from aiokt.wire.spec import Distribution, ServiceSpec
 from aiokt.wire.status import Interface
 from aiokt_gateway.backends.base import Backend, Group, ServiceKey
 from aiokt_gateway.control.frameworks import FRAMEWORKS, rank_environments
+from aiokt_gateway.control.ports import PortBlock
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
 
 SERVICE_TOKEN_PREFIX = "service."
 _SYNC_CONCURRENCY, _ASYNC_CONCURRENCY = 32, 1000
+# Else these libraries go by the host's name, which may not resolve, or may lead to the network.
+_ON_LOOPBACK = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
 
 
 def service_token(name: str, credential: str) -> str:
@@ -52,6 +59,7 @@ class Loader:
         self._store = store
         self._key = key
         self._credential = credential
+        self._ports: WeakKeyDictionary[Replica, PortBlock] = WeakKeyDictionary()  # by a local gang's node 0
 
     async def load(
         self, replica: Replica, revision: Revision, key: str, members: Sequence[Replica], *, exclusive: bool
@@ -63,6 +71,8 @@ class Loader:
         env = await self._backend.worker_env(
             Group(self._key, revision.group, spec, self._credential), replica.info
         )
+        if spec.distribution and self._backend.name == "local":
+            env = _ON_LOOPBACK | env
         token = service_token(self._key.name, self._credential) if spec.serving.token_scope else ""
         env |= {"AIOKT_API_URL": self._backend.gateway_url, "AIOKT_NAMESPACE": self._key.namespace}
         load = Load(
@@ -87,11 +97,14 @@ class Loader:
         if distribution is None:
             return ({},) * revision.spec.serving.num_proc
         addresses = [member.destination.address for member in members]
-        # Frameworks listen on every address, so gangs that share a machine cannot share a port.
-        port = _port_near(members[0].info.port) if self._backend.name == "local" else None
+        port = self._local_port(distribution, members[0]) if self._backend.name == "local" else None
         return rank_environments(distribution, addresses, members.index(replica), port)
 
-
-def _port_near(pod_port: int) -> int:
-    """A port that follows from a pod's own, below those that systems hand out by themselves."""
-    return 20000 + pod_port % 12000
+    def _local_port(self, distribution: Distribution, head: Replica) -> int:
+        framework = FRAMEWORKS[distribution.kind]
+        if distribution.port or not framework.port:
+            return distribution.port or 0
+        count = distribution.workers * distribution.num_proc if framework.port_per_rank else 1
+        if head not in self._ports or len(self._ports[head].ports) < count:
+            self._ports[head] = PortBlock(count)
+        return self._ports[head].ports.start

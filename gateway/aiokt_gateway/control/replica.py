@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from aiokt.wire import shapes
-from aiokt.wire.errors import PodTerminatedError, ProtocolError
+from aiokt.wire.errors import PodTerminatedError, ProtocolError, ServiceTimeoutError
 from aiokt.wire.loading import PodState
 from aiokt.wire.operations import operate
 from aiokt.wire.status import LogLine, Usage
@@ -65,6 +65,11 @@ class Replica:
         """Whether a step is under way, or workers with this key failed too recently to try again."""
         return self._step is not None or (key in self.failures and time.monotonic() < self._not_before)
 
+    def has_workers_besides(self, key: str) -> bool:
+        """Starting, running or stopping."""
+        state = self.state or PodState()
+        return state.leaving or bool({state.active, state.staged, self.step_key} - {None, key})
+
     def update(self, info: ReplicaInfo) -> None:
         if info.terminating and info.ended and str(info.ended) != str(self.info.ended):
             self.connection.caller.note("ending", info.ended.reason)  # the pod itself sees only a SIGTERM
@@ -88,27 +93,41 @@ class Replica:
     async def operate(self, name: str, arguments: dict[str, Any]) -> Any:
         return await operate(self.connection.caller, name, arguments)
 
-    def begin(self, key: str, step: Callable[[], Awaitable[object]]) -> None:
+    def begin(self, key: str, step: Callable[[], Awaitable[object]], limit: float | None = None) -> None:
+        """Take a step, which fails if it lasts `limit` seconds."""
         self.step_key = key
-        self._step = task = self._tasks.start(self._take_step(key, step))
+        self._step = task = self._tasks.start(self._take_step(key, step, limit))
         task.add_done_callback(self._step_ended)
 
     def abandon_step(self) -> None:
         if self._step is not None and not self._step.cancelling():
             self._step.cancel()
 
-    async def _take_step(self, key: str, step: Callable[[], Awaitable[object]]) -> None:
+    def forget_failures(self, *, but: Collection[str]) -> None:
+        """Workers that are no longer wanted say nothing of this replica's health."""
+        if self.failures and self.failures.keys().isdisjoint(but):
+            self.failures, self.failed_steps = {}, 0
+
+    async def _take_step(self, key: str, step: Callable[[], Awaitable[object]], limit: float | None) -> None:
+        timeout = asyncio.timeout(limit)
         try:
-            await step()
+            async with timeout:
+                await step()
         except Exception as error:  # the user's own start-up errors arrive here
-            self.failures = {key: error}
+            self.failures = {key: self._too_slow(limit) if limit and timeout.expired() else error}
             self.failed_steps += 1
             self._not_before = time.monotonic() + min(
                 0.25 * 2 ** min(self.failed_steps, 10), _LONGEST_BACKOFF
             )
-            self._journal.event(f"{self.name} could not start its workers: {error}")
+            self._journal.event(f"{self.name} could not start its workers: {self.failures[key]}")
         else:
             self.failures, self.failed_steps = {}, 0
+
+    def _too_slow(self, limit: float) -> ServiceTimeoutError:
+        return ServiceTimeoutError(
+            f"{self.name} was not ready in {limit:g} s, and was still loading its workers. "
+            "If it needs longer, raise Compute(launch_timeout=)"
+        )
 
     def _step_ended(self, _: object) -> None:
         self._step = self.step_key = None

@@ -34,7 +34,7 @@ class Roster:
             self.members = present
         elif any(member not in present for member in before):
             self.members = []
-        self.short_since = None if self.members else self.short_since or now
+        self.short_since = None if quorate else self.short_since or now
         if self.members == before:
             return None
         identities = " ".join(f"{member.name}:{member.info.incarnation}" for member in self.members)
@@ -54,9 +54,15 @@ class Roster:
         )
 
 
+def _departure(replica: Replica) -> str:
+    ended = replica.info.ended
+    is_news = ended is not None and (replica.info.terminating or ended.oom_killed)
+    return f"{replica.name} left ({ended.reason})" if ended and is_news else f"{replica.name} left"
+
+
 def _change(before: Sequence[Replica], after: Sequence[Replica]) -> WorkerMembershipChanged:
     left, joined = [r for r in before if r not in after], [r for r in after if r not in before]
-    changes = [f"{r.name} left" for r in left] + [f"{r.name} joined" for r in joined]
+    changes = [_departure(r) for r in left] + [f"{r.name} joined" for r in joined]
     added, removed, previous, current = (
         [r.destination.address for r in rs] for rs in (joined, left, before, after)
     )

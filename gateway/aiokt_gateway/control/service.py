@@ -10,7 +10,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from aiokt.wire.blobs import BlobStore
-from aiokt.wire.errors import DeploySuperseded, PodTerminatedError, ServiceNotFound, ServiceTimeoutError
+from aiokt.wire.errors import (
+    DeploySuperseded,
+    Error,
+    PodTerminatedError,
+    ServiceNotFound,
+    ServiceTimeoutError,
+)
 from aiokt.wire.spec import Host, ServiceSpec
 from aiokt_gateway.backends.base import Backend, ReplicaInfo, ServiceKey
 from aiokt_gateway.control.fleet import Fleet
@@ -144,6 +150,9 @@ class Service:
         self.journal.event(self.trouble)
         if self._launch and self.record.candidate and group in (None, self._launch.revision.group):
             self._end_launch(error)
+        elif self._launch and group is None and not self.saved:
+            number = self._launch.revision.number
+            self._end_launch(Error(f"revision {number} is serving, but that could not be stored: {error}"))
 
     def _lose(self, replica: Replica, how: PodTerminatedError) -> None:
         self.restarts += replica.state.restarts if replica.state else 0
@@ -157,7 +166,9 @@ class Service:
 
     def _stirred(self, replica: Replica) -> None:
         # A replica that can take no call leaves the routes before the next frame is read.
-        if replica.routed and not replica.healthy:
+        # A gang's calls learn that a member is lost before they fail with its session.
+        lost = replica.state is None and replica.destination.in_flight
+        if lost or (replica.routed and not replica.healthy):
             self.reconcile()
         else:
             self.wake()
@@ -225,7 +236,7 @@ class Service:
             return
         if missed := self.gangs.missed_quorum(serving, replicas, now):
             self.pool.fail_waiting(missed)
-        elif self.pool.destinations:
+        elif self.pool.destinations and not self.gangs.is_short:
             return
         elif replicas and all(replica.failed_steps >= _HOPELESS_AFTER for replica in replicas):
             self.pool.fail_waiting(next(error for r in replicas for error in r.failures.values()))

@@ -7,11 +7,13 @@ from weakref import WeakSet
 
 from aiokt.wire.failures import pack_failure
 from aiokt.wire.fanout import LanedFanout
+from aiokt.wire.frames import Options
 from aiokt.wire.spec import Distribution
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.pool import Call, Pool
 
-_STUCK_AFTER = 1.0  # how long the other ranks have to end after one fails, or after a cancel
+_STUCK_AFTER = 5.0  # how long the other ranks have to end after one fails, or after a cancel
+_LOSS_SHOWS_WITHIN = 0.5  # of the "connection closed" that it causes in other ranks
 
 
 def choose_members(workers: object, addresses: Sequence[str]) -> list[int]:
@@ -20,7 +22,7 @@ def choose_members(workers: object, addresses: Sequence[str]) -> list[int]:
         return list(range(len(addresses)))
     if workers == "any":
         return [0]
-    if isinstance(workers, str):
+    if isinstance(workers, str) and workers:
         chosen = {node for node, address in enumerate(addresses) if workers in address}
     elif isinstance(workers, list):
         chosen = {_node(item, addresses) for item in workers}
@@ -51,11 +53,13 @@ def _invalid(item: object, addresses: Sequence[str]) -> ValueError:
 class Gang:
     """`members` are in rank order, and empty while the gang is not formed."""
 
-    def __init__(self, pool: Pool, restart: Callable[[], None]) -> None:
+    def __init__(self, pool: Pool, restart: Callable[[], None], is_in_touch: Callable[[], bool]) -> None:
         self.members: Sequence[Destination] = ()
         self.distribution = Distribution("spmd", 1)
+        self.has_collectives = False
         self._pool = pool
-        self._restart = restart
+        self._is_in_touch = is_in_touch  # with every member
+        self.restart = restart
         self._fanouts: WeakSet[LanedFanout] = WeakSet()  # their branches keep them alive
         self._restarted_for: Call | None = None
 
@@ -69,6 +73,7 @@ class Gang:
         if not members or self.is_interrupted:
             return False
         try:
+            self._check(call.options)
             workers = json.loads(call.options.get("workers", "null"))
             chosen = [members[node] for node in choose_members(workers, [m.address for m in members])]
         except (ValueError, RecursionError) as error:
@@ -84,25 +89,44 @@ class Gang:
         ):
             if not any(member.in_flight for member in members):
                 self._restarted_for = call
-                self._restart()
+                self.restart()
             return False
         self._restarted_for = None
         self._start(call, chosen)
         return True
+
+    def _check(self, options: Options) -> None:
+        name = self._pool.name
+        if "affinity" in options:
+            raise ValueError(
+                f"affinity picks a replica, but {name} is distributed; choose pods with workers="
+            )
+        if self.distribution.kind == "ray" and ("workers" in options or "broadcast" in options):
+            raise ValueError(
+                f"a call to {name} runs once, on Ray's head, so it takes no workers= or broadcast"
+            )
 
     def _start(self, call: Call, chosen: Sequence[Destination]) -> None:
         if self.distribution.kind == "ray":
             self._pool.send(call, self.members[0])
         elif fanout := self._pool.fan_out(call, chosen, self.members):
             self._fanouts.add(fanout)
+            fanout.doubts_errors = self.has_collectives
             fanout.on_abort = lambda: self._watch(fanout)
 
     def _watch(self, fanout: LanedFanout) -> None:
-        def restart_if_stuck() -> None:
-            if fanout.branches:
-                self._restart()
+        def confirm_unless_a_pod_is_silent() -> None:
+            if self._is_in_touch():
+                fanout.confirm()
 
-        asyncio.get_running_loop().call_later(_STUCK_AFTER, restart_if_stuck)
+        def restart_if_stuck() -> None:
+            fanout.confirm()
+            if fanout.branches:
+                self.restart()
+
+        loop = asyncio.get_running_loop()
+        loop.call_later(_LOSS_SHOWS_WITHIN, confirm_unless_a_pod_is_silent)
+        loop.call_later(_STUCK_AFTER, restart_if_stuck)
 
     def interrupt(self, error: Exception) -> None:
         """Fail the running calls that count on the whole gang."""

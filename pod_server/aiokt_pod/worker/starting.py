@@ -11,6 +11,7 @@ from aiokt.wire.errors import Error, StartupError, VersionMismatchError
 from aiokt.wire.failures import pack_failure, unpack_failure
 from aiokt.wire.response import Response
 from aiokt_pod.assignment import Assignment
+from aiokt_pod.worker import ray_node
 from aiokt_pod.worker.methods import Offer, offers_of
 
 
@@ -47,6 +48,8 @@ def describe(error: BaseException) -> str:
 async def start(assignment: Assignment, target: Any, stack: contextlib.AsyncExitStack) -> Started:
     """Runs on the loop, so that a constructor may create tasks. `stack` gets what must be undone."""
     kind, name = assignment.target.kind, assignment.target.name
+    if ray_node.is_node(assignment) and assignment.rank:
+        return Started({})
     if kind == "fn":
         return Started({"": Offer(target)})
     if kind != "cls":
