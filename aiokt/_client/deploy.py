@@ -86,12 +86,16 @@ async def submit(
     host: Host,
     *,
     ephemeral: bool = False,
+    follow: bool = False,
 ) -> AsyncGenerator[Any, None]:
-    """Upload and deploy. Gives the gateway's reports, of which the last is `{"done": ...}`."""
+    """Upload and deploy. Gives the gateway's reports, up to `{"done": ...}`.
+
+    With `follow`, the service's lines go on from there until it ends.
+    """
     from aiokt.wire.blobs import push
 
     await push(functools.partial(client._operate, namespace=namespace), blobs)
-    arguments = {"name": name, "spec": shapes.dump(spec), "ephemeral": ephemeral}
+    arguments = {"name": name, "spec": shapes.dump(spec), "ephemeral": ephemeral, "follow": follow}
     if (await client._session(namespace)).welcome.get("backend") == "local":
         arguments["host"] = shapes.dump(host)
     async with contextlib.aclosing(client._follow("deploy", arguments, namespace)) as events:

@@ -38,14 +38,16 @@ Listener = Callable[[Outcome, dict[str, Any]], None]  # told of each change, and
 
 
 async def launch(
-    client: AsyncClient, service: Packaged, *, ephemeral: bool = False
+    client: AsyncClient, service: Packaged, *, ephemeral: bool = False, follow: bool = False
 ) -> AsyncGenerator[dict[str, Any], None]:
     """Deploy, and give the events of the `deploy` operation."""
     for warning in service.package.warnings:
         yield {"warning": warning}
     spec, blobs = await service.compute._prepare(client, service.namespace, service.package.code)
     spec, blobs = _completed(spec, service), service.package.blobs | blobs
-    events = submit(client, service.namespace, service.name, spec, blobs, service.host, ephemeral=ephemeral)
+    events = submit(
+        client, service.namespace, service.name, spec, blobs, service.host, ephemeral=ephemeral, follow=follow
+    )
     async with contextlib.aclosing(events):
         async for event in events:
             yield event

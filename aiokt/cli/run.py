@@ -65,40 +65,25 @@ def run(
     raise typer.Exit(blocking.run(_start(service) if detach else _attend(service)))
 
 
-class _Printer:
-    """Prints each line once, though the launch and then the log both have the first ones."""
-
-    def __init__(self, service: "Packaged") -> None:
-        self._names_replicas = service.compute.replicas > 1
-        self._launched_until: dict[str, float] = {}
-
-    async def follow_launch(self, events: AsyncGenerator[dict[str, Any], None]) -> None:
-        async with contextlib.aclosing(events):
-            async for event in events:
-                if "warning" in event:
-                    output.warn(event["warning"])
-                if "progress" in event:
-                    output.note(event["progress"])
-                self._print(lines := event.get("lines", []))
-                self._launched_until |= {line["replica"]: line["time"] for line in lines}
-
-    async def follow_log(self, batches: AsyncGenerator[Any, None]) -> None:
-        async with contextlib.aclosing(batches):
-            async for lines in batches:
-                self._print(
-                    [each for each in lines if each["time"] > self._launched_until.get(each["replica"], 0)]
-                )
-
-    def _print(self, lines: list[dict[str, Any]]) -> None:
-        if lines:
-            form = "({replica}) {text}" if self._names_replicas else "{text}"
-            output.say("\n".join(form.format_map(line) for line in lines))
+async def _show(service: "Packaged", events: AsyncGenerator[dict[str, Any], None]) -> None:
+    """Print a deploy's events, until it is done or they end."""
+    form = "({replica}) {text}" if service.compute.replicas > 1 else "{text}"
+    async for event in events:
+        if "warning" in event:
+            output.warn(event["warning"])
+        if "progress" in event:
+            output.note(event["progress"])
+        if "lines" in event:
+            output.say("\n".join(form.format_map(line) for line in event["lines"]))
+        if "done" in event:
+            return
 
 
 async def _start(service: "Packaged") -> int:
     from aiokt._declared.rollout import launch
 
-    await _Printer(service).follow_launch(launch(client(), service))
+    async with contextlib.aclosing(launch(client(), service)) as events:
+        await _show(service, events)
     await _announce(service)
     output.note(f"It runs as {service.name}. See `kt logs -f {service.name}`; end it with `kt teardown`.")
     return 0
@@ -111,23 +96,26 @@ async def _attend(service: "Packaged") -> int:
     from aiokt._client.service import Service
     from aiokt._declared.rollout import launch
 
-    name, namespace, printer = service.name, service.namespace, _Printer(service)
+    name, namespace = service.name, service.namespace
     with contextlib.suppress(ServiceNotFound):
         await client()._first([name], namespace)
         raise ValueError(f"{name} exists already: tear it down, update it with --async, or give a --name")
-    await printer.follow_launch(launch(client(), service, ephemeral=True))
-    batches = client()._follow("logs", {"name": name, "follow": True}, namespace)
-    following = asyncio.create_task(printer.follow_log(batches))
-    try:
-        await _announce(service)
-        wait: Any = Method._of(Service("app", None, name, namespace, exact=True), True)
-        wait._method = "wait"
-        codes = await wait.options(stream_logs=False).broadcast()
-    finally:
-        # The log ends with its service, after the last line.
-        with contextlib.suppress(ServiceNotFound):
-            await client()._operate("teardown", {"name": name}, namespace)
-            await following
+    async with contextlib.aclosing(launch(client(), service, ephemeral=True, follow=True)) as events:
+        await _show(service, events)
+        following = asyncio.create_task(_show(service, events))
+        try:
+            await _announce(service)
+            wait: Any = Method._of(Service("app", None, name, namespace, exact=True), True)
+            wait._method = "wait"
+            codes = await wait.options(stream_logs=False).broadcast()
+        finally:
+            try:
+                with contextlib.suppress(ServiceNotFound):
+                    await client()._operate("teardown", {"name": name}, namespace)
+                await following  # the log ends with its service, after the last line
+            finally:
+                following.cancel()
+                await asyncio.wait([following])
     return next(filter(None, codes.values()), 0)
 
 

@@ -129,6 +129,10 @@ class Link(asyncio.Protocol):
                 start = end
         except ProtocolError as error:
             self._fail(error)
+        except Exception as error:
+            # The rest of the message is lost, so the session must end: resumed, its calls would hang.
+            self._loop.call_exception_handler({"message": "a message was not handled", "exception": error})
+            self._fail(ProtocolError(f"a message was not handled ({type(error).__name__})"))
 
     def _take_frame(self, data: bytes, start: int) -> int:
         """Handle the frame at `start` if all of it is here. Gives its end, as far as that is known."""

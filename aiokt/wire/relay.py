@@ -3,12 +3,22 @@
 from aiokt.wire.errors import ProtocolError
 from aiokt.wire.frames import CALL, CANCEL, CREDIT, ERROR, LANE, LOG, NOTE, RESULT, Frame, cost
 from aiokt.wire.sides import Callee, Caller
+from aiokt.wire.status import dropped_lines
 
 
 class Relay:
     """Subclasses override `on_end` to free a slot or to route the call again, and `on_abandoned`."""
 
-    __slots__ = ("_allowance", "call", "cancelled", "downstream", "frame", "onward_call", "upstream")
+    __slots__ = (
+        "_allowance",
+        "_dropped",
+        "call",
+        "cancelled",
+        "downstream",
+        "frame",
+        "onward_call",
+        "upstream",
+    )
 
     def __init__(self, upstream: Callee, frame: Frame) -> None:
         self.upstream = upstream
@@ -18,6 +28,7 @@ class Relay:
         self.onward_call = 0
         self.cancelled = False
         self._allowance: int | None = None  # what the caller may still send; None before any credit
+        self._dropped: tuple[str, int] | None = None  # log lines: their last source, and how many
         upstream.calls[self.call] = self
 
     @property
@@ -44,12 +55,24 @@ class Relay:
         kind = frame[0]
         if kind in (RESULT, ERROR):
             self.downstream = None
+            if self._dropped:
+                self._tell_of_dropped_lines()
             self.on_end(frame)
         elif kind == CREDIT:
             self._allowance = (self._allowance or 0) + frame[2]
             self.upstream.send(frame)
-        elif kind != LOG or not self.upstream.congested():
+        elif kind != LOG:
             self.upstream.send(frame)
+        elif self.upstream.congested():
+            self._dropped = frame[2], (self._dropped[1] if self._dropped else 0) + frame[3].count(b"\n") + 1
+        else:
+            self._tell_of_dropped_lines()
+            self.upstream.send(frame)
+
+    def _tell_of_dropped_lines(self) -> None:
+        if self._dropped:
+            (source, count), self._dropped = self._dropped, None
+            self.upstream.send([LOG, self.call, source, dropped_lines(count).encode()])
 
     def on_request(self, frame: Frame) -> None:
         if self.cancelled:

@@ -103,3 +103,8 @@ class LogLine:
     time: float
     rank: int | None = None
     request_id: str | None = None
+
+
+def dropped_lines(count: int) -> str:
+    """The line that stands in for those that a slow reader has missed."""
+    return f"[aiokt dropped {count} lines that were not read in time]"

@@ -8,6 +8,7 @@ from collections import deque
 from typing import Any
 
 from aiokt.wire.channel import Channel
+from aiokt.wire.status import dropped_lines
 from aiokt_pod.lines import LINE_COST, LINE_LIMIT, batches
 
 _KEPT_BYTES = 4 * 1024 * 1024
@@ -35,7 +36,7 @@ class _Backlog:
     def take(self) -> list[list[Any]]:
         if dropped := self._dropped:
             self._dropped = 0
-            return [[time.time(), None, None, f"[aiokt dropped {dropped} lines that were not read in time]"]]
+            return [[time.time(), None, None, dropped_lines(dropped)]]
         return self._pop()
 
     def _pop(self) -> list[list[Any]]:

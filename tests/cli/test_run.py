@@ -26,6 +26,10 @@ def test_every_line_is_shown_once_and_the_exit_code_is_the_commands(kt):
     assert kt.json("list") == []
 
 
+def test_a_burst_of_more_lines_than_a_log_keeps_is_shown_whole(kt):
+    assert kt("run", "seq", "60000").stdout.split() == [str(number + 1) for number in range(60000)]
+
+
 def test_a_command_that_ends_at_once_or_cannot_start(kt):
     assert kt("run", "echo", "hi").stdout == "hi\n"
     assert "no-such-program" in kt("run", "no-such-program", code=1).stderr

@@ -84,6 +84,17 @@ async def test_scaling_down_drains_a_busy_replica(book, client):
     await ledger.teardown()
 
 
+async def test_a_deploy_with_fewer_replicas_does_not_wait_for_the_one_that_drains(book):
+    ledger = await deploy("fewer", book, 1, small(replicas=2))
+    calls = asyncio.gather(ledger.hold("fewer"), ledger.hold("fewer"))
+    await book.until_waiting("fewer", 2)
+    await deploy("fewer", book, 2, small(replicas=1))
+    assert await versions(ledger) == {2}
+    await book.open("fewer")
+    assert await calls == [1, 1]
+    await ledger.teardown()
+
+
 async def test_a_broken_revision_says_why_and_leaves_the_old_one_serving(book, client):
     ledger = await deploy("sturdy", book, 1, small())
     async with steady_load(ledger, book):
@@ -92,7 +103,8 @@ async def test_a_broken_revision_says_why_and_leaves_the_old_one_serving(book, c
                 await deploy("sturdy", book, 2, compute, broken=True)
             status = await status_when("sturdy", lambda status: len(status.replicas) == 1)
             assert (status.state, status.revision) == ("ready", 1)
-            assert "version 2 is broken" in status.cause
+            assert status.cause.startswith("revision") and "version 2 is broken" in status.cause
+            assert status.replicas[0].cause is None
             assert await versions(ledger) == {1}
     with pytest.raises(ValueError, match="no earlier revision"):
         await client.rollback("sturdy")

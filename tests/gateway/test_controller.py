@@ -1,18 +1,24 @@
 """The controller in this process, over the real local backend."""
 
+import asyncio
+import errno
+import itertools
+import time
+from dataclasses import replace
+
 import pytest
 
 from aiokt._client.local import stop_gateway
 from aiokt.wire.blobs import digest_of
 from aiokt.wire.codecs import encode
-from aiokt.wire.errors import Error, LimitExceeded, ServiceNotFound
+from aiokt.wire.errors import Error, LimitExceeded, ServiceNotFound, ServiceTimeoutError
 from aiokt.wire.home import LocalHome
 from aiokt.wire.spec import Code, ServiceSpec, Target
 from aiokt.wire.status import Interface
 from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.backends.local import occupy
 from aiokt_gateway.control import controller as controllers
-from aiokt_gateway.control.records import KEPT_REVISIONS, Record
+from aiokt_gateway.control.records import KEPT_REVISIONS, Record, parse_record
 from aiokt_gateway.settings import Settings
 
 pytestmark = pytest.mark.anyio
@@ -76,6 +82,51 @@ async def test_a_failed_clean_up_is_reported_and_can_be_purged(controller, home)
     await controller.teardown(KEY, purge=True)
     with pytest.raises(ServiceNotFound):
         controller.get(KEY)
+
+
+async def test_a_deploy_whose_outcome_cannot_be_stored_says_so_and_is_stored_later(controller, monkeypatch):
+    save = controller._backend.save_record
+
+    async def fill_up_at_promotion(key, data):
+        if parse_record(data).serving:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        await save(key, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(controller._backend, "save_record", fill_up_at_promotion)
+        service, launch, _ = await controller.deploy(KEY, ServiceSpec(Code(TARGET)), None)
+        await launch.done.wait()
+    assert "is serving, but that could not be stored" in str(launch.error) and "No space" in str(launch.error)
+    await service.until(lambda: service.saved and service.pool.destinations)
+
+
+async def test_a_replica_that_never_finishes_loading_is_given_up_on(controller, monkeypatch):
+    await deploy(controller, 1)
+    service = controller.get(KEY)
+    hasty = replace(service.serving, spec=replace(service.spec, launch_timeout=0.01))
+    service.record = replace(service.record, revisions=(hasty,))
+    monkeypatch.setattr(controller._backend, "worker_env", lambda *_: asyncio.Event().wait())
+    service.scale(2, "a test")
+    await service.until(lambda: any(replica.failures for replica in service.replicas.values()))
+    (error,) = [error for replica in service.replicas.values() for error in replica.failures.values()]
+    assert isinstance(error, ServiceTimeoutError) and "launch_timeout" in str(error)
+
+
+async def test_failed_loads_of_the_serving_revision_back_off_during_an_update(controller, monkeypatch):
+    await deploy(controller, 1)
+    service, tries = controller.get(KEY), []
+
+    async def fail_the_old_and_hold_the_new(group, _):
+        if group.name != service.serving.group:
+            await asyncio.Event().wait()
+        tries.append(time.monotonic())
+        raise Error("its secret is gone")
+
+    monkeypatch.setattr(controller._backend, "worker_env", fail_the_old_and_hold_the_new)
+    service.scale(2, "a test")
+    service.deploy(replace(service.spec, replicas=2, pod=replace(service.spec.pod, cpus="0.1")), None)
+    await service.until(lambda: len(tries) >= 2)
+    assert all(later - earlier >= 0.5 for earlier, later in itertools.pairwise(tries))
 
 
 def test_failed_deploys_push_out_neither_the_serving_revision_nor_the_one_before():

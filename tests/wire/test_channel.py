@@ -7,10 +7,11 @@ import pytest
 from aiokt.wire.errors import CallLost, ProtocolError
 from aiokt.wire.failures import pack_failure
 from aiokt.wire.fanout import Fanout, LanedFanout
-from aiokt.wire.frames import CALL, CHUNK, CHUNK_SIZE, ITEM_COST, WINDOW
+from aiokt.wire.frames import CALL, CHUNK, CHUNK_SIZE, ITEM_COST, LOG, WINDOW
 from aiokt.wire.relay import Relay
 from aiokt.wire.request import Failed
 from aiokt.wire.response import Response
+from aiokt.wire.status import dropped_lines
 from support.wire import Hop, settle
 
 pytestmark = pytest.mark.anyio
@@ -231,3 +232,18 @@ async def test_the_first_failure_of_a_fanout_arrives_while_other_lanes_are_stuck
     assert type(request.answer.exception().exception()) is KeyError
     assert all(workers[rank].responses[0].cancelled for rank in (0, 2, 3))
     assert hops[1].caller.calls and hops[2].caller.calls
+
+
+async def test_lines_that_a_congested_caller_misses_are_counted():
+    worker, heard = Worker(hold), []
+    front = relay_to(worker)
+    request = front.call()
+    request.on_log = lambda _, text: heard.append(text.decode())
+    await settle(front, worker)
+    for congested, text in (True, b"a\nb"), (True, b"c"), (False, b"d"), (True, b"e"):
+        front.callee.congested = lambda congested=congested: congested
+        worker.callee.send([LOG, worker.responses[0].call, "pod", text])
+        await settle(front, worker)
+    worker.responses[0].finish()
+    await settle(front, worker)
+    assert heard == [dropped_lines(3), "d", dropped_lines(1)]

@@ -71,3 +71,15 @@ async def test_text_is_refused():
     link, messages = listening()
     link.data_received(Frame(Opcode.TEXT, b"hello").serialize(mask=True))
     assert not messages and "binary" in str(link.fault)
+
+
+async def test_a_handler_that_fails_ends_the_session_rather_than_lose_frames():
+    reported, (link, _) = [], listening()
+    link.deliver_to(lambda message: 1 / 0)
+    loop = asyncio.get_running_loop()
+    before = loop.get_exception_handler()
+    loop.set_exception_handler(lambda _, context: reported.append(type(context["exception"])))
+    link.data_received(Frame(Opcode.BINARY, b"hello").serialize(mask=True))
+    loop.set_exception_handler(before)
+    assert link.transport.closing and "ZeroDivisionError" in str(link.fault)
+    assert reported == [ZeroDivisionError]

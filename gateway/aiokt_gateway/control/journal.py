@@ -7,53 +7,75 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Generic, TypeVar
 
-from aiokt.wire.status import Event, LogLine
-
-T = TypeVar("T")
+from aiokt.wire.status import Event, LogLine, dropped_lines
 
 _LINES_PER_REPLICA = 5000
 _CHARACTERS_PER_REPLICA = 1024 * 1024
 _DEAD_REPLICAS = 20
 _EVENTS = 50
-_FEED_LIMIT = 20_000
+_FEED_BYTES = 32 * 1024 * 1024
+_LINE_COST = 128  # on top of its text
 _BATCH = 200
 
 
-class Feed(Generic[T]):
-    """What one follower has not read yet. One that falls far behind loses the oldest."""
+class Feed:
+    """What one follower has not read yet. One that falls far behind loses the oldest, and is told so."""
 
-    def __init__(self) -> None:
-        self._items: deque[T] = deque(maxlen=_FEED_LIMIT)
+    def __init__(self, replica: str | None = None) -> None:
+        self._replica = replica
+        self._lines: deque[LogLine] = deque()
+        self._size = 0
+        self._dropped = 0
         self._changed = asyncio.Event()
         self._ended = False
 
-    def add(self, items: list[T]) -> None:
-        self._items.extend(items)
-        self._changed.set()
+    def add(self, replica: str, lines: list[LogLine]) -> None:
+        if self._replica in (None, replica):
+            self._lines.extend(lines)
+            self._size += sum(len(line.text) + _LINE_COST for line in lines)
+            while self._size > _FEED_BYTES:
+                self._pop()
+                self._dropped += 1
+            self._changed.set()
 
     def end(self) -> None:
         self._ended = True
         self._changed.set()
 
-    def __aiter__(self) -> "Feed[T]":
+    def __aiter__(self) -> "Feed":
         return self
 
     @property
     def pending(self) -> bool:
-        return bool(self._items)
+        return bool(self._lines)
 
     async def wait(self) -> None:
-        while not (self._items or self._ended):
+        while not (self._lines or self._ended):
             self._changed.clear()
             await self._changed.wait()
 
-    async def __anext__(self) -> list[T]:
+    async def __anext__(self) -> list[LogLine]:
         await self.wait()
-        if not self._items:
+        if not self._lines:
             raise StopAsyncIteration
-        return [self._items.popleft() for _ in range(min(_BATCH, len(self._items)))]
+        return self._take_batch()
+
+    def take_all(self) -> list[list[LogLine]]:
+        """The batches that are here now."""
+        return [self._take_batch() for _ in range(0, len(self._lines), _BATCH)]
+
+    def _take_batch(self) -> list[LogLine]:
+        batch = [self._pop() for _ in range(min(_BATCH, len(self._lines)))]
+        if dropped := self._dropped:
+            self._dropped = 0
+            batch.insert(0, LogLine(dropped_lines(dropped), batch[0].replica, batch[0].time))
+        return batch
+
+    def _pop(self) -> LogLine:
+        line = self._lines.popleft()
+        self._size -= len(line.text) + _LINE_COST
+        return line
 
 
 class _Tail:
@@ -73,7 +95,8 @@ class Journal:
         self.events: deque[Event] = deque(maxlen=_EVENTS)
         self._tails: dict[str, _Tail] = {}
         self._dead: deque[str] = deque()
-        self._feeds: set[Feed[LogLine]] = set()
+        self._feeds: set[Feed] = set()
+        self._closed = False
 
     def event(self, text: str) -> None:
         if not self.events or self.events[-1].text != text:
@@ -84,7 +107,7 @@ class Journal:
         if replica in self._dead:  # a gang's pod comes back under its old name
             self._dead.remove(replica)
         for feed in self._feeds:
-            feed.add(lines)
+            feed.add(replica, lines)
 
     def bury(self, replica: str) -> None:
         """Keep a replica's last lines only until enough others have died."""
@@ -104,8 +127,10 @@ class Journal:
         return replica in self._tails
 
     @contextlib.contextmanager
-    def following(self) -> Iterator[Feed[LogLine]]:
-        feed: Feed[LogLine] = Feed()
+    def following(self, replica: str | None = None) -> Iterator[Feed]:
+        feed = Feed(replica)
+        if self._closed:
+            feed.end()
         self._feeds.add(feed)
         try:
             yield feed
@@ -113,6 +138,7 @@ class Journal:
             self._feeds.discard(feed)
 
     def close(self) -> None:
+        self._closed = True
         for feed in self._feeds:
             feed.end()
 

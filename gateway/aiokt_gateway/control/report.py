@@ -62,7 +62,7 @@ def _revision_status(revision: Revision, record: Record) -> RevisionStatus:
     return RevisionStatus(revision.number, state, revision.created, revision.failure)
 
 
-def _service_state(service: "Service") -> str:
+def service_state(service: "Service") -> str:
     record, ready = service.record, len(service.pool.destinations)
     if service.stopping:
         return "stopping"
@@ -95,7 +95,7 @@ def status_of(service: "Service") -> ServiceStatus:
     return ServiceStatus(
         name=key.name,
         namespace=key.namespace,
-        state=_service_state(service),
+        state=service_state(service),
         revision=record.serving,
         endpoint=f"/{key}/{'http' if target.kind in ('asgi', 'app') else target.name}",
         replicas=tuple(_replica_status(r, service) for _, r in sorted(service.replicas.items())),

@@ -1,11 +1,13 @@
 """Plain ASGI requests and replies, for the routes that are too busy for Starlette's own."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from aiokt.wire.errors import LimitExceeded
+from aiokt.wire.errors import LimitExceeded, Overloaded
 from aiokt.wire.failures import http_failure
+from aiokt.wire.frames import INLINE_LIMIT
 from aiokt.wire.version import VERSION
 
 Headers = Iterable[tuple[bytes, bytes]]
@@ -13,6 +15,37 @@ Headers = Iterable[tuple[bytes, bytes]]
 JSON = b"application/json"
 # Tells our 503s from those of a proxy in between.
 MARK = (b"x-aiokt-version", VERSION.encode())
+_BODIES_LIMIT = 512 * 1024**2
+
+
+class BodyBudget:
+    """Bounds the memory of all the large bodies that are arriving, queued or in use."""
+
+    def __init__(self, limit: int = _BODIES_LIMIT) -> None:
+        self._limit = limit
+        self._held = 0
+
+    @contextlib.contextmanager
+    def charging(self, receive: Receive) -> Iterator[Receive]:
+        """A `receive` whose bytes count until the block ends. Small calls are never refused."""
+        size = 0
+
+        async def charged() -> Message:
+            nonlocal size
+            message = await receive()
+            if arrived := len(message.get("body", b"")):
+                size += arrived
+                self._held += arrived
+                if self._held > self._limit and size > INLINE_LIMIT:
+                    raise Overloaded(
+                        f"the gateway holds at most {self._limit >> 20} MiB of HTTP bodies; try again later"
+                    )
+            return message
+
+        try:
+            yield charged
+        finally:
+            self._held -= size
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:

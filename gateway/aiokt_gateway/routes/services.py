@@ -8,12 +8,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from aiokt.wire.errors import Error, MethodNotFound, ServiceNotFound
 from aiokt.wire.failures import pack_failure
 from aiokt_gateway.backends.base import ServiceKey
-from aiokt_gateway.control.report import status_of
+from aiokt_gateway.control.report import service_state
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.auth import credentials
 from aiokt_gateway.routes.calls import HttpCall
 from aiokt_gateway.routes.proxy import serve_app
-from aiokt_gateway.routes.replies import reply, reply_failure
+from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
 
 if TYPE_CHECKING:
     from aiokt_gateway.gateway import Gateway
@@ -25,6 +25,7 @@ class ServiceRoutes:
     def __init__(self, gateway: "Gateway", others: ASGIApp) -> None:
         self._gateway = gateway
         self._others = others
+        self._bodies = BodyBudget()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         _, *parts = scope.get("path", "").split("/", 4)
@@ -72,18 +73,18 @@ class ServiceRoutes:
             raise MethodNotFound(message, status_code=405 if route == spec.code.target.name else 404)
         else:
             caller = self._gateway.http_caller(key.namespace)
-            await HttpCall(caller, key.name, route, method, spec.distribution is not None).serve(
-                scope, receive, send
-            )
+            call = HttpCall(caller, key.name, route, method, spec.distribution is not None)
+            with self._bodies.charging(receive) as charged:
+                await call.serve(scope, charged, send)
 
 
 async def _report_health(service: Service, send: Send) -> None:
-    status = status_of(service)
-    healthy = bool(service.pool.destinations) or status.state == "idle"
+    state = service_state(service)
+    healthy = bool(service.pool.destinations) or state == "idle"
     body = {
         "status": "healthy" if healthy else "unhealthy",
-        "state": status.state,
-        "revision": status.revision,
+        "state": state,
+        "revision": service.record.serving,
     }
     await reply(send, 200 if healthy else 503, json.dumps(body).encode())
 

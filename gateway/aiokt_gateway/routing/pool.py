@@ -95,7 +95,9 @@ class Pool:
             for caller in list(self.backlogs):
                 caller.note("limit", [self.name, credit])
         for destination in destinations:
-            self.refill(destination)
+            if destination.pinned:
+                self.refill(destination)
+        self.refill()
 
     def set_backlog(self, upstream: Callee, calls: int) -> None:
         is_new = upstream not in self.backlogs

@@ -47,7 +47,12 @@ async def write_blobs(context: Context, upload: str, pieces: Any) -> None:
 
 @operation("deploy", scope="deploy")
 async def deploy(
-    context: Context, name: str, spec: ServiceSpec, host: Host | None = None, ephemeral: bool = False
+    context: Context,
+    name: str,
+    spec: ServiceSpec,
+    host: Host | None = None,
+    ephemeral: bool = False,
+    follow: bool = False,
 ) -> AsyncGenerator[Any, None]:
     check_name(name, "the service's name")
     if len(name) > _NAME_LIMIT:
@@ -66,20 +71,32 @@ async def deploy(
         try:
             for warning in warnings:
                 yield {"warning": warning}
-            while not launch.done.is_set() or lines.pending:
+            while not launch.done.is_set():
                 if report := await _next_report(service, launch, lines):
                     yield report
         finally:
             if not gateway.draining:  # the next gateway finishes the job
                 service.abandon(launch, Error("the deploy was cancelled"))
-    if launch.error is not None:
-        if service.serving is None and not service.launching and not service.stopping:
-            await asyncio.wait([gateway.controller.discard(service)])
-        raise launch.error
-    yield {"done": info_of(service, service.record.revision(launch.revision.number) or launch.revision)}
+        # Only what is here now: a service may go on printing faster than this client reads.
+        for report in filter(None, map(_launch_lines, lines.take_all())):
+            yield report
+        if launch.error is not None:
+            if service.serving is None and not service.launching and not service.stopping:
+                await asyncio.wait([gateway.controller.discard(service)])
+            raise launch.error
+        yield {"done": info_of(service, service.record.revision(launch.revision.number) or launch.revision)}
+        if follow:
+            async for batch in lines:
+                yield {"lines": shapes.dump(batch)}
 
 
-async def _next_report(service: Service, launch: Launch, lines: Feed[LogLine]) -> dict[str, Any] | None:
+def _launch_lines(batch: list[LogLine]) -> dict[str, Any] | None:
+    # What the old revision prints for its callers meanwhile is no news of this deploy.
+    own = [line for line in batch if line.request_id is None]
+    return {"lines": shapes.dump(own)} if own else None
+
+
+async def _next_report(service: Service, launch: Launch, lines: Feed) -> dict[str, Any] | None:
     if not lines.pending:
         waits = [asyncio.create_task(event.wait()) for event in (launch.done, lines)]
         try:
@@ -88,9 +105,7 @@ async def _next_report(service: Service, launch: Launch, lines: Feed[LogLine]) -
             for wait in waits:
                 wait.cancel()
     if lines.pending:
-        # What the old revision prints for its callers meanwhile is no news of this deploy.
-        own = [line for line in await anext(lines) if line.request_id is None]
-        return {"lines": shapes.dump(own)} if own else None
+        return _launch_lines(await anext(lines))
     if launch.done.is_set():
         return None
     causes = {cause for replica in service.replicas.values() if (cause := replica_cause(replica))}

@@ -78,14 +78,13 @@ async def logs(
     journal = service.journal if service else context.gateway.log_for(context.principal)
     if service and replica is not None and not journal.knows(replica):
         _replica(service, replica)
-    with journal.following() as feed:
+    with journal.following(replica) as feed:
         past = journal.tail(tail, replica)
         for start in range(0, len(past), _BATCH):
             yield shapes.dump(past[start : start + _BATCH])
         if follow:
             async for lines in feed:
-                if wanted := [line for line in lines if replica in (None, line.replica)]:
-                    yield shapes.dump(wanted)
+                yield shapes.dump(lines)
 
 
 @operation("scale", scope="deploy")
