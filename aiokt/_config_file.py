@@ -11,6 +11,7 @@ from aiokt._text import decode_text
 from aiokt.wire.atomic import write_atomically
 
 FORMAT_VERSION = 1
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")  # in a pod
 
 # Gives a key and its value in their proper form, or raises ValueError.
 Parse = Callable[[str, object], tuple[str, Any]]
@@ -42,6 +43,9 @@ def kube_context_namespace(kubeconfig: str | None, context: str | None) -> str |
     files = [
         _load_contexts(path, stamp) for path in map(os.path.expanduser, paths) if (stamp := _stamp(path))
     ]
+    if not files and not kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ:
+        own = SERVICE_ACCOUNT / "namespace"
+        return own.read_text().strip() if own.exists() else None
     context = context or next((current for current, _ in files if current), None)
     return next((namespaces[context] for _, namespaces in files if context and context in namespaces), None)
 
