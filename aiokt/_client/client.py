@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from aiokt._client.address import Locator
 from aiokt._client.launch import launch
 from aiokt._client.locators import locator_for
-from aiokt._client.options import whole_number
+from aiokt._client.options import Serialization, whole_number
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names
 from aiokt.wire import shapes
@@ -20,6 +20,8 @@ from aiokt.wire.errors import ServiceNotFound
 from aiokt.wire.status import LogLine, ServiceStatus
 
 if TYPE_CHECKING:
+    from aiokt._client.handle import Awaited
+    from aiokt._client.jobs import Job
     from aiokt._client.session import Session
 
 _defaults: dict[tuple[Locator, str], "AsyncClient"] = {}
@@ -38,8 +40,10 @@ def _import_call_path() -> None:
     import aiokt._client.app
     import aiokt._client.calls
     import aiokt._client.fn
+    import aiokt._client.jobs
     import aiokt.wire.codecs.packed
     import aiokt.wire.codecs.text
+    import aiokt.wire.jobs
     import aiokt.wire.operations
     import aiokt.wire.shared_memory
 
@@ -128,6 +132,23 @@ class AsyncClient:
     async def teardown(self, name: str, purge: bool = False) -> None:
         """With `purge`, the service is forgotten even if cleaning up fails."""
         await self._change("teardown", name, purge=purge)
+
+    async def jobs(self, name: str | None = None, *, limit: int = 100) -> "list[Job[Any, Awaited]]":
+        """The newest jobs of one service, which may be gone by now, or of all."""
+        rows, limit = [], whole_number("limit", limit)
+        for candidate in [None] if name is None else await asyncio.to_thread(lookup_names, name):
+            if rows := await self._operate("jobs.list", {"name": candidate, "limit": limit}):
+                break
+        return [self._job(row) for row in rows]
+
+    async def job(self, job_id: str, *, serialization: Serialization | None = None) -> "Job[Any, Awaited]":
+        """A pickled result is loaded only with `serialization="pickle"`."""
+        return self._job(await self._operate("jobs.get", {"id": job_id}), serialization == "pickle")
+
+    def _job(self, row: dict[str, Any], unpickle: bool = False) -> "Job[Any, Awaited]":
+        from aiokt._client.jobs import Job
+
+        return Job(self, self.namespace, row, True, unpickle)
 
     async def _change(self, operation: str, name: str, **arguments: Any) -> None:
         await self._operate(operation, {"name": await self._find(name, own=True), **arguments})

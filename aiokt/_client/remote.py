@@ -1,4 +1,4 @@
-"""What a function's handle and a method can do: call, map and broadcast."""
+"""What a function's handle and a method can do: call, map, spawn and broadcast."""
 
 import asyncio
 import time
@@ -15,6 +15,7 @@ from aiokt.wire.errors import CallTimeout
 if TYPE_CHECKING:
     from collections.abc import Generator
 
+    from aiokt._client.jobs import Job
     from aiokt._client.plan import Plan
 
 R = TypeVar("R", covariant=True)
@@ -78,10 +79,12 @@ class Remote(Handle[Mode], Generic[R, Mode]):
                 raise
             raise CallTimeout(f"the timeout passed while looking up {self._service.name}") from None
 
-    def _new_plan(self, *, broadcast: bool = False, patient: bool = False) -> "Plan":
+    def _new_plan(self, *, broadcast: bool = False, patient: bool = False, job: bool = False) -> "Plan":
         global _call
         from aiokt._client import calls, plan
 
+        if self._options.job_id is not None and not job:
+            raise ValueError("job_id names a job, so it goes only with spawn()")
         _call = calls.call
         return plan.Plan(self._service, self._method, self._options, broadcast=broadcast, patient=patient)
 
@@ -100,6 +103,24 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         self._refuse_generator("broadcast")
         handle = self._taking_reserved(kwargs)
         return handle._in_mode(handle._call(args, kwargs, broadcast=True))
+
+    @overload
+    def spawn(
+        self: "Remote[T, Awaited]", /, *args: Any, **kwargs: Any
+    ) -> "Coroutine[Any, Any, Job[T, Awaited]]": ...
+    @overload
+    def spawn(self: "Remote[T, Blocking]", /, *args: Any, **kwargs: Any) -> "Job[T, Blocking]": ...
+    def spawn(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Queue a call as a job. It is on the gateway's disk before this returns."""
+        handle = self._taking_reserved(kwargs)
+        return handle._in_mode(handle._spawn(args, kwargs))
+
+    async def _spawn(self, args: Arguments, kwargs: dict[str, Any]) -> "Job[Any, Any]":
+        await self._resolve_in_time()
+        self._refuse_generator("spawn")
+        from aiokt._client.jobs import spawn
+
+        return await spawn(self._new_plan(job=True), args, kwargs, self._async)
 
     @overload
     def map(self: "Remote[Any, Awaited]", *inputs: Inputs, **options: Unpack[MapOptions]) -> Map[Any]: ...

@@ -9,6 +9,7 @@ import functools
 import json
 import traceback
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import msgpack
@@ -24,6 +25,7 @@ _VALUE_BYTES = 24_000
 _NAME_BYTES = 253
 _GROUP_MEMBERS = 100
 _GROUP_DEPTH = 10
+_BASES = 16
 
 _OUR_PACKAGES = {"aiokt", "aiokt_pod", "importlib", "_frozen_importlib", "_frozen_importlib_external"}
 _SHAPE = {"module": str, "type": str, "message": str, "status": int, "traceback": str, "attributes": dict}
@@ -45,6 +47,7 @@ def pack_failure(error: BaseException, *, pod_name: str | None = None, with_trac
     """Describe `error` in about 200 KB at most. Never raises."""
     try:
         record = _Describer(pod_name, with_traceback).describe(error, 0)
+        record["bases"] = [kind_name(base) for base in type(error).__mro__[1:-2][-_BASES:]]
     except Exception:  # The user's class may override anything.
         stand_in = RemoteError(f"{type(error).__name__} was raised, and cannot be described")
         record = _Describer(pod_name, False).describe(stand_in, 0)
@@ -57,6 +60,19 @@ def unpack_failure(data: bytes) -> Exception:
         return _rebuild(packed.unpack(data))
     except Exception:
         return _malformed()
+
+
+def kind_name(kind: type) -> str:
+    return ":".join(classes.name_of(kind))[:_NAME_BYTES]
+
+
+def failure_is(data: bytes, kinds: Iterable[str]) -> bool:
+    """Like `isinstance`, for a process that lacks the classes and has only each one's `kind_name`."""
+    try:
+        record = packed.unpack(data)
+        return not {f"{record['module']}:{record['type']}", *record.get("bases", ())}.isdisjoint(kinds)
+    except Exception:
+        return False
 
 
 def http_failure(data: bytes) -> tuple[int, bytes]:

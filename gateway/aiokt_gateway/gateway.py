@@ -10,6 +10,7 @@ from aiokt.wire.sides import Caller, join
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.journal import Journal, JournalHandler
+from aiokt_gateway.jobs.dispatcher import Dispatcher
 from aiokt_gateway.routes.auth import Auth, Principal
 from aiokt_gateway.routes.channel import Clients
 from aiokt_gateway.routes.entrance import Entrance
@@ -26,24 +27,30 @@ class Gateway:
         self.controller = Controller(settings, backend)
         self.auth = Auth(backend, self.controller)
         self.clients = Clients(self)
+        self.jobs = Dispatcher(settings, self.controller, self.entrance)
         self.draining = False
         self.stop_requested = asyncio.Event()
         self._stop_replicas = False
         self._journal = Journal()
         self._http_callers: dict[str, Caller] = {}
         self.controller.on_tokens_changed = self.tokens_changed
+        self.controller.on_teardown.append(self.jobs.forget_service)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         handler = JournalHandler(self._journal)
         logging.getLogger().addHandler(handler)
         try:
+            await self.jobs.load(self.backend)
             await self.controller.start()
+            self.jobs.resume()
             self.auth.reload()
             yield
         finally:
+            await self.jobs.aclose()
             await self.controller.aclose()
             await self.clients.lobby.aclose()
+            await self.jobs.store.aclose()
             await self.backend.aclose(stop_replicas=self._stop_replicas)
             logging.getLogger().removeHandler(handler)
 
@@ -52,7 +59,7 @@ class Gateway:
         self.stop_requested.set()
 
     async def drain(self) -> None:
-        """Take no more calls, and give those that are open some time to end."""
+        """Take no more calls, and give those that are open some time to end. Jobs need none."""
         logger.info("draining")
         self.draining = True
         services = list(self.controller.services.values())
@@ -62,7 +69,7 @@ class Gateway:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.drain_timeout):
                 for service in services:
-                    while service.pool.tally.open and not service.stopping:
+                    while service.pool.tally.open > self.jobs.reservations(service) and not service.stopping:
                         await service.changed.wait()
 
     def entrance(self, namespace: str) -> Caller:

@@ -128,7 +128,7 @@ class Server:
         if (timeout := self._settings.orphan_timeout) is None:
             return
         alone = 0.0
-        while alone < timeout and self._settings.directory.exists():
+        while (alone < timeout or self._pod.jobs.worth_staying_for) and self._settings.directory.exists():
             await asyncio.sleep(_ORPHAN_BEAT)
             alone = 0.0 if self._session and self._session.link else alone + _ORPHAN_BEAT
         if self._session is not None and self._session.link is None:

@@ -4,7 +4,7 @@ import asyncio
 import difflib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from aiokt.wire.blobs import BlobStore
 from aiokt.wire.errors import Error, GatewayUnavailable, LimitExceeded, PodTerminatedError, ServiceNotFound
@@ -31,6 +31,7 @@ class Controller:
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self.services: dict[ServiceKey, Service] = {}
         self.on_tokens_changed: Callable[[], None] = ignore
+        self.on_teardown: list[Callable[[ServiceKey], Awaitable[None]]] = []
         self._settings = settings
         self._backend = backend
         self._pools: dict[str, dict[str, Pool]] = {}
@@ -148,6 +149,8 @@ class Controller:
     async def _remove(self, service: Service, purge: bool) -> None:
         key = service.key
         try:
+            for clean_up in self.on_teardown:
+                await clean_up(key)
             for replica in service.replicas.values():
                 replica.close(PodTerminatedError(replica.name, "the service was torn down"))
             await service.aclose(ServiceNotFound(f"{key.name} was torn down"))

@@ -99,11 +99,10 @@ class Fleet:
         roster = self._gangs.rosters.get(revision.group)
         # The calls of a gang that has lost a member would wait for it for ever.
         broken = roster is not None and replica.state and replica.state.active != self.key_of(revision)
-        hurried = not broken or replica.evicting or self._record().candidate is not None
-        overdue = hurried and now - replica.draining_since > revision.spec.serving.drain_timeout
         record = self._record()
-        scaling_down = revision.number == record.serving and record.candidate is None and not replica.evicting
-        overdue = overdue and not (scaling_down and replica.destination.jobs)
+        patient = broken or (replica.destination.jobs and revision.number == record.serving)
+        hurried = not patient or replica.evicting or record.candidate is not None
+        overdue = hurried and now - replica.draining_since > revision.spec.serving.drain_timeout
         return 0 if overdue or (broken and self._gangs.is_interrupted) else replica.destination.in_flight
 
     def carry_out(self, plan: Plan, now: float) -> dict[str, str]:

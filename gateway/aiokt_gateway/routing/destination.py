@@ -17,6 +17,7 @@ class Destination:
     caller: Caller
     address: str = ""
     in_flight: int = 0
+    jobs: int = 0  # how many of those are jobs
     capacity: int = 0
     weight: float = 1.0
     processes: int = 1

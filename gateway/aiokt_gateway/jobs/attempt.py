@@ -1,0 +1,209 @@
+"""One run of one job: reserve a place, write it down, start, watch, write down the outcome, release.
+
+Each write comes before the step that depends on it, so the gateway may die between any two. Cancelling
+the task leaves the job as it is, for the next gateway.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+from aiokt.wire import plain
+from aiokt.wire.errors import CallLost, CallTimeout, PodTerminatedError
+from aiokt.wire.failures import failure_is, pack_failure
+from aiokt.wire.operations import follow
+from aiokt.wire.request import Failed
+from aiokt.wire.sides import Caller
+from aiokt_gateway.control.replica import Replica
+from aiokt_gateway.control.service import Service
+from aiokt_gateway.jobs.reservation import Reservation
+from aiokt_gateway.store.database import StoreError
+from aiokt_gateway.store.jobs import Job, JobStore
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+TIMED_OUT = pack_failure(CallTimeout("the job did not finish within its timeout"))
+_PAUSE = 1.0
+_STUCK_AFTER = 5.0
+_LOSS_SHOWS_WITHIN = 1.0  # of the errors that it causes in other ranks
+_TRANSIENT = "aiokt:TransientError"
+_ADOPTION_PATIENCE = 60.0
+_COLLECTION_GRACE = 10.0  # a job may have ended in time while no gateway was there to see it
+
+
+class Attempt:
+    def __init__(self, job: Job, service: Service, store: JobStore, entrance: Caller) -> None:
+        self.job = job
+        self.adopted = job.state == "running"
+        self.key = job.key if self.adopted and job.key else secrets.token_hex(12)
+        self.reservation: Reservation | None = None
+        self._service = service
+        self._store = store
+        self._entrance = entrance
+        self._holders: dict[str, str] = {}
+        self._replicas: dict[str, Replica] = {}
+        self._limit: asyncio.Timeout | None = None
+        self._verdict: bytes | None = None
+        if self.adopted:
+            self._hold(job.holders)
+
+    def abort(self, failure: bytes) -> None:
+        self._verdict = self._verdict or failure
+        if self._limit is not None and not self._limit.expired():
+            self._limit.reschedule(0)
+
+    async def run(self) -> None:
+        failed = results = None
+        try:
+            async with asyncio.timeout(0 if self._verdict else self._time_left()) as self._limit:
+                results = await self._watch() if self.adopted or await self._start() else None
+        except TimeoutError:
+            failed = Failed(self._verdict or TIMED_OUT, False)
+        except Failed as failure:
+            failed = failure
+        finally:
+            self._limit = None
+        if failed is not None:
+            await self._settle(failed)
+        elif results is not None:
+            await _insist(lambda: self._store.end(self.job, "succeeded", plain.pack(results)))
+        await self._release(may_be_stuck=results is None)
+
+    def _time_left(self) -> float | None:
+        if self.job.deadline is None:
+            return None
+        return max(self.job.deadline - time.time(), _COLLECTION_GRACE if self.adopted else 0.0)
+
+    def _hold(self, holders: dict[str, str]) -> None:
+        known = self._service.replicas
+        self._holders, self._replicas = holders, {name: known[name] for name in holders if name in known}
+        for replica in self._replicas.values():
+            replica.destination.jobs += 1
+            replica.destination.in_flight += self.adopted  # or else its reservation counts
+
+    async def _start(self) -> bool:
+        self.reservation = reservation = Reservation(self._entrance, self.job, self.key)
+        await reservation.decided.wait()
+        if reservation.failure is not None:
+            if failure_is(reservation.failure, ["builtins:ValueError"]):
+                raise Failed(reservation.failure, False)
+            await asyncio.sleep(_PAUSE)  # the service is full or in trouble, and the job stays queued
+            return False
+        self._hold(reservation.holders)
+        arguments = await _insist(lambda: self._store.start(self.job, self.key, self._holders))
+        if arguments is None:
+            return False
+        if reservation.failure is not None:
+            raise Failed(reservation.failure, True)
+        reservation.on_failure = self.abort
+        reservation.start(self._time_left(), arguments)
+        return True
+
+    async def _watch(self) -> list[bytes]:
+        """Gives each pod's results, or raises a failure: the loss of a process before any other."""
+        watches = [asyncio.create_task(self._watch_pod(name)) for name in self._holders]
+        try:
+            pending, patience = set(watches), None
+            while pending:
+                done, pending = await asyncio.wait(pending, timeout=patience, return_when="FIRST_COMPLETED")
+                if not done:
+                    break
+                if any(watch.exception() for watch in done):
+                    patience = _LOSS_SHOWS_WITHIN
+                elif patience is None and None in [watch.result() for watch in done]:
+                    patience = _COLLECTION_GRACE  # ranks that did start would wait for that one for ever
+        finally:
+            for watch in watches:
+                watch.cancel()
+            outcomes = await asyncio.gather(*watches, return_exceptions=True)
+        if failures := [outcome for outcome in outcomes if isinstance(outcome, Failed)]:
+            raise max(failures, key=lambda failed: failure_is(failed.failure, [_TRANSIENT]))
+        results = [outcome for outcome in outcomes if isinstance(outcome, bytes)]
+        if len(results) < len(watches):
+            failure = pack_failure(CallLost("the job reached only some of its ranks"))
+            raise Failed(failure, all(outcome is None for outcome in outcomes))
+        return results
+
+    async def _watch_pod(self, name: str) -> bytes | None:
+        """Stores the pod's output as it comes. None means that the job never started there."""
+        stream, store = f"{self.key}/{name}", self._store
+        seen = await _insist(lambda: store.output_seen(self.job, stream)) if self.adopted else 0
+        arguments = {"key": self.key, "life": self._holders[name], "seen": seen}
+        try:
+            caller = await self._reach(name)
+            async with contextlib.aclosing(follow(caller, "jobs.watch", arguments)) as reports:
+                async for report in reports:
+                    if "output" in report:
+                        await _insist(partial(store.add_output, self.job, stream, **report))
+        except Exception as error:  # however the pod was lost, that is the job's outcome
+            raise Failed(pack_failure(error), False) from None
+        if report.get("unstarted"):
+            return None
+        if "failure" in report:
+            raise Failed(report["failure"], False)
+        return bytes(report["result"])
+
+    async def _reach(self, name: str) -> Caller:
+        replica, service = self._replicas.get(name), self._service
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ADOPTION_PATIENCE):
+                while replica is not None and service.replicas.get(name) is replica and not service.stopping:
+                    if replica.connected:
+                        return replica.connection.caller
+                    await service.changed.wait()
+        raise PodTerminatedError(name, "Lost")
+
+    async def _settle(self, failed: Failed) -> None:
+        job, store = self.job, self._store
+        attempts = job.attempts + (not self.adopted)
+        retriable = (
+            self._holders
+            and attempts <= job.settings.retries
+            and failed.failure != TIMED_OUT
+            and not failed.unstarted
+            and failure_is(failed.failure, [_TRANSIENT, *job.settings.retry_on])
+        )
+        if failed.unstarted or retriable:
+            delay = min(0.1 * 2 ** min(attempts - 1, 10), 10.0) if retriable else 0.0
+            await _insist(lambda: store.requeue(job, self.key, delay=delay, ran=not failed.unstarted))
+        else:
+            await _insist(lambda: store.end(job, "failed", failed.failure))
+
+    async def _release(self, *, may_be_stuck: bool) -> None:
+        replicas, pool = self._replicas.values(), self._service.pool
+        for replica in replicas:
+            replica.destination.jobs -= 1
+        # A pod that cannot be told now is swept when it connects.
+        releases = asyncio.gather(
+            *(each.operate("jobs.release", {"key": self.key}) for each in replicas if each.state),
+            return_exceptions=True,
+        )
+        try:
+            await asyncio.wait([releases], timeout=_STUCK_AFTER if may_be_stuck else None)
+            if self.reservation is not None:
+                self.reservation.cancel()  # a gang that is stuck restarts when its call is cancelled
+            elif not releases.done() and pool.gang is not None:
+                pool.gang.restart()
+            await releases
+        finally:
+            releases.cancel()
+        for replica in replicas if self.adopted else ():
+            pool.tally.last_active = time.monotonic()
+            replica.destination.release()
+            pool.refill(replica.destination)
+
+
+async def _insist(write: Callable[[], Awaitable[T]]) -> T:
+    """The pods hold the job meanwhile, so a full disk delays it and loses nothing."""
+    while True:
+        try:
+            return await write()
+        except StoreError as error:
+            logger.error("%s", error)
+            await asyncio.sleep(10 * _PAUSE)

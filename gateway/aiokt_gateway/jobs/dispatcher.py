@@ -1,0 +1,111 @@
+"""A gateway's jobs: their store, a runner for each service that has any, and the passing of time."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from aiokt.wire.errors import CallTimeout, JobCancelled
+from aiokt.wire.failures import pack_failure
+from aiokt.wire.sides import Caller
+from aiokt_gateway.backends.base import Backend, ServiceKey
+from aiokt_gateway.control.controller import Controller
+from aiokt_gateway.control.service import Service
+from aiokt_gateway.jobs.runner import Runner
+from aiokt_gateway.settings import Settings
+from aiokt_gateway.store.database import StoreError
+from aiokt_gateway.store.jobs import Job, JobSettings, JobStore
+from aiokt_gateway.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+_TICK = 1.0
+_OVERDUE = pack_failure(CallTimeout("the job's timeout passed while it was queued"))
+
+
+class Dispatcher:
+    def __init__(self, settings: Settings, controller: Controller, entrance: Callable[[str], Caller]) -> None:
+        self.store = JobStore(settings.data / "jobs.sqlite")
+        self._controller = controller
+        self._entrance = entrance
+        self._runners: dict[ServiceKey, Runner] = {}
+        self._running: list[Job] = []
+        self._unloaded: StoreError | None = None  # if so, what pods hold is left alone, and nothing is added
+        self._tasks = Tasks()
+
+    async def load(self, backend: Backend) -> None:
+        """Before the controller starts."""
+        try:
+            self._running, busy = await self.store.running(), await self.store.busy_services()
+            records = await backend.records() if busy else {}
+            for key in busy:
+                if key not in records:
+                    await self.forget_service(key)
+        except StoreError as error:  # calls need no store
+            logger.error("%s", error)
+            self._unloaded = error
+
+    def resume(self) -> None:
+        """Straight after the controller has started, before it can take a busy replica for an idle one."""
+        if self._unloaded is not None:
+            return
+        running, self._running = self._running, []
+        for key, service in self._controller.services.items():
+            own = [job for job in running if (job.namespace, job.service) == (key.namespace, key.name)]
+            self._runners[key] = Runner(service, self.store, self._entrance(key.namespace), own)
+        self._tasks.start(self._keep_time())
+
+    async def aclose(self) -> None:
+        """Running jobs carry on, for the next gateway to find."""
+        await asyncio.gather(self._tasks.aclose(), *(runner.aclose() for runner in self._runners.values()))
+
+    def reservations(self, service: Service) -> int:
+        return self._runners[service.key].reservations if service.key in self._runners else 0
+
+    async def spawn(
+        self, key: ServiceKey, id: str, method: str, settings: JobSettings, arguments: bytes
+    ) -> Job:
+        if self._unloaded is not None:
+            raise StoreError(f"{self._unloaded}. Restart the gateway once that is mended")
+        service = self._controller.running(key)
+        if service is None or key.name not in self._controller.pools(key.namespace):  # it is being torn down
+            raise self._controller.not_found(key)
+        if (runner := self._runners.get(key)) is None:
+            runner = self._runners[key] = Runner(service, self.store, self._entrance(key.namespace), [])
+        try:
+            job = await self.store.add(key, id, method, settings, arguments)
+        finally:
+            runner.wake()
+        if (job.service, job.method) != (key.name, method):
+            owner = ".".join(filter(None, (job.service, job.method)))
+            raise ValueError(f"the job id {id!r:.100} is taken by a job of {owner}; choose another")
+        return job
+
+    async def cancel(self, job: Job) -> None:
+        # In a task of ours: once it is on disk, the job must stop even if whoever asked has left.
+        await asyncio.shield(self._tasks.start(self._cancel(job)))
+
+    async def _cancel(self, job: Job) -> None:
+        failure = pack_failure(JobCancelled(f"the job {job.id} was cancelled"))
+        ended_now = await self.store.end(job, "cancelled", failure)
+        if ended_now and (runner := self._runners.get(ServiceKey(job.namespace, job.service))):
+            runner.wake()
+            if attempt := runner.attempts.get(job.number):
+                attempt.abort(failure)
+
+    async def forget_service(self, key: ServiceKey) -> None:
+        """On disk first: a job that is running there, and that no pod holds, would be run again."""
+        failure = pack_failure(JobCancelled(f"{key.name} was torn down before the job ended"))
+        try:
+            await self.store.cancel_all(key, failure)
+        except StoreError as error:  # a full disk must not stop a teardown
+            logger.error("%s", error)
+        if runner := self._runners.pop(key, None):
+            await runner.abandon()
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            with contextlib.suppress(StoreError):
+                await self.store.fail_overdue(_OVERDUE)
+                await self.store.forget_old()

@@ -1,0 +1,110 @@
+"""Feeds one service its jobs: as many as it has room for, with the rest reported as backlog."""
+
+import asyncio
+import contextlib
+import logging
+from weakref import WeakSet
+
+from aiokt.wire.errors import Error
+from aiokt.wire.operations import operate
+from aiokt.wire.sides import Caller
+from aiokt_gateway.control.service import Service
+from aiokt_gateway.jobs.attempt import Attempt
+from aiokt_gateway.store.database import StoreError
+from aiokt_gateway.store.jobs import Job, JobStore
+from aiokt_gateway.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+_OPEN_LIMIT = 2000  # each takes up to two of the operations that a pod runs at once
+_POD_PATIENCE = 3.0
+
+
+class Runner:
+    def __init__(self, service: Service, store: JobStore, entrance: Caller, running: list[Job]) -> None:
+        self.attempts: dict[int, Attempt] = {}  # by the job's number
+        self._service = service
+        self._store = store
+        self._entrance = entrance
+        self._tasks = Tasks()
+        self._due = asyncio.Event()
+        self._unfinished = len(running)
+        self._had_work = False
+        self._swept: WeakSet[Caller] = WeakSet()
+        for job in running:
+            self._begin(job)
+        self._report_backlog()
+        self._tasks.start(self._feed())
+        self._tasks.start(self._follow_service())
+
+    @property
+    def reservations(self) -> int:
+        """How many of the pool's open calls are ours."""
+        return sum(bool(each.reservation and not each.reservation.ended) for each in self.attempts.values())
+
+    def wake(self) -> None:
+        self._due.set()
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+
+    async def abandon(self) -> None:
+        """Stop, and cancel the running jobs, which would otherwise keep their pods from exiting."""
+        had_jobs = bool(self.attempts)
+        await self.aclose()
+        pods = [replica for replica in self._service.replicas.values() if had_jobs and replica.connected]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POD_PATIENCE):
+                await asyncio.gather(*(pod.operate("jobs.drop", {}) for pod in pods), return_exceptions=True)
+
+    async def _feed(self) -> None:
+        while True:
+            self._due.clear()
+            try:
+                room = max(self._capacity() - len(self.attempts), 0)
+                jobs, self._unfinished = await self._store.upcoming(self._service.key, room, self.attempts)
+            except StoreError as error:
+                logger.error("%s", error)
+            else:
+                for job in jobs:
+                    self._begin(job)
+                self._report_backlog()
+            await self._due.wait()
+
+    def _capacity(self) -> int:
+        pool = self._service.pool
+        each = [destination.capacity for destination in pool.destinations]
+        return min(sum(each) if pool.gang is None else max(each, default=0), _OPEN_LIMIT)
+
+    def _report_backlog(self) -> None:
+        in_pool = sum(not attempt.adopted for attempt in self.attempts.values())
+        self._entrance.note("backlog", [self._service.key.name, max(self._unfinished - in_pool, 0)])
+        if self._unfinished and not self._had_work:
+            self._service.wake()  # from zero, without waiting for the next tick
+        self._had_work = bool(self._unfinished)
+
+    def _begin(self, job: Job) -> None:
+        def ended(_: object) -> None:
+            del self.attempts[job.number]
+            self.wake()
+
+        attempt = self.attempts[job.number] = Attempt(job, self._service, self._store, self._entrance)
+        self._tasks.start(attempt.run()).add_done_callback(ended)
+
+    async def _follow_service(self) -> None:
+        """The service changes at least once a second, which is also how a delayed retry gets its turn."""
+        while not self._service.stopping:
+            for replica in self._service.replicas.values():
+                if replica.connected and replica.connection.caller not in self._swept:
+                    self._swept.add(replica.connection.caller)
+                    self._tasks.start(self._sweep(replica.connection.caller))
+            if self._unfinished:
+                self.wake()
+            await self._service.changed.wait()
+
+    async def _sweep(self, pod: Caller) -> None:
+        """Release the jobs that were settled while this pod could not be told."""
+        with contextlib.suppress(Error):
+            held = await operate(pod, "jobs.held", {})
+            wanted = {attempt.key for attempt in self.attempts.values()}
+            await asyncio.gather(*(operate(pod, "jobs.release", {"key": k}) for k in held if k not in wanted))

@@ -1,0 +1,81 @@
+"""Spawning jobs, and asking after them. Whoever may call and knows a job's id may use that job."""
+
+import math
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from aiokt.wire.errors import ProtocolError
+from aiokt.wire.frames import CALL, REQUESTS, TEXT_LIMIT, fault
+from aiokt.wire.jobs import check_value
+from aiokt_gateway.routes.operations.registry import Context, operation
+from aiokt_gateway.store.jobs import Job, JobSettings
+
+_LIST_LIMIT = 100_000
+_OPTIONS = frozenset({"codec", "affinity", "model_id", "workers", "restart_procs", "trace"})
+_SHOWN = ("id", "service", "method", "state", "created", "started", "ended", "attempts")
+
+
+@operation("jobs.spawn", scope="call")
+async def spawn(
+    context: Context, name: str, id: str, method: str, settings: JobSettings, arguments: bytes
+) -> Any:
+    check_value("arguments", len(arguments))
+    if not 0 < len(id) <= TEXT_LIMIT or not id.isprintable():
+        raise ValueError(f"a job's id must be 1 to {TEXT_LIMIT} printable characters, not {id!r:.100}")
+    if unknown := settings.options.keys() - _OPTIONS:
+        raise ValueError(f"a job cannot have the option {min(unknown)!r:.50}")
+    if problem := fault([CALL, 1, name, method, settings.request_id + id, settings.options, None], REQUESTS):
+        raise ProtocolError(problem)
+    if settings.timeout is not None and not math.isfinite(settings.timeout):
+        raise ValueError("a job's timeout must be a number of seconds")
+    return _row(await context.gateway.jobs.spawn(context.key(name), id, method, settings, arguments))
+
+
+@operation("jobs.get", scope="call")
+async def get(context: Context, id: str) -> Any:
+    return _row(await context.gateway.jobs.store.get(context.namespace, id))
+
+
+@operation("jobs.list", scope="deploy")
+async def newest(context: Context, name: str | None = None, limit: int = 100) -> Any:
+    if not 0 <= limit <= _LIST_LIMIT:
+        raise ValueError(f"limit must be from 0 to {_LIST_LIMIT}, not {limit}")
+    return [_row(job) for job in await context.gateway.jobs.store.newest(context.namespace, name, limit)]
+
+
+@operation("jobs.cancel", scope="call")
+async def cancel(context: Context, id: str) -> None:
+    jobs = context.gateway.jobs
+    await jobs.cancel(await jobs.store.get(context.namespace, id))
+
+
+@operation("jobs.result", scope="call")
+async def result(context: Context, id: str) -> Any:
+    """The job's failure is part of the answer, so that it is never taken for a failure to ask."""
+    store = context.gateway.jobs.store
+    job = await store.get(context.namespace, id)
+    while job.ended is None:
+        changed = store.next_change(job)
+        if (job := await store.get(context.namespace, id)).ended is None:
+            await changed.wait()
+    codec = job.settings.options.get("codec", "msgpack")
+    return {"state": job.state, "codec": codec, "outcome": await store.outcome(job)}
+
+
+@operation("jobs.logs", scope="call")
+async def logs(context: Context, id: str, after: int = 0, follow: bool = False) -> AsyncGenerator[Any, None]:
+    store = context.gateway.jobs.store
+    job = await store.get(context.namespace, id)
+    while True:
+        changed = store.next_change(job)
+        job = await store.get(context.namespace, id)
+        output, after = await store.output(job, after)
+        if output:
+            yield {"output": output, "after": after}
+        if job.ended is not None or not follow:
+            return
+        await changed.wait()
+
+
+def _row(job: Job) -> dict[str, Any]:
+    return {name: getattr(job, name) for name in _SHOWN}

@@ -1,0 +1,99 @@
+"""SQLite on a thread of its own. Whatever is asked during one commit shares the next."""
+
+import asyncio
+import queue
+import sqlite3
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aiokt.wire.errors import Error
+
+T = TypeVar("T")
+_Work = tuple[Callable[[sqlite3.Connection], Any], "asyncio.Future[Any]"]
+_GROUP_LIMIT = 512
+
+
+class StoreError(Error):
+    """The disk is full, or the file cannot be used. Nothing was changed."""
+
+
+class Database:
+    """The queue is bounded by those who wait on it: each operation and each job asks one thing at a time."""
+
+    def __init__(self, path: Path, schema: str, version: int) -> None:
+        self._path = path
+        self._schema = schema
+        self._version = version
+        self._loop = asyncio.get_running_loop()
+        self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
+        self._connection: sqlite3.Connection | None = None
+        self._thread = threading.Thread(target=self._serve, name="aiokt store", daemon=True)
+        self._thread.start()
+
+    def run(self, work: Callable[[sqlite3.Connection], T]) -> "asyncio.Future[T]":
+        """Work is done in the order given, and is on disk when its future ends. Cancelling stops nothing."""
+        future: asyncio.Future[T] = self._loop.create_future()
+        self._queue.put((work, future))
+        return future
+
+    async def aclose(self) -> None:
+        self._queue.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def _serve(self) -> None:
+        closing = False
+        while not closing:
+            taken = [self._queue.get()]
+            while len(taken) < _GROUP_LIMIT and not self._queue.empty():
+                taken.append(self._queue.get())
+            closing = None in taken
+            if group := [each for each in taken if each is not None]:
+                self._loop.call_soon_threadsafe(_settle, group, self._commit(group))
+        if self._connection is not None:
+            self._connection.close()
+
+    def _commit(self, group: list[_Work]) -> list[Any]:
+        try:
+            connection = self._connection = self._connection or self._open()
+            with connection:
+                connection.execute("BEGIN")
+                return [work(connection) for work, _ in group]
+        except Exception as error:  # all of it was rolled back, and only the one at fault should fail
+            if len(group) > 1:
+                return [self._commit([each])[0] for each in group]
+            if isinstance(error, sqlite3.Error | OSError):
+                return [StoreError(f"the gateway cannot use {self._path}: {error}")]
+            return [error]
+
+    def _open(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        if not self._path.exists():
+            self._path.touch(mode=0o600)
+        connection = sqlite3.connect(self._path, isolation_level=None)
+        try:
+            (found,) = connection.execute("PRAGMA user_version").fetchone()
+            if found > self._version:
+                raise sqlite3.DatabaseError(f"a later release wrote it (format {found}); upgrade aiokt")
+            for pragma in "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON":
+                connection.execute(f"PRAGMA {pragma}")
+            if not found:
+                connection.executescript(
+                    f"BEGIN; {self._schema}; PRAGMA user_version = {self._version}; COMMIT"
+                )
+        except sqlite3.Error:
+            connection.close()
+            raise
+        connection.row_factory = sqlite3.Row
+        return connection
+
+
+def _settle(group: list[_Work], outcomes: list[Any]) -> None:
+    for (_, future), outcome in zip(group, outcomes, strict=True):
+        if future.cancelled():
+            continue
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)

@@ -1,0 +1,268 @@
+"""Jobs on disk, and every change of state that one can go through.
+
+queued ⇄ running → succeeded, failed or cancelled. Only `start` leads to running, and only from queued,
+so whoever it answers is the only one who may run the job.
+"""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from sqlite3 import Connection, Row
+from typing import Any
+from weakref import WeakValueDictionary
+
+from aiokt.wire import plain
+from aiokt.wire.errors import JobNotFound, LimitExceeded
+from aiokt_gateway.backends.base import ServiceKey
+from aiokt_gateway.store.database import Database
+
+QUEUE_LIMIT = 100_000  # unfinished jobs of one service
+LOG_LIMIT = 4 * 1024**2  # a job's latest output
+KEPT_FOR = 7 * 24 * 3600.0
+_AT_A_TIME = 1000
+
+_SCHEMA = """
+CREATE TABLE jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    namespace TEXT NOT NULL, id TEXT NOT NULL, service TEXT NOT NULL, method TEXT NOT NULL,
+    settings TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'queued',
+    created REAL NOT NULL, due REAL NOT NULL, deadline REAL, started REAL, ended REAL,
+    attempts INTEGER NOT NULL DEFAULT 0, key TEXT, holders TEXT, log_bytes INTEGER NOT NULL DEFAULT 0,
+    UNIQUE (namespace, id)
+);
+CREATE INDEX by_service ON jobs (namespace, service);
+CREATE INDEX by_turn ON jobs (namespace, service, due) WHERE state = 'queued';
+CREATE INDEX by_deadline ON jobs (deadline) WHERE state = 'queued' AND deadline IS NOT NULL;
+CREATE INDEX by_end ON jobs (ended);
+-- The arguments until the job ends, and then its outcome.
+CREATE TABLE payloads (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, data BLOB NOT NULL);
+CREATE TABLE output (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    stream TEXT NOT NULL, seen INTEGER NOT NULL, data BLOB NOT NULL
+);
+CREATE INDEX by_job ON output (job);
+CREATE TABLE queues (
+    namespace TEXT, service TEXT, unfinished INTEGER NOT NULL, PRIMARY KEY (namespace, service)
+);
+CREATE TRIGGER count_in AFTER INSERT ON jobs BEGIN
+    INSERT INTO queues VALUES (new.namespace, new.service, 1)
+    ON CONFLICT (namespace, service) DO UPDATE SET unfinished = unfinished + 1;
+END;
+CREATE TRIGGER count_out AFTER UPDATE OF ended ON jobs BEGIN
+    UPDATE queues SET unfinished = unfinished - 1 WHERE namespace = new.namespace AND service = new.service;
+END
+"""
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    options: dict[str, Any] = field(default_factory=dict)  # of its call
+    request_id: str = ""
+    retries: int = 0
+    retry_on: list[str] = field(default_factory=list)
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    namespace: str
+    id: str
+    service: str
+    method: str
+    settings: JobSettings
+    state: str
+    created: float
+    deadline: float | None
+    started: float | None
+    ended: float | None
+    attempts: int
+    key: str | None  # what the pods call its latest attempt
+    holders: dict[str, str]  # those pods, each with the name of its life
+
+
+class JobStore:
+    def __init__(self, path: Path, clock: Callable[[], float] = time.time) -> None:
+        self._database = Database(path, _SCHEMA, version=1)
+        self._clock = clock
+        self._watched: WeakValueDictionary[int, asyncio.Event] = WeakValueDictionary()
+
+    async def aclose(self) -> None:
+        await self._database.aclose()
+
+    def next_change(self, job: Job) -> asyncio.Event:
+        """Set when the job ends or has more output. Take it before reading."""
+        return self._watched.setdefault(job.number, asyncio.Event())
+
+    async def add(
+        self, key: ServiceKey, id: str, method: str, settings: JobSettings, arguments: bytes
+    ) -> Job:
+        """Gives the job that has this id, if there is one."""
+
+        def add(db: Connection) -> Job:
+            if known := _jobs(db, "namespace = ? AND id = ?", key.namespace, id):
+                return known[0]
+            if _unfinished(db, key) >= QUEUE_LIMIT:
+                raise LimitExceeded(f"{key.name} has {QUEUE_LIMIT:,} unfinished jobs; wait for some to end")
+            now = self._clock()
+            deadline = None if settings.timeout is None else now + settings.timeout
+            number = db.execute(
+                "INSERT INTO jobs (namespace, id, service, method, settings, created, due, deadline) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                (key.namespace, id, key.name, method, json.dumps(vars(settings)), now, now, deadline),
+            ).lastrowid
+            db.execute("INSERT INTO payloads VALUES (?, ?)", (number, arguments))
+            return _jobs(db, "number = ?", number)[0]
+
+        return await self._database.run(add)
+
+    async def get(self, namespace: str, id: str) -> Job:
+        if found := await self._select("namespace = ? AND id = ?", namespace, id):
+            return found[0]
+        raise JobNotFound(
+            f"the namespace {namespace} has no job {id!r:.100}. Jobs are kept for seven days after they "
+            "end; `kt jobs list` shows them"
+        )
+
+    async def newest(self, namespace: str, service: str | None, limit: int) -> list[Job]:
+        # With the `+`, SQLite walks back from the newest row and sorts nothing.
+        where = "+namespace = ? AND ? IS NULL" if service is None else "namespace = ? AND service = ?"
+        return await self._select(f"{where} ORDER BY number DESC LIMIT ?", namespace, service, limit)
+
+    async def running(self) -> list[Job]:
+        return await self._select("ended IS NULL AND state = 'running'")
+
+    async def busy_services(self) -> list[ServiceKey]:
+        query = "SELECT namespace, service FROM queues WHERE unfinished"
+        return await self._database.run(lambda db: [ServiceKey(*row) for row in db.execute(query)])
+
+    async def upcoming(self, key: ServiceKey, limit: int, taken: Collection[int]) -> tuple[list[Job], int]:
+        """The queued jobs whose turn it is, and how many of the service's are unfinished."""
+        where = (
+            "state = 'queued' AND namespace = ? AND service = ? AND due <= ? "
+            "AND number NOT IN (SELECT value FROM json_each(?)) ORDER BY due, number LIMIT ?"
+        )
+        numbers = json.dumps(list(taken))
+        return await self._database.run(
+            lambda db: (
+                _jobs(db, where, key.namespace, key.name, self._clock(), numbers, limit),
+                _unfinished(db, key),
+            )
+        )
+
+    async def start(self, job: Job, key: str, holders: dict[str, str]) -> bytes | None:
+        """Gives its arguments, or None if it is no longer as `job` shows it."""
+
+        def start(db: Connection) -> bytes | None:
+            changed = db.execute(
+                "UPDATE jobs SET state = 'running', started = ?, attempts = attempts + 1, key = ?, "
+                "holders = ? WHERE number = ? AND state = 'queued' AND attempts = ?",
+                (self._clock(), key, json.dumps(holders), job.number, job.attempts),
+            ).rowcount
+            return _payload(db, job) if changed else None
+
+        return await self._database.run(start)
+
+    async def requeue(self, job: Job, key: str, *, delay: float, ran: bool) -> None:
+        query = (
+            "UPDATE jobs SET state = 'queued', started = NULL, due = max(due, ?), attempts = attempts - ? "
+            "WHERE number = ? AND state = 'running' AND key = ?"
+        )
+        values = (delay and self._clock() + delay, not ran, job.number, key)
+        await self._database.run(lambda db: db.execute(query, values).rowcount)
+
+    async def end(self, job: Job, state: str, outcome: bytes) -> bool:
+        """False if it had ended already."""
+        return bool(await self._end(state, outcome, "number = ?", job.number))
+
+    async def cancel_all(self, key: ServiceKey, failure: bytes) -> None:
+        await self._end("cancelled", failure, "namespace = ? AND service = ?", key.namespace, key.name)
+
+    async def fail_overdue(self, failure: bytes) -> None:
+        await self._end("failed", failure, "state = 'queued' AND deadline < ?", self._clock())
+
+    async def outcome(self, job: Job) -> bytes:
+        """Of a job that has ended: its results, or its failure."""
+        return await self._database.run(lambda db: _payload(db, job))
+
+    async def forget_old(self) -> None:
+        query = "DELETE FROM jobs WHERE number IN (SELECT number FROM jobs WHERE ended < ? LIMIT ?)"
+        values = (self._clock() - KEPT_FOR, _AT_A_TIME)
+        await self._database.run(lambda db: db.execute(query, values).rowcount)
+
+    async def add_output(self, job: Job, stream: str, seen: int, output: list[Any]) -> None:
+        """`stream` is one pod's part of one attempt, and `seen` how far that has got."""
+        data = plain.pack(output)
+
+        def add(db: Connection) -> list[int]:
+            (size,) = db.execute("SELECT log_bytes FROM jobs WHERE number = ?", (job.number,)).fetchone()
+            db.execute("INSERT INTO output VALUES (NULL, ?, ?, ?, ?)", (job.number, stream, seen, data))
+            size += len(data)
+            while size > LOG_LIMIT:
+                query = "SELECT number, length(data) FROM output WHERE job = ? ORDER BY number LIMIT 1"
+                oldest, length = db.execute(query, (job.number,)).fetchone()
+                db.execute("DELETE FROM output WHERE number = ?", (oldest,))
+                size -= length
+            db.execute("UPDATE jobs SET log_bytes = ? WHERE number = ?", (size, job.number))
+            return [job.number]
+
+        await self._change(add)
+
+    async def output_seen(self, job: Job, stream: str) -> int:
+        query = "SELECT coalesce(max(seen), 0) FROM output WHERE job = ? AND stream = ?"
+        return await self._database.run(lambda db: int(db.execute(query, (job.number, stream)).fetchone()[0]))
+
+    async def output(self, job: Job, after: int) -> tuple[list[Any], int]:
+        """The batches that follow the place `after`, and the place where they end."""
+        query = "SELECT number, data FROM output WHERE job = ? AND number > ? ORDER BY number"
+        rows = await self._database.run(lambda db: db.execute(query, (job.number, after)).fetchall())
+        return [batch for _, data in rows for batch in plain.unpack(data)], rows[-1][0] if rows else after
+
+    async def _select(self, where: str, *values: object) -> list[Job]:
+        return await self._database.run(lambda db: _jobs(db, where, *values))
+
+    async def _end(self, state: str, outcome: bytes, where: str, *values: object) -> list[int]:
+        def end(db: Connection) -> list[int]:
+            query = f"SELECT number FROM jobs WHERE +ended IS NULL AND {where}"
+            numbers, now = [row[0] for row in db.execute(query, values)], self._clock()
+            db.executemany(
+                "UPDATE jobs SET state = ?, ended = ? WHERE number = ?", ((state, now, n) for n in numbers)
+            )
+            db.executemany("UPDATE payloads SET data = ? WHERE job = ?", ((outcome, n) for n in numbers))
+            return numbers
+
+        return await self._change(end)
+
+    async def _change(self, work: Callable[[Connection], list[int]]) -> list[int]:
+        """`work` gives the jobs that it changed. Their watchers hear of it even if our caller has left."""
+        future = self._database.run(work)
+        future.add_done_callback(self._announce)
+        return await asyncio.shield(future)
+
+    def _announce(self, change: "asyncio.Future[list[int]]") -> None:
+        for number in () if change.exception() else change.result():
+            if (event := self._watched.pop(number, None)) is not None:
+                event.set()
+
+
+def _jobs(db: Connection, where: str, *values: object) -> list[Job]:
+    return [_job(row) for row in db.execute(f"SELECT * FROM jobs WHERE {where}", values)]
+
+
+def _job(row: Row) -> Job:
+    fields = {name: row[name] for name in Job.__dataclass_fields__}
+    fields["settings"] = JobSettings(**json.loads(row["settings"]))
+    fields["holders"] = json.loads(row["holders"] or "{}")
+    return Job(**fields)
+
+
+def _payload(db: Connection, job: Job) -> bytes:
+    return bytes(db.execute("SELECT data FROM payloads WHERE job = ?", (job.number,)).fetchone()[0])
+
+
+def _unfinished(db: Connection, key: ServiceKey) -> int:
+    query = "SELECT total(unfinished) FROM queues WHERE namespace = ? AND service = ?"
+    return int(db.execute(query, (key.namespace, key.name)).fetchone()[0])

@@ -1,0 +1,109 @@
+import asyncio
+import contextlib
+import sqlite3
+
+import pytest
+
+import aiokt as kt
+from aiokt_gateway.backends.base import ServiceKey
+from aiokt_gateway.store import jobs
+from aiokt_gateway.store.database import StoreError
+from aiokt_gateway.store.jobs import JobSettings, JobStore
+
+pytestmark = pytest.mark.anyio
+
+KEY = ServiceKey("default", "work")
+
+
+class Clock:
+    now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+async def store(tmp_path, clock):
+    async with contextlib.aclosing(JobStore(tmp_path / "jobs.sqlite", clock)) as store:
+        yield store
+
+
+def add(store, job_id, key=KEY, **settings):
+    return store.add(key, job_id, "", JobSettings(**settings), job_id.encode())
+
+
+async def upcoming(store, taken=()):
+    found, unfinished = await store.upcoming(KEY, 10, taken)
+    return [job.id for job in found], unfinished
+
+
+async def test_a_job_starts_once_and_ends_once(store):
+    job = await add(store, "a")
+    assert await asyncio.gather(*(store.start(job, key, {"pod": "life"}) for key in "xy")) == [b"a", None]
+    assert [(job.key, job.holders) for job in await store.running()] == [("x", {"pod": "life"})]
+    assert [await store.end(job, state, state.encode()) for state in ("cancelled", "failed")] == [True, False]
+    await store.requeue(job, "x", delay=0, ran=True)
+    assert (await store.outcome(job), await upcoming(store)) == (b"cancelled", ([], 0))
+
+
+async def test_a_retry_waits_and_a_job_that_never_ran_keeps_its_turn(store, clock):
+    retried, unstarted, last = [await add(store, name) for name in "abc"]
+    for job in retried, unstarted:
+        await store.start(job, "x", {})
+    await store.requeue(retried, "x", delay=5, ran=True)
+    await store.requeue(unstarted, "x", delay=0, ran=False)
+    assert await upcoming(store) == (["b", "c"], 3)
+    clock.now += 5
+    assert await upcoming(store, [last.number]) == (["b", "a"], 3)
+    assert [job.attempts for job in await store.newest("default", None, 10)] == [0, 0, 1]
+
+
+async def test_namespaces_are_apart(store):
+    await add(store, "a")
+    await add(store, "a", ServiceKey("other", "work"))
+    await store.cancel_all(KEY, b"")
+    assert [job.state for job in await store.newest("other", None, 10)] == ["queued"]
+    with pytest.raises(kt.JobNotFound):
+        await store.get("third", "a")
+
+
+async def test_a_full_queue_refuses_only_new_jobs(store, monkeypatch):
+    monkeypatch.setattr(jobs, "QUEUE_LIMIT", 2)
+    first, _, refused, again = await asyncio.gather(*(add(store, n) for n in "abca"), return_exceptions=True)
+    assert isinstance(refused, kt.LimitExceeded)
+    assert (again, await upcoming(store)) == (first, (["a", "b"], 2))
+
+
+async def test_ended_jobs_are_kept_for_seven_days(store, clock):
+    await add(store, "waiting")
+    await add(store, "late", timeout=1.0)
+    clock.now += 2
+    await store.fail_overdue(b"")
+    for days, kept in (6.9, ["late", "waiting"]), (0.2, ["waiting"]):
+        clock.now += days * 86400
+        await store.forget_old()
+        assert [job.id for job in await store.newest("default", "work", 10)] == kept
+
+
+async def test_the_latest_output_is_kept(store):
+    job = await add(store, "a")
+    for number in range(1, 7):
+        await store.add_output(job, "stream", number, [[number, "pod", bytes(1_000_000)]])
+    output, end = await store.output(job, 0)
+    assert [batch[0] for batch in output] == [3, 4, 5, 6]
+    assert (await store.output(job, end), await store.output_seen(job, "stream")) == (([], end), 6)
+
+
+async def test_a_file_from_a_later_release_is_left_alone(tmp_path):
+    with contextlib.closing(sqlite3.connect(path := tmp_path / "jobs.sqlite")) as later:
+        later.execute("PRAGMA user_version = 2")
+    before = path.read_bytes()
+    async with contextlib.aclosing(JobStore(path)) as store:
+        with pytest.raises(StoreError, match="later release"):
+            await add(store, "a")
+    assert path.read_bytes() == before
