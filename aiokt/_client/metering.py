@@ -5,6 +5,7 @@ meets twice is long.
 """
 
 import asyncio
+import contextvars
 import weakref
 from typing import Any
 
@@ -29,11 +30,15 @@ def metered_attempt(session: Session) -> Attempt:
     attempt = _Metered(session.caller, session.loop.create_future())
     if session not in _watched:
         _watched.add(session)
-        session.loop.call_later(INTERVAL, _look, session, weakref.WeakSet([attempt]))
+        _look_later(session, [attempt])
     return attempt
 
 
-def _look(session: Session, seen: "weakref.WeakSet[Attempt]") -> None:
+def _look_later(session: Session, seen: list[_Metered]) -> None:
+    session.loop.call_later(INTERVAL, _look, session, weakref.WeakSet(seen), context=contextvars.Context())
+
+
+def _look(session: Session, seen: "weakref.WeakSet[_Metered]") -> None:
     sent = [call for call in session.caller.calls.values() if isinstance(call, _Metered) and not call.ended]
     if not sent or not session.welcome:  # the sessions of kt.testing have no gateway to ask
         _watched.discard(session)
@@ -41,7 +46,7 @@ def _look(session: Session, seen: "weakref.WeakSet[Attempt]") -> None:
     for name, gate in session.gates.items():
         if long := [attempt for attempt in sent if attempt.gate is gate and attempt in seen]:
             _ask(session, name, long)
-    session.loop.call_later(INTERVAL, _look, session, weakref.WeakSet(sent))
+    _look_later(session, sent)
 
 
 def _ask(session: Session, name: str, long: list[_Metered]) -> None:

@@ -24,7 +24,8 @@ async def scrape(request: Request) -> Response:
 
 def _namespaces_of(token: str, gateway: "Gateway") -> set[str]:
     """The path names no namespace, so the token has to."""
-    known = {each.namespace for each in (*gateway.backend.tokens(), *gateway.controller.services)}
+    known = {each.namespace for each in gateway.backend.tokens()}
+    known |= {key.namespace for key in gateway.controller.services}
     if namespaces := {namespace for namespace in known if gateway.auth.recognise(token, namespace)}:
         return namespaces
     raise AuthError(

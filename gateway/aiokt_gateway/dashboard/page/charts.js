@@ -8,11 +8,7 @@ const SHORTEST_SPAN = 30;
 // Each series is [field, label, colour]. The first is shaded.
 const CHARTS = [
   { title: "Calls per second", series: [["calls", "all", "blue"], ["errors", "errors", "red"]] },
-  {
-    title: "Latency",
-    text: format.duration,
-    series: [["p50", "p50", "blue"], ["p95", "p95", "violet"], ["p99", "p99", "amber"]],
-  },
+  { title: "Latency", text: format.duration, series: [["p50", "p50", "blue"], ["p99", "p99", "amber"]] },
   { title: "Open calls", series: [["running", "running", "blue"], ["queued", "queued", "amber"]] },
   { title: "Replicas", series: [["ready", "ready", "green"], ["desired", "desired", "grey"]] },
   { title: "CPU", text: format.cores, series: [["cpu", "cores", "violet"]] },

@@ -1,10 +1,10 @@
 // Turns a service's totals, read again and again, into rates and quantiles over time.
 
 const KEPT_SECONDS = 600;
-const LATENCY_SECONDS = 10; // quantiles of fewer calls than this holds would only flicker
+const LATENCY_SECONDS = 10; // over a shorter time, quantiles only flicker
 
 // `counts` are cumulative. As in Prometheus, calls are taken to be spread evenly within a bucket.
-export function quantile(fraction, bounds, counts) {
+function quantile(fraction, bounds, counts) {
   const rank = fraction * counts.at(-1);
   if (!rank) return null;
   const index = counts.findIndex((count) => count >= rank);
@@ -36,7 +36,6 @@ export class History {
       calls: rate("calls"),
       errors: rate("errors"),
       p50: quantile(0.5, bounds, recent),
-      p95: quantile(0.95, bounds, recent),
       p99: quantile(0.99, bounds, recent),
       running: figures.running,
       queued: figures.queued,
