@@ -39,6 +39,7 @@ class Output:
         self._lines = Lines(time.monotonic)
         self.unfinished = self._lines.unfinished
         self.rank: int | None = None
+        self.runs_a_command = False
         self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(pipe, self.drain)
@@ -55,8 +56,14 @@ class Output:
 
     def finish(self, call: int) -> None:
         """Pass on what a call that is about to end wrote with no newline."""
-        for owner in call, UNTAGGED:
-            self._pass_on(owner, self._lines.finish(owner))
+        self._pass_on(call, self._lines.finish(call))
+        # A command writes in blocks at its own pace, so its line is over only when the command is.
+        if not self.runs_a_command or ((frame := self._frame_of(call)) and frame[3] == "wait"):
+            self._pass_on(UNTAGGED, self._lines.finish(UNTAGGED))
+
+    def _frame_of(self, call: int) -> Frame | None:
+        handler = self._worker.calls.get(call)
+        return getattr(handler.fanout if isinstance(handler, Branch) else handler, "frame", None)
 
     def close(self) -> None:
         self.drain()
@@ -69,8 +76,7 @@ class Output:
         if not lines:
             return
         self.last_lines.extend(lines)
-        handler = self._worker.calls.get(owner)
-        call = getattr(handler.fanout if isinstance(handler, Branch) else handler, "frame", None)
+        call = self._frame_of(owner)
         self._journal.add(lines, self.rank, call[4] if call else None)
         if owner == UNTAGGED:
             listeners = self._one_call_per_listener()

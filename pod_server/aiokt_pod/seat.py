@@ -137,6 +137,7 @@ class Seat:
             await self._process.wait()  # it may hold a GPU or a port
         self._process = process = self._around.nursery.take(self.interpreter)
         process.output.rank = self._assignment.rank
+        process.output.runs_a_command = self._assignment.target.kind == "app"
         process.on_note = self._take_note
         self.models = ()
         is_restart = self.interface is not None
