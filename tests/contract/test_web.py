@@ -49,12 +49,6 @@ async def http(web):
         yield client
 
 
-@pytest.fixture
-def direct(backend):
-    if backend != "local":
-        pytest.skip("the API server's proxy rewrites paths and headers")
-
-
 def values(seen, name):
     return [value for found, value in seen["headers"] if found == name]
 
@@ -82,7 +76,7 @@ async def test_a_request_and_its_response_keep_their_shape(web, http, hosted):
     assert (seen["root_path"], seen["path"], seen["request_id"]) == expected
 
 
-async def test_encoded_paths_survive_and_forwarding_headers_are_right(web, http, direct):
+async def test_encoded_paths_survive_and_forwarding_headers_are_right(web, http):
     headers = {
         "Connection": "X-Private",
         "X-Private": "1",
@@ -101,7 +95,7 @@ async def test_encoded_paths_survive_and_forwarding_headers_are_right(web, http,
     assert (await http.get(web.url)).json()["path"] == seen["root_path"] + "/"
 
 
-async def test_authorization_reaches_the_app_only_if_it_is_not_ours(web, http, direct):
+async def test_authorization_reaches_the_app_only_if_it_is_not_ours(web, http):
     seen = (await http.get("/", headers={"Authorization": "Bearer the-apps-own"})).json()
     assert values(seen, "authorization") == ["Bearer the-apps-own"]
     async with httpx.AsyncClient(trust_env=False, verify=False) as bare:
@@ -126,7 +120,7 @@ async def test_bodies_arrive_whole_with_a_length_or_in_chunks(http, size):
         assert (await http.post("/", content=content)).json()["sha256"] == hashlib.sha256(body).hexdigest()
 
 
-async def test_bodies_stream_both_ways_at_once(web, direct):
+async def test_bodies_stream_both_ways_at_once(web):
     reader, writer = await web.raw("POST", "/echo", Transfer_Encoding="chunked")
     for word in b"one", b"two":
         writer.write(b"3\r\n%b\r\n" % word)
@@ -245,7 +239,9 @@ async def test_a_failed_lifespan_fails_the_deploy(backend):
         await kt.asgi(web_apps.cannot_start).to_async(kt.Compute(cpus="10m"))
 
 
-async def test_fastapi_knows_where_it_is_mounted(backend, direct):
+async def test_fastapi_knows_where_it_is_mounted(backend):
+    if backend != "local":
+        pytest.skip("a stock pod has no FastAPI")
     pytest.importorskip("fastapi")
     from support.fastapi_app import api
 

@@ -1,4 +1,4 @@
-"""HTTP and WebSocket clients for a deployed web app, at the address that the default client uses."""
+"""HTTP and WebSocket clients for a deployed web app, on the default client's gateway."""
 
 import asyncio
 from urllib.parse import urlsplit
@@ -6,39 +6,43 @@ from urllib.parse import urlsplit
 import httpx
 from websockets.asyncio.client import connect
 
+import aiokt as kt
 from aiokt._client.client import default_client
+from support.forwarding import forwarded_url
 
 
 class Web:
     @classmethod
     async def of(cls, handle):
-        return cls((await default_client()._session()).address, handle)
+        session = await default_client()._session()
+        url = session.address.url
+        if session.welcome["backend"] == "kubernetes":  # the API server's proxy rewrites requests and pages
+            url = await asyncio.to_thread(forwarded_url, kt.config.install_namespace)
+        return cls(url, session.address.token, handle)
 
-    def __init__(self, address, handle):
+    def __init__(self, url, token, handle):
         self.prefix = f"/{handle.namespace}/{handle.service_name}/http"
-        self.url = address.url.rstrip("/") + self.prefix
-        self.token = address.token
-        self._address = address
-        self._headers = {**address.headers, "X-Aiokt-Token": address.token}
+        self.url = url.rstrip("/") + self.prefix
+        self.token = token
+        self._headers = {"X-Aiokt-Token": token}
 
     def client(self):
         return httpx.AsyncClient(
             base_url=self.url,
             headers=self._headers,
-            verify=self._address.tls or False,
+            verify=False,
             trust_env=False,
             timeout=120,
         )
 
     def socket(self, path, **options):
-        tls = {"ssl": self._address.tls} if self._address.tls else {}
         url = "ws" + self.url.removeprefix("http") + path
-        return connect(url, additional_headers=self._headers, proxy=None, open_timeout=120, **tls, **options)
+        return connect(url, additional_headers=self._headers, proxy=None, open_timeout=120, **options)
 
     async def raw(self, method, path, **headers):
         """A connection on which a request's head has been sent."""
         url = urlsplit(self.url)
-        reader, writer = await asyncio.open_connection(url.hostname, url.port, ssl=self._address.tls)
+        reader, writer = await asyncio.open_connection(url.hostname, url.port)
         writer.write(self.head(method, path, **headers))
         return reader, writer
 
