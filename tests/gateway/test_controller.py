@@ -129,6 +129,21 @@ async def test_failed_loads_of_the_serving_revision_back_off_during_an_update(co
     assert all(later - earlier >= 0.5 for earlier, later in itertools.pairwise(tries))
 
 
+async def test_a_new_gateway_hears_from_its_replicas_before_it_removes_any(controller):
+    await deploy(controller, 1)
+    old = controller.get(KEY)
+    old.scale(2, "a test")
+    await old.until(lambda: len(old.pool.destinations) == 2)
+    await old.aclose(Error("the gateway is stopping"))
+
+    new = controller._add(KEY, replace(old.record, replicas=1), stored=True)
+    for replica in old.replicas.values():
+        new.replica_changed(replica.info)
+    new.reconcile()
+    assert not any(replica.leaving for replica in new.replicas.values())
+    await new.until(lambda: len(new.replicas) == len(new.pool.destinations) == 1)
+
+
 def test_failed_deploys_push_out_neither_the_serving_revision_nor_the_one_before():
     record, spec = Record.new(ephemeral=False), ServiceSpec(Code(TARGET))
     for _ in range(2):

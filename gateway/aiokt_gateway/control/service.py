@@ -34,6 +34,7 @@ from aiokt_gateway.tasks import Tasks
 
 _PROBATION = 60.0  # a revision that keeps failing by itself this soon gives way to the one before
 _PROBATION_FAULTS = 2
+_ADOPTION_PATIENCE = 5.0
 _HOPELESS_AFTER = 3  # failed loads on every replica, before waiting calls are given the error
 
 
@@ -61,6 +62,7 @@ class Service:
         self._provisioning = self._tasks.start(self._provisioner.run())
         self._launch: Launch | None = None
         self._probation_ends = 0.0
+        self._adoption_ends = time.monotonic() + _ADOPTION_PATIENCE if stored else 0.0
         self._due = False
         self.pool.on_starved = self.wake
         if candidate := record.revision(record.candidate):
@@ -193,13 +195,21 @@ class Service:
         if plan.promote:
             self._promote(now)
             plan = self.fleet.plan(size, now)
-        self._provisioner.want(self.record, plan.sizes, self.fleet.carry_out(plan, now))
+        if not self._is_adopting(now):
+            self._provisioner.want(self.record, plan.sizes, self.fleet.carry_out(plan, now))
         self.fleet.route(plan)
         if self.saved and len(self.pool.destinations) >= self.record.replicas:
             self.trouble = None
         self._finish_launch()
         self._fail_hopeless_calls(now)
         self._announce()
+
+    def _is_adopting(self, now: float) -> bool:
+        """A new gateway changes nothing until the replicas have said what they run, or had time to."""
+        unheard = (r.info.address and not (r.state or r.info.terminating) for r in self.replicas.values())
+        if now >= self._adoption_ends or not any(unheard):
+            self._adoption_ends = 0.0
+        return now < self._adoption_ends
 
     def _announce(self) -> None:
         self.changed.set()
