@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from aiokt._config_file import SERVICE_ACCOUNT
 from aiokt._text import decode_text
 from aiokt.wire.errors import KubernetesCredentialsError
 
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PATH_KEYS = "certificate-authority", "client-certificate", "client-key", "tokenFile"
 _UNSUPPORTED = "auth-provider", "username", "as-uid", "as-groups", "as-user-extra"
 
@@ -28,7 +28,6 @@ class Context:
     name: str | None  # None in a pod with no kubeconfig
     cluster: Entry = field(repr=False)
     user: Entry = field(repr=False)
-    namespace: str | None = None
 
     @property
     def server(self) -> str:
@@ -99,7 +98,7 @@ def load_context(kubeconfig: str | None, name: str | None) -> Context:
             f"the context {name!r} in {listed} uses {unsupported[0]!r}, which aiokt does not support. "
             "Use a client certificate, a token or an exec plugin."
         )
-    return Context(str(name), cluster, user, chosen.get("namespace"))
+    return Context(str(name), cluster, user)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -140,8 +139,7 @@ def _pod_context() -> Context | None:
         "server": f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
         "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt"),
     }
-    namespace = (SERVICE_ACCOUNT / "namespace").read_text().strip()
-    return Context(None, cluster, {"tokenFile": str(SERVICE_ACCOUNT / "token")}, namespace)
+    return Context(None, cluster, {"tokenFile": str(SERVICE_ACCOUNT / "token")})
 
 
 def _environment_proxy(server: str) -> str | None:

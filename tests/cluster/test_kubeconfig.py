@@ -86,10 +86,10 @@ def test_the_environments_proxy_is_chosen_as_kubectl_does(tmp_path, monkeypatch,
 def test_a_pods_token_file_is_read_again_when_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(kubeconfig, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "cluster.invalid")
-    for name, text in {"token": "old", "namespace": "ml", "ca.crt": ""}.items():
+    for name, text in {"token": "old", "ca.crt": ""}.items():
         (tmp_path / name).write_text(text)
     context = load_context(None, None)
-    assert (context.name, context.namespace) == (None, "ml")
+    assert context.name is None
     credentials = Credentials(context)
     old = credentials.get()
     (tmp_path / "token").write_text("new")
