@@ -224,5 +224,5 @@ async def test_a_pod_that_does_not_fit(backend, request):
     gang = await kt.cls(Ranks, name="short").to_async(compute(quorum_workers=1))
     assert [place[2] for place in await gang.place("WORLD_SIZE")] == ["1"]
     await gang.teardown()
-    with pytest.raises(kt.ServiceTimeoutError, match=r"no quorum.*Missing: .*short-\w+-\d \(.*memory"):
-        await kt.cls(Ranks, name="short").to_async(compute(quorum_timeout=5))
+    with pytest.raises(kt.ServiceTimeoutError, match=r"no quorum.*Missing: .*unmet-\w+-\d \(.*memory"):
+        await kt.cls(Ranks, name="unmet").to_async(compute(quorum_timeout=10))

@@ -31,7 +31,7 @@ def join(assignment: Assignment) -> None:
     head = os.environ["RAY_ADDRESS"]
     port = head.rpartition(":")[2]
     if assignment.rank == 0:
-        _start("--head", f"--port={port}", "--include-dashboard=false", "--ray-client-server-port=0")
+        _start("--head", f"--port={port}", "--include-dashboard=false")
         _wait_for_nodes(assignment.world_size)
     else:
         _wait_for_listener(os.environ["RAY_HEAD_NODE_IP"], int(port))
