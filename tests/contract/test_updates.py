@@ -135,6 +135,16 @@ async def test_of_two_deploys_at_once_one_wins_and_the_other_is_told(book):
     await ledger.teardown()
 
 
+async def test_a_revision_that_never_turns_ready_times_out_and_the_old_one_serves(book):
+    ledger = await deploy("stuck", book, 1, small())
+    with pytest.raises(kt.ServiceTimeoutError, match=r"not ready in 2 s.*launch_timeout"):
+        await kt.cls(Gated, name="stuck").to_async(
+            small(launch_timeout=2), init_args={"version": 2, "book": book}
+        )
+    assert await versions(ledger) == {1}
+    await ledger.teardown()
+
+
 async def test_a_first_deploy_that_fails_leaves_nothing(book, client):
     with pytest.raises(kt.StartupError):
         await deploy("stillborn", book, 1, small(), broken=True)

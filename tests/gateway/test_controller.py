@@ -19,6 +19,7 @@ from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.backends.local import occupy
 from aiokt_gateway.control import controller as controllers
 from aiokt_gateway.control.records import KEPT_REVISIONS, Record, parse_record
+from aiokt_gateway.control.report import status_of
 from aiokt_gateway.settings import Settings
 
 pytestmark = pytest.mark.anyio
@@ -142,6 +143,15 @@ async def test_a_new_gateway_hears_from_its_replicas_before_it_removes_any(contr
     new.reconcile()
     assert not any(replica.leaving for replica in new.replicas.values())
     await new.until(lambda: len(new.replicas) == len(new.pool.destinations) == 1)
+
+
+async def test_worker_restarts_still_count_once_the_session_with_their_pod_has_ended(controller):
+    await deploy(controller, 1)
+    service = controller.get(KEY)
+    (replica,) = service.replicas.values()
+    replica._take_state(replace(replica.state, restarts=2))
+    replica.connection.end_session(Error("unreachable"))
+    assert replica.state is None and status_of(service).replicas[0].restarts == 2
 
 
 def test_failed_deploys_push_out_neither_the_serving_revision_nor_the_one_before():

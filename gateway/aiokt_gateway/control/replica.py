@@ -42,6 +42,7 @@ class Replica:
         self.step_key: str | None = None  # the workers that the step under way is for
         self.failures: dict[str, Exception] = {}  # by key: why they did not load
         self.failed_steps = 0
+        self.worker_restarts = 0  # as last reported, in this session or an earlier one
         self._journal = journal
         self._tasks = tasks
         self._on_change = on_change
@@ -170,6 +171,6 @@ class Replica:
     def _take_state(self, state: PodState) -> None:
         if state.cause and state.cause != (self.state and self.state.cause):
             self._journal.event(f"{self.name}: {state.cause}")
-        self.state = state
+        self.state, self.worker_restarts = state, state.restarts
         self.destination.models = state.models
         self._changed()

@@ -48,7 +48,7 @@ def _replica_status(replica: Replica, service: "Service") -> ReplicaStatus:
         revision=revision.number if revision else None,
         in_flight=replica.destination.in_flight,
         cause=replica_cause(replica),
-        restarts=replica.info.restarts + (replica.state.restarts if replica.state else 0),
+        restarts=replica.info.restarts + replica.worker_restarts,
         address=replica.info.address,
         ranks=ranks,
         gpu_type=replica.info.gpu_type,

@@ -157,7 +157,7 @@ class Service:
             self._end_launch(Error(f"revision {number} is serving, but that could not be stored: {error}"))
 
     def _lose(self, replica: Replica, how: PodTerminatedError) -> None:
-        self.restarts += replica.state.restarts if replica.state else 0
+        self.restarts += replica.worker_restarts
         if replica.state is not None and not replica.leaving:
             self.journal.event(str(how))
             if self._launch is not None:
