@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import errno
 import inspect
 import logging
+import socket
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -99,4 +101,12 @@ class Performer:
         except Exception as error:
             if not isinstance(error, Error | ValueError) and not hasattr(error, "remote_traceback"):
                 logger.exception("the operation %s failed", name)
-            response.fail(pack_failure(error))
+            response.fail(pack_failure(_placed(error)))
+
+
+def _placed(error: Exception) -> Exception:
+    """A bare "No space left on device" would send the caller looking at their own disk."""
+    is_ours = not hasattr(error, "remote_traceback")
+    if is_ours and isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Error(f"the disk that aiokt uses on {socket.gethostname()} is full; make room and try again")
+    return error
