@@ -7,6 +7,15 @@ pytest_plugins = ["support.cluster"]
 
 def pytest_addoption(parser):
     parser.addoption("--kubeconfig", help="also run the tests that need a cluster, on this one")
+    parser.addoption(
+        "--faults", type=int, help="tests/faults: inject this many in each run (default: one of each)"
+    )
+    parser.addoption(
+        "--calls", type=int, default=0, help="tests/faults: go on until this many calls have ended"
+    )
+    parser.addoption(
+        "--fault-seed", type=int, default=0, help="tests/faults: another order of faults and work"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,0 +1,1 @@
+from support.callers import callees  # noqa: F401

@@ -1,0 +1,86 @@
+"""A proxy on loopback that also stalls, delays and silences connections, and a client behind it."""
+
+import asyncio
+import contextlib
+import dataclasses
+from urllib.parse import urlsplit
+
+import aiokt as kt
+from support.cutter import Cutter
+
+
+class Proxy(Cutter):
+    def __init__(self, port=None):
+        super().__init__(port)
+        self.host = "127.0.0.1"
+        self.delay = 0.0
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+        self._silenced = set()
+
+    @contextlib.contextmanager
+    def stalled(self):
+        self._flowing.clear()
+        try:
+            yield
+        finally:
+            self._flowing.set()
+
+    @contextlib.contextmanager
+    def delayed(self, seconds):
+        self.delay = seconds
+        try:
+            yield
+        finally:
+            self.delay = 0.0
+
+    def silence(self):
+        """The present connections swallow everything from now on, even a close. New ones work."""
+        self._silenced |= self._writers
+
+    async def _serve(self, reader, writer):
+        self.connections += 1
+        self._tasks.add(task := asyncio.current_task())
+        ends = {writer}
+        self._writers |= ends
+        try:
+            with contextlib.suppress(OSError):
+                far_reader, far_writer = await asyncio.open_connection(self.host, self.upstream)
+                ends.add(far_writer)
+                self._writers |= ends
+                await asyncio.gather(self._pass(reader, far_writer), self._pass(far_reader, writer))
+        finally:
+            for end in ends:
+                end.transport.abort()
+            self._writers -= ends
+            self._tasks.discard(task)
+
+    async def _pass(self, reader, writer):
+        with contextlib.suppress(OSError):
+            while data := await reader.read(2**18):
+                await self._flowing.wait()
+                await asyncio.sleep(self.delay)
+                if writer not in self._silenced:
+                    writer.write(data)
+                    await writer.drain()
+        if writer not in self._silenced:
+            writer.transport.abort()
+
+
+class _Detour:
+    def __init__(self, locator, proxy):
+        self._locator, self._proxy = locator, proxy
+
+    async def locate(self, namespace, *, failed=None):
+        address = await self._locator.locate(namespace, failed=failed)
+        url = urlsplit(address.url)
+        self._proxy.host, self._proxy.upstream = url.hostname, url.port or 443
+        options = {**address.socket_options, "host": "127.0.0.1", "port": self._proxy.port}
+        return dataclasses.replace(address, proxy=False, socket_options=options)
+
+
+def client_behind(proxy):
+    """A client of the configured gateway, local or on a cluster."""
+    client = kt.AsyncClient()
+    client._locator = _Detour(client._locator, proxy)
+    return client

@@ -1,0 +1,272 @@
+"""A deployed Subject, the proxies around it, and the faults that each backend allows."""
+
+import asyncio
+import contextlib
+import importlib
+import itertools
+import os
+import secrets
+import shutil
+import signal
+import sys
+import tempfile
+
+import psutil
+import pytest
+
+import aiokt as kt
+from aiokt._client.client import default_client
+from aiokt.wire.cluster import GATEWAY_NAME
+from aiokt.wire.home import POD_RECORD, LocalHome, write_document
+from aiokt.wire.processes import Process
+from support.faults import subject
+from support.faults.proxy import Proxy, client_behind
+from support.faults.workload import HANG
+
+REPLICAS = 2
+
+
+@contextlib.contextmanager
+def _copy_of(module):
+    """Outside the checkout, so that a deploy sends one file."""
+    with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as patch:
+        shutil.copy(module.__file__, f"{directory}/fault_subject.py")
+        patch.syspath_prepend(directory)
+        yield importlib.import_module("fault_subject")
+        del sys.modules["fault_subject"]
+
+
+class Stage:
+    """Faults that `harmless` names may delay a call but never fail it."""
+
+    harmless = ("cut", "stall", "delay", "freeze_worker", "redeploy")
+    deadly = ("kill_worker", "kill_pod", "kill_gateway", "replace_pods")
+
+    def __init__(self, random):
+        self.random = random
+        self.name = f"subject-{secrets.token_hex(2)}"
+        self.volume = kt.Volume(self.name, size="100Mi")
+        self._versions = itertools.count()
+        self._shape = 0
+        self._stack = contextlib.AsyncExitStack()
+
+    async def __aenter__(self):
+        async with self._stack as stack:
+            self._target = stack.enter_context(_copy_of(subject)).Subject
+            self.front = await stack.enter_async_context(Proxy())
+            self.client = await stack.enter_async_context(client_behind(self.front))
+            stack.push_async_callback(self._clear)
+            self.subject = await self.redeploy()
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._stack.aclose()
+
+    async def _clear(self):
+        with contextlib.suppress(kt.ServiceNotFound):
+            await default_client().teardown(self.name)
+        await self.volume.delete_async()
+
+    async def settled(self):
+        """The status, once every replica serves and nothing is left to do."""
+        status = None
+        try:
+            async with asyncio.timeout(HANG):
+                while True:
+                    with contextlib.suppress(kt.TransientError):
+                        status = await self.client.status(self.name)
+                        states = [replica.state for replica in status.replicas]
+                        if status.state == "ready" and states == ["ready"] * REPLICAS:
+                            return status
+                    await asyncio.sleep(0.05)
+        except TimeoutError:
+            raise AssertionError(f"the service did not recover: {status}") from None
+
+    async def holdings(self):
+        """What must not grow, by name."""
+        status = await self.settled()
+        return {
+            "calls queued": status.queued,
+            "calls in flight": sum(replica.in_flight for replica in status.replicas),
+            "tasks in workers": sum((await self.subject.holdings.broadcast()).values()),
+            "calls in the client": len((await self.client._session()).caller.calls),
+            "tasks in the client": sum(
+                "Proxy" not in task.get_coro().__qualname__ for task in asyncio.all_tasks()
+            ),
+        }
+
+    async def baseline(self):
+        """The holdings, once they have stopped changing."""
+        seen = []
+        while len(seen) < 4 or seen[-4:] != seen[-1:] * 4:
+            seen.append(await self.holdings())
+            await asyncio.sleep(0.1)
+        assert not any(count for name, count in seen[-1].items() if name.startswith(("calls", "shared")))
+        return seen[-1]
+
+    def memory(self):
+        return {}
+
+    def _proxy(self):
+        return self.front
+
+    def _moment(self):
+        return self.random.uniform(0.1, 0.6)
+
+    async def cut(self):
+        await self._cut(self.front)
+
+    async def _cut(self, proxy):
+        with proxy.stalled():  # so that messages are on their way
+            await asyncio.sleep(0.05)
+            proxy.cut()
+
+    async def stall(self):
+        with self._proxy().stalled():
+            await asyncio.sleep(self._moment())
+
+    async def delay(self):
+        with self._proxy().delayed(0.03):
+            await asyncio.sleep(self._moment())
+
+    async def freeze_worker(self):
+        await self.subject.freeze(self._moment())
+
+    async def kill_worker(self):
+        with contextlib.suppress(kt.TransientError):
+            await self.subject.die()
+
+    async def redeploy(self):
+        compute = kt.Compute(
+            cpus="10m", replicas=REPLICAS, volumes=[self.volume], env_vars={"SHAPE": str(self._shape)}
+        )
+        arguments = {"volume": self.name, "version": next(self._versions)}
+        return await kt.cls(self._target, name=self.name).to_async(
+            compute, init_args=arguments, client=self.client, stream_logs=False
+        )
+
+    async def replace_pods(self):
+        self._shape += 1
+        await self.redeploy()
+
+
+class LocalStage(Stage):
+    """It signals only the processes that its own scratch home has on record."""
+
+    harmless = (*Stage.harmless, "cut_pod_link", "freeze_pod", "freeze_gateway")
+    deadly = (*Stage.deadly, "stop_gateway", "kill_gateway_in_deploy")
+
+    def __init__(self, random):
+        super().__init__(random)
+        self.home = LocalHome(kt.config.home)
+        self._links = {}  # by the pod's process
+
+    def _pods(self):
+        records = self.home.pod_records().items()
+        pods = {
+            Process(r["pid"], r["birth"]): (path, r) for path, r in records if r and r["service"] == self.name
+        }
+        return {process: found for process, found in pods.items() if process.alive()}
+
+    def pod_links(self):
+        return [self._links[pod] for pod in self._pods() if pod in self._links]
+
+    def _proxy(self):
+        return self.random.choice([self.front, *self.pod_links()])
+
+    async def cut_pod_link(self):
+        await self._cut(self.random.choice(self.pod_links()))
+
+    async def freeze_pod(self):
+        await self._freeze(self.random.choice(list(self._pods())))
+
+    async def freeze_gateway(self):
+        await self._freeze(self.home.gateway().process)
+
+    async def _freeze(self, process):
+        process.signal(signal.SIGSTOP)
+        try:
+            await asyncio.sleep(self._moment())
+        finally:
+            process.signal(signal.SIGCONT)
+
+    async def kill_pod(self):
+        await asyncio.to_thread(self.random.choice(list(self._pods())).kill)
+
+    async def kill_gateway(self):
+        await self._restart(signal.SIGKILL)
+
+    async def stop_gateway(self):
+        await self._restart(signal.SIGTERM)
+
+    async def kill_gateway_in_deploy(self):
+        deploy = asyncio.create_task(self.random.choice([self.redeploy, self.replace_pods])())
+        await asyncio.sleep(self._moment() / 2)
+        await self.kill_gateway()
+        with contextlib.suppress(kt.TransientError):
+            await deploy
+
+    async def _restart(self, number):
+        """The next gateway dials each pod at the port in its record, so that becomes a proxy's."""
+        with contextlib.ExitStack() as stack:
+            await asyncio.to_thread(stack.enter_context, self.home.lock("start"))
+            gateway = self.home.gateway().process
+            gateway.signal(number)
+            await gateway.exited()
+            for pod, (directory, record) in self._pods().items():
+                if pod not in self._links:
+                    self._links[pod] = proxy = await self._stack.enter_async_context(Proxy(record["port"]))
+                    write_document(directory / POD_RECORD, record | {"port": proxy.port})
+        await default_client()._locator.locate("default")
+
+    def processes(self):
+        """The gateway, the pod servers, and all that they started, orphans included."""
+        root = os.path.realpath(self.home.root)
+        return [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(root)]
+
+    async def holdings(self):
+        held = await super().holdings()
+        gateway, ours = psutil.Process(self.home.gateway().pid), self.processes()
+        proxied = sum(len(proxy._writers) + 1 for proxy in self._links.values())
+        held |= {
+            "processes": len(ours),
+            "descriptors in the client": psutil.Process().num_fds() - proxied,
+            "descriptors in the gateway": gateway.num_fds(),
+            "descriptors in pods": sum(process.num_fds() for process in ours if process != gateway),
+        }
+        if psutil.LINUX:
+            held["shared memory"] = sum(map(_memory_files, [psutil.Process(), *ours]))
+        return held
+
+    def memory(self):
+        gateway = psutil.Process(self.home.gateway().pid)
+        pods = sum(process.memory_info().rss for process in self.processes() if process != gateway)
+        return {"gateway": gateway.memory_info().rss >> 20, "pods": pods >> 20}
+
+
+def _memory_files(process):
+    with open(f"/proc/{process.pid}/maps") as maps, os.scandir(f"/proc/{process.pid}/fd") as descriptors:
+        return sum("memfd:" in name for name in [*maps, *map(os.path.realpath, descriptors)])
+
+
+class ClusterStage(Stage):
+    def __init__(self, random, installation):
+        super().__init__(random)
+        self._installation = installation
+
+    async def kill_pod(self):
+        replica = self.random.choice((await self.settled()).replicas)
+        await self._delete(self._installation.namespace, replica.name)
+
+    async def kill_gateway(self):
+        namespace = self._installation.install_namespace
+        for pod in await asyncio.to_thread(self._installation.api.items, "Pod", namespace):
+            assert pod["metadata"]["name"].startswith(GATEWAY_NAME)
+            await self._delete(namespace, pod["metadata"]["name"])
+
+    async def _delete(self, namespace, name):
+        api, path = self._installation.api, f"/api/v1/namespaces/{namespace}/pods/{name}"
+        await asyncio.to_thread(api.delete, f"{path}?gracePeriodSeconds=1")
+        while await asyncio.to_thread(api.find, path):  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
