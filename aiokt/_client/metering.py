@@ -12,6 +12,7 @@ from typing import Any
 from aiokt._client.gate import Attempt
 from aiokt._client.output import notice
 from aiokt._client.session import Session
+from aiokt._client.terminal import is_debugging
 from aiokt.wire import plain
 from aiokt.wire.operations import PEER
 from aiokt.wire.request import Request
@@ -43,7 +44,7 @@ def _look(session: Session, seen: "weakref.WeakSet[_Metered]") -> None:
     if not sent or not session.welcome:  # the sessions of kt.testing have no gateway to ask
         _watched.discard(session)
         return
-    for name, gate in session.gates.items():
+    for name, gate in () if is_debugging() else session.gates.items():
         if long := [attempt for attempt in sent if attempt.gate is gate and attempt in seen]:
             _ask(session, name, long)
     _look_later(session, sent)

@@ -33,6 +33,10 @@ def has_terminal() -> bool:
         return False
 
 
+def is_debugging() -> bool:
+    return bool(_visits)
+
+
 def _may_read() -> bool:
     """A job in the background of a shell would be stopped for reading."""
     if not has_terminal():
@@ -47,6 +51,8 @@ def attend(attempt: "Attempt", topic: str, message: Any) -> None:
     """Take a debugger's note, on the attempt's loop."""
     key = attempt, topic
     if key not in _visits:
+        import bdb  # noqa: F401  (so that `quit` arrives as its own class)
+
         loop = attempt.answer.get_loop()
 
         def reply(text: str | None) -> None:
@@ -108,9 +114,6 @@ async def _read_line() -> str:
             if not piece:
                 break
             line += piece
-    except asyncio.CancelledError:
-        show("\n")
-        raise
     finally:
         loop.remove_reader(descriptor)
         os.close(descriptor)

@@ -13,7 +13,7 @@ from aiokt.wire.spans import Parent, Span
 
 
 def trace_attempt(attempt: Attempt, service: str, running: RunningCall | None) -> None:
-    inherited = Parent.parse(running and running.trace)
+    inherited = Parent.parse(running.trace if running else None)
     name, attributes = spans.describe_call(service, attempt.method, attempt.request_id)
     if spans.SDK in sys.modules:
         from aiokt import _otel
