@@ -6,6 +6,7 @@ The loss streams back at every step. After a fault, the run goes on from its che
 import argparse
 import asyncio
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ import aiokt as kt
 CHECKPOINTS = kt.Volume("ddp-checkpoints", size="100Mi")
 CHECKPOINT_EVERY = 10
 BATCH = 64
+PAUSE = 0.1  # after each step: this model is too small to leave time to kill a pod
 
 
 def make_model():
@@ -48,6 +50,7 @@ class Trainer:
         for step in range(self._restore(path), steps):
             loss = take_step(self.parallel, self.optimizer, step, rank, world_size)
             dist.all_reduce(loss)
+            time.sleep(PAUSE)
             if rank == 0:
                 if (step + 1) % CHECKPOINT_EVERY == 0 or step + 1 == steps:
                     self._save(path, step + 1)

@@ -19,7 +19,10 @@ pytestmark = [
 
 
 def test_it_resumes_after_a_pod_is_killed_and_matches_one_process():
-    command, directory = [sys.executable, "train.py"], Path(__file__).parents[2] / "examples" / "ddp"
+    command, directory = (
+        [sys.executable, "train.py", "--steps=50"],
+        Path(__file__).parents[2] / "examples" / "ddp",
+    )
     with (
         kt.testing.gateway(),
         subprocess.Popen(command, cwd=directory, stdout=subprocess.PIPE, text=True) as run,
@@ -30,5 +33,5 @@ def test_it_resumes_after_a_pod_is_killed_and_matches_one_process():
         assert run.wait() == 0, rest
     resumed = re.search(r"resuming after WorkerMembershipChanged.* left.*\n(?:.*\n)*?step (\d+) ", rest)
     assert resumed, rest
-    assert int(resumed[1]) in range(10, 300, 10)
+    assert int(resumed[1]) in range(10, 50, 10)
     assert "the weights of all 4 ranks match" in rest
