@@ -33,7 +33,7 @@ def install(api: Api, plan: Plan, say: Say) -> None:
     home = plan.install_namespace
     if plan.gateway.tls_secret:
         _require_certificate(api, home, plan.gateway.tls_secret)
-    for namespace in plan.namespaces:
+    for namespace in home, *plan.namespaces:  # another gateway's services could take this one's rights
         if (owner := enrolled_with(api, namespace)) not in (None, home):
             raise ValueError(
                 f"the namespace {namespace!r} is enrolled with the gateway in {owner!r}. Use that one with "

@@ -30,13 +30,13 @@ Options = TypeVar("Options", GatewayOptions, NamespaceDefaults)
 
 
 def amended(options: Options, **given: Any) -> Options:
-    """None keeps what there is, and an empty value restores the default."""
+    """None keeps what there is, and empty text restores the default. An empty mapping is a value."""
     defaults = type(options)()
     changes: dict[str, Any] = {}
     for key, value in given.items():
         if value is not None:
             value = [item for item in value if item] if isinstance(value, list) else value
-            changes[key] = value or getattr(defaults, key)
+            changes[key] = value if value or value == {} else getattr(defaults, key)
     return replace(options, **changes)
 
 

@@ -9,8 +9,9 @@ import yaml
 
 import aiokt as kt
 from aiokt._cluster.api import path_to
+from aiokt._cluster.install import install
 from aiokt._cluster.locator import namespace_token
-from aiokt._cluster.plan import installed_plan
+from aiokt._cluster.plan import Plan, installed_plan
 from aiokt._cluster.rollout import wait_for_gateway
 from support.cluster import default_client_at, fresh_namespaces
 from support.forwarding import forwarded
@@ -60,6 +61,12 @@ def test_a_namespace_has_one_gateway(installation):
     )
 
 
+def test_no_gateway_is_installed_where_anothers_services_run(installation):
+    plan = Plan(installation.namespace)
+    with pytest.raises(ValueError, match=f"enrolled with the gateway in '{installation.install_namespace}'"):
+        install(installation.api, plan, print)
+
+
 @pytest.mark.timeout(400)
 def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
     with fresh_namespaces(kubeconfig, tmp_path) as fresh:
@@ -89,6 +96,8 @@ def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
             while any(names(fresh, kind, fresh.other_namespace) for kind in ("Deployment", "Service", "Pod")):
                 time.sleep(0.1)  # the cluster's garbage collector is at work
             assert inner("still here") == "still here"
+            fresh.kt("install", "--namespace", fresh.other_namespace)
+            assert json.loads(fresh.kt("list", "--json", AIOKT_NAMESPACE=fresh.other_namespace).stdout) == []
 
         done = fresh.kt("install", "--image", "aiokt.invalid/absent", check=False)
         assert done.returncode and "cannot pull aiokt.invalid/absent" in done.stderr

@@ -15,6 +15,7 @@ import yaml
 from aiokt._cluster.bootstrap import kept
 from aiokt._cluster.plan import GatewayOptions, amended
 from aiokt._cluster.source import source_parts
+from aiokt.wire.cluster import NamespaceDefaults
 
 
 def install(*arguments):
@@ -69,6 +70,12 @@ def test_an_option_left_out_is_kept_and_an_empty_one_is_reset():
     before = GatewayOptions(image="mine", storage="1Gi", pull_secrets=["a"], tls_secret="tls")
     after = amended(before, image=None, storage="", pull_secrets=[""], tls_secret="other")
     assert after == GatewayOptions(image="mine", tls_secret="other")
+
+
+def test_an_empty_security_context_is_a_choice_and_empty_text_undoes_it():
+    chosen = amended(NamespaceDefaults(), security_context={})
+    assert chosen.security_context == {}
+    assert amended(chosen, security_context="").security_context is None
 
 
 def test_the_pod_keeps_what_it_installed_until_the_content_changes(tmp_path):

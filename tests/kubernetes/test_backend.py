@@ -35,6 +35,7 @@ NOWHERE = {"node_selector": {"nowhere": "true"}}  # Pods that need no node cost 
 class Witness:
     def __init__(self):
         self.replicas, self.removed, self.refusals, self.token_changes = {}, {}, {}, 0
+        self.gone = []
 
     def replica_changed(self, replica):
         self.replicas[replica.name] = replica
@@ -45,6 +46,9 @@ class Witness:
 
     def group_refused(self, service, group, error):
         self.refusals[group] = error
+
+    def service_gone(self, service):
+        self.gone.append(service)
 
     def tokens_changed(self):
         self.token_changes += 1
@@ -321,6 +325,23 @@ async def test_enrolling_needs_no_restart_and_missing_roles_are_named(backend, s
         assert await backend.check(group("new", other)) == []
         enrol(site, site.namespace)
         await until(lambda: token not in backend.tokens())
+
+
+async def test_a_namespace_that_leaves_loses_only_the_services_whose_records_went(backend, site):
+    other, rights = site.other_namespace, manifests.enrolment(site.install_namespace, site.other_namespace)
+    kept, removed = (group(name, other).service for name in ("kept", "removed"))
+    for item in rights:
+        site.api.apply(item)
+    enrol(site, site.namespace, other)
+    await backend.refresh_tokens(other)
+    for service in kept, removed:
+        await backend.save_record(service, b"record")
+    site.api.delete(path_to("Secret", other, "aiokt-record-removed"))
+    enrol(site, site.namespace)
+    await until(lambda: backend.witness.gone)
+    assert backend.witness.gone == [removed]
+    for place in path_to("Secret", other, "aiokt-record-kept"), *map(path_of, rights):
+        site.api.delete(place)
 
 
 async def test_with_the_cluster_role_nodes_and_storage_classes_are_read(backend, site):

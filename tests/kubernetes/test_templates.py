@@ -90,6 +90,16 @@ def test_an_empty_security_context_leaves_the_user_to_the_cluster():
     assert context["runAsNonRoot"] and not {"runAsUser", "fsGroup"} & context.keys()
 
 
+@pytest.mark.parametrize(
+    ("context", "mode"),
+    [(None, 0o400), ({"runAsUser": 0}, 0o400), ({"runAsUser": 2000}, 0o444), ({}, 0o444)],
+)
+def test_a_secrets_files_are_readable_by_the_pods_user(context, mode):
+    defaults, secrets = NamespaceDefaults(security_context=context), (SecretRef("keys", mount_path="/keys"),)
+    volume = template(defaults=defaults, secrets=secrets)["spec"]["volumes"][-1]
+    assert volume["secret"] == {"secretName": "keys", "defaultMode": mode}
+
+
 def test_a_shared_gpu_is_left_to_a_scheduler_that_can_share():
     queued = template(gpus=1, gpu_memory="4Gi", queue="research")
     assert queued["metadata"]["annotations"]["gpu-memory"] == "4096"

@@ -83,6 +83,9 @@ class Observer(Protocol):
     def group_refused(self, service: ServiceKey, group: str, error: Exception) -> None:
         """Pods cannot be made at all: a quota, an admission policy."""
 
+    def service_gone(self, service: ServiceKey) -> None:
+        """It was removed with its namespace, so there is nothing left to look after."""
+
     def tokens_changed(self) -> None: ...
 
 

@@ -238,5 +238,9 @@ class _EarlyReports:
         if running := self._controller.running(service):
             running.refused(error, group)
 
+    def service_gone(self, service: ServiceKey) -> None:
+        if known := self._controller.services.get(service):
+            self._controller.discard(known, purge=True)
+
     def tokens_changed(self) -> None:
         self._controller.on_tokens_changed()

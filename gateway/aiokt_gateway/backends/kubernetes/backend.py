@@ -14,7 +14,7 @@ from aiokt.wire.cluster import NamespaceDefaults
 from aiokt.wire.errors import AuthError
 from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, ServiceKey, Token
 from aiokt_gateway.backends.kubernetes import enrolment
-from aiokt_gateway.backends.kubernetes.api import Api
+from aiokt_gateway.backends.kubernetes.api import FAILURES, Api
 from aiokt_gateway.backends.kubernetes.entrance import Entrance
 from aiokt_gateway.backends.kubernetes.namespace import (
     Namespace,
@@ -174,7 +174,7 @@ class KubernetesBackend:
 
     def _follow_enrolment(self, observer: Observer) -> None:
         for name in self._namespaces.keys() - self._enrolled.keys():
-            closing = asyncio.create_task(self._namespaces.pop(name).aclose())
+            closing = asyncio.create_task(self._leave(name, self._namespaces.pop(name), observer))
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
             observer.tokens_changed()
@@ -186,3 +186,19 @@ class KubernetesBackend:
                 self._namespaces[name] = Namespace(
                     self._api, name, defaults, self._entrance, observer, owners
                 )
+
+    async def _leave(self, name: str, namespace: Namespace, observer: Observer) -> None:
+        """`kt uninstall` takes our rights and the records. A mere slip in the ConfigMap loses no service."""
+        await namespace.aclose()
+        owners = self._owners[name]
+        known = set(owners)
+        try:
+            kept = {service_in(record) for record in await stored_records(self._api, name)}
+        except AuthError:
+            kept = set()
+        except FAILURES as error:
+            logger.warning("Cannot tell which services the namespace %s still has: %s", name, error)
+            return
+        for service in known - kept:
+            owners.pop(service, None)
+            observer.service_gone(ServiceKey(name, service))

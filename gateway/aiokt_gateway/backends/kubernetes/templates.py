@@ -129,7 +129,7 @@ def _pod_annotations(pod: PodSpec) -> dict[str, str]:
 def _pod_spec(group: Group, site: Site) -> Json:
     pod = group.spec.pod
     security = _pod_security(pod, site.defaults)
-    mounts = _mounts(group)
+    mounts = _mounts(group, _secret_mode(pod, security))
     tolerations = list(pod.tolerations)
     if pod.gpus or shares_gpu(pod):
         tolerations.append({"key": gpus.RESOURCE, "operator": "Exists", "effect": "NoSchedule"})
@@ -252,7 +252,14 @@ def _is_linked(mount_path: str) -> bool:
     return mount_path.startswith("~")
 
 
-def _mounts(group: Group) -> list[tuple[str, str, Json]]:
+def _secret_mode(pod: PodSpec, security: Json) -> int:
+    """The files are root's, and only an fsGroup lets another user read what is private."""
+    asked = at(pod.service_template, "spec", "template", "spec", "securityContext")
+    final = security | asked if isinstance(asked, dict) else security
+    return 0o400 if final.get("fsGroup") is not None or final.get("runAsUser") == 0 else 0o444
+
+
+def _mounts(group: Group, secret_mode: int) -> list[tuple[str, str, Json]]:
     """Each volume's name, its place and its source."""
     pod = group.spec.pod
     trust = {
@@ -270,7 +277,7 @@ def _mounts(group: Group) -> list[tuple[str, str, Json]]:
         if ref.mount_path:
             place = f"{_LINKED_SECRETS}/{ref.name}" if _is_linked(ref.mount_path) else ref.mount_path
             mounts.append(
-                (f"secret-{number}", place, {"secret": {"secretName": ref.name, "defaultMode": 0o400}})
+                (f"secret-{number}", place, {"secret": {"secretName": ref.name, "defaultMode": secret_mode}})
             )
     for number, volume in enumerate(pod.volumes):
         claim = {"persistentVolumeClaim": {"claimName": volume.name}}
