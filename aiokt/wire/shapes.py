@@ -42,7 +42,10 @@ def _load(shape: Any, data: Any, place: str, strict: bool) -> Any:
     if shape is Any or type(data) is shape:
         return data
     if shape is float and type(data) is int:
-        return float(data)
+        try:
+            return float(data)
+        except OverflowError:
+            raise ValueError(f"{place} is too large") from None
     if origin is Literal:
         if data in parameters:
             return data

@@ -1,0 +1,37 @@
+"""Small tests of what long fault runs and fuzzing have found."""
+
+import gc
+
+import pytest
+
+import aiokt as kt
+from aiokt._client.calls import Call
+from aiokt.wire import shapes
+from aiokt.wire.spec import Autoscaling
+
+
+def test_a_number_too_large_for_a_float_is_named():
+    with pytest.raises(ValueError, match=r"Autoscaling\.window is too large"):
+        shapes.load(Autoscaling, {"window": 10**400})
+
+
+@pytest.mark.anyio
+async def test_a_call_that_was_sent_again_frees_its_values_without_the_collector():
+    failures = [kt.Overloaded("not now")]
+
+    async def flaky():
+        if failures:
+            raise failures.pop()
+
+    def calls_held():
+        return sum(type(each) is Call for each in gc.get_objects())
+
+    remote = kt.testing.handle(flaky).options(retries=1)
+    gc.disable()
+    try:
+        before = calls_held()
+        await remote()
+        assert not failures and calls_held() == before
+    finally:
+        gc.enable()
+        await remote.teardown()
