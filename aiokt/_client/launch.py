@@ -15,8 +15,14 @@ _SLOW = 3.0
 
 async def launch(events: AsyncGenerator[Any, None], name: str, *, logs: bool) -> ServiceInfo:
     loop = asyncio.get_running_loop()
+    untold: list[str] = []  # each piece of progress comes once, and a quick launch shows none
     slow_at = loop.time() + _SLOW
-    progress: asyncio.TimerHandle | None = None
+
+    def tell() -> None:
+        while untold:
+            notice(f"{name}: {untold.pop(0)}")
+
+    timer = loop.call_at(slow_at, tell)
     try:
         async with contextlib.aclosing(events):
             async for event in events:
@@ -25,12 +31,11 @@ async def launch(events: AsyncGenerator[Any, None], name: str, *, logs: bool) ->
                 if "warning" in event:
                     notice(f"warning: {name}: {event['warning']}")
                 if logs and "progress" in event:
-                    if progress is not None and loop.time() < slow_at:
-                        progress.cancel()
-                    progress = loop.call_at(slow_at, notice, f"{name}: {event['progress']}")
+                    untold.append(event["progress"])
+                    if loop.time() >= slow_at:
+                        tell()
                 for line in event.get("lines", ()) if logs else ():
                     print_lines(line["replica"], line["text"])
     finally:
-        if progress is not None:
-            progress.cancel()
+        timer.cancel()
     raise ProtocolError(f"the launch of {name} ended without an outcome")

@@ -18,7 +18,7 @@ class Launch:
         self.size = size
         self.error: Exception | None = None
         self.done = asyncio.Event()
-        self.progress = ""  # as last told
+        self._told: set[str] = set()
         self._deadline = time.monotonic() + revision.spec.launch_timeout
         self._losses: list[PodTerminatedError] = []
 
@@ -26,6 +26,12 @@ class Launch:
         if not self.done.is_set():
             self.error = error
             self.done.set()
+
+    def news(self, causes: Collection[str]) -> str:
+        """Those of the replicas' reasons for waiting that the deployer has not heard yet."""
+        fresh = set(causes if causes or self._told else ["waiting for pods"]) - self._told
+        self._told |= fresh
+        return "; ".join(sorted(fresh))
 
     def pod_lost(self, replica: Replica, how: PodTerminatedError) -> None:
         if replica.info.group == self.revision.group and not replica.leaving:

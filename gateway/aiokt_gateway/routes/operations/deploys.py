@@ -109,9 +109,7 @@ async def _next_report(service: Service, launch: Launch, lines: Feed) -> dict[st
     if launch.done.is_set():
         return None
     causes = {cause for replica in service.replicas.values() if (cause := replica_cause(replica))}
-    progress = "; ".join(sorted(causes)) or "waiting for pods"
-    launch.progress, known = progress, launch.progress
-    return None if progress == known else {"progress": progress}
+    return {"progress": news} if (news := launch.news(causes)) else None
 
 
 @operation("rollback", scope="deploy")
