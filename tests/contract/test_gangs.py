@@ -18,7 +18,7 @@ from support.cutter import Cutter
 from support.mischief import status_where
 from support.ranks import Ranks
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(400)]
 
 
 async def deploy(name, kind, num_proc, **init_args):
@@ -154,6 +154,12 @@ async def test_a_rank_fails_while_the_others_wait_in_a_collective(collective, ho
     assert await collective.all_reduce() == [6] * 4
     assert not set(before) & set(await each(collective, "pid"))
     assert await restarts(collective) == restarted + 1
+
+
+async def test_ranks_that_block_their_loop_in_a_collective_are_ended_too(collective):
+    with pytest.raises(ValueError, match="bad shard"):
+        await collective.one_fails_on_the_loop(1, "raise")
+    assert await collective.all_reduce() == [6] * 4
 
 
 async def test_a_rank_that_dies_between_calls_restarts_them_all(collective):

@@ -91,6 +91,9 @@ class Ranks:
             raise ValueError("bad shard")
         self.all_reduce()
 
+    async def one_fails_on_the_loop(self, rank, how):
+        self.one_fails(rank, how)
+
     def exit_soon(self, rank):
         if self.rank == rank:
             threading.Timer(0.2, os._exit, [3]).start()
