@@ -48,7 +48,8 @@ async def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], spent:
                 return decode(payload, plan.codec)
             return await _gather(state, attempt, payload)
         except Failed as failed:
-            failure = failed
+            # Its traceback would tie this frame, and so the call's values, into a cycle.
+            failure = failed.with_traceback(None)
         except BaseException:
             attempt.cancel()
             raise
@@ -108,7 +109,12 @@ class Call:
         attempt.undo = None if deadline is None and self.parent is None else self._watch(attempt, loop)
         if SDK in sys.modules or (self.parent is not None and self.parent.trace):
             trace_attempt(attempt, plan.info.name, self.parent)
-        session.gates[plan.info.name].submit(attempt)
+        gate = session.gates[plan.info.name]
+        # Items that wait for one replica must not hold up those for the others.
+        if plan.patient and "affinity" not in self.options:
+            gate.submit_paced(attempt)
+        else:
+            gate.submit(attempt)
         return attempt
 
     def _watch(self, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> list[Callable[[], object]]:
@@ -144,7 +150,7 @@ class Call:
     async def recover(self, failed: Failed) -> None:
         """Wait until it is time to send the call again, or raise its error."""
         error, options = failed.exception(), self.plan.options
-        away = isinstance(failed, Unsent) and isinstance(error, GatewayUnavailable)
+        away = (failed.unstarted or isinstance(failed, Unsent)) and isinstance(error, GatewayUnavailable)
         if (failed.unstarted and self.resends < _RESENDS) or (away and self.plan.patient):
             self.resends += 1
             delay = _backoff(self.resends, 0.005, 1.0)
@@ -187,7 +193,7 @@ class Items:
                 self._begun = True
                 return item
             except Failed as failed:
-                failure = failed
+                failure = failed.with_traceback(None)
             if self._begun:
                 self._state.fail(failure.exception())
             await self._state.recover(failure)

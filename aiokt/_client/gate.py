@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from aiokt._client import terminal
+from aiokt._client.pacing import Pacer
 from aiokt.wire import debugging, plain
 from aiokt.wire.codecs import Payload
 from aiokt.wire.errors import LimitExceeded
@@ -92,6 +93,7 @@ class Gate:
         self._reported = 0
         self._report_due = False
         self._on_end: Callable[..., None] = self._release
+        self._pacer = Pacer(session.first_room, self.submit)
         self.open = 0
         self.waiting: OrderedDict[Attempt, None] = OrderedDict()
 
@@ -103,9 +105,24 @@ class Gate:
             self.waiting[attempt] = None
             self._report_soon()
 
+    def submit_paced(self, attempt: Attempt) -> None:
+        attempt.gate = self
+        self._pacer.add(attempt)
+        self._report_soon()
+
     def withdraw(self, attempt: Attempt) -> None:
         self.waiting.pop(attempt, None)
+        self._pacer.held.pop(attempt, None)
         self._report_soon()
+
+    def set_room(self, room: int) -> None:
+        self._pacer.room = room
+        self._pacer.drain()
+        self._report_soon()
+
+    def pause_paced(self) -> None:
+        """Until the session ends. What is on its way as a gateway closes would be lost."""
+        self._pacer.paused = True
 
     def set_limit(self, limit: int) -> None:
         self._limit = limit
@@ -119,7 +136,8 @@ class Gate:
         self._report_soon()
 
     def fail_waiting(self, make_error: Callable[[], Exception]) -> None:
-        for attempt in list(self.waiting):
+        # The held ones first, or each that ends would let another through.
+        for attempt in [*self._pacer.held, *self.waiting]:
             attempt.abort(make_error())
 
     def _send(self, attempt: Attempt) -> None:
@@ -142,16 +160,20 @@ class Gate:
         self._inline_bytes -= attempt.inline_bytes
         if attempt.undo:
             attempt.unwatch()
+            self._report_soon()  # the pacer may have let some through
         if self.waiting:
             self.drain()
 
+    def _backlog(self) -> int:
+        return len(self.waiting) + len(self._pacer.held)
+
     def _report_soon(self) -> None:
-        if not self._report_due and len(self.waiting) != self._reported:
+        if not self._report_due and self._backlog() != self._reported:
             self._report_due = True
             self._session.loop.call_soon(self._report)
 
     def _report(self) -> None:
         self._report_due = False
-        if len(self.waiting) != self._reported:
-            self._reported = len(self.waiting)
+        if self._backlog() != self._reported:
+            self._reported = self._backlog()
             self._session.caller.note("backlog", [self._service, self._reported])

@@ -146,6 +146,11 @@ class Remote(Handle[Mode], Generic[R, Mode]):
 
     def _map(self, inputs: tuple[Inputs, ...], spread: bool, options: MapOptions) -> Any:
         self._refuse_generator("map")
+        if unknown := options.keys() - MapOptions.__optional_keys__:
+            raise TypeError(
+                f"map has no option {min(unknown)!r}; it takes {', '.join(MapOptions.__annotations__)}. "
+                "Call options go in options(...), and the target's arguments in the inputs"
+            )
         settings = MapSettings(**options)
         handle = self if settings.retries is None else self.options(retries=settings.retries)
 

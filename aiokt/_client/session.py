@@ -65,6 +65,8 @@ class _Owner(asyncio.Task[None]):
 
 
 class Session:
+    first_room: float = 0  # what a service is taken to have until the gateway says
+
     def __init__(self, key: _Key, locator: Locator) -> None:
         _, self.namespace, self.loop = self._key = key
         self._locator = locator
@@ -240,6 +242,10 @@ class Session:
         match topic, data:
             case "limit", [str(service), int(limit)]:
                 self.gates[service].set_limit(limit)
+            case "room", [str(service), int(room)]:
+                self.gates[service].set_room(room)
+            case "stopping", str(service):
+                self.gates[service].pause_paced()
 
 
 class _Gates(dict[str, Gate]):

@@ -29,6 +29,8 @@ _replicas: dict[str, Replica] = {}
 
 
 class _Session(Session):
+    first_room = math.inf
+
     async def _run(self) -> None:
         self._performer = Performer(_operate)
         callee = Callee(self._route)

@@ -128,6 +128,8 @@ async def test_progress_counts_results_and_failures(kit, capsys):
 async def test_misuse_is_named(kit):
     with pytest.raises(ValueError, match="concurrency"):
         kit.echo.map([1], concurrency=0)
+    with pytest.raises(TypeError, match="no option 'timeout'; it takes concurrency"):
+        kit.echo.map([1], timeout=1)
     with pytest.raises(TypeError, match="generator"):
         kit.count.map([1])
     with pytest.raises(TypeError, match="async for"):

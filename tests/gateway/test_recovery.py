@@ -10,6 +10,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.local import gateway_status
+from support.callers import session_of
 from support.ledger import Book, Ledger, ready, status_when
 
 pytestmark = pytest.mark.anyio
@@ -67,6 +68,21 @@ async def test_a_killed_gateway_loses_its_calls_and_the_next_adopts_the_replicas
     assert await ledger.run(0) == 1  # the service's own handles work again too
 
 
+async def test_a_killed_gateway_costs_a_map_only_its_running_items_and_a_few_more(client):
+    book = await kt.cls(Book).to_async(kt.Compute())
+    compute = kt.Compute().serving(concurrency=2)
+    ledger = await kt.cls(Ledger).to_async(compute, init_args={"version": 1, "book": book})
+    mapped = asyncio.ensure_future(ledger.hold.map(["shut"] * 200, return_exceptions=True))
+    await book.until_waiting("shut", 2)
+    await status_when("ledger", lambda status: status.queued == 198, client)  # the autoscaler sees them all
+
+    await kill_gateway()
+    await status_when("book", ready)
+    await book.options(retries=3).open("shut")
+    results = await mapped
+    assert [type(result) for result in results[:10]] == [kt.CallLost] * 10 and results[10:] == [1] * 190
+
+
 @pytest.mark.parametrize("env_vars", [{}, {"NEW": "pods"}], ids=["same pods", "new pods"])
 async def test_the_next_gateway_finishes_a_rollout(client, tmp_path, env_vars):
     os.mkfifo(tmp_path / "pipe")
@@ -90,10 +106,10 @@ async def test_the_next_gateway_finishes_a_rollout(client, tmp_path, env_vars):
     assert {answer[2] for answer in (await ledger.who.broadcast()).values()} == {2}
 
 
-async def test_a_gateway_that_is_asked_to_stop_lets_running_calls_end(client):
+async def test_a_gateway_that_is_asked_to_stop_lets_running_calls_end_and_costs_a_map_nothing(client):
     def wait_at(pipe):
         print("waiting")
-        return Path(pipe).read_text()
+        return pipe and Path(pipe).read_text()
 
     pipe = kt.config.home / "pipe"
     os.mkfifo(pipe)
@@ -106,9 +122,27 @@ async def test_a_gateway_that_is_asked_to_stop_lets_running_calls_end(client):
     async for line in _log_of(process):
         if "draining" in line:
             break
+    mapped = asyncio.ensure_future(remote.map([None] * 100))
+    gate = (await session_of(remote)).gates["waiter"]
+    while len(gate._pacer.held) < 100:  # noqa: ASYNC110 - those that were refused come back
+        await asyncio.sleep(0.02)
     await asyncio.to_thread(pipe.write_text, "finished")
     assert await call == "finished"
     await until_gone(process)
+    assert await mapped == [None] * 100
+
+
+async def test_items_queued_at_a_gateway_that_stops_go_to_the_next(client):
+    book = await kt.cls(Book).to_async(kt.Compute())
+    await client.scale("book", replicas=0)
+    mapped = asyncio.ensure_future(book.write.map(range(5), return_exceptions=True))
+    await status_when("book", lambda status: status.queued == 5, client)
+    process = gateway_process()
+    process.send_signal(signal.SIGTERM)
+    await until_gone(process)
+    async with kt.AsyncClient() as later:
+        await later.scale("book", replicas=1)
+    assert await mapped == [None] * 5
 
 
 async def _log_of(process):

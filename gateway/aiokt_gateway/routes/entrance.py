@@ -28,6 +28,7 @@ class Entrance:
         pool = self._pools.get(frame[2])
         # What a running call asks for is let in to the end, or it could never finish.
         if self._gateway.draining and "via" not in frame[5]:
+            callee.note("stopping", frame[2])
             callee.fail(frame[1], GatewayUnavailable("the gateway is stopping"), unstarted=True)
         elif "job" in frame[5] and self.context.session is not None:
             callee.fail(frame[1], ProtocolError("only the gateway sets the option 'job'; use jobs.spawn"))

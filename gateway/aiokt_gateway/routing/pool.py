@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from aiokt.wire import plain
-from aiokt.wire.errors import CallTimeout, Overloaded
+from aiokt.wire.errors import CallTimeout, GatewayUnavailable, Overloaded
 from aiokt.wire.failures import pack_failure
 from aiokt.wire.fanout import LanedFanout
 from aiokt.wire.frames import ERROR, Frame, Options
@@ -58,7 +58,10 @@ class Call(Relay):
         self.upstream.finish(frame)
 
     def fail(self, error: Exception) -> None:
-        self.end([ERROR, self.call, False, pack_failure(error)])
+        """Only for a call that has not started. If the gateway is stopping, the next one may have it."""
+        if stopping := isinstance(error, GatewayUnavailable):
+            self.upstream.note("stopping", self.pool.name)
+        self.end([ERROR, self.call, stopping, pack_failure(error)])
 
 
 class Pool:
@@ -74,7 +77,7 @@ class Pool:
         self._queue: FairQueue[Call] = FairQueue()
         self._serving = Serving()
         self._pick: Balancer[Destination] = balancer(self._serving.balance)
-        self._credit = _SPARE_CREDIT
+        self._room = 0
         self._placing = False
 
     @property
@@ -90,10 +93,10 @@ class Pool:
                 self.withdraw(call)
                 self.enqueue(call, first=True)
         room = sum(destination.capacity for destination in destinations) + (serving.max_queued or 0)
-        if (credit := min(room + _SPARE_CREDIT, _CREDIT_LIMIT)) != self._credit:
-            self._credit = credit
+        if room != self._room:
+            self._room = room
             for caller in list(self.backlogs):
-                caller.note("limit", [self.name, credit])
+                self._grant(caller)
         for destination in destinations:
             if destination.pinned:
                 self.refill(destination)
@@ -103,7 +106,11 @@ class Pool:
         is_new = upstream not in self.backlogs
         self.backlogs[upstream] = calls
         if is_new:
-            upstream.note("limit", [self.name, self._credit])
+            self._grant(upstream)
+
+    def _grant(self, upstream: Callee) -> None:
+        upstream.note("limit", [self.name, min(self._room + _SPARE_CREDIT, _CREDIT_LIMIT)])
+        upstream.note("room", [self.name, self._room])
 
     def submit(self, upstream: Callee, frame: Frame) -> None:
         if upstream not in self.backlogs:
