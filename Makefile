@@ -13,7 +13,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 test-cluster: .venv/installed-dev
-	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig "$(KUBECONFIG)" $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
