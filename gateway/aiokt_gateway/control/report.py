@@ -66,9 +66,9 @@ def service_state(service: "Service") -> str:
     record, ready = service.record, len(service.pool.destinations)
     if service.stopping:
         return "stopping"
-    if record.serving is None:
+    if record.serving is None or (service.launching and len(record.revisions) == 1):
         return "starting"
-    if record.candidate is not None:
+    if service.launching:  # also after the promotion, until no call can reach the old code
         return "updating"
     if not record.replicas:
         return "idle"
