@@ -16,8 +16,9 @@ from aiokt.wire.errors import ProtocolError
 from aiokt.wire.frames import LANE, Frame, fault
 from aiokt.wire.sides import Side
 
-# A full message leaves before the tick ends, so that the peer can start on it.
-_BATCH_FRAMES = 128
+# A full message leaves before the tick ends, so that the peer can start on it. With larger ones, a
+# hundred calls cross the hops as one convoy, and keep only one core busy.
+_BATCH_FRAMES = 32
 _BATCH_BYTES = 128 * 1024
 _ACKNOWLEDGE_AFTER = 512 * 1024
 _CONGESTED_AFTER = 16 * 1024 * 1024

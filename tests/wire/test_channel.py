@@ -44,13 +44,13 @@ def relay_to(worker):
     return Hop(lambda callee, frame: Relay(callee, frame).forward(worker.caller))
 
 
-async def test_the_calls_of_one_tick_leave_as_one_message():
+async def test_the_calls_of_one_tick_leave_together_and_a_full_message_at_once():
     hop = Worker()
     for _ in range(50):
         hop.call()
-    assert not hop.outward
+    assert len(hop.outward) == 1
     hop.tick()
-    assert [len(msgpack.unpackb(message)[1]) for message in hop.outward] == [50]
+    assert [len(msgpack.unpackb(message)[1]) for message in hop.outward] == [32, 18]
 
 
 @pytest.mark.parametrize("seed", range(15))
