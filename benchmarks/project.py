@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 _HERE = Path(__file__).parent
-_COPIES = {"target.py": "bench_target.py", "loads.py": "bench_loads.py", "visitor.py": "bench_visitor.py"}
+_COPIES = {f"{name}.py": f"bench_{name}.py" for name in ("target", "loads", "visitor", "web")}
 
 
 def create(root: Path) -> None:

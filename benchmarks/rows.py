@@ -54,7 +54,7 @@ ROWS = {
     "gateway-peak": Row("The gateway's peak RSS, up to the end of that", "MB", ("aiokt",)),
     "array": Row("A {array_mb} MB array, there and back", "ms", (*_HEAVY, "aiokt-sockets", "sockets")),
     "beside-array": Row("A small call during that transfer, p50", "ms", (*_HEAVY, "aiokt-sockets")),
-    "http": Row("Plain HTTP, 100 connections", "requests/s", ("aiokt", "ray-serve", "nginx")),
+    "http": Row("Plain HTTP, 100 connections", "requests/s", ("aiokt", "aiokt-asgi", "ray-serve", "nginx")),
     "redeploy": Row(
         "Edit one file of {files:,} to first new result",
         "s",
@@ -74,6 +74,7 @@ class Contender(NamedTuple):
 LOCAL_SYSTEMS = {
     "aiokt": Contender("aiokt", "ours:Local"),
     "aiokt-sockets": Contender("aiokt, without shared memory", "ours:OverSockets"),
+    "aiokt-asgi": Contender("aiokt, as a reverse proxy", "ours:ReverseProxy"),
     "ray-actor": Contender("Ray actor", "ray_core:Actors", "ray"),
     "ray-tasks": Contender("Ray tasks", "ray_core:Tasks", "ray"),
     "ray-serve": Contender("Ray Serve, optimised", "ray_serve:Serve", "ray"),

@@ -1,11 +1,9 @@
 """nginx, with upstream keep-alive, in front of a bare ASGI app on uvicorn."""
 
 import asyncio
-import json
 import os
 import shutil
 import sys
-from typing import Any
 
 from benchmarks.systems import Endpoint, System, free_port, until_listening
 
@@ -24,17 +22,6 @@ http {{
 """
 
 
-async def app(scope: Any, receive: Any, send: Any) -> None:
-    body, more = b"", True
-    while more:
-        message = await receive()
-        body, more = body + message.get("body", b""), message.get("more_body", False)
-    answer = json.dumps(json.loads(body or '{"args": [null]}')["args"][0]).encode()
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": answer})
-
-
 class Nginx(System):
     async def start(self) -> None:
         program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -46,9 +33,7 @@ class Nginx(System):
         (prefix / "nginx.conf").write_text(_CONFIG.format(upstream=upstream, port=self._port))
         options = f"--port {upstream} --no-access-log --lifespan off --timeout-keep-alive 600".split()
         self._servers = [
-            await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "uvicorn", f"{__name__}:app", *options
-            ),
+            await asyncio.create_subprocess_exec(sys.executable, "-m", "uvicorn", "bench_web:app", *options),
             await asyncio.create_subprocess_exec(program, "-p", prefix, "-c", "nginx.conf", "-e", "stderr"),
         ]
         for port in upstream, self._port:

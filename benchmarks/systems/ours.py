@@ -60,6 +60,12 @@ class Local(System):
         return Endpoint(echo.endpoint(), {"Authorization": f"Bearer {token}"})
 
 
+class ReverseProxy(Local):
+    async def endpoint(self) -> Endpoint:
+        web = await kt.asgi(importlib.import_module("bench_web").app).to_async(self.compute())
+        return Endpoint(web.endpoint(), {"X-Aiokt-Token": LocalHome(kt.config.home).owner_token() or ""})
+
+
 class OverSockets(Local):
     """As between two machines: large values do not go through shared memory."""
 
