@@ -37,12 +37,23 @@ def write_settings(path: str, changes: dict[str, Any], parse: Parse) -> None:
         _load_settings.cache_clear()
 
 
+def kubeconfig_files(kubeconfig: str | None) -> list[str]:
+    """The files that the setting names, or else those that kubectl would read. They may not exist."""
+    listed = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    return [os.path.expanduser(path) for path in listed.split(os.pathsep) if path]
+
+
+def read_kubeconfig(path: str | Path) -> Any:
+    import yaml
+
+    text = decode_text(Path(path).read_bytes()).replace("\N{NO-BREAK SPACE}", " ")
+    # JSON may be indented with tabs. In YAML their depth would be a guess.
+    return yaml.safe_load(text.expandtabs() if text.lstrip().startswith("{") else text) or {}
+
+
 def kube_context_namespace(kubeconfig: str | None, context: str | None) -> str | None:
     """The namespace of that context, or of the current one. Of several files, the first to say wins."""
-    paths = (kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-    files = [
-        _load_contexts(path, stamp) for path in map(os.path.expanduser, paths) if (stamp := _stamp(path))
-    ]
+    files = [_load_contexts(path, stamp) for path in kubeconfig_files(kubeconfig) if (stamp := _stamp(path))]
     if not files and not kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ:
         own = SERVICE_ACCOUNT / "namespace"
         return own.read_text().strip() if own.exists() else None
@@ -109,8 +120,9 @@ def _load_contexts(path: str, stamp: object) -> tuple[str | None, dict[str, str 
     import yaml
 
     try:
-        document = yaml.safe_load(decode_text(Path(path).read_bytes())) or {}
-        contexts = document.get("contexts") or ()
-        return document.get("current-context"), {c["name"]: c["context"].get("namespace") for c in contexts}
-    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError):
+        document = read_kubeconfig(path)
+        contexts = {each["name"]: each.get("context") or {} for each in document.get("contexts") or ()}
+        namespaces = {name: context.get("namespace") for name, context in contexts.items()}
+        return document.get("current-context"), namespaces
+    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
         return None, {}  # connecting to the cluster reports a broken kubeconfig

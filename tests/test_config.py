@@ -100,3 +100,17 @@ def test_on_kubernetes_the_namespace_comes_from_the_context(config, tmp_path):
 def test_yaml_is_not_imported_without_a_file(file):
     program = "import sys; from aiokt._config import config; config.listing(); print('yaml' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{\n\t"current-context": "a",\n\t"contexts": [{"name": "a", "context": {"namespace": "team"}}]\n}',
+        "current-context:\xa0a\ncontexts: [{name: a, context: {namespace: team}}]",
+        "current-context: a\ncontexts: [{name: a, context: {namespace: team}}, {name: b, context: null}]",
+    ],
+)
+def test_any_kubeconfig_that_can_connect_gives_its_namespace(config, tmp_path, text):
+    (tmp_path / "kube").write_text(text)
+    config.backend, config.kubeconfig = "kubernetes", tmp_path / "kube"
+    assert config.namespace == "team"

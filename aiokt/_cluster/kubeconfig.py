@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from aiokt._config_file import SERVICE_ACCOUNT
+from aiokt._config_file import SERVICE_ACCOUNT, kubeconfig_files, read_kubeconfig
 from aiokt._text import decode_text
 from aiokt.wire.errors import KubernetesCredentialsError
 
@@ -64,9 +64,9 @@ def embedded(entry: Entry, key: str) -> bytes | None:
 
 def load_context(kubeconfig: str | None, name: str | None) -> Context:
     """That context, or the current one. Of several files, the first to define something wins."""
-    listed = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
-    paths = [Path(path).expanduser().absolute() for path in listed.split(os.pathsep) if path]
-    files = [_read(path) for path in paths if path.exists()]
+    paths = kubeconfig_files(kubeconfig)
+    listed = os.pathsep.join(paths)
+    files = [_read(Path(path).absolute()) for path in paths if os.path.exists(path)]
     if not files:
         if not kubeconfig and (context := _pod_context()):
             return context
@@ -103,9 +103,7 @@ def load_context(kubeconfig: str | None, name: str | None) -> Context:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        text = decode_text(path.read_bytes()).replace("\N{NO-BREAK SPACE}", " ")
-        # JSON may be indented with tabs. In YAML their depth would be a guess.
-        document = yaml.safe_load(text.expandtabs() if text.lstrip().startswith("{") else text) or {}
+        document = read_kubeconfig(path)
         sections = {
             kind: {
                 item["name"]: _anchored(item.get(kind) or {}, path.parent)
