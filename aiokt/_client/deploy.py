@@ -4,28 +4,25 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from aiokt._client.client import AsyncClient
 from aiokt._client.launch import launch
 from aiokt._client.output import notice
 from aiokt._client.service import Command, Service
-from aiokt._config import config
 from aiokt.wire import shapes
 from aiokt.wire.checks import check_spec
 from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError
-from aiokt.wire.spec import Code, Host, ServiceSpec
+from aiokt.wire.spec import Host, ServiceSpec
 
 if TYPE_CHECKING:
     from aiokt._code import Package
     from aiokt._resources.compute import Compute
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(NamedTuple):
     """The arguments of `to`."""
 
     compute: "Compute"
@@ -37,38 +34,92 @@ class Order:
     client: AsyncClient | None = None
 
 
+@dataclass(frozen=True)
+class Parcel:
+    """All that a deploy sends, put together with no word to the gateway."""
+
+    name: str
+    namespace: str
+    compute: "Compute"
+    serialization: str
+    package: "Package"
+    host: Host
+    owner: str | None = None  # the services file that declares it
+
+    @classmethod
+    def pack(cls, service: Service, order: Order, namespace: str) -> Self:
+        """All that reads files or imports libraries. Blocks."""
+        from aiokt import _code
+        from aiokt.wire.codecs import encode
+
+        target: Any = service.target
+        if isinstance(target, Command):
+            package = _code.package_command(
+                target.words, port=target.port, health_check=target.health_check, directory=target.directory
+            )
+        else:
+            kind: Any = service.kind
+            package = _code.package(target, kind, freeze=order.compute.freeze)
+        if order.init_args:
+            package = _with_init_args(package, service, order)
+        if service.serialization == "pickle":
+            encode(None, "pickle")  # imports the codec
+        name = service.own_name(order.reload_prefixes)
+        return cls(name, namespace, order.compute, service.serialization, package, _code.host(package.root))
+
+    def draft(self) -> ServiceSpec:
+        """The spec, with secrets and volumes as this process knows them. Blocks."""
+        return self._completed(self.compute._spec(self.package.code))
+
+    async def submit(
+        self, client: AsyncClient, *, ephemeral: bool = False, follow: bool = False
+    ) -> tuple[ServiceSpec, AsyncGenerator[Any, None]]:
+        """Upload, and give the spec and the gateway's reports up to `{"done": ...}`. Reading them deploys.
+
+        With `follow`, the service's lines go on from there until it ends.
+        """
+        from aiokt.wire.blobs import push
+
+        spec, blobs = await self.compute._prepare(client, self.namespace, self.package.code)
+        spec = self._completed(spec)
+        await push(functools.partial(client._operate, namespace=self.namespace), self.package.blobs | blobs)
+        arguments = {"name": self.name, "spec": shapes.dump(spec), "ephemeral": ephemeral, "follow": follow}
+        if (await client._session(self.namespace)).welcome.get("backend") == "local":
+            arguments["host"] = shapes.dump(self.host)
+        return spec, client._follow("deploy", arguments, self.namespace)
+
+    def _completed(self, spec: ServiceSpec) -> ServiceSpec:
+        codec = self.serialization
+        allowed = tuple(dict.fromkeys([*spec.allowed_serialization, codec]))
+        spec = replace(spec, serialization=codec, allowed_serialization=allowed, owner=self.owner)
+        check_spec(spec)
+        return spec
+
+
 async def deploy(service: Service, order: Order) -> None:
-    _check(service, order)
-    client = await asyncio.to_thread(_choose_client, service, order)
-    namespace = order.compute.namespace or service.namespace or client.namespace
-    if order.get_if_exists and not order.dryrun:
+    client, namespace = await asyncio.to_thread(destination, service, order)
+    if order.dryrun:
+        spec = await asyncio.to_thread(lambda: Parcel.pack(service, order, namespace).draft())
+        service.compute, service.spec, service.init_args = order.compute, spec, order.init_args
+        return
+    if order.get_if_exists:
         with contextlib.suppress(ServiceNotFound):
             await service.find(client, namespace, order.reload_prefixes)
             service.compute = service.spec = service.deployed = None
             service.reload_prefixes = order.reload_prefixes or service.reload_prefixes
             return
-    packing = asyncio.to_thread(_pack, service, order)
-    if order.dryrun:
-        _, package, _ = await packing
-        spec = await asyncio.to_thread(order.compute._spec, package.code)
-        service.compute, service.spec = order.compute, _with_serialization(spec, service.serialization)
-        service.init_args = order.init_args
-        return
 
     connecting = asyncio.create_task(client._session(namespace))
     try:
-        name, package, host = await packing
+        parcel = await asyncio.to_thread(Parcel.pack, service, order, namespace)
         await connecting
     finally:
         connecting.cancel()
         connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
-    for warning in package.warnings:
+    name = parcel.name
+    for warning in parcel.package.warnings:
         notice(f"warning: {name}: {warning}")
-    spec, blobs = await order.compute._prepare(client, namespace, package.code)
-    spec = _with_serialization(spec, service.serialization)
-    events = submit(
-        client, namespace, name, spec, {**package.blobs, **blobs}, host, ephemeral=service.ephemeral
-    )
+    spec, events = await parcel.submit(client, ephemeral=service.ephemeral)
     logs = service.stream_logs if order.stream_logs is None else order.stream_logs
     if not service.resolved:  # even a launch that fails may leave something to tear down
         service.client, service.namespace, service.deployed = client, namespace, name
@@ -77,30 +128,12 @@ async def deploy(service: Service, order: Order) -> None:
     service.spec, service.init_args, service.deployed = spec, order.init_args, name
 
 
-async def submit(
-    client: AsyncClient,
-    namespace: str | None,
-    name: str,
-    spec: ServiceSpec,
-    blobs: Mapping[str, Path | bytes],
-    host: Host,
-    *,
-    ephemeral: bool = False,
-    follow: bool = False,
-) -> AsyncGenerator[Any, None]:
-    """Upload and deploy. Gives the gateway's reports, up to `{"done": ...}`.
-
-    With `follow`, the service's lines go on from there until it ends.
-    """
-    from aiokt.wire.blobs import push
-
-    await push(functools.partial(client._operate, namespace=namespace), blobs)
-    arguments = {"name": name, "spec": shapes.dump(spec), "ephemeral": ephemeral, "follow": follow}
-    if (await client._session(namespace)).welcome.get("backend") == "local":
-        arguments["host"] = shapes.dump(host)
-    async with contextlib.aclosing(client._follow("deploy", arguments, namespace)) as events:
-        async for event in events:
-            yield event
+def destination(service: Service, order: Order) -> tuple[AsyncClient, str]:
+    """Check an order, and give the client and the namespace that it goes to. Blocks."""
+    _check(service, order)
+    order.compute._check_kubeconfig()
+    client = service.read_settings(order.client)
+    return client, order.compute.namespace or service.namespace or client.namespace
 
 
 def _check(service: Service, order: Order) -> None:
@@ -123,41 +156,7 @@ def _check(service: Service, order: Order) -> None:
         raise TypeError("init_args go to a class's constructor, so only kt.cls takes them")
 
 
-def _choose_client(service: Service, order: Order) -> AsyncClient:
-    if wanted := order.compute.kubeconfig_path:
-        used = config.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
-        if (
-            config.backend != "kubernetes"
-            or Path(wanted).expanduser().resolve() != Path(used).expanduser().resolve()
-        ):
-            raise ValueError(
-                f"kubeconfig_path is {wanted}, which is not the cluster that the settings name. "
-                "Set kt.config.kubeconfig and kt.config.backend, or run `kt connect`"
-            )
-    return service.read_settings(order.client)
-
-
-def _pack(service: Service, order: Order) -> tuple[str, "Package", Host]:
-    """All that reads files or imports libraries."""
-    from aiokt import _code
-    from aiokt.wire.codecs import encode
-
-    target: Any = service.target
-    if isinstance(target, Command):
-        package = _code.package_command(
-            target.words, port=target.port, health_check=target.health_check, directory=target.directory
-        )
-    else:
-        kind: Any = service.kind
-        package = _code.package(target, kind, freeze=order.compute.freeze)
-    if order.init_args:
-        package = replace(package, code=_with_init_args(package, service, order))
-    if service.serialization == "pickle":
-        encode(None, "pickle")  # imports the codec
-    return service.own_name(order.reload_prefixes), package, _code.host(package.root)
-
-
-def _with_init_args(package: "Package", service: Service, order: Order) -> Code:
+def _with_init_args(package: "Package", service: Service, order: Order) -> "Package":
     from aiokt.wire.blobs import digest_of
     from aiokt.wire.codecs import encode
 
@@ -170,11 +169,6 @@ def _with_init_args(package: "Package", service: Service, order: Order) -> Code:
         codec = "pickle"
         blob = encode(order.init_args, codec, root="init_args", inline=True)
     assert isinstance(blob, bytes)
-    package.blobs[digest := digest_of(blob)] = blob
-    return replace(package.code, init_args=digest, init_codec=codec)
-
-
-def _with_serialization(spec: ServiceSpec, codec: str) -> ServiceSpec:
-    allowed = tuple(dict.fromkeys([*spec.allowed_serialization, codec]))
-    check_spec(spec := replace(spec, serialization=codec, allowed_serialization=allowed))
-    return spec
+    digest = digest_of(blob)
+    code = replace(package.code, init_args=digest, init_codec=codec)
+    return replace(package, code=code, blobs=package.blobs | {digest: blob})

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aiokt._client.client import AsyncClient
-from aiokt._client.deploy import _with_serialization, submit
 from aiokt._declared.difference import Change, changes
 from aiokt._declared.service import Packaged
 from aiokt._resources.secret import Secret
@@ -43,11 +42,7 @@ async def launch(
     """Deploy, and give the events of the `deploy` operation."""
     for warning in service.package.warnings:
         yield {"warning": warning}
-    spec, blobs = await service.compute._prepare(client, service.namespace, service.package.code)
-    spec, blobs = _completed(spec, service), service.package.blobs | blobs
-    events = submit(
-        client, service.namespace, service.name, spec, blobs, service.host, ephemeral=ephemeral, follow=follow
-    )
+    _, events = await service.submit(client, ephemeral=ephemeral, follow=follow)
     async with contextlib.aclosing(events):
         async for event in events:
             yield event
@@ -146,10 +141,6 @@ class Rollout:
         self._listener(outcome, event or {})
 
 
-def _completed(spec: ServiceSpec, service: Packaged) -> ServiceSpec:
-    return replace(_with_serialization(spec, service.serialization), owner=service.owner)
-
-
 async def _describe(client: AsyncClient, namespace: str, name: str) -> Description | None:
     try:
         return shapes.load(
@@ -162,11 +153,10 @@ async def _describe(client: AsyncClient, namespace: str, name: str) -> Descripti
 async def _foreseen(client: AsyncClient, service: Packaged) -> ServiceSpec:
     """The spec that `launch` would send, worked out without creating secrets or volumes."""
     compute, namespace = service.compute, service.namespace
-    spec = await asyncio.to_thread(compute._spec, service.package.code)
+    spec = await asyncio.to_thread(service.draft)
     secrets = [await _secret(client, namespace, secret) for secret in compute.secrets]
     volumes = [await _volume(client, namespace, volume) for volume in compute.volumes]
-    pod = replace(spec.pod, secrets=tuple(secrets), volumes=tuple(volumes))
-    return _completed(replace(spec, pod=pod), service)
+    return replace(spec, pod=replace(spec.pod, secrets=tuple(secrets), volumes=tuple(volumes)))
 
 
 async def _secret(client: AsyncClient, namespace: str, secret: Secret) -> SecretRef:

@@ -5,33 +5,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from aiokt._client import deploy
+from aiokt._client.deploy import Order, Parcel, destination
 from aiokt._client.service import Service
-from aiokt._code import Package
 from aiokt._declared.document import suggestion
 from aiokt._resources.compute import Compute
-from aiokt.wire.spec import Host
 
 
 @dataclass(frozen=True)
-class Packaged:
-    name: str
-    namespace: str
-    compute: Compute
-    serialization: str
-    package: Package
-    host: Host
+class Packaged(Parcel):
     needs: frozenset[str] = frozenset()  # the services whose handles its constructor is given
-    owner: str | None = None
     stand_ins: tuple[str, ...] = ()  # if one of these services exists, it is used as it is
 
     @classmethod
     def of(cls, service: Service, compute: Compute, init_args: dict[str, Any] | None = None) -> "Packaged":
-        order = deploy.Order(compute, init_args)
-        deploy._check(service, order)
-        client = deploy._choose_client(service, order)
-        name, package, host = deploy._pack(service, order)
-        return cls(name, compute.namespace or client.namespace, compute, service.serialization, package, host)
+        order = Order(compute, init_args)
+        _, namespace = destination(service, order)
+        return cls.pack(service, order, namespace)
 
 
 def check_init_args(target: type, init_args: dict[str, Any] | None) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from aiokt._config import config
+from aiokt._config_file import kubeconfig_files
 from aiokt._resources import values
 from aiokt._resources.image import Blobs, Image
 from aiokt._resources.pods import Deployment, Pods
@@ -223,6 +224,17 @@ class Compute(Pods):
         )
         return self
 
+    def _check_kubeconfig(self) -> None:
+        """Lookups, secrets and volumes follow the settings, so a service must not go to another cluster."""
+        if not (path := self.kubeconfig_path):
+            return
+        used = map(os.path.realpath, kubeconfig_files(config.kubeconfig))
+        require(
+            config.backend == "kubernetes" and os.path.realpath(os.path.expanduser(path)) in used,
+            f"kubeconfig_path={path!r} is not the cluster that the settings name. "
+            f"Set kt.config.kubeconfig = {path!r} and kt.config.backend = 'kubernetes', or run `kt connect`",
+        )
+
     def _spec(self, code: Code) -> ServiceSpec:
         """What a deploy would ask for, with no word to the gateway. Reads the files that the image copies."""
         spec = self._settings.spec(code, (self.image or Image())._package()[0])
@@ -234,8 +246,6 @@ class Compute(Pods):
     ) -> tuple[ServiceSpec, Blobs]:
         """Create the secrets and volumes, and give the spec with the image's blobs."""
         settings, image = self._settings, self.image or Image()
-        if self.kubeconfig_path:
-            await asyncio.to_thread(_check_kubeconfig, self.kubeconfig_path)
         packaged, blobs = await asyncio.to_thread(image._package) if image._steps else image._package()
         check_spec(spec := settings.spec(code, packaged))
         target = namespace or client.namespace
@@ -265,14 +275,3 @@ class Compute(Pods):
 
 def _optional_seconds(value: Duration | None, what: str) -> float | None:
     return None if value is None else values.seconds(value, what)
-
-
-def _check_kubeconfig(path: str) -> None:
-    """Lookups, secrets and volumes follow the settings, so a service must not go to another cluster."""
-    configured = (config.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-    wanted, *used = (os.path.realpath(os.path.expanduser(each)) for each in (path, *configured))
-    require(
-        config.backend == "kubernetes" and wanted in used,
-        f"kubeconfig_path={path!r} is not the cluster that the settings name. "
-        f"Set kt.config.kubeconfig = {path!r} and kt.config.backend = 'kubernetes'",
-    )

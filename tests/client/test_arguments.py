@@ -70,3 +70,11 @@ def test_a_mistake_gets_advice(mistake, advice):
 
 def test_app_does_nothing_outside_kt_run():
     assert kt.app(name="x", cpus=1) is None
+
+
+def test_kubeconfig_path_may_be_any_of_the_files_in_use(tmp_path, monkeypatch):
+    monkeypatch.setenv("AIOKT_BACKEND", "kubernetes")
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path / 'first'}:{tmp_path / 'second'}")
+    assert kt.fn(len).to(kt.Compute(kubeconfig_path=tmp_path / "second"), dryrun=True).service_config
+    with pytest.raises(ValueError, match="not the cluster that the settings name"):
+        kt.fn(len).to(kt.Compute(kubeconfig_path=tmp_path / "third"), dryrun=True)
