@@ -90,6 +90,33 @@ async def test_ended_jobs_are_kept_for_seven_days(store, clock):
         assert [job.id for job in await store.newest("default", "work", 10)] == kept
 
 
+async def test_ended_jobs_share_a_size_and_the_namespace_with_most_makes_room(tmp_path, clock, monkeypatch):
+    async def finish(store, job_id, key=KEY):
+        clock.now += 1
+        job = await add(store, job_id, key)
+        await store.end(job, "succeeded", bytes(600_000))
+        await store.add_output(job, "stream", 1, [bytes(400_000)])
+        await store.forget_old()
+        return job
+
+    async def kept(store):
+        return [job.id for each in ("default", "other") for job in await store.newest(each, None, 10)]
+
+    monkeypatch.setattr(jobs, "KEPT_BYTES", 3_500_000)
+    async with contextlib.aclosing(JobStore(path := tmp_path / "jobs.sqlite", clock)) as store:
+        await store.add(KEY, "waiting", "", JobSettings(), bytes(4_000_000))
+        await finish(store, "theirs", ServiceKey("other", "work"))
+        first, *_ = [await finish(store, str(number)) for number in range(20)]
+        assert await kept(store) == ["19", "18", "waiting", "theirs"]
+        await store.add_output(first, "stream", 2, [b"late"])
+        with pytest.raises(kt.JobNotFound, match="until later ones fill"):
+            await store.outcome(first)
+    assert path.stat().st_size < 9_000_000
+    async with contextlib.aclosing(JobStore(path, clock)) as store:
+        await finish(store, "20")
+        assert await kept(store) == ["20", "19", "waiting", "theirs"]
+
+
 async def test_the_latest_output_is_kept(store):
     job = await add(store, "a")
     for number in range(1, 7):

@@ -22,10 +22,12 @@ class StoreError(Error):
 class Database:
     """The queue is bounded by those who wait on it: each operation and each job asks one thing at a time."""
 
-    def __init__(self, path: Path, schema: str, version: int) -> None:
+    def __init__(self, path: Path, schema: str, version: int, *, temporary: str) -> None:
+        """`temporary` makes what lives in memory, and is no part of the format, each time the file opens."""
         self._path = path
         self._schema = schema
         self._version = version
+        self._temporary = temporary
         self._loop = asyncio.get_running_loop()
         self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         self._connection: sqlite3.Connection | None = None
@@ -82,6 +84,7 @@ class Database:
                 connection.executescript(
                     f"BEGIN; {self._schema}; PRAGMA user_version = {self._version}; COMMIT"
                 )
+            connection.executescript(f"PRAGMA temp_store = MEMORY; {self._temporary}")
         except sqlite3.Error:
             connection.close()
             raise

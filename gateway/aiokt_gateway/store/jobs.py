@@ -5,6 +5,7 @@ so whoever it answers is the only one who may run the job.
 """
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import Callable, Collection
@@ -22,7 +23,8 @@ from aiokt_gateway.store.database import Database
 QUEUE_LIMIT = 100_000  # unfinished jobs of one service
 LOG_LIMIT = 4 * 1024**2  # a job's latest output
 KEPT_FOR = 7 * 24 * 3600.0
-_AT_A_TIME = 1000
+KEPT_BYTES = 2 * 1024**3  # of all ended jobs together; a fifth of the default volume
+_AT_A_TIME = 10_000
 
 _SCHEMA = """
 CREATE TABLE jobs (
@@ -56,6 +58,27 @@ CREATE TRIGGER count_out AFTER UPDATE OF ended ON jobs BEGIN
 END
 """
 
+# What each namespace's ended jobs take up. A job's row and indexes count as 512 bytes, beside their text.
+_TALLY = """
+CREATE TEMP VIEW sizes AS
+    SELECT number, namespace, ended,
+        512 + 2 * length(id) + length(method) + length(settings) + log_bytes + length(data) AS bytes
+    FROM jobs JOIN payloads ON job = number WHERE ended IS NOT NULL;
+CREATE TEMP TABLE kept (namespace TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+INSERT INTO kept SELECT namespace, sum(bytes) FROM sizes GROUP BY namespace;
+CREATE TEMP TRIGGER tally_in AFTER UPDATE OF ended ON jobs BEGIN
+    INSERT INTO kept SELECT namespace, bytes FROM sizes WHERE number = new.number
+    ON CONFLICT (namespace) DO UPDATE SET bytes = bytes + excluded.bytes;
+END;
+CREATE TEMP TRIGGER tally_late_output AFTER UPDATE OF log_bytes ON jobs WHEN old.ended IS NOT NULL BEGIN
+    UPDATE kept SET bytes = bytes + new.log_bytes - old.log_bytes WHERE namespace = old.namespace;
+END;
+CREATE TEMP TRIGGER tally_out BEFORE DELETE ON jobs BEGIN
+    UPDATE kept SET bytes = bytes - (SELECT bytes FROM sizes WHERE number = old.number)
+    WHERE namespace = old.namespace;
+END
+"""
+
 
 @dataclass(frozen=True)
 class JobSettings:
@@ -86,7 +109,7 @@ class Job:
 
 class JobStore:
     def __init__(self, path: Path, clock: Callable[[], float] = time.time) -> None:
-        self._database = Database(path, _SCHEMA, version=1)
+        self._database = Database(path, _SCHEMA, version=1, temporary=_TALLY)
         self._clock = clock
         self._watched: WeakValueDictionary[int, asyncio.Event] = WeakValueDictionary()
 
@@ -122,10 +145,7 @@ class JobStore:
     async def get(self, namespace: str, id: str) -> Job:
         if found := await self._select("namespace = ? AND id = ?", namespace, id):
             return found[0]
-        raise JobNotFound(
-            f"the namespace {namespace} has no job {id!r:.100}. Jobs are kept for seven days after they "
-            "end; `kt jobs list` shows them"
-        )
+        raise _not_found(namespace, id)
 
     async def newest(self, namespace: str, service: str | None, limit: int) -> list[Job]:
         # With the `+`, SQLite walks back from the newest row and sorts nothing.
@@ -192,15 +212,18 @@ class JobStore:
         query = "DELETE FROM jobs WHERE number IN (SELECT number FROM jobs WHERE ended < ? LIMIT ?)"
         values = (self._clock() - KEPT_FOR, _AT_A_TIME)
         await self._database.run(lambda db: db.execute(query, values).rowcount)
+        await self._database.run(_make_room)
 
     async def add_output(self, job: Job, stream: str, seen: int, output: list[Any]) -> None:
         """`stream` is one pod's part of one attempt, and `seen` how far that has got."""
         data = plain.pack(output)
 
         def add(db: Connection) -> list[int]:
-            (size,) = db.execute("SELECT log_bytes FROM jobs WHERE number = ?", (job.number,)).fetchone()
+            row = db.execute("SELECT log_bytes FROM jobs WHERE number = ?", (job.number,)).fetchone()
+            if row is None:  # cancelled, and already forgotten
+                return []
             db.execute("INSERT INTO output VALUES (NULL, ?, ?, ?, ?)", (job.number, stream, seen, data))
-            size += len(data)
+            size = row[0] + len(data)
             while size > LOG_LIMIT:
                 query = "SELECT number, length(data) FROM output WHERE job = ? ORDER BY number LIMIT 1"
                 oldest, length = db.execute(query, (job.number,)).fetchone()
@@ -228,10 +251,11 @@ class JobStore:
         def end(db: Connection) -> list[int]:
             query = f"SELECT number FROM jobs WHERE +ended IS NULL AND {where}"
             numbers, now = [row[0] for row in db.execute(query, values)], self._clock()
+            # First, since the tally takes a job's size as it ends.
+            db.executemany("UPDATE payloads SET data = ? WHERE job = ?", ((outcome, n) for n in numbers))
             db.executemany(
                 "UPDATE jobs SET state = ?, ended = ? WHERE number = ?", ((state, now, n) for n in numbers)
             )
-            db.executemany("UPDATE payloads SET data = ? WHERE job = ?", ((outcome, n) for n in numbers))
             return numbers
 
         return await self._change(end)
@@ -260,7 +284,30 @@ def _job(row: Row) -> Job:
 
 
 def _payload(db: Connection, job: Job) -> bytes:
-    return bytes(db.execute("SELECT data FROM payloads WHERE job = ?", (job.number,)).fetchone()[0])
+    if row := db.execute("SELECT data FROM payloads WHERE job = ?", (job.number,)).fetchone():
+        return bytes(row[0])
+    raise _not_found(job.namespace, job.id)
+
+
+def _not_found(namespace: str, id: str) -> JobNotFound:
+    return JobNotFound(
+        f"the namespace {namespace} has no job {id!r:.100}. Jobs are kept for seven days after they end, "
+        f"or until later ones fill {KEPT_BYTES >> 30} GiB; `kt jobs list` shows them"
+    )
+
+
+def _make_room(db: Connection) -> None:
+    """Forget the earliest to end in whichever namespace holds most, so that a busy one costs no other."""
+    while db.execute("SELECT total(bytes) FROM kept").fetchone()[0] > KEPT_BYTES:
+        (namespace,) = db.execute("SELECT namespace FROM kept ORDER BY bytes DESC").fetchone()
+        numbers, wanted = [], KEPT_BYTES // 100
+        query = "SELECT number, bytes FROM sizes WHERE +namespace = ? ORDER BY ended"
+        with contextlib.closing(db.execute(query, (namespace,))) as earliest:
+            for number, size in earliest:
+                numbers.append((number,))
+                if (wanted := wanted - size) <= 0:
+                    break
+        db.executemany("DELETE FROM jobs WHERE number = ?", numbers)
 
 
 def _unfinished(db: Connection, key: ServiceKey) -> int:
