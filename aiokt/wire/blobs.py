@@ -15,7 +15,8 @@ from typing import Any
 
 from aiokt.wire.atomic import flush_to_disk
 from aiokt.wire.errors import Error, LimitExceeded
-from aiokt.wire.manifest import MAX_TOTAL_BYTES, check_digest
+from aiokt.wire.manifest import MAX_MANIFEST_BYTES, MAX_TOTAL_BYTES, Entry, check_digest, parse_manifest
+from aiokt.wire.spec import ServiceSpec
 
 BATCH_BYTES = 1 << 20
 _PIECE_OVERHEAD = 100  # the digest and framing, so that tiny files also fill a batch
@@ -53,11 +54,18 @@ class BlobStore:
     def path(self, digest: str) -> Path:
         return Path(self._whole, check_digest(digest))
 
-    def read(self, digest: str) -> bytes:
+    def manifest(self, digest: str) -> list[Entry]:
         try:
-            return self.path(digest).read_bytes()
+            with self.path(digest).open("rb") as file:
+                # Any blob can be named as a manifest, so read only enough to know that it is too large.
+                data = file.read(min(os.fstat(file.fileno()).st_size, MAX_MANIFEST_BYTES + 1))
         except FileNotFoundError:
             raise FileNotFoundError(f"blob {digest} was never uploaded, or has expired") from None
+        return parse_manifest(data)
+
+    def needed_by(self, spec: ServiceSpec) -> set[str]:
+        """Raises ValueError for a bad manifest."""
+        return spec.blobs() | {entry.digest for each in spec.manifests() for entry in self.manifest(each)}
 
     def missing(self, digests: Iterable[str]) -> list[str]:
         """Those not stored. The others count as new again, so that `collect` spares them."""
@@ -93,8 +101,8 @@ class BlobStore:
 
     def collect(self, keep: set[str], older_than: float) -> None:
         """Delete partial uploads, and blobs not in `keep`, that nobody wanted for `older_than` seconds."""
+        cutoff = time.time() - older_than  # before the wait for the lock, during which more may be wanted
         with self._locked(fcntl.LOCK_EX):
-            cutoff = time.time() - older_than
             for directory in (self._whole, self._partial):
                 for name in set(os.listdir(directory)) - keep:
                     if os.stat(path := f"{directory}/{name}").st_mtime <= cutoff:

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 from aiokt.wire.atomic import replacing
 from aiokt.wire.blobs import BlobStore
-from aiokt.wire.manifest import Entry, parse_manifest
+from aiokt.wire.manifest import Entry
 
 # Files are dated this far back, so that a write shows however coarse the file system's clock is.
 _BACKDATE_SECONDS = 2
@@ -44,7 +44,7 @@ class Checkouts:
         with self._lock:
             if name in self._made and self._made[name].manifest == manifest_digest and path.is_dir():
                 return path
-            entries = parse_manifest(self._blobs.read(manifest_digest)) if manifest_digest else []
+            entries = self._blobs.manifest(manifest_digest) if manifest_digest else []
             self._made.pop(name, None)
             _remove_tree(path)
             try:
@@ -84,7 +84,7 @@ class Checkouts:
 
 def unpack(blobs: BlobStore, manifest_digest: str, destination: str | os.PathLike[str]) -> None:
     """Copy a manifest's files into a directory, over those of the same name. Blocks."""
-    entries = parse_manifest(blobs.read(manifest_digest))
+    entries = blobs.manifest(manifest_digest)
     _make_directories(Path(destination), entries)
     for entry in entries:
         with replacing(os.path.join(destination, entry.path), mode=_mode(entry), durable=False) as file:

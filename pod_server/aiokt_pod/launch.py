@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from aiokt.wire.blobs import BlobStore
 from aiokt.wire.errors import StartupError
 from aiokt.wire.loading import Load
 from aiokt_pod.assignment import Assignment
@@ -18,6 +17,7 @@ from aiokt_pod.checkout import Checkouts
 from aiokt_pod.image import build
 from aiokt_pod.journal import Journal
 from aiokt_pod.settings import Settings
+from aiokt_pod.stock import Stock
 
 _LINK_ABOVE = 16 * 1024 * 1024
 
@@ -31,14 +31,33 @@ class Launch:
 
 
 class Launcher:
-    def __init__(self, settings: Settings, blobs: BlobStore, journal: Journal) -> None:
+    def __init__(self, settings: Settings, stock: Stock, journal: Journal) -> None:
         self._settings = settings
-        self._blobs = blobs
+        self._stock = stock
+        self._blobs = stock.store
         self._journal = journal
-        self._checkouts = Checkouts(settings.directory / "code", blobs)
+        self._checkouts = Checkouts(settings.directory / "code", stock.store)
         self._numbers = itertools.count(1)
 
     async def prepare(self, load: Load) -> Launch:
+        name = f"{load.revision}-{next(self._numbers)}"
+        self._stock.hold(name, load.spec)
+        try:
+            return await self._prepare(name, load)
+        except BaseException:
+            await self._clear(name)
+            raise
+
+    async def clear(self, launch: Launch) -> None:
+        await self._clear(launch.checkout.name)
+
+    async def _clear(self, name: str) -> None:
+        try:
+            await asyncio.to_thread(self._checkouts.remove, name)
+        finally:
+            await self._stock.release(name)
+
+    async def _prepare(self, name: str, load: Load) -> Launch:
         settings, host, code = self._settings, load.host, load.spec.code
         built = await build(
             load.spec.pod.image,
@@ -50,7 +69,8 @@ class Launcher:
             output=self._journal.say,
         )
         env = {**built.env, "PYTHONUNBUFFERED": "1"}
-        checkout = await self._check_out(f"{load.revision}-{next(self._numbers)}", code.manifest)
+        with _writing_to(settings.directory):
+            checkout = await asyncio.to_thread(self._checkouts.create, name, code.manifest)
         project_path = _resolve(checkout, code.import_paths or (".",))
         if code.target.kind == "app":
             directory = project_path[0]  # where the command was typed
@@ -78,17 +98,6 @@ class Launcher:
             distribution=load.spec.distribution,
         )
         return Launch(built.python, env, checkout, [_for_process(shared, own) for own in load.processes])
-
-    async def clear(self, launch: Launch) -> None:
-        await asyncio.to_thread(self._checkouts.remove, launch.checkout.name)
-
-    async def _check_out(self, name: str, manifest: str | None) -> Path:
-        with _writing_to(self._settings.directory):
-            try:
-                return await asyncio.to_thread(self._checkouts.create, name, manifest)
-            except asyncio.CancelledError:
-                await asyncio.to_thread(self._checkouts.remove, name)
-                raise
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from aiokt_pod.launch import Launcher
 from aiokt_pod.process import Nursery
 from aiokt_pod.seat import Surroundings
 from aiokt_pod.settings import Settings
+from aiokt_pod.stock import Stock
 
 
 class Pod:
@@ -33,12 +34,12 @@ class Pod:
         self._name = settings.name
         self._on_change = on_change
         self._around = Surroundings(self.nursery, journal, on_change)
-        self._blobs = BlobStore(settings.blobs, durable=False)
-        self._launcher = Launcher(settings, self._blobs, journal)
+        stock = Stock(BlobStore(settings.blobs, durable=False))
+        self._launcher = Launcher(settings, stock, journal)
         self._performer = Performer(self._perform)
         self._operations: dict[str, Callable[..., Coroutine[Any, Any, Any]]] = {
-            "blobs.missing": lambda digests: asyncio.to_thread(self._blobs.missing, digests),
-            "blobs.write": lambda upload, pieces: asyncio.to_thread(self._blobs.write, upload, pieces),
+            "blobs.missing": stock.missing,
+            "blobs.write": stock.write,
             "load": self._load,
             "activate": self._activate,
             "discard": self._discard,

@@ -36,7 +36,7 @@ async def test_push_sends_only_what_is_missing_in_bounded_batches(store, tmp_pat
     sent = []
     await push(peer(store, sent), sources)
     await push(peer(store, sent), sources)
-    assert {digest: store.read(digest) for digest in contents} == contents
+    assert {digest: store.path(digest).read_bytes() for digest in contents} == contents
     assert sum(sent) == sum(sizes) and max(sent) < 2 * BATCH_BYTES and len(sent) <= 6
 
 
@@ -58,7 +58,7 @@ def test_two_uploads_of_one_blob_do_not_mix(store):
     store.write("a", [[HELLO, 2, b"llo", True], [HELLO, 0, b"too late", False]])
     with pytest.raises(ValueError, match="another hash"):
         store.write("b", [[HELLO, 3, b"lo", True]])
-    assert store.read(HELLO) == b"hello"
+    assert store.path(HELLO).read_bytes() == b"hello"
 
 
 @pytest.mark.parametrize(

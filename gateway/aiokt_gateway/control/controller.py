@@ -12,7 +12,6 @@ from aiokt.wire.sides import ignore
 from aiokt.wire.spec import Host, ServiceSpec
 from aiokt_gateway.backends.base import Backend, Group, ReplicaInfo, ServiceKey
 from aiokt_gateway.control.launch import Launch
-from aiokt_gateway.control.loader import blobs_of
 from aiokt_gateway.control.records import Record, group_name, parse_record
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routing.pool import Pool
@@ -114,7 +113,7 @@ class Controller:
 
     def _check_blobs(self, namespace: str, spec: ServiceSpec) -> None:
         store = self.blobs(namespace)
-        if missing := store.missing(spec.blobs()) or store.missing(blobs_of(spec, store)):
+        if missing := store.missing(spec.blobs()) or store.missing(store.needed_by(spec)):
             raise ValueError(
                 f"{len(missing)} of the files that the deploy names were not uploaded; deploy again"
             )
@@ -201,7 +200,7 @@ class Controller:
         services = [service for key, service in self.services.items() if key.namespace == namespace]
         specs = [revision.spec for service in services for revision in service.record.revisions]
         await asyncio.to_thread(
-            lambda: store.collect({digest for spec in specs for digest in blobs_of(spec, store)}, older_than)
+            lambda: store.collect({digest for spec in specs for digest in store.needed_by(spec)}, older_than)
         )
 
     def running(self, key: ServiceKey) -> Service | None:

@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 from aiokt.wire import shapes
 from aiokt.wire.blobs import BlobStore, push
 from aiokt.wire.loading import Load
-from aiokt.wire.manifest import parse_manifest
 from aiokt.wire.spec import Distribution, ServiceSpec
 from aiokt.wire.status import Interface
 from aiokt_gateway.backends.base import Backend, Group, ServiceKey
@@ -45,12 +44,6 @@ def concurrency_of(spec: ServiceSpec, interface: Interface | None) -> int:
         return math.ceil(2 * target)
     is_async = interface is not None and any(method.is_async for method in interface.methods.values())
     return _ASYNC_CONCURRENCY if is_async or spec.code.target.kind in ("asgi", "app") else _SYNC_CONCURRENCY
-
-
-def blobs_of(spec: ServiceSpec, store: BlobStore) -> set[str]:
-    """Every blob that a spec needs. Blocks; raises ValueError for a bad manifest."""
-    listed = (entry.digest for manifest in spec.manifests() for entry in parse_manifest(store.read(manifest)))
-    return spec.blobs() | set(listed)
 
 
 class Loader:
@@ -88,7 +81,7 @@ class Loader:
         await replica.operate("load", {"load": shapes.dump(load)})
 
     def _sources(self, spec: ServiceSpec) -> dict[str, Path]:
-        return {digest: self._store.path(digest) for digest in blobs_of(spec, self._store)}
+        return {digest: self._store.path(digest) for digest in self._store.needed_by(spec)}
 
     def _processes(
         self, replica: Replica, revision: Revision, members: Sequence[Replica]
