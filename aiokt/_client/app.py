@@ -51,9 +51,7 @@ class App(Deployable[Mode, "App[Awaited]", "App[Blocking]"]):
         """Wait for the command to end, showing its output. Gives its exit code."""
         if self._service.kind != "app":
             raise TypeError("an ASGI app runs until it is torn down, so there is nothing to wait for")
-        method: Method[Any] = Method._of(self._service, self._async, self._options)
-        method._method = "wait"
-        return method()
+        return Method._of(self._service, self._async, self._options, "wait")()
 
 
 def asgi(

@@ -17,7 +17,7 @@ from aiokt._config import config
 from aiokt._names import lookup_names, own_names
 from aiokt.wire import shapes
 from aiokt.wire.errors import ServiceNotFound
-from aiokt.wire.status import LogLine, ServiceStatus
+from aiokt.wire.status import Description, LogLine, ServiceStatus
 
 if TYPE_CHECKING:
     from aiokt._client.handle import Awaited
@@ -131,7 +131,7 @@ class AsyncClient:
 
     async def teardown(self, name: str, purge: bool = False) -> None:
         """With `purge`, the service is forgotten even if cleaning up fails."""
-        await self._change("teardown", name, purge=purge)
+        await self._remove(await self._find(name, own=True), purge=purge)
 
     async def jobs(self, name: str | None = None, *, limit: int = 100) -> "list[Job[Any, Awaited]]":
         """The newest jobs of one service, which may be gone by now, or of all."""
@@ -153,12 +153,21 @@ class AsyncClient:
     async def _change(self, operation: str, name: str, **arguments: Any) -> None:
         await self._operate(operation, {"name": await self._find(name, own=True), **arguments})
 
-    async def _find(self, name: str, *, own: bool = False, namespace: str | None = None) -> str:
+    async def _remove(self, name: str, namespace: str | None = None, *, purge: bool = False) -> None:
+        await self._operate("teardown", {"name": name, "purge": purge}, namespace)
+
+    async def _describe(self, name: str, namespace: str | None = None) -> Description:
+        return shapes.load(
+            Description, await self._operate("describe", {"name": name}, namespace), strict=False
+        )
+
+    async def _find(self, name: str, *, own: bool = False) -> str:
         """The service that `name` means. With `own`, never someone else's."""
         names = await asyncio.to_thread(own_names if own else lookup_names, name)
-        return names[0] if len(names) == 1 else (await self._first(names, namespace)).name
+        return names[0] if len(names) == 1 else (await self._first(names)).name
 
     async def _first(self, names: Sequence[str], namespace: str | None = None) -> ServiceStatus:
+        """Of the first of these exact names that is a service's."""
         for name in names:
             with contextlib.suppress(ServiceNotFound):
                 return self._status(await self._operate("status", {"name": name}, namespace))

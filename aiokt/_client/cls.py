@@ -23,9 +23,7 @@ class Cls(Deployable[Mode, "Cls[Awaited]", "Cls[Blocking]"]):
         """The remote method `name`, even if the handle itself uses that name."""
         if not isinstance(name, str) or not name:
             raise TypeError(f"a method's name must be text that is not empty, not {name!r}")
-        method: Method[Mode] = Method._of(self._service, self._async, self._options)
-        method._method = name
-        return method
+        return Method._of(self._service, self._async, self._options, name)
 
     def __getattr__(self, name: str) -> Method[Mode]:
         if name.startswith("_") or hasattr(Cls, name):

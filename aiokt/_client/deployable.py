@@ -170,14 +170,8 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
     @name.setter
     def name(self, name: str) -> None:
         old = self._service
-        self._service = Service(
-            old.kind, old.target, name, old.namespace, old.reload_prefixes, old.serialization
-        )
-        self._service.compute, self._service.init_args, self._service.client = (
-            old.compute,
-            old.init_args,
-            old.client,
-        )
+        self._service = new = old.renamed(name, old.reload_prefixes)
+        new.compute, new.init_args, new.client = old.compute, old.init_args, old.client
         self._changed()
 
     @property
@@ -275,7 +269,7 @@ class Ephemeral(Generic[A, B]):
     async def _enter(self, awaitable: bool) -> Any:
         like, mark = self._template._service, os.urandom(3).hex()
         stem = (await asyncio.to_thread(like.own_name))[: MAX_LENGTH - len(mark) - 1].rstrip("-")
-        service = Service(like.kind, like.target, f"{stem}-{mark}", like.namespace, (), like.serialization)
+        service = like.renamed(f"{stem}-{mark}")
         service.exact = service.ephemeral = True
         try:
             await deploy(service, self._order)

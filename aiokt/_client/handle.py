@@ -33,17 +33,20 @@ class Handle(Generic[Mode]):
     _plan: "Plan | None" = None
 
     @classmethod
-    def _of(cls, service: Service, awaitable: bool = False, options: CallOptions = _NO_OPTIONS) -> Self:
+    def _of(
+        cls, service: Service, awaitable: bool = False, options: CallOptions = _NO_OPTIONS, method: str = ""
+    ) -> Self:
         handle = cls.__new__(cls)
         handle._attach(service, awaitable, options)
+        handle._method = method
         return handle
 
     def _attach(self, service: Service, awaitable: bool = False, options: CallOptions = _NO_OPTIONS) -> None:
         self._service, self._async, self._options, self._mode_is_set = service, awaitable, options, False
 
     def _copy(self) -> Self:
-        copy = self._of(self._service, self._async, self._options)
-        copy._method, copy._mode_is_set = self._method, self._mode_is_set
+        copy = self._of(self._service, self._async, self._options, self._method)
+        copy._mode_is_set = self._mode_is_set
         return copy
 
     def _changed(self) -> None:
@@ -105,12 +108,17 @@ def prefixes_of(given: Prefixes) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
 
 
-def _class_for(kind: str, method: str = "") -> type[Handle[Any]]:
+def handle_on(
+    service: Service, awaitable: bool, options: CallOptions = _NO_OPTIONS, method: str = ""
+) -> Handle[Any]:
+    """Of the class that suits the service's kind."""
     from aiokt._client.app import App
     from aiokt._client.cls import Cls, Method
     from aiokt._client.fn import Fn
 
-    return Method if method else Fn if kind == "fn" else Cls if kind == "cls" else App
+    kind = service.kind
+    suited: type[Handle[Any]] = Method if method else Fn if kind == "fn" else Cls if kind == "cls" else App
+    return suited._of(service, awaitable, options, method)
 
 
 def from_state(state: dict[str, Any]) -> Handle[Any]:
@@ -120,10 +128,7 @@ def from_state(state: dict[str, Any]) -> Handle[Any]:
     else:
         service.names = shapes.load(list[str], state["names"])
         service.expected = shapes.load(Interface, state["interface"], strict=False)
-    options = CallOptions.load(state["options"])
-    handle = _class_for(service.kind, state["method"])._of(service, bool(state["async"]), options)
-    handle._method = str(state["method"])
-    return handle
+    return handle_on(service, bool(state["async"]), CallOptions.load(state["options"]), str(state["method"]))
 
 
 async def find(
@@ -132,4 +137,4 @@ async def find(
     """An awaitable handle on the service, of whichever kind that is."""
     service = Service("", None, name, namespace, prefixes_of(reload_prefixes), client=client)
     service.kind = (await service.resolve()).kind
-    return _class_for(service.kind)._of(service, True)
+    return handle_on(service, True)

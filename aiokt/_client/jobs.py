@@ -114,7 +114,7 @@ class Job(Generic[R, Mode]):
             for sealed in plain.unpack(answer["outcome"])
             for rank, payload in jobs.unseal(sealed).items()
         }
-        return values[None] if None in values else [values[rank] for rank in sorted(values, key=_number)]
+        return values[None] if None in values else [value for _, value in sorted(values.items())]
 
     async def _logs(self, follow: bool) -> AsyncGenerator[LogLine, None]:
         arguments, patience = {"id": self.id, "follow": follow, "after": 0}, _Patience()
@@ -131,10 +131,6 @@ class Job(Generic[R, Mode]):
                 return
             except (CallLost, GatewayUnavailable) as error:
                 await patience.bear(error)
-
-
-def _number(rank: int | None) -> int:
-    return rank or 0
 
 
 class _Patience:

@@ -130,12 +130,6 @@ def _workers(name: str, value: Any) -> str | list[int | str]:
     return items
 
 
-def _unsupported(name: str, value: Any) -> bool:
-    if value is not False:
-        raise NotImplementedError(f"this release does not support the call option {name}")
-    return False
-
-
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "timeout": _seconds,
     "retries": whole_number,

@@ -12,7 +12,7 @@ from aiokt._config import config
 from aiokt._names import lookup_names, own_names, service_name
 from aiokt.wire import shapes
 from aiokt.wire.spec import ServiceSpec
-from aiokt.wire.status import Description, Interface, Method, ServiceInfo
+from aiokt.wire.status import Interface, Method, ServiceInfo
 
 if TYPE_CHECKING:
     from aiokt._resources.compute import Compute
@@ -64,6 +64,10 @@ class Service:
         wanted = self.compute.namespace if self.compute else None
         return self.namespace or wanted or (self.client.namespace if self.client else None)
 
+    def renamed(self, name: str, reload_prefixes: Sequence[str] = ()) -> "Service":
+        """Another service, of the same target."""
+        return Service(self.kind, self.target, name, self.namespace, reload_prefixes, self.serialization)
+
     def own_name(self, prefixes: Sequence[str] = ()) -> str:
         """The name that a deploy gives it. Blocks."""
         if self.exact:
@@ -75,7 +79,7 @@ class Service:
         if self.info is not None:
             return self.info.interface
         if self.expected is None:
-            self.expected = _interface_of(self.target, self.kind)
+            self.expected = interface_of(self.target, self.kind)
         return self.expected
 
     def signature(self, method: str) -> Method:
@@ -135,8 +139,7 @@ class Service:
 
     async def describe(self) -> ServiceSpec:
         client, info = await self.connected()
-        answer = await client._operate("describe", {"name": info.name}, info.namespace)
-        return shapes.load(Description, answer, strict=False).spec
+        return (await client._describe(info.name, info.namespace)).spec
 
     async def teardown(self) -> None:
         client = await asyncio.to_thread(self.read_settings, None)
@@ -150,7 +153,7 @@ class Service:
             names = await asyncio.to_thread(lambda: own_names(self.name))
             found = self.info and self.info.name
             name = found if found and found in names else (await client._first(names, namespace)).name
-        await client._operate("teardown", {"name": name, "purge": False}, namespace)
+        await client._remove(name, namespace)
 
 
 def _name_of(target: Any, kind: str) -> str:
@@ -163,7 +166,7 @@ def _name_of(target: Any, kind: str) -> str:
     return str(getattr(target, "__qualname__", None) or type(target).__name__)
 
 
-def _interface_of(target: Any, kind: str) -> Interface:
+def interface_of(target: Any, kind: str) -> Interface:
     if kind == "fn" and target is not None:
         return Interface({"": _method_of(target)})
     if kind != "cls" or target is None:

@@ -94,13 +94,10 @@ def _handle(found: Any) -> Any:
 
 def _is_asgi(found: Any) -> bool:
     try:
-        return not inspect.isclass(found) and [*inspect.signature(found).parameters] == [
-            "scope",
-            "receive",
-            "send",
-        ]
+        parameters = list(inspect.signature(found).parameters)
     except (TypeError, ValueError):
         return False
+    return not inspect.isclass(found) and parameters == ["scope", "receive", "send"]
 
 
 def _package(found: Any, flags: Mapping[str, Entry], name: str | None) -> Packaged:

@@ -11,7 +11,6 @@ from aiokt._declared.difference import Change, changes
 from aiokt._declared.service import Packaged
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
-from aiokt.wire import shapes
 from aiokt.wire.errors import SecretNotFound, ServiceNotFound
 from aiokt.wire.spec import SecretRef, ServiceSpec, VolumeRef
 from aiokt.wire.status import Description
@@ -96,7 +95,7 @@ class Rollout:
             if self.errors:  # an old revision that still serves may need it
                 self._tell(orphan, "skipped", "kept, since a deploy failed")
             else:
-                await self._client._operate("teardown", {"name": orphan.name}, orphan.namespace)
+                await self._client._remove(orphan.name, orphan.namespace)
                 self._tell(orphan, "removed", None)
 
     async def _settle(self, service: Packaged, outcome: Outcome) -> bool:
@@ -143,9 +142,7 @@ class Rollout:
 
 async def _describe(client: AsyncClient, namespace: str, name: str) -> Description | None:
     try:
-        return shapes.load(
-            Description, await client._operate("describe", {"name": name}, namespace), strict=False
-        )
+        return await client._describe(name, namespace)
     except ServiceNotFound:
         return None
 

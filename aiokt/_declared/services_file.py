@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from aiokt._client.app import App
-from aiokt._client.cls import Cls
-from aiokt._client.fn import Fn
-from aiokt._client.handle import Handle
+from aiokt._client.handle import handle_on
 from aiokt._client.options import codec_name
 from aiokt._client.service import Service
 from aiokt._code import Package
@@ -29,7 +27,7 @@ from aiokt.wire.manifest import pack_manifest, parse_manifest
 
 FORMAT_VERSION = "1"
 
-_HANDLES: dict[str, type[Handle[Any]]] = {"fn": Fn, "cls": Cls, "asgi": App, "app": App}
+_KINDS = ("fn", "cls", "asgi", "app")
 _ONLY_FOR = {
     "init_args": ("cls",),
     "serialization": ("fn", "cls"),
@@ -130,8 +128,7 @@ class ServicesFile:
 
     def _handle(self, reference: Reference) -> object:
         """It names no revision, so redeploying that service changes nothing for those that hold it."""
-        service = self._services[service_name(reference.name)]
-        return _HANDLES[service.kind]._of(service, reference.awaitable)
+        return handle_on(self._services[service_name(reference.name)], reference.awaitable)
 
     def _without_this_file(self, packaged: Package) -> Package:
         """Otherwise an edit to one service's lines would change the code of them all."""
@@ -145,10 +142,10 @@ class ServicesFile:
 
 
 def _outline(entry: Entry) -> _Declaration:
-    options = entry.options((*_HANDLES, *_ONLY_FOR, *SECTIONS))
-    kinds = [kind for kind in _HANDLES if kind in options]
+    options = entry.options((*_KINDS, *_ONLY_FOR, *SECTIONS))
+    kinds = [kind for kind in _KINDS if kind in options]
     if len(kinds) != 1:
-        raise entry.mistake(f"needs exactly one of {', '.join(_HANDLES)}, as in 'fn: models.py:embed'")
+        raise entry.mistake(f"needs exactly one of {', '.join(_KINDS)}, as in 'fn: models.py:embed'")
     for key, allowed in _ONLY_FOR.items():
         if key in options and kinds[0] not in allowed:
             raise options[key].mistake(f"goes only with {' or '.join(allowed)}, not with {kinds[0]}")
@@ -158,7 +155,7 @@ def _outline(entry: Entry) -> _Declaration:
 def _target(declared: _Declaration, imports: contextlib.ExitStack) -> Any:
     kind = declared.kind
     if kind == "app":
-        return _command(**{key: declared.options.get(key) for key in ("app", "port", "health_check")})
+        return _command(declared.options)
     where, name = targets.split(declared.options[kind].text())
     if not (where and name):
         raise ValueError(f"must be a file or module and a name, as in {where or 'models.py'}:NAME")
@@ -170,7 +167,8 @@ def _target(declared: _Declaration, imports: contextlib.ExitStack) -> Any:
     return target
 
 
-def _command(app: Any, port: Entry | None, health_check: Entry | None) -> Any:
+def _command(options: dict[str, Entry]) -> Any:
+    app, port, health_check = options["app"], options.get("port"), options.get("health_check")
     words = [item.text() for item in app.items()] if app.is_list else shlex.split(app.text())
     if port and not port.text().isdecimal():
         raise port.mistake(f"must be a number, not {port.text()!r}")

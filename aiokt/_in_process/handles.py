@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from aiokt._client.address import Address
 from aiokt._client.client import AsyncClient
-from aiokt._client.handle import _class_for, from_state
-from aiokt._client.service import Service, _interface_of
+from aiokt._client.handle import from_state, handle_on
+from aiokt._client.service import Service, interface_of
 from aiokt._client.session import Session
 from aiokt._in_process.replica import Replica
 from aiokt._names import service_name
@@ -101,9 +101,9 @@ def make_handle(target: Any, init_args: dict[str, Any], codec: str, awaitable: b
     _replicas[name] = Replica(name, target, is_function, init_args, codec)
     service = Service(kind, given_name=name, exact=True, stream_logs=False)
     service.settle(
-        _client, ServiceInfo(name, _NAMESPACE, 1, kind, title, _interface_of(declared, kind), codec)
+        _client, ServiceInfo(name, _NAMESPACE, 1, kind, title, interface_of(declared, kind), codec)
     )
-    return _class_for(kind)._of(service, awaitable)
+    return handle_on(service, awaitable)
 
 
 def _load_handle(state: dict[str, Any]) -> object:

@@ -150,7 +150,7 @@ class Pods:
         if not names:
             raise Error(f"{service} has no pods: it has been torn down, or has scaled to zero")
         by_key: dict[object, str] = {**dict(enumerate(names)), **{name: name for name in names}}
-        keys = names if node is None or node == "all" else values.listed(node, "node")
+        keys = names if node is None or node == "all" else values.listed(node)
         for key in keys:
             require(key in by_key, f"{service} has no pod {key!r}; its pods are {', '.join(names)}")
         return [by_key[key] for key in keys]

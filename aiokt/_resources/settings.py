@@ -38,11 +38,11 @@ def _gpu_type(value: object, what: str) -> str | list[str]:
 
 
 def _secrets(value: object, what: str) -> list[Secret]:
-    return [Secret._coerce(item) for item in values.listed(value, what)]
+    return [Secret._coerce(item) for item in values.listed(value)]
 
 
 def _volumes(value: object, what: str) -> list[Volume]:
-    return [Volume._coerce(item) for item in values.listed(value, what)]
+    return [Volume._coerce(item) for item in values.listed(value)]
 
 
 _PLAIN_TEXT = (

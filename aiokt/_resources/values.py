@@ -64,14 +64,14 @@ def text(value: object, what: str) -> str:
     return value
 
 
-def listed(value: object, what: str) -> list[Any]:
+def listed(value: object) -> list[Any]:
     """One item stands for a list of itself."""
     is_one = isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable)
     return [value] if is_one else list(value)  # type: ignore[call-overload]
 
 
 def texts(value: object, what: str) -> list[str]:
-    return [text(item, f"each of {what}") for item in listed(value, what)]
+    return [text(item, f"each of {what}") for item in listed(value)]
 
 
 def mapping(value: object, what: str) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def mapping(value: object, what: str) -> dict[str, Any]:
 
 
 def mappings(value: object, what: str) -> list[dict[str, Any]]:
-    return [mapping(item, f"each of {what}") for item in listed(value, what)]
+    return [mapping(item, f"each of {what}") for item in listed(value)]
 
 
 def scalars(value: object, what: str) -> dict[str, str]:

@@ -96,7 +96,7 @@ async def _remove(services: list[tuple[str, str]], *, purge: bool, as_json: bool
     """Tear down each namespace and name. One that fails does not spare the others."""
     import asyncio
 
-    work = (client()._operate("teardown", {"name": name, "purge": purge}, space) for space, name in services)
+    work = (client()._remove(name, space, purge=purge) for space, name in services)
     outcomes = dict(zip(services, await asyncio.gather(*work, return_exceptions=True), strict=True))
     codes = [exits.report(error) for error in outcomes.values() if isinstance(error, BaseException)]
     gone = [name for (_, name), outcome in outcomes.items() if not isinstance(outcome, BaseException)]

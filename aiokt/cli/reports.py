@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -70,12 +70,10 @@ async def status(
 async def describe(name: Service, namespace: Namespace = None, as_json: Json = False) -> None:
     """Show how a service was deployed, its revisions and its events."""
     from aiokt._declared.difference import flatten
-    from aiokt.wire import shapes
     from aiokt.wire.status import Description
 
     current = await client().status(name)
-    answer = await client()._operate("describe", {"name": current.name})
-    spec = shapes.load(Description, answer, strict=False).spec
+    spec = (await client()._describe(current.name)).spec
     if as_json:
         output.print_json(Description(current, spec))
         return
@@ -104,7 +102,7 @@ async def logs(
         raise ValueError("give either a service's name or --gateway")
     if name and replica:
         replica = await replica_name(name, replica)
-    lines: Any = client().logs(name, follow=follow, tail=tail, replica=replica)
+    lines = client().logs(name, follow=follow, tail=tail, replica=replica)
     async with contextlib.aclosing(lines):
         async for line in lines:
             if as_json:

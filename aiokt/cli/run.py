@@ -105,13 +105,12 @@ async def _attend(service: "Packaged") -> int:
         following = asyncio.create_task(_show(service, events))
         try:
             await _announce(service)
-            wait: Any = Method._of(Service("app", None, name, namespace, exact=True), True)
-            wait._method = "wait"
+            wait: Any = Method._of(Service("app", None, name, namespace, exact=True), True, method="wait")
             codes = await wait.options(stream_logs=False).broadcast()
         finally:
             try:
                 with contextlib.suppress(ServiceNotFound):
-                    await client()._operate("teardown", {"name": name}, namespace)
+                    await client()._remove(name, namespace)
                 await following  # the log ends with its service, after the last line
             finally:
                 following.cancel()
