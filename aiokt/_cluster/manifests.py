@@ -134,6 +134,8 @@ def _pod(plan: Plan, scheme: str, sources: list[Object]) -> Object:
         listed = [{"configMap": {"name": source["metadata"]["name"]}} for source in sources]
         volumes["source"] = {"projected": {"sources": listed}}
     arguments = f"--backend kubernetes --host 0.0.0.0 --port {GATEWAY_PORT} --data /data/gateway".split()
+    if options.json_logs:
+        arguments.append("--json-logs")
     if options.tls_secret:
         arguments += ["--tls-cert", "/tls/tls.crt", "--tls-key", "/tls/tls.key"]
         volumes["tls"] = {"secret": {"secretName": options.tls_secret, "defaultMode": 0o440}}

@@ -24,6 +24,7 @@ class GatewayOptions:
     tls_secret: str | None = None
     storage: str = "10Gi"
     storage_class: str | None = None
+    json_logs: bool = False
 
 
 Options = TypeVar("Options", GatewayOptions, NamespaceDefaults)
@@ -70,9 +71,10 @@ class Plan:
 
     def config_data(self) -> dict[str, str]:
         namespaces = {name: asdict(defaults) for name, defaults in self.namespaces.items()}
+        gateway = {key: value for key, value in asdict(self.gateway).items() if value is not False}
         documents = {
             CONFIG_KEY: {"format": CONFIG_FORMAT, "namespaces": namespaces},
-            _OPTIONS_KEY: {"format": CONFIG_FORMAT, "version": self.version, "gateway": asdict(self.gateway)},
+            _OPTIONS_KEY: {"format": CONFIG_FORMAT, "version": self.version, "gateway": gateway},
         }
         return {key: json.dumps(value, indent=2, sort_keys=True) + "\n" for key, value in documents.items()}
 

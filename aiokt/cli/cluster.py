@@ -64,6 +64,7 @@ def install(
     ] = None,
     storage: Annotated[str | None, typer.Option(help="The size of the gateway's volume; 10Gi.")] = None,
     storage_class: Annotated[str | None, typer.Option(help="Its storage class.")] = None,
+    json_logs: Annotated[bool | None, typer.Option(help="Have it log one JSON object a line.")] = None,
     print_only: Annotated[bool, typer.Option("--print", help="Print the manifests; change nothing.")] = False,
     wait: Annotated[bool, typer.Option(help="Wait until the gateway answers.")] = True,
     timeout: Annotated[float, typer.Option(min=0, help="For this many seconds.")] = 600,
@@ -108,6 +109,7 @@ def install(
         tls_secret=tls_secret,
         storage=storage,
         storage_class=storage_class,
+        json_logs=json_logs,
     )
     plan = Plan(home, gateway, before.namespaces | enrolled)
     plan.validate()

@@ -4,8 +4,10 @@ import base64
 import io
 import json
 import lzma
+import re
 import subprocess
 import sys
+import types
 import zipfile
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import pytest
 import yaml
 
 from aiokt._cluster.bootstrap import kept
-from aiokt._cluster.plan import GatewayOptions, amended
+from aiokt._cluster.plan import GatewayOptions, amended, installed_plan
 from aiokt._cluster.source import source_parts
 from aiokt.wire.cluster import NamespaceDefaults
 
@@ -48,6 +50,15 @@ def test_a_ready_image_needs_no_source():
     [container] = deployment["spec"]["template"]["spec"]["containers"]
     assert container["image"] == "registry.example.com/aiokt:1"
     assert container["command"] == ["python", "-m", "aiokt_gateway"]
+
+
+def test_json_logs_are_asked_for_and_remembered_until_turned_off():
+    *others, deployment = printed("--image", "mine", "--json-logs")
+    assert "--json-logs" in deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+    [config] = [item for item in others if item["metadata"]["name"] == "aiokt-config"]
+    stored = installed_plan(types.SimpleNamespace(find=lambda _: config), "aiokt").gateway
+    assert amended(stored, json_logs=None).json_logs and not amended(stored, json_logs=False).json_logs
+    assert not re.search("json.logs", install("--image", "mine").stdout)
 
 
 @pytest.mark.parametrize(
