@@ -17,6 +17,7 @@ from aiokt.wire.quantities import parse_quantity
 from support.cutter import Cutter
 from support.mischief import status_where
 from support.ranks import Ranks
+from support.terminals import Terminal
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(400)]
 
@@ -177,6 +178,26 @@ async def test_a_cancel_ends_stuck_ranks(collective):
     async with collective.hang() as stream:
         await begin(stream)
     assert await collective.all_reduce() == [6] * 4
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["kt.Cls.from_name('collective').stall()", "asyncio.run(kt.cls(name='collective').stall(async_=True))"],
+)
+async def test_ctrl_c_ends_the_caller_and_its_stuck_ranks(collective, call):
+    def interrupt():
+        source = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {call}"
+        with Terminal(source) as terminal:
+            for _ in range(4):
+                terminal.until("stalling")
+            terminal.type("\x03")
+            terminal.until("KeyboardInterrupt")
+            assert terminal.process.wait(60) == -signal.SIGINT
+
+    before = await each(collective, "pid")
+    await asyncio.to_thread(interrupt)
+    assert await collective.options(timeout=25).all_reduce() == [6] * 4  # sooner than a session expires
+    assert not set(before) & set(await each(collective, "pid"))
 
 
 async def test_a_lost_pod_is_named_and_the_gang_forms_again(backend, collective, request):

@@ -105,6 +105,10 @@ class Ranks:
             threading.Event().wait()
         self.all_reduce()
 
+    def stall(self):
+        for _ in self.hang():
+            print("stalling")
+
     def linger(self, seconds):
         yield "begun"
         time.sleep(seconds if self.rank == 0 else 0)
