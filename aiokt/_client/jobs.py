@@ -94,10 +94,14 @@ class Job(Generic[R, Mode]):
         return self.state
 
     async def _result(self, limit: float | None) -> Any:
+        if limit == 0 and await self._status() not in ("queued", "running"):
+            limit = None  # a poll: no answer could arrive in no time
         try:
-            async with asyncio.timeout(limit):
+            async with asyncio.timeout(limit) as timeout:
                 answer = await self._ask("jobs.result")
         except TimeoutError:
+            if not timeout.expired():
+                raise
             raise CallTimeout(f"the job {self.id} has not ended after {limit:g} s, and goes on") from None
         from aiokt.wire import codecs, jobs, plain
         from aiokt.wire.request import Failed

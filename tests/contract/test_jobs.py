@@ -31,7 +31,7 @@ async def test_a_job_has_a_state_logs_and_a_result(chores):
     with pytest.raises(kt.CallTimeout, match="goes on"):
         await job.result(timeout=0.01)
     await chores.open("first")
-    assert await job.result() == 1
+    assert await job.result() == await job.result(timeout=0) == 1
     assert [line.text async for line in job.logs()] == ["waiting at first", "through first"]
     await job.cancel()
     assert (await job.status(), job.attempts) == ("succeeded", 1)
