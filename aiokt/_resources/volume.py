@@ -81,7 +81,8 @@ class Volume:
     @property
     def path(self) -> Path:
         """Inside a service, where the volume is, on either backend."""
-        paths = json.loads(os.environ.get("AIOKT_VOLUMES") or "{}")
+        told = os.environ.get("AIOKT_VOLUMES", "")  # outside a service, it is the setting `volumes`
+        paths = json.loads(told) if told.startswith("{") else {}
         if self.name not in paths:
             raise Error(
                 f"{self!r} has a path only inside a service that lists it in volumes=. "

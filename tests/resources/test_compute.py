@@ -13,7 +13,7 @@ from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
 from aiokt.wire import shapes, spec
 from aiokt.wire.checks import check_spec
-from aiokt.wire.errors import ServiceNotFound
+from aiokt.wire.errors import Error, ServiceNotFound
 
 CODE = spec.Code(spec.Target("fn", "f", module="m", qualname="f"))
 EVERYTHING = {
@@ -77,6 +77,8 @@ def test_settings_supply_defaults(monkeypatch):
     assert Compute().launch_timeout == 42
     assert Compute()._spec(CODE).pod.volumes == (spec.VolumeRef("cache", "/ktfs/cache"),)
     assert Compute(volumes=[]).volumes == []
+    with pytest.raises(Error, match="only inside a service"):
+        print(Volume("cache").path)
 
 
 def test_the_mounts_that_a_worker_is_told_of_are_not_default_volumes(monkeypatch):
