@@ -10,6 +10,7 @@ from typing import Any
 
 from aiokt._client.client import AsyncClient, default_client
 from aiokt._client.options import Serialization, codec_name
+from aiokt._client.service import target_of
 from aiokt._config import config
 
 __all__ = ["gateway", "handle"]
@@ -31,7 +32,7 @@ def handle(
     """
     from aiokt._in_process.handles import make_handle
 
-    target = target if isinstance(target, type) else getattr(target, "__aiokt_target__", target)
+    target = target_of(target)
     if init_args is not None and not isinstance(target, type):
         raise TypeError(f"init_args are for a class's constructor, and {target!r:.80} is not a class")
     return make_handle(target, init_args or {}, codec_name("serialization", serialization), async_)

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import os
 from collections.abc import Coroutine, Iterator, Sequence
-from pathlib import Path
 from typing import Any, overload
 
 from aiokt._client.cls import Method
@@ -35,9 +34,8 @@ class App(Deployable[Mode, "App[Awaited]", "App[Blocking]"]):
             raise ValueError(f"port must be a number from 1 to 65535, not {port!r}")
         if health_check is not None and port is None:
             raise ValueError("health_check is a path on the app's port, so it needs port=")
-        script = next((word for word in command if word.endswith(".py")), command[0])
         target = Command(tuple(command), port, health_check, os.path.abspath(directory))
-        self._attach(Service("app", target, name or Path(script).stem))
+        self._attach(Service("app", target, name or None))
 
     def endpoint(self, method_name: str | None = None) -> str:
         """The URL of the app's root, or of a path in it."""

@@ -6,6 +6,7 @@ from aiokt._client.deployable import Deployable
 from aiokt._client.handle import Awaited, Blocking, Mode, Prefixes  # noqa: F401  (named in quotes)
 from aiokt._client.options import Serialization
 from aiokt._client.remote import Remote
+from aiokt._client.service import target_of
 
 _OF_THE_COMPUTE = ("ssh", "run_bash", "rsync")
 
@@ -51,7 +52,7 @@ def cls(
     serialization: Serialization | None = None,
 ) -> Cls[Blocking]:
     """A handle to deploy `class_obj` with. Given only a name, it looks that service up now."""
-    target = class_obj if isinstance(class_obj, type) else getattr(class_obj, "__aiokt_target__", class_obj)
+    target = target_of(class_obj)
     if target is not None and not isinstance(target, type):
         raise TypeError(
             f"kt.cls takes a class, not {target!r:.80}. Give its constructor's arguments as init_args; "

@@ -7,6 +7,7 @@ from aiokt._client.deployable import Deployable
 from aiokt._client.handle import Awaited, Blocking, Mode, Prefixes
 from aiokt._client.options import Serialization
 from aiokt._client.remote import R, Remote
+from aiokt._client.service import target_of
 from aiokt._client.streams import BlockingStream, Stream
 
 P = ParamSpec("P")
@@ -73,9 +74,9 @@ def fn(
     serialization: Serialization | None = None,
 ) -> Any:
     """A handle to deploy `function_obj` with. Given only a name, it looks that service up now."""
-    if isinstance(function_obj, type):
-        raise TypeError(f"{function_obj.__name__} is a class: use kt.cls({function_obj.__name__})")
-    target = getattr(function_obj, "__aiokt_target__", function_obj)
+    target = target_of(function_obj)
+    if isinstance(target, type):
+        raise TypeError(f"{target.__name__} is a class: use kt.cls({target.__name__})")
     if target is not None and not callable(target):
         raise TypeError(f"kt.fn takes a function, not {target!r:.80}. To look one up, use kt.fn(name=...)")
     return Fn._make(target, name, get_if_exists, reload_prefixes, serialization)

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aiokt._client.client import AsyncClient, default_client, load_call_path
@@ -156,7 +157,14 @@ class Service:
         await client._remove(name, namespace)
 
 
+def target_of(given: Any) -> Any:
+    """The plain object, if `given` is a handle on one or a decorator's stand-in."""
+    return given if isinstance(given, type) else getattr(given, "__aiokt_target__", given)
+
+
 def _name_of(target: Any, kind: str) -> str:
+    if isinstance(target, Command):
+        return Path(next((word for word in target.words if word.endswith(".py")), target.words[0])).stem
     if kind == "asgi":
         from aiokt._code.locate import locate
 

@@ -53,11 +53,10 @@ def run(
     declared = python_file.declared_app(script, command) if script else None
     if file and not declared:
         raise ValueError(f"{file} does not call kt.app(...)")
-    unnamed = App(command)._service
-    said = declared._service if declared else unnamed
-    name = name or said.name
-    if name == unnamed.name and not detach:
-        name += f"-{os.urandom(3).hex()}"  # so that a script can run several times at once
+    said = (declared or App(command))._service
+    name = name or said.given_name
+    if not name and not detach:
+        name = f"{said.name}-{os.urandom(3).hex()}"  # so that a script can run several times at once
     app = App(command, name, port or said.target.port, health_check or said.target.health_check)
     given = {"compute": compute, "image": image}
     flags = {key: document.parse(text, f"--{key}") for key, text in given.items() if text is not None}

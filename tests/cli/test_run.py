@@ -47,3 +47,11 @@ def test_an_interrupt_ends_the_service_but_async_leaves_it(kt):
         assert logs.stdout.readline().endswith(") up\n")
         assert kt.json("teardown", "--all", "--yes") == {"removed": ["kept"]}
         assert logs.wait() == 0
+
+
+def test_a_name_that_is_given_stays_even_if_it_is_the_scripts_own(kt):
+    show = "import os\nprint(os.environ['KT_SERVICE_NAME'])\n"
+    write_tree(kt.directory, {"plain.py": show, "named.py": "import aiokt\naiokt.app(name='named')\n" + show})
+    assert kt("run", "--name", "plain", "python", "plain.py").stdout == "plain\n"
+    assert kt("run", "python", "named.py").stdout == "named\n"
+    assert kt("run", "python", "plain.py").stdout.startswith("plain-")

@@ -43,6 +43,7 @@ def test_options_add_up_and_leave_the_original_alone():
     ("mistake", "advice"),
     [
         (lambda: kt.fn(dict), r"use kt\.cls\(dict\)"),
+        (lambda: kt.fn(kt.compute()(dict)), r"use kt\.cls\(dict\)"),
         (lambda: kt.fn("name"), r"name=\.\.\."),
         (lambda: kt.cls(target), r"use kt\.fn"),
         (lambda: kt.cls({}), "init_args"),
