@@ -13,11 +13,11 @@ from urllib.parse import urlencode
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from aiokt._client.client import AsyncClient, default_client
+from aiokt._client.client import AsyncClient
 from aiokt._cluster.api import Api, path_to
 from aiokt._cluster.locator import lacking_right
 from aiokt.wire.cluster import CONTAINER_NAME
-from aiokt.wire.errors import Error, GatewayUnavailable, ServiceHealthError
+from aiokt.wire.errors import Error, GatewayUnavailable
 
 # The environment holds secrets, so it is left in a private file and never crosses a command line.
 _SAVE = 'file=$(mktemp) && unset TERM && AIOKT_SHELL_DIR=$PWD sh -c "export -p" >"$file" && echo "$file"'
@@ -28,12 +28,8 @@ TERM=$2 exec "$(command -v bash || echo sh)"
 _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255  # a message's first byte
 
 
-async def open_shell(
-    namespace: str, service: str, pod: str | None = None, client: AsyncClient | None = None
-) -> int:
-    """Run it on this terminal, and give its exit code. `pod` is a replica's name or index."""
-    client = client or await asyncio.to_thread(default_client)
-    replica = await choose_replica(client, namespace, service, pod)
+async def open_shell(client: AsyncClient, namespace: str, service: str, replica: str) -> int:
+    """Run it on this terminal, and give its exit code."""
     local = (await client._session(namespace)).welcome["backend"] == "local"
     arguments = {"name": service, "replica": replica, "command": _SAVE}
     try:
@@ -47,18 +43,6 @@ async def open_shell(
     if local:
         return await (await asyncio.create_subprocess_exec(*command)).wait()
     return await _exec(await asyncio.to_thread(Api.configured), namespace, replica, command)
-
-
-async def choose_replica(client: AsyncClient, namespace: str, service: str, pod: str | None) -> str:
-    status = await client._operate("status", {"name": service}, namespace)
-    states = {replica["name"]: replica["state"] for replica in status.get("replicas", ())}
-    if not (names := sorted(states)):
-        raise ServiceHealthError(f"{service} has no replica just now. A call or `kt scale` starts one.")
-    if pod is None:
-        return str(min(names, key=lambda name: states[name] != "ready"))
-    if (chosen := {str(index): name for index, name in enumerate(names)}.get(pod, pod)) not in names:
-        raise ValueError(f"{service} has no replica {pod!r}. It has {', '.join(names)}.")
-    return str(chosen)
 
 
 async def _exec(api: Api, namespace: str, pod: str, command: list[str]) -> int:

@@ -119,8 +119,9 @@ class Pods:
         from aiokt._cluster.shell import open_shell
 
         [pod] = await self._choose(pod_name or 0)
-        client, namespace, name = self._deployed()
-        return await open_shell(namespace or client_or_default(client).namespace, name, pod)
+        known, namespace, name = self._deployed()
+        client = client_or_default(known)
+        return await open_shell(client, namespace or client.namespace, name, pod)
 
     pods = blocking(pods_async)
     pod_names = blocking(pod_names_async)

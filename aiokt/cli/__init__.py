@@ -22,10 +22,12 @@ _MODULES = (
     "changes",
     "jobs",
     "cluster",
+    "tunnels",
     "secrets",
     "volumes",
     "config",
     "gateways",
+    "tokens",
 )
 
 

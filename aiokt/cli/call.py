@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from aiokt.cli import output
-from aiokt.cli.options import Json, Namespace, add_command, service_names
+from aiokt.cli.lookup import service_names
+from aiokt.cli.options import Json, Namespace, add_command
 from aiokt.wire.errors import MethodNotFound
 
 
@@ -44,13 +45,7 @@ async def call(
 
     def show(value: object, *, one_line: bool) -> None:
         with contextlib.redirect_stdout(stdout):
-            if isinstance(value, str) and not as_json:
-                output.say(value)
-                return
-            try:
-                output.print_json(value, one_line=one_line)
-            except TypeError:  # keys that JSON has no form for
-                output.print_json(repr(value))
+            output.print_result(value, as_json, one_line=one_line)
 
     with contextlib.redirect_stdout(_Notes()):
         result = await remote(*positional, **keywords)

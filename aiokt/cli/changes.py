@@ -7,10 +7,8 @@ import typer
 
 from aiokt._config import config
 from aiokt.cli import exits, output
-from aiokt.cli.gateways import client
+from aiokt.cli.lookup import choose_replica, client, own_service
 from aiokt.cli.options import Json, Namespace, OptionalService, Service, Yes, add_command
-from aiokt.cli.reports import replica_name
-from aiokt.wire.errors import ServiceNotFound
 
 
 def register(app: typer.Typer) -> None:
@@ -28,7 +26,7 @@ async def scale(
     as_json: Json = False,
 ) -> None:
     """Set how many replicas a service has, and wait until it is so."""
-    name = await _own_service(name)
+    name = (await own_service(name)).name
     await client().scale(name, replicas=replicas)
     await _report(name, f"{name} has {output.count(replicas, 'replica')}.", as_json)
 
@@ -40,7 +38,7 @@ async def rollback(
     as_json: Json = False,
 ) -> None:
     """Return a service to an earlier revision. `kt describe` lists them."""
-    name = await _own_service(name)
+    name = (await own_service(name)).name
     serving = (await client().rollback(name, revision)).revision
     await _report(name, f"{name} was rolled back, and serves revision {serving}.", as_json)
 
@@ -52,8 +50,8 @@ async def terminate_replica(
     as_json: Json = False,
 ) -> None:
     """Drain and end one replica. Another takes its place."""
-    name = await _own_service(name)
-    replica = await replica_name(name, replica)
+    service = await own_service(name)
+    name, replica = service.name, choose_replica(service, replica)
     await client().terminate_replica(name, replica)
     await _report(name, f"{replica} has ended.", as_json)
 
@@ -80,7 +78,7 @@ def teardown(
     if name and name.partition(":")[0].lower().endswith((".py", ".yaml", ".yml")):
         doomed = _declared_in(name)
     elif name:
-        doomed = [(config.namespace, run(_own_service(name, exact=exact)))]
+        doomed = [(config.namespace, run(own_service(name, exact=exact)).name)]
     else:
         own = config.prefix or config.username
         start = prefix.lower() if prefix else f"{own}-" if own else ""
@@ -126,18 +124,6 @@ def _declared_in(reference: str) -> list[tuple[str, str]]:
         for service in run(client()._operate("services", {}, space))
         if (space, service["name"]) in places or (owner and service.get("owner") == owner)
     ]
-
-
-async def _own_service(name: str, *, exact: bool = False) -> str:
-    """A change never falls through to another user's or another branch's service."""
-    from aiokt._declared.document import suggestion
-    from aiokt._names import own_names
-
-    existing = [service.name for service in await client().services()]
-    for candidate in [name] if exact else own_names(name):
-        if candidate in existing:
-            return candidate
-    raise ServiceNotFound(f"{config.namespace} has no service named {name!r}{suggestion(name, existing)}")
 
 
 async def _report(name: str, sentence: str, as_json: bool) -> None:

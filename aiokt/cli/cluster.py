@@ -1,4 +1,4 @@
-"""The commands that talk to a cluster itself: install, uninstall, connect, check, port-forward and ssh."""
+"""Setting a cluster up and choosing it: install, uninstall, connect and check."""
 
 import os
 import sys
@@ -19,8 +19,6 @@ def register(app: typer.Typer) -> None:
     add(app, "uninstall", uninstall, "kt uninstall", "kt uninstall -n team-b")
     add(app, "connect", connect, "kt connect --context prod -n ml", "kt connect --url https://kt.example.com")
     add(app, "check", check, "kt check")
-    add(app, "port-forward", port_forward, "kt port-forward", "kt port-forward my-app 8888 8888")
-    add(app, "ssh", ssh, "kt ssh embed", "kt ssh train --pod 1")
 
 
 def _setting(key: str, flag: str, help: str) -> Any:
@@ -37,7 +35,6 @@ KubeContext = Annotated[str | None, _setting("kube_context", "--context", "The k
 InstallNamespace = Annotated[
     str | None, _setting("install_namespace", "--install-namespace", "The gateway's own; 'aiokt' by default.")
 ]
-Pod = Annotated[str | None, typer.Option("-p", "--pod", help="A replica's name, or its index.")]
 
 
 def install(
@@ -210,55 +207,6 @@ def check(namespace: options.Namespace = None, as_json: options.Json = False) ->
     if as_json:
         output.print_json(found)
     raise typer.Exit(found[-1].state != "ok")
-
-
-async def port_forward(
-    name: options.OptionalService = None,
-    local: Annotated[int | None, typer.Argument(min=0, max=65535, help="The same as --port.")] = None,
-    remote: Annotated[int | None, typer.Argument(min=1, max=65535, help="A port in NAME's pod.")] = None,
-    port: Annotated[int | None, typer.Option(min=0, max=65535, help="32380 by default; 0 for any.")] = None,
-    pod: Pod = None,
-    namespace: options.Namespace = None,
-) -> None:
-    """Give the cluster's gateway, or a port in a service's pod, an address on this machine."""
-    import asyncio
-    import functools
-
-    from aiokt._client.client import default_client
-    from aiokt._cluster.api import Api
-    from aiokt._cluster.forward import Destination, forward, gateway_destination
-    from aiokt._cluster.locator import FORWARDED_PORT
-    from aiokt._cluster.shell import choose_replica
-
-    if config.backend == "local":
-        raise ValueError("the local backend needs no forwarding: `kt status NAME` shows a service's address")
-    if pod and not remote:
-        raise ValueError("--pod needs the pod's port: kt port-forward NAME LOCAL REMOTE --pod POD")
-    api = await asyncio.to_thread(Api.configured)
-    find, path = functools.partial(gateway_destination, api, config.install_namespace), ""
-    if name:
-        status = await default_client().status(name)
-        if remote:
-            replica = await choose_replica(default_client(), status.namespace, status.name, pod)
-            find = functools.partial(Destination, status.namespace, replica, remote)
-        else:
-            path = "/" + status.endpoint.split("/", 3)[3]
-
-    def announce(bound: int) -> None:
-        output.say(f"http://127.0.0.1:{bound}{path}")
-        output.note("Forwarding until Ctrl-C." + ("" if remote else " `kt token` gives the token to send."))
-
-    chosen = next(each for each in (port, local, FORWARDED_PORT) if each is not None)
-    await forward(api, find, chosen, announce, output.warn)
-
-
-async def ssh(name: options.Service, pod: Pod = None, namespace: options.Namespace = None) -> None:
-    """Open a shell in a service's replica, with its workers' environment and directory."""
-    from aiokt._client.client import default_client
-    from aiokt._cluster.shell import open_shell
-
-    status = await default_client().status(name)
-    raise typer.Exit(await open_shell(status.namespace, status.name, pod))
 
 
 def _use_cluster() -> None:

@@ -6,7 +6,7 @@ import typer
 
 from aiokt._config import config
 from aiokt.cli import output
-from aiokt.cli.gateways import client
+from aiokt.cli.lookup import client
 from aiokt.cli.options import Json, Namespace, OptionalService, add_command
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from aiokt.cli import exits, output
-from aiokt.cli.gateways import client
+from aiokt.cli.lookup import client
 from aiokt.cli.options import Json, Namespace, Yes, add_command
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from aiokt.cli import output
+from aiokt.cli.lookup import client
 from aiokt.cli.options import Json, Namespace, OptionalService, add_command, add_group
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
@@ -26,9 +27,7 @@ async def list_jobs(
     as_json: Json = False,
 ) -> None:
     """List jobs, the newest first."""
-    from aiokt._client.client import default_client
-
-    jobs = await default_client().jobs(name, limit=limit)
+    jobs = await client().jobs(name, limit=limit)
     if as_json:
         output.print_json([{field: getattr(job, field) for field in _FIELDS} for job in jobs])
     else:
@@ -45,9 +44,7 @@ async def logs(
     as_json: Json = False,
 ) -> None:
     """Print what a job has printed."""
-    from aiokt._client.client import default_client
-
-    async for line in (await default_client().job(job_id)).logs(follow=follow):
+    async for line in (await client().job(job_id)).logs(follow=follow):
         if as_json:
             output.print_json(line, one_line=True)
         else:
@@ -61,20 +58,13 @@ async def result(
     as_json: Json = False,
 ) -> None:
     """Wait for a job, and print its result or its error."""
-    from aiokt._client.client import default_client
-
-    value = await (await default_client().job(job_id)).result(timeout)
-    if isinstance(value, str) and not as_json:
-        output.say(value)
-    else:
-        output.print_json(value)
+    job = await client().job(job_id)
+    output.print_result(await job.result(timeout), as_json)
 
 
 async def cancel(job_id: Id, namespace: Namespace = None) -> None:
     """Cancel a job that is queued or running."""
-    from aiokt._client.client import default_client
-
-    job = await default_client().job(job_id)
+    job = await client().job(job_id)
     await job.cancel()
     state = await job.status()
     output.say(f"Cancelled the job {job_id}" if state == "cancelled" else f"The job had already {state}")

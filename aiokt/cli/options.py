@@ -14,8 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from aiokt._config import config
-
-_COMPLETION_SECONDS = 3
+from aiokt.cli.lookup import service_names
 
 
 def add_command(app: typer.Typer, name: str, function: Callable[..., Any], *shown: str, **how: Any) -> None:
@@ -49,19 +48,6 @@ def examples(*lines: str) -> str:
 
 def _use_namespace(namespace: str | None) -> str | None:
     return namespace and config.set("namespace", namespace)
-
-
-def service_names(incomplete: str) -> list[str]:
-    import asyncio
-
-    from aiokt._client.blocking import run
-    from aiokt.cli.gateways import running_services
-
-    try:
-        services = run(asyncio.wait_for(running_services(), _COMPLETION_SECONDS))
-    except Exception:  # The shell has nowhere to show an error.
-        return []
-    return [service.name for service in services if service.name.startswith(incomplete)]
 
 
 # Giving it also sets `kt.config.namespace`, so a command need not pass it on.

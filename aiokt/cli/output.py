@@ -62,6 +62,17 @@ def print_json(data: object, *, one_line: bool = False) -> None:
     print(json.dumps(data, indent=None if one_line else 2, default=_as_data), flush=True)
 
 
+def print_result(value: object, as_json: bool, *, one_line: bool = False) -> None:
+    """What a user's code returned. Text prints bare, unless JSON is asked for."""
+    if isinstance(value, str) and not as_json:
+        say(value)
+        return
+    try:
+        print_json(value, one_line=one_line)
+    except TypeError:  # keys that JSON has no form for
+        print_json(repr(value))
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "RenderableType":
     """None shows as "-". A column headed "state" is coloured."""
     from rich.table import Table

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from aiokt.cli import output
-from aiokt.cli.gateways import client
+from aiokt.cli.lookup import choose_replica, client
 from aiokt.cli.options import Json, Namespace, OptionalService, Service, add_command
 
 if TYPE_CHECKING:
@@ -100,8 +100,8 @@ async def logs(
     """Print what a service's replicas have written."""
     if gateway == bool(name):
         raise ValueError("give either a service's name or --gateway")
-    if name and replica:
-        replica = await replica_name(name, replica)
+    if name and replica and replica.isdecimal():  # a name may be that of a replica that has ended
+        replica = choose_replica(await client().status(name), replica)
     lines = client().logs(name, follow=follow, tail=tail, replica=replica)
     async with contextlib.aclosing(lines):
         async for line in lines:
@@ -109,16 +109,6 @@ async def logs(
                 output.print_json(line, one_line=True)
             else:
                 output.say(_log_line(line, timestamps))
-
-
-async def replica_name(service: str, given: str) -> str:
-    """A replica may be given by its place in `kt status`, counting from 0."""
-    if not given.isdecimal():
-        return given
-    replicas = (await client().status(service)).replicas
-    if int(given) >= len(replicas):
-        raise ValueError(f"{service} has {output.count(len(replicas), 'replica')}, so none has index {given}")
-    return replicas[int(given)].name
 
 
 def _log_line(line: "LogLine", timestamps: bool) -> str:

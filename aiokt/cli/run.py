@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from aiokt.cli import output
-from aiokt.cli.gateways import client
+from aiokt.cli.lookup import client
 from aiokt.cli.options import Namespace, add_command
 from aiokt.wire.errors import ServiceNotFound
 

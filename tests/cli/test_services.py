@@ -99,6 +99,12 @@ def test_a_watch_sees_scaling_and_a_replica_can_be_ended(kt):
     kt("scale", "adder", "1")
 
 
+def test_a_replicas_index_is_one_of_the_service_that_is_to_change(kt):
+    """With this prefix, a lookup of the same name would try only another service."""
+    refusal = kt.using(AIOKT_PREFIX="ci").refuses("terminate-replica", "ada-adder", "7")
+    assert "ada-adder has no replica '7'. It has ada-adder-" in refusal
+
+
 def test_one_service_is_redeployed_and_rolled_back(kt):
     write_tree(kt.directory, {"services.py": SERVICES.replace("VERSION = 1", "VERSION = 2")})
     code, shown = kt.on_terminal("deploy", "services.py:Counter")

@@ -59,3 +59,17 @@ def test_a_script_on_standard_input(remote):
 def test_a_replica_that_is_not_there(remote):
     done = subprocess.run([KT, "ssh", remote.service_name, "-p", "5"], capture_output=True, text=True)
     assert done.returncode and "has no replica '5'. It has " in done.stderr
+
+
+def test_a_handles_shell_goes_through_its_own_client(remote, backend, tmp_path):
+    if backend != "local":
+        pytest.skip("a shell in a pod needs the cluster that the settings name")
+    (tmp_path / "shell.py").write_text(
+        "import aiokt as kt\n"
+        f"handle = kt.Fn.from_name({remote.service_name!r}, client=kt.AsyncClient())\n"
+        "kt.config.backend = 'kubernetes'\n"
+        "raise SystemExit(handle.compute.ssh())\n"
+    )
+    command = [sys.executable, tmp_path / "shell.py"]
+    done = subprocess.run(command, input='echo "$GREETING"\n', capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "it's $HOME\n"), done.stderr
