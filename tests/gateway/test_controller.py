@@ -3,6 +3,8 @@
 import asyncio
 import errno
 import itertools
+import os
+import signal
 import time
 from dataclasses import replace
 
@@ -17,7 +19,9 @@ from aiokt.wire.spec import Code, ServiceSpec, Target
 from aiokt.wire.status import Interface
 from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.backends.local import occupy
+from aiokt_gateway.control import connection as connections
 from aiokt_gateway.control import controller as controllers
+from aiokt_gateway.control import replica as replicas
 from aiokt_gateway.control.records import KEPT_REVISIONS, Record, parse_record
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.settings import Settings
@@ -152,6 +156,37 @@ async def test_worker_restarts_still_count_once_the_session_with_their_pod_has_e
     replica._take_state(replace(replica.state, restarts=2))
     replica.connection.end_session(Error("unreachable"))
     assert replica.state is None and status_of(service).replicas[0].restarts == 2
+
+
+async def test_a_frozen_pod_is_replaced(controller, home, monkeypatch):
+    await deploy(controller, 1)
+    service = controller.get(KEY)
+    (frozen,) = service.replicas.values()
+    (stored,) = home.pod_records().values()
+    monkeypatch.setattr(connections, "_DIAL_TIMEOUT", 0.1)
+    os.kill(stored["pid"], signal.SIGSTOP)
+    try:
+        frozen.connection._dialer.channel.carrier.abort()  # as its silence would, much later
+        await service.until(lambda: "cannot reach it" in (status_of(service).cause or ""))
+        assert not frozen.evicting
+        monkeypatch.setattr(connections, "_DIAL_TIMEOUT", 10.0)
+        monkeypatch.setattr(replicas, "_REACH_PATIENCE", 0.1)
+        await service.until(lambda: any(r.routed and r is not frozen for r in service.replicas.values()))
+        assert frozen.info.terminating
+    finally:
+        os.kill(stored["pid"], signal.SIGKILL)
+
+
+async def test_the_time_that_a_pod_takes_to_start_is_not_held_against_it(controller):
+    await deploy(controller, 1)
+    (replica,) = controller.get(KEY).replicas.values()
+    running = replica.info
+    replica.connection.was_reached, replica.connection.out_of_reach = False, 500.0
+    assert replica.is_out_of_reach(launch_timeout=400) and not replica.is_out_of_reach(launch_timeout=600)
+    replica.info = replace(running, waiting=ServiceTimeoutError("pulling its image"))
+    assert not replica.is_out_of_reach(launch_timeout=400)
+    replica.update(running)
+    assert not replica.is_out_of_reach(launch_timeout=400)
 
 
 def test_failed_deploys_push_out_neither_the_serving_revision_nor_the_one_before():

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from aiokt.wire.dial import dial
-from aiokt.wire.errors import AuthError, Error, PodTerminatedError
+from aiokt.wire.errors import AuthError, PodTerminatedError
 from aiokt.wire.link import Link
 from aiokt.wire.sessions import CHALLENGE_HEADER, LINGER, Dialer, SessionExpired, proof
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _VERDICT_WAIT = 3.0
+_DIAL_TIMEOUT = 10.0
 
 
 class PodConnection:
@@ -25,8 +26,10 @@ class PodConnection:
         self._on_note = on_note
         self._on_change = on_change
         self.connected = False
+        self.was_reached = False
+        self.out_of_reach = 0.0  # seconds spent on the attempts that have failed since the last good one
         self.trouble: str | None = None
-        self._lost_at: float | None = None
+        self._lost_at: float | None = None  # while there is a session to resume
         self._begin()
 
     def _begin(self) -> None:
@@ -45,6 +48,7 @@ class PodConnection:
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         pause = _FIRST_PAUSE
         while True:
+            began = time.monotonic()
             try:
                 await self._connect_and_carry(url)
                 pause = _FIRST_PAUSE
@@ -52,20 +56,29 @@ class PodConnection:
                 # The backend knows how the pod ended, and says so within moments.
                 await asyncio.sleep(_VERDICT_WAIT)
                 self.end_session(PodTerminatedError(self._pod, "Restarted"))
-            except (OSError, Error) as error:
-                self.trouble = str(error) if isinstance(error, Error) or self._lost_at else None
+            except Exception as error:  # whatever has the address may refuse with any class
+                self.trouble = self._explain(error)
+                # Capped, since a stall of our own loop says nothing of the pod.
+                self.out_of_reach += min(time.monotonic() - began, _DIAL_TIMEOUT) + pause
                 if self._lost_at is not None and time.monotonic() - self._lost_at > LINGER:
                     self.end_session(PodTerminatedError(self._pod, "Unreachable"))
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.1, _LONGEST_PAUSE)
 
+    def _explain(self, error: Exception) -> str | None:
+        if not isinstance(error, OSError):
+            return str(error)
+        # A pod that is starting does not listen yet.
+        return f"the gateway cannot reach it: {str(error) or 'timed out'}" if self.was_reached else None
+
     async def _connect_and_carry(self, url: str) -> None:
-        link, headers = await dial(url)
+        link, headers = await dial(url, timeout=_DIAL_TIMEOUT)
         dialer = self._dialer
         try:
             await self._prove(dialer, link, headers.get(CHALLENGE_HEADER, ""))
             if dialer is self._dialer:
                 self.connected, self.trouble, self._lost_at = True, None, None
+                self.was_reached, self.out_of_reach = True, 0.0
                 self._on_change()
                 await dialer.carry(link)
         finally:

@@ -1,7 +1,6 @@
 """One run of one pod: what the backend and the pod say of it, and the step that it is taking."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
@@ -17,9 +16,12 @@ from aiokt_gateway.control.journal import Journal
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.tasks import Tasks
 
-logger = logging.getLogger(__name__)
-
 _LONGEST_BACKOFF = 30.0
+_REACH_PATIENCE = 60.0  # twice a session's linger: its calls are given up on well before its state is
+
+
+def _should_answer(info: ReplicaInfo) -> bool:
+    return info.address is not None and not (info.terminating or info.waiting or info.failure)
 
 
 class Replica:
@@ -62,6 +64,11 @@ class Replica:
     def healthy(self) -> bool:
         return self.connected and not self.info.terminating and bool(self.state and self.state.workers)
 
+    def is_out_of_reach(self, launch_timeout: float) -> bool:
+        """Whether it has not answered for too long, though the backend knows of nothing wrong with it."""
+        patience = _REACH_PATIENCE if self.connection.was_reached else max(_REACH_PATIENCE, launch_timeout)
+        return _should_answer(self.info) and self.connection.out_of_reach > patience
+
     def busy_for(self, key: str) -> bool:
         """Whether a step is under way, or workers with this key failed too recently to try again."""
         return self._step is not None or (key in self.failures and time.monotonic() < self._not_before)
@@ -74,6 +81,8 @@ class Replica:
     def update(self, info: ReplicaInfo) -> None:
         if info.terminating and info.ended and str(info.ended) != str(self.info.ended):
             self.connection.caller.note("ending", info.ended.reason)  # the pod itself sees only a SIGTERM
+        if not _should_answer(self.info):
+            self.connection.out_of_reach = 0.0
         self.info = info
         self._dial()
         self._end_calls_if_dead()

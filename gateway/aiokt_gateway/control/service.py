@@ -189,6 +189,7 @@ class Service:
         now = time.monotonic()
         wanted = [r for r in (self.serving, self.record.revision(self.record.candidate)) if r is not None]
         self.gangs.muster(wanted, self.serving, self.replicas.values(), now)
+        self._evict_the_unreachable()
         self._judge(now)
         size = self._launch.size if self._launch else 0
         plan = self.fleet.plan(size, now)
@@ -214,6 +215,14 @@ class Service:
     def _announce(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
+
+    def _evict_the_unreachable(self) -> None:
+        """A backend replaces only the pods that die, and one that is frozen or cut off does not."""
+        timeout = self.spec.launch_timeout
+        for replica in self.replicas.values():
+            if not (replica.evicting or replica.leaving) and replica.is_out_of_reach(timeout):
+                replica.evicting = True
+                self.journal.event(f"replacing {replica.name}: the gateway cannot reach it")
 
     def _judge(self, now: float) -> None:
         launch, serving, replicas = self._launch, self.serving, self.replicas.values()
