@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 import aiokt as kt
-from support.ledger import Book, Ledger, Recursive, ready, small, status_when
+from support.ledger import Book, Gated, Ledger, Recursive, ready, small, status_when
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("backend")]
 
@@ -102,6 +102,26 @@ async def test_it_scales_up_under_load_down_to_zero_and_wakes(book, client):
     assert (await ledger.who())[2] == 1
     with pytest.raises(ValueError, match="autoscale"):
         await client.scale("elastic", replicas=2)
+
+
+@pytest.mark.parametrize("env_vars", [{}, {"NEW": "pods"}], ids=["same pods", "new pods"])
+async def test_it_scales_up_while_a_deploy_is_stuck(client, env_vars):
+    def elastic(**arguments):
+        return small(**arguments).serving(concurrency=1).autoscale(min_scale=1, max_scale=2, target=1)
+
+    book = await kt.cls(Book, name="stuck-book").to_async(small())
+    ledger = await deploy(book, elastic(), "stuck")
+    update = asyncio.create_task(deploy(book, elastic(env_vars=env_vars), "stuck", Gated))
+    await book.until_waiting("start")
+    calls = asyncio.gather(*(ledger.hold("burst") for _ in range(8)))
+    await book.until_waiting("burst", 2)
+    await book.open("burst")
+    await calls
+    await book.open("start")
+    await update
+    status = await client.status("stuck")
+    assert [replica.revision for replica in ready(status)] == [2, 2]
+    await asyncio.gather(ledger.teardown(), book.teardown())
 
 
 async def test_an_unused_service_goes_after_its_inactivity_ttl(book, client):

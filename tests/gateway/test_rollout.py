@@ -131,6 +131,45 @@ def test_after_a_failure_every_replica_returns_to_the_serving_revision(change):
     assert returned > 20
 
 
+class StuckWorld(World):
+    """A replica that begins to load revision 2 never finishes."""
+
+    def take(self, step, slot):
+        if step[1] != 2:
+            return super().take(step, slot)
+        return replace(slot, busy=True, active=None if step[0] == "swap" else slot.active)
+
+
+@pytest.mark.parametrize("change", ["code", "exclusive", "rolling", "blue_green"])
+@pytest.mark.parametrize("size", [0, 1, 3])
+def test_replicas_added_during_a_stuck_rollout_take_calls(change, size):
+    def routed():
+        return [slot.active for slot in world.slots.values() if slot.routed]
+
+    for seed in range(20):
+        world = StuckWorld(Goal(1, "a", size, exclusive=change == "exclusive"), seed)
+        world.roll_out(Goal(2, size=max(size, 1), **CHANGES[change]))
+        before = routed()
+        world.serving = replace(world.serving, size=size + 2, added=2)
+        world.run()
+        assert routed() == [*before, 1, 1]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_rollout_ends_though_replicas_are_added_during_it(change):
+    for seed in range(20):
+        world, goal = World(Goal(1, "a", 2), seed), Goal(2, size=2, **CHANGES[change])
+        world.serving = replace(world.serving, size=5, added=3)
+        world.roll_out(goal)
+        assert world.is_at_rest_on(goal)
+
+
+def test_an_added_replica_that_cannot_load_the_serving_revision_tries_the_candidate():
+    slots = [Slot("fresh", "a", connected=True), Slot("tried", "a", connected=True, failed=1)]
+    steps = plan(Goal(1, "a", 2, added=1), Goal(2, "a", 1), slots).steps
+    assert steps == {"fresh": ("load", 1), "tried": ("load", 2)}
+
+
 def test_scaling_down_takes_the_idle_replica():
     slots = [
         Slot(name, "a", True, 1, None, True, calls, True) for name, calls in (("x", 3), ("y", 0), ("z", 1))

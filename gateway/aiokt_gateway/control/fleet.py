@@ -5,6 +5,7 @@ from functools import partial
 
 from aiokt.wire.status import Interface
 from aiokt_gateway.control.gangs import Gangs
+from aiokt_gateway.control.launch import Launch
 from aiokt_gateway.control.loader import Loader, concurrency_of
 from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
@@ -48,14 +49,14 @@ class Fleet:
             if replica.routed or not (replica.leaving or replica.destination.draining)
         )
 
-    def plan(self, candidate_size: int, now: float) -> Plan:
+    def plan(self, launch: Launch | None, now: float) -> Plan:
         record = self._record()
         serving, candidate = record.revision(record.serving), record.revision(record.candidate)
-        numbers = {self.key_of(revision): revision.number for revision in (serving, candidate) if revision}
-        newest = {revision.group: self.key_of(revision) for revision in (serving, candidate) if revision}
+        numbers = {self.key_of(revision): revision.number for revision in record.current()}
+        newest = {revision.group: self.key_of(revision) for revision in record.current()}
         return plan(
-            self._goal(serving, record.replicas) if serving else None,
-            self._goal(candidate, candidate_size) if candidate else None,
+            self._goal(serving, record.replicas, launch.added(record) if launch else 0) if serving else None,
+            self._goal(candidate, launch.size) if candidate and launch else None,
             [
                 self._slot(replica, numbers, newest.get(replica.info.group, ""), now)
                 for replica in self.replicas.values()
@@ -63,7 +64,7 @@ class Fleet:
             ],
         )
 
-    def _goal(self, revision: Revision, size: int) -> Goal:
+    def _goal(self, revision: Revision, size: int, added: int = 0) -> Goal:
         spec, roster = revision.spec, self._gangs.rosters.get(revision.group)
         usages = (replica.usage for replica in self.replicas.values() if replica.usage)
         exclusive = (
@@ -72,7 +73,7 @@ class Fleet:
             or any(usage.memory_limit and 2 * usage.memory > usage.memory_limit for usage in usages)
         )
         quorum = None if roster is None else len(roster.members) or size
-        return Goal(revision.number, revision.group, size, spec.serving.update, exclusive, quorum)
+        return Goal(revision.number, revision.group, size, spec.serving.update, exclusive, quorum, added)
 
     def _slot(self, replica: Replica, numbers: dict[str, int], to_load: str, now: float) -> Slot:
         state, roster = replica.state, self._gangs.rosters.get(replica.info.group)
@@ -90,6 +91,7 @@ class Fleet:
             in_flight=self._calls_to_wait_for(replica, now),
             routed=replica.routed,
             busy=replica.busy_for(to_load),
+            failed=next((numbers.get(key) for key in replica.failures), None),
         )
 
     def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
@@ -107,8 +109,7 @@ class Fleet:
 
     def carry_out(self, plan: Plan, now: float) -> dict[str, str]:
         """Start the plan's steps. Gives the replicas that are to be removed, each with its group."""
-        record = self._record()
-        wanted = {self.key_of(r) for r in record.revisions if r.number in (record.serving, record.candidate)}
+        wanted = {self.key_of(revision) for revision in self._record().current()}
         remove = {}
         for name, replica in self.replicas.items():
             if replica.step_key is not None and replica.step_key not in wanted:

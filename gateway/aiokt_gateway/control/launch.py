@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 
 from aiokt.wire.errors import PodTerminatedError, ServiceHealthError, ServiceTimeoutError
-from aiokt_gateway.control.records import Revision
+from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.report import replica_cause
 
@@ -13,11 +13,12 @@ _PODS_LOST_LIMIT = 3
 
 
 class Launch:
-    def __init__(self, revision: Revision, size: int) -> None:
+    def __init__(self, revision: Revision, size: int, old_size: int = 0) -> None:
         self.revision = revision
-        self.size = size
+        self.size = size  # how many replicas must be ready
         self.error: Exception | None = None
         self.done = asyncio.Event()
+        self._old_size = old_size
         self._told: set[str] = set()
         self._deadline = time.monotonic() + revision.spec.launch_timeout
         self._losses: list[PodTerminatedError] = []
@@ -26,6 +27,10 @@ class Launch:
         if not self.done.is_set():
             self.error = error
             self.done.set()
+
+    def added(self, record: Record) -> int:
+        """How many replicas the autoscaler has given the serving revision meanwhile."""
+        return 0 if record.candidate is None else max(0, record.replicas - self._old_size)
 
     def news(self, causes: Collection[str]) -> str:
         """Those of the replicas' reasons for waiting that the deployer has not heard yet."""

@@ -44,6 +44,10 @@ class Record:
     def revision(self, number: int | None) -> Revision | None:
         return next((revision for revision in self.revisions if revision.number == number), None)
 
+    def current(self) -> list[Revision]:
+        """The serving revision and then the candidate, as far as there are any."""
+        return [r for r in self.revisions if r.number in (self.serving, self.candidate)]
+
     def previous(self) -> Revision | None:
         """The newest revision before the serving one that served without failing."""
         earlier = (r for r in reversed(self.revisions) if r.number < (self.serving or 0))

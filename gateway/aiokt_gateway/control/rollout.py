@@ -4,6 +4,8 @@ Rules that hold in every plan:
 - A replica is removed, or has its workers swapped, only when no call is running on it.
 - With no candidate, calls go only to replicas that run, or are about to run, the serving revision.
 - Except for "recreate" and swaps in place, old replicas give way only to ready new ones.
+- Replicas that the autoscaler adds during a rollout run the serving revision, since the candidate may
+  never be ready. Until they have loaded it, the rollout does not wait for them.
 """
 
 from collections.abc import Sequence
@@ -23,6 +25,7 @@ class Goal:
     update: Literal["rolling", "blue_green", "recreate"] = "rolling"
     exclusive: bool = False  # a pod cannot hold the old workers and the new ones at once
     quorum: int | None = None  # set for a gang, which changes as a whole
+    added: int = 0  # how much of `size` the autoscaler has added since the rollout began
 
     @property
     def needed(self) -> int:
@@ -42,6 +45,7 @@ class Slot:
     in_flight: int = 0
     routed: bool = False
     busy: bool = False  # a step is under way
+    failed: int | None = None  # the revision that its last step was for, if that failed
 
     def runs(self, goal: Goal) -> bool:
         return self.connected and self.healthy and self.active == goal.revision
@@ -60,8 +64,7 @@ class Plan:
 def plan(serving: Goal | None, candidate: Goal | None, slots: Sequence[Slot]) -> Plan:
     result = Plan()
     if serving and candidate and serving.group == candidate.group:
-        kept = _resize(result, serving.group, max(serving.size, candidate.size), slots)
-        (_swap_in_place if candidate.exclusive else _stage_in_place)(result, serving, candidate, kept)
+        _keep_pods(result, serving, candidate, slots)
     elif candidate:
         _replace_pods(result, serving, candidate, slots)
     elif serving:
@@ -108,15 +111,36 @@ def _bring_to(result: Plan, goal: Goal, slot: Slot) -> None:
         result.steps[slot.name] = (step, goal.revision)
 
 
+def _keep_pods(result: Plan, serving: Goal, candidate: Goal, slots: Sequence[Slot]) -> None:
+    size = max(serving.size - serving.added, candidate.size) + serving.added
+    kept = _resize(result, serving.group, size, slots)
+    if candidate.exclusive:
+        _swap_in_place(result, serving, candidate, kept)
+        ready = sum(slot.runs(candidate) for slot in kept)
+    else:
+        _stage_in_place(result, serving, candidate, kept)
+        ready = sum(slot.connected and candidate.revision in (slot.active, slot.staged) for slot in kept)
+    awaited = [slot for slot in kept if slot.connected]
+    # Swapped replicas take calls at once, so after the first the candidate is as good a choice.
+    if serving.added and not (candidate.exclusive and ready):
+        for slot in awaited:
+            if _can_take_up(serving, slot):
+                _bring_to(result, serving, slot)
+        awaited = [slot for slot in awaited if not _can_take_up(serving, slot)]
+    result.promote = ready >= max(candidate.needed, len(awaited))
+
+
+def _can_take_up(serving: Goal, slot: Slot) -> bool:
+    return slot.active is None and slot.staged in (None, serving.revision) and slot.failed != serving.revision
+
+
 def _stage_in_place(result: Plan, serving: Goal, candidate: Goal, kept: list[Slot]) -> None:
     """Every replica loads the candidate beside its old workers. None switches until all can."""
-    loaded = [slot for slot in kept if slot.connected and candidate.revision in (slot.active, slot.staged)]
     for slot in kept:
         if slot.connected and not slot.busy and candidate.revision not in (slot.active, slot.staged):
             result.steps[slot.name] = ("load", candidate.revision)
         if slot.active in (serving.revision, candidate.revision):
             result.route.add(slot.name)
-    result.promote = len(loaded) >= max(candidate.needed, sum(slot.connected for slot in kept))
 
 
 def _swap_in_place(result: Plan, serving: Goal, candidate: Goal, kept: list[Slot]) -> None:
@@ -133,8 +157,6 @@ def _swap_in_place(result: Plan, serving: Goal, candidate: Goal, kept: list[Slot
             _bring_to(result, candidate, slot)
     result.route |= {slot.name for slot in old} - {slot.name for slot in leaving}
     result.route |= {slot.name for slot in others if slot.active == candidate.revision}
-    ready = sum(slot.runs(candidate) for slot in kept)
-    result.promote = ready >= max(candidate.needed, sum(slot.connected for slot in kept))
 
 
 def _replace_pods(result: Plan, serving: Goal | None, candidate: Goal, slots: Sequence[Slot]) -> None:
@@ -150,6 +172,7 @@ def _replace_pods(result: Plan, serving: Goal | None, candidate: Goal, slots: Se
         _hold(result, candidate, candidate.size, slots, route=False)
     else:
         surge = ceil(candidate.size / 4) if any(slot.runs(serving) for slot in slots) else candidate.size
+        total = max(serving.size, candidate.size) if serving.added else candidate.size
         # One old replica stays until the end, for the case that the candidate fails late.
-        _hold(result, serving, min(serving.size, max(1, candidate.size - ready)), slots)
+        _hold(result, serving, min(serving.size, max(1, total - ready)), slots)
         _hold(result, candidate, min(candidate.size, ready + surge), slots)

@@ -5,7 +5,7 @@ from typing import Any
 
 from aiokt.wire.quantities import parse_quantity
 from aiokt.wire.spec import ServiceSpec
-from aiokt_gateway.control.autoscaler import Sample, ScalerState, decide
+from aiokt_gateway.control.autoscaler import Decision, Sample, ScalerState, decide
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.routing.pool import Pool
 
@@ -31,10 +31,13 @@ class Scaler:
         self._sampled_at = now
         self._arrived = pool.tally.arrived
 
-    def decide(self, spec: ServiceSpec, replicas: Collection[Replica], current: int, now: float) -> int:
+    def decide(
+        self, spec: ServiceSpec, replicas: Collection[Replica], current: int, now: float
+    ) -> Decision | None:
+        """None if the service is not autoscaled, or was sampled a moment ago."""
         elapsed = now - self._sampled_at
         if spec.autoscaling is None or (elapsed < _SHORTEST_INTERVAL and (current or not self._pool.demand)):
-            return current
+            return None
         ready = [replica for replica in replicas if replica.routed]
         usages = [replica.usage for replica in ready if replica.usage is not None]
         sample = Sample(
@@ -47,7 +50,7 @@ class Scaler:
         self._sampled_at, self._arrived = now, self._pool.tally.arrived
         self._state, decision = decide(spec.autoscaling, self._state, sample, now)
         self.report = {**decision.inputs, "replicas": decision.replicas, "reason": decision.reason}
-        return decision.replicas
+        return decision
 
 
 def _percent(used: Collection[float], requested: str | None) -> float | None:

@@ -150,6 +150,8 @@ class Service:
     def refused(self, error: Exception, group: str | None) -> None:
         self.trouble = str(error)
         self.journal.event(self.trouble)
+        if self._launch and self._launch.added(self.record) and self.serving and group == self.serving.group:
+            return  # it is the autoscaler that asks for too much
         if self._launch and self.record.candidate and group in (None, self._launch.revision.group):
             self._end_launch(error)
         elif self._launch and group is None and not self.saved:
@@ -187,15 +189,14 @@ class Service:
         if self.stopping:
             return
         now = time.monotonic()
-        wanted = [r for r in (self.serving, self.record.revision(self.record.candidate)) if r is not None]
-        self.gangs.muster(wanted, self.serving, self.replicas.values(), now)
+        self.gangs.muster(self.record.current(), self.serving, self.replicas.values(), now)
         self._evict_the_unreachable()
         self._judge(now)
-        size = self._launch.size if self._launch else 0
-        plan = self.fleet.plan(size, now)
+        self._autoscale(now)
+        plan = self.fleet.plan(self._launch, now)
         if plan.promote:
             self._promote(now)
-            plan = self.fleet.plan(size, now)
+            plan = self.fleet.plan(self._launch, now)
         if not self._is_adopting(now):
             self._provisioner.want(self.record, plan.sizes, self.fleet.carry_out(plan, now))
         self.fleet.route(plan)
@@ -230,12 +231,19 @@ class Service:
             missed = self.gangs.missed_quorum(launch.revision, replicas, now)
             if error := missed or launch.verdict(self.fleet.key_of(launch.revision), replicas, now):
                 self._end_launch(error)
-        elif serving is not None and launch is None:
-            if self.scaler.decide(serving.spec, replicas, self.record.replicas, now) != self.record.replicas:
-                assert self.scaler.report is not None
-                self.scale(self.scaler.report["replicas"], self.scaler.report["reason"])
-            if now < self._probation_ends:
-                self._fall_back_if_failing(serving)
+        elif serving is not None and launch is None and now < self._probation_ends:
+            self._fall_back_if_failing(serving)
+
+    def _autoscale(self, now: float) -> None:
+        launch, serving, replicas = self._launch, self.serving, self.replicas.values()
+        if serving is None:
+            return
+        if decision := self.scaler.decide(serving.spec, replicas, self.record.replicas, now):
+            self.scale(decision.replicas, decision.reason)
+        if launch is not None and launch.added(self.record) and launch.revision.group != serving.group:
+            # New pods must match the old ones that take calls, but not those that no node can hold.
+            working = sum(r.routed and r.info.group == serving.group for r in replicas)
+            launch.size = max(launch.size, launch_size(launch.revision.spec, working))
 
     def _fall_back_if_failing(self, serving: Revision) -> None:
         previous = self.record.previous()
@@ -270,7 +278,7 @@ class Service:
 
     def _begin_launch(self, revision: Revision) -> Launch:
         current = None if self.record.serving is None else self.record.replicas
-        self._launch = Launch(revision, launch_size(revision.spec, current))
+        self._launch = Launch(revision, launch_size(revision.spec, current), self.record.replicas)
         self.journal.event(f"deploying revision {revision.number}")
         self.wake()
         return self._launch
@@ -279,6 +287,8 @@ class Service:
         assert self._launch is not None
         spec = self._launch.revision.spec
         size = self._launch.size if spec.autoscaling or spec.distribution else spec.replicas
+        if spec.autoscaling and self._launch.added(self.record):
+            size = max(size, launch_size(spec, self.record.replicas))
         self.record = self.record.promoted(self.fleet.interface_of(self._launch.revision), size)
         self.scaler = Scaler(self.pool, size, now)
         self._probation_ends = 0.0 if self.fell_back else now + _PROBATION

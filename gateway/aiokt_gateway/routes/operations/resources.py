@@ -93,9 +93,8 @@ async def delete_volume(context: Context, name: str) -> None:
         key.name
         for key, service in context.gateway.controller.services.items()
         if key.namespace == context.namespace
-        for revision in service.record.revisions
-        if revision.number in (service.record.serving, service.record.candidate)
-        and any(volume.name == name for volume in revision.spec.pod.volumes)
+        for revision in service.record.current()
+        if any(volume.name == name for volume in revision.spec.pod.volumes)
     ]
     if users:
         listed = ", ".join(sorted(set(users)))
