@@ -40,6 +40,20 @@ def locator_for(url: str | None = None, token: str | None = None) -> Locator:
     return _Deferred("_client.local", "LocalLocator", (config.home,), token)
 
 
+def trusting(ca_file: str | None) -> "ssl.SSLContext":
+    """For a gateway with a certificate from that file or issued by one, or else from a public CA. Blocks."""
+    import ssl
+
+    try:
+        tls = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ValueError(f"ca_file {ca_file} must hold certificates as PEM: {error}") from None
+    if ca_file:
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # it may be the gateway's own certificate
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # from 3.13 it refuses the CAs that `openssl req` makes
+    return tls
+
+
 def _http_url(url: str) -> str:
     scheme, _, rest = url.partition("://")
     if scheme.lower() not in ("http", "https", "ws", "wss") or not urlsplit(url).hostname:
@@ -65,15 +79,7 @@ class _Direct:
 
     @functools.cached_property
     def _tls(self) -> "ssl.SSLContext":
-        import ssl
-
-        try:
-            tls = ssl.create_default_context(cafile=self.ca_file)
-        except OSError as error:
-            raise ValueError(f"ca_file {self.ca_file} must hold certificates as PEM: {error}") from None
-        if self.ca_file:
-            tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # it may be the gateway's own certificate
-        return tls
+        return trusting(self.ca_file)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 import asyncio
 import base64
-import ssl
 import threading
 import time
 from dataclasses import dataclass, field
 
 from aiokt._client.address import Address
+from aiokt._client.locators import trusting
 from aiokt._cluster.api import Api, Refused, path_to
 from aiokt._cluster.kubeconfig import load_context
 from aiokt._config import config
@@ -95,7 +95,7 @@ class ClusterLocator:
         context, install_namespace = found.api.context, self._install_namespace
         if context.name is None:
             url = f"{found.scheme}://{GATEWAY_NAME}.{install_namespace}.svc:{GATEWAY_PORT}"
-            tls = ssl.create_default_context(cafile=self._ca_file) if found.scheme == "https" else None
+            tls = trusting(self._ca_file) if found.scheme == "https" else None
             return Address(url, found.token, url, tls=tls)
         credential = found.api.credentials.get()
         service = path_to("Service", install_namespace, f"{found.scheme}:{GATEWAY_NAME}:{found.scheme}")

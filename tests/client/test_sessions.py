@@ -156,20 +156,32 @@ async def test_a_call_that_never_started_is_sent_again(kit, monkeypatch):
     assert await kit.mark("unstarted") == 1 and not refusals
 
 
-@pytest.fixture
-def certificate(tmp_path):
-    options = "-x509 -newkey rsa:2048 -nodes -subj /CN=gateway -addext subjectAltName=IP:127.0.0.1"
-    command = ["openssl", "req", *options.split(), "-keyout", "key.pem", "-out", "ca.pem"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    return tmp_path / "ca.pem", tmp_path / "key.pem"
+@pytest.fixture(params=["self-signed", "issued"])
+def certificate(request, tmp_path):
+    """What to trust, and the server's chain and key. They are as plain as `openssl req` makes them."""
+
+    def openssl(words):
+        subprocess.run(["openssl", *words.split()], cwd=tmp_path, check=True, capture_output=True)
+
+    new, names = "req -newkey rsa:2048 -nodes", "subjectAltName=IP:127.0.0.1"
+    served = tmp_path / "gateway.pem", tmp_path / "gateway.key"
+    if request.param == "self-signed":
+        openssl(f"{new} -x509 -subj /CN=gateway -addext {names} -keyout gateway.key -out gateway.pem")
+        return served[0], served
+    (tmp_path / "names").write_text(names)
+    openssl(f"{new} -x509 -subj /CN=ca -keyout ca.key -out ca.pem")
+    openssl(f"{new} -subj /CN=gateway -keyout gateway.key -out request")
+    openssl("x509 -req -in request -extfile names -CA ca.pem -CAkey ca.key -set_serial 1 -out gateway.pem")
+    return tmp_path / "ca.pem", served
 
 
 async def test_https_trusts_only_the_ca_file(address, certificate, monkeypatch):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(*certificate)
+    trusted, served = certificate
+    tls.load_cert_chain(*served)
     async with Cutter(urlsplit(address.url).port, tls) as front:
         with pytest.raises(kt.GatewayUnavailable, match="certificate"):
             await kt.AsyncClient(url=front.url, token=address.token).services()
-        monkeypatch.setenv("AIOKT_CA_FILE", str(certificate[0]))
+        monkeypatch.setenv("AIOKT_CA_FILE", str(trusted))
         async with kt.AsyncClient(url=front.url, token=address.token) as client:
             assert (await client.status("sessions")).endpoint.startswith(front.url)
