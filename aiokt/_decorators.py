@@ -67,7 +67,7 @@ def _declare(
     if section in declared._sections:
         raise TypeError(f"{declared._name} has @kt.{section} twice; keep one")
     declared._sections[section] = options
-    declared._service.update(service or {})
+    declared._arguments.update(service or {})
     if {"distribute", "autoscale"} <= declared._sections.keys():
         raise ValueError(f"{declared._name} cannot have both @kt.distribute and @kt.autoscale")
     if (running := os.environ.get("KT_SERVICE_NAME")) and running in own_names(declared._name):
@@ -76,12 +76,18 @@ def _declare(
     return declared
 
 
+def pass_on_prefix(compute: Any) -> None:
+    """A declared service's workers import its file again, and must arrive at the same names."""
+    naming = {"AIOKT_USERNAME": config.username, "AIOKT_PREFIX": config.prefix}
+    compute.env_vars = {name: value for name, value in naming.items() if value} | compute.env_vars
+
+
 class Declared:
     """Stands in for the handle, which is made at first use, when every decorator has had its say."""
 
     __aiokt_target__: Any
     _sections: dict[str, dict[str, Any]]
-    _service: dict[str, Any]
+    _arguments: dict[str, Any]  # those of @kt.compute that are not Compute's
 
     def __init__(self, target: Any) -> None:
         if not callable(target):
@@ -89,7 +95,7 @@ class Declared:
         functools.update_wrapper(self, target, updated=())
         self.__aiokt_target__ = target
         self._sections = {}
-        self._service = {}
+        self._arguments = {}
 
     def __repr__(self) -> str:
         return f"<declared service {self._name!r}>"
@@ -110,10 +116,10 @@ class Declared:
 
     def deploy(self) -> Any:
         """Deploy it as declared, and give its handle."""
-        return self._handle.to(*self._order(), get_if_exists=self._service.get("get_if_exists", False))
+        return self._handle.to(*self._order(), get_if_exists=self._arguments.get("get_if_exists", False))
 
     async def deploy_async(self) -> Any:
-        reuse = self._service.get("get_if_exists", False)
+        reuse = self._arguments.get("get_if_exists", False)
         return await self._handle.to_async(*self._order(), get_if_exists=reuse)
 
     def _order(self) -> tuple[Any, Any]:
@@ -131,14 +137,14 @@ class Declared:
     @property
     def _name(self) -> str:
         target = self.__aiokt_target__
-        return str(self._service.get("name") or getattr(target, "__qualname__", type(target).__name__))
+        return str(self._arguments.get("name") or getattr(target, "__qualname__", type(target).__name__))
 
     @functools.cached_property
     def _handle(self) -> Any:
         from aiokt._client.cls import cls
         from aiokt._client.fn import fn
 
-        target, get = self.__aiokt_target__, self._service.get
+        target, get = self.__aiokt_target__, self._arguments.get
         make: Any = cls if isinstance(target, type) else fn
         handle = make(target, get("name"), True, get("reload_prefixes"), serialization=get("serialization"))
         handle.init_args = get("init_args")
@@ -151,9 +157,7 @@ class Declared:
         from aiokt._resources.compute import Compute
 
         compute = Compute(**self._sections.get("compute", {}))
-        # Its workers import this file again, and must arrive at the same names.
-        naming = {"AIOKT_USERNAME": config.username, "AIOKT_PREFIX": config.prefix}
-        compute.env_vars = {name: value for name, value in naming.items() if value} | compute.env_vars
+        pass_on_prefix(compute)
         for section in self._sections.keys() & {"distribute", "autoscale"}:
             getattr(compute, section)(**self._sections[section])
         return compute

@@ -17,7 +17,7 @@ from aiokt._declared import targets
 from aiokt._declared.document import Entry
 from aiokt._declared.sections import configure
 from aiokt._declared.service import Packaged, check_init_args, occurrences
-from aiokt._decorators import Declared
+from aiokt._decorators import Declared, pass_on_prefix
 from aiokt._resources.compute import Compute
 
 
@@ -111,10 +111,13 @@ def _package(found: Any, flags: Mapping[str, Entry], name: str | None) -> Packag
             init_args = (init_args or {}) | {key: item.value() for key, item in given.mapping().items()}
         if service.kind == "cls":
             check_init_args(service.target, init_args)
-        packaged = Packaged.of(service, configure(service.compute or Compute(), flags), init_args)
+        compute = configure(service.compute or Compute(), flags)
+        if isinstance(found, Declared):
+            pass_on_prefix(compute)  # a flag may have replaced env_vars
+        packaged = Packaged.of(service, compute, init_args)
     except TypeError as error:
         raise ValueError(str(error)) from None
-    reuses = isinstance(found, Declared) and found._service.get("get_if_exists")
+    reuses = isinstance(found, Declared) and found._arguments.get("get_if_exists")
     return replace(
         packaged,
         needs=frozenset(each.service_name for each in occurrences(init_args, Declared)),

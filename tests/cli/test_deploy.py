@@ -102,3 +102,12 @@ def test_mistakes_in_python_files(kt):
     assert "@kt.compute" in kt.refuses("deploy", "models.py")
     failed = kt("deploy", "broken.py", code=1).stderr
     assert 'broken.py", line 2' in failed and "aiokt" not in failed
+
+
+def test_variables_given_as_a_flag_leave_a_decorated_service_its_username(kt):
+    """Its workers import the decorators again, and on a cluster nothing else tells them the prefix."""
+    write_tree(kt.directory, {"one.py": "import aiokt as kt\n@kt.compute()\ndef one(): ...\n"})
+    words = ("deploy", "one.py", "--dry-run", "--compute", "{env_vars: {MODE: fast}}")
+    [plan] = kt.using(AIOKT_USERNAME="ada").json(*words)
+    wanted = {change["key"]: change["new"] for change in plan["changes"]}
+    assert (wanted["pod.env.MODE"], wanted["pod.env.AIOKT_USERNAME"]) == ("fast", "ada")
