@@ -8,18 +8,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from aiokt.wire.errors import PodTerminatedError, WorkerCrashed, WorkerMembershipChanged
-from aiokt.wire.failures import unpack_failure
+from aiokt.wire.failures import failure_is, kind_name
 from aiokt.wire.frames import CALL, CANCEL, CREDIT, ERROR, LANE, LOG, NOTE, OPEN, RESULT, Frame, Options
 from aiokt.wire.response import CANCELLED
 from aiokt.wire.sides import Callee, Caller, ignore
 
 _FAILED = "failed"
+_LOSSES = [kind_name(kind) for kind in (WorkerCrashed, PodTerminatedError, WorkerMembershipChanged)]
 
 
 def _is_loss(failure: bytes) -> bool:
     """Whether a process is gone. That explains the errors of those that were talking to it."""
-    losses = WorkerCrashed | PodTerminatedError | WorkerMembershipChanged
-    return failure != CANCELLED and isinstance(unpack_failure(failure), losses)
+    return failure_is(failure, _LOSSES)  # to rebuild it could import torch, for a tensor that it holds
 
 
 @dataclass(eq=False)

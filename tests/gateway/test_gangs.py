@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import aiokt as kt
+from aiokt.wire.codecs import extensions
 from aiokt.wire.failures import pack_failure, unpack_failure
 from aiokt.wire.fanout import LanedFanout
 from aiokt.wire.frames import CALL, ERROR
@@ -152,6 +153,16 @@ def test_only_a_loss_takes_the_place_of_the_first_error(later, heard):
     for pod, error in zip(pods, [OSError("connection closed"), later], strict=True):
         pod.deliver([ERROR, 1, False, pack_failure(error)])
     assert [type(unpack_failure(frame[3])) for frame in sent] == [heard]
+
+
+def test_a_relay_builds_none_of_the_values_in_a_ranks_error(monkeypatch):
+    built = []
+    monkeypatch.setitem(extensions._BUILDERS, extensions.Tag.COMPLEX, lambda *parts: built.append(parts))
+    pod, fanout = Caller(), LanedFanout(Callee(None), [CALL, 1, "gang", "", "id", {}, b""])
+    fanout.doubts_errors = True
+    fanout.add(pod, range(1), {})
+    pod.deliver([ERROR, 1, False, pack_failure(ValueError(1j))])
+    assert not built
 
 
 @pytest.mark.parametrize(
