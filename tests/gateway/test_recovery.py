@@ -68,6 +68,34 @@ async def test_a_killed_gateway_loses_its_calls_and_the_next_adopts_the_replicas
     assert await ledger.run(0) == 1  # the service's own handles work again too
 
 
+class Drainable:
+    async def hold_until_draining(self):
+        print("holding")
+        while not kt.context().draining:  # noqa: ASYNC110 - it has no event
+            await asyncio.sleep(0.01)
+        print("draining")
+        await asyncio.Event().wait()
+
+    async def is_draining(self):
+        return kt.context().draining
+
+
+async def test_a_drain_that_died_with_its_gateway_is_called_off(client):
+    async def printed(text):
+        async for line in client.logs("drainable", follow=True):
+            if line.text == text:
+                return line
+
+    remote = await kt.cls(Drainable).to_async(kt.Compute())
+    held = asyncio.create_task(remote.hold_until_draining())
+    eviction = asyncio.create_task(client.terminate_replica("drainable", (await printed("holding")).replica))
+    await printed("draining")
+    await kill_gateway()
+    await asyncio.gather(held, eviction, return_exceptions=True)
+    await status_when("drainable", ready, client)
+    assert not await remote.is_draining()
+
+
 async def test_a_killed_gateway_costs_a_map_only_its_running_items_and_a_few_more(client):
     book = await kt.cls(Book).to_async(kt.Compute())
     compute = kt.Compute().serving(concurrency=2)

@@ -180,6 +180,8 @@ class Replica:
     def _take_state(self, state: PodState) -> None:
         if state.cause and state.cause != (self.state and self.state.cause):
             self._journal.event(f"{self.name}: {state.cause}")
+        if self.state is None:  # an earlier session, or an earlier gateway, may have told it otherwise
+            self.connection.caller.note("draining", self.destination.draining)
         self.state, self.worker_restarts = state, state.restarts
         self.destination.models = state.models
         self._changed()
