@@ -134,6 +134,46 @@ async def test_failed_loads_of_the_serving_revision_back_off_during_an_update(co
     assert all(later - earlier >= 0.5 for earlier, later in itertools.pairwise(tries))
 
 
+async def test_a_deploy_does_not_wait_for_another_try_at_the_revision_that_it_mends(controller, monkeypatch):
+    await deploy(controller, 1)
+    service, tries = controller.get(KEY), []
+    broken, worker_env = service.spec, controller._backend.worker_env
+
+    async def fail_and_then_hang(group, replica):
+        if group.spec is broken:
+            tries.append(replica.name)
+            if len(tries) == 1:
+                raise Error("its database is gone")
+            await asyncio.Event().wait()
+        return await worker_env(group, replica)
+
+    monkeypatch.setattr(controller._backend, "worker_env", fail_and_then_hang)
+    service.scale(2, "a test")
+    await service.until(lambda: len(tries) == 2)
+    launch = service.deploy(replace(broken, replicas=2), None)
+    await launch.done.wait()
+    assert launch.error is None
+
+
+async def test_a_group_that_cannot_be_changed_holds_up_no_deploy_of_another(controller, monkeypatch):
+    await deploy(controller, 1)
+    service, ensure = controller.get(KEY), controller._backend.ensure_group
+    old = service.serving.group
+
+    async def refuse_the_old(group, *arguments):
+        if group.name == old:
+            raise Error("its secret is gone")
+        await ensure(group, *arguments)
+
+    monkeypatch.setattr(controller._backend, "ensure_group", refuse_the_old)
+    service.scale(2, "a test")
+    launch = service.deploy(
+        replace(service.spec, replicas=2, pod=replace(service.spec.pod, cpus="0.1")), None
+    )
+    await launch.done.wait()
+    assert launch.error is None and service.serving.group != old
+
+
 async def test_a_new_gateway_hears_from_its_replicas_before_it_removes_any(controller):
     await deploy(controller, 1)
     old = controller.get(KEY)

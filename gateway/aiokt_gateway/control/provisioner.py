@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 
 from aiokt_gateway.backends.base import Backend, Group, ServiceKey
 from aiokt_gateway.control.records import Record, pack_record
@@ -73,30 +73,36 @@ class Provisioner:
             self._wake.set()
 
     async def _apply(self) -> bool:
+        """Says whether all went well. A group that cannot be changed holds up no other."""
         record, sizes, remove = self._record, self._sizes, dict(self._remove)
         assert record is not None
-        group = None
+        if record is not self.stored and not await self._attempt(self._save(record), None):
+            return False
+        outcomes = []
+        for group in [*({*self._applied, *remove.values()} - sizes.keys()), *sizes]:
+            leaving = [name for name, owner in remove.items() if owner == group]
+            change = self._apply_group(record, group, sizes.get(group), leaving)
+            outcomes.append(await self._attempt(change, group))
+        return all(outcomes)
+
+    async def _attempt(self, change: Awaitable[None], group: str | None) -> bool:
         try:
-            if record is not self.stored:
-                await self._backend.save_record(self._key, pack_record(record))
-                self.stored = record
-                self._on_change()
-            for group in [*(self._applied.keys() - sizes.keys()), *sizes]:
-                leaving = [name for name, owner in remove.items() if owner == group]
-                await self._apply_group(record, group, sizes.get(group), leaving)
-            for name in remove:
-                await self._backend.delete_replica(self._key, name)
-                del self._remove[name]
+            await change
         except Exception as error:  # whatever the backend's trouble, it is reported and tried again
             logger.warning("could not update %s: %s", self._key, error)
             self._on_error(error, group)
             return False
         return True
 
+    async def _save(self, record: Record) -> None:
+        await self._backend.save_record(self._key, pack_record(record))
+        self.stored = record
+        self._on_change()
+
     async def _apply_group(self, record: Record, name: str, size: int | None, leaving: list[str]) -> None:
         if size is None:
             await self._backend.delete_group(self._key, name)
-            del self._applied[name]
+            self._applied.pop(name, None)
         elif size != self._applied.get(name):
             revision = next((r for r in reversed(record.revisions) if r.group == name), None)
             self._applied[name] = -1
@@ -105,3 +111,6 @@ class Provisioner:
                     Group(self._key, name, revision.spec, record.credential), size, leaving
                 )
             self._applied[name] = size
+        for replica in leaving:
+            await self._backend.delete_replica(self._key, replica)
+            del self._remove[replica]

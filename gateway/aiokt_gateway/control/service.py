@@ -97,6 +97,9 @@ class Service:
             self._end_launch(DeploySuperseded(f"a later deploy of {self.key.name} has replaced this one"))
         self.record = self.record.with_candidate(self.key.name, spec, host)
         self.fell_back, self.pool.tally.last_active = False, time.monotonic()
+        for replica in self.replicas.values():
+            if replica.failures:  # this deploy may be the cure, and must not wait for one more try
+                replica.abandon_step()
         return self._begin_launch(self.record.revisions[-1])
 
     def abandon(self, launch: Launch, why: Exception) -> None:
