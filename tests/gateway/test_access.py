@@ -104,6 +104,24 @@ async def test_revoking_a_token_ends_the_sessions_that_hold_it(owner, url):
             await calculator.add(1)
 
 
+async def test_a_stream_over_http_tells_a_revoked_token_nothing_more(owner, http):
+    remote = await kt.cls(Calculator, name="watched").to_async(kt.Compute())
+    token = await owner._operate("tokens.create", {"name": "watcher", "scope": "call"})
+    async with http.stream(
+        "POST", "/_/api/default/watch", json={"name": "watched"}, headers=bearer(token)
+    ) as reply:
+        lines = reply.aiter_lines()
+        assert "ready" in await anext(lines)
+        await owner._operate("tokens.revoke", {"name": "watcher"})
+        await remote.teardown()
+        assert not [line async for line in lines if "stopping" in line]
+
+
+async def test_arguments_that_are_nested_without_end_are_the_callers_fault(http, tokens):
+    reply = await http.post("/_/api/default/status", content=b"[" * 100_000, headers=bearer(tokens["caller"]))
+    assert reply.status_code == 400
+
+
 async def test_health_needs_no_token_and_names_the_version(http):
     assert (await http.get("/health")).json()["version"] == VERSION
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any
 
 from starlette.requests import Request
@@ -25,18 +25,29 @@ _OFFERED = frozenset(
 
 async def operate(request: Request) -> Response:
     gateway, namespace, name = request.app.state.gateway, *request.path_params.values()
-    principal = await gateway.auth.authenticate(credentials(request.scope)[0], namespace)
+    token, _ = credentials(request.scope)
+    principal = await gateway.auth.authenticate(token, namespace)
     check_name(namespace, "namespace")
     if name not in _OFFERED:
         raise ProtocolError(f"the operations over HTTP are {', '.join(sorted(_OFFERED))}", status_code=404)
-    arguments = json.loads(await read_body(request.scope, request.receive, _BODY_LIMIT) or b"{}")
-    if not isinstance(arguments, dict):
-        raise ProtocolError("the body must be a JSON object of arguments")
-    work = perform(Context(gateway, principal, namespace), name, arguments)
+    work = perform(Context(gateway, principal, namespace), name, await _arguments(request))
     if not isinstance(work, AsyncGenerator):
         return Response(json.dumps(await work), media_type="application/json")
     first = await _first(work, request)  # so that a failure sets the status
-    return StreamingResponse(_lines(first, work), media_type="application/x-ndjson")
+    lines = _lines(first, work, is_allowed=lambda: gateway.auth.recognise(token, namespace) == principal)
+    return StreamingResponse(lines, media_type="application/x-ndjson")
+
+
+async def _arguments(request: Request) -> dict[str, Any]:
+    try:
+        arguments = json.loads(await read_body(request.scope, request.receive, _BODY_LIMIT) or b"{}")
+    except RecursionError:
+        raise ProtocolError("the body is nested too deeply") from None
+    except ConnectionResetError:
+        raise ProtocolError("the caller left before the body had arrived") from None
+    if not isinstance(arguments, dict):
+        raise ProtocolError("the body must be a JSON object of arguments")
+    return arguments
 
 
 async def _first(work: AsyncGenerator[Any, None], request: Request) -> list[Any]:
@@ -51,12 +62,15 @@ async def _first(work: AsyncGenerator[Any, None], request: Request) -> list[Any]
     return [] if taking.cancelled() or taking.result() is None else [taking.result()]
 
 
-async def _lines(first: list[Any], rest: AsyncGenerator[Any, None]) -> AsyncIterator[str]:
+async def _lines(
+    first: list[Any], rest: AsyncGenerator[Any, None], is_allowed: Callable[[], bool]
+) -> AsyncIterator[str]:
+    """A followed log has no end of its own, so it must not outlast its token."""
     async with contextlib.aclosing(rest):
-        for item in first:
+        item = next(iter(first), None)
+        while item is not None and is_allowed():
             yield json.dumps(item) + "\n"
-        async for item in rest:
-            yield json.dumps(item) + "\n"
+            item = await anext(rest, None)
 
 
 async def explain(_: Request, error: Exception) -> Response:
