@@ -11,7 +11,7 @@ from aiokt._resources.image import Image
 from aiokt.wire.blobs import BlobStore
 from aiokt.wire.errors import StartupError
 from aiokt.wire.processes import Process
-from aiokt_pod.image import build
+from aiokt_pod.image import build, environments
 from support.trees import write_tree
 from support.wheels import build_wheel
 
@@ -136,6 +136,14 @@ async def test_output_streams_and_cancelling_ends_every_process(pod, tmp_path):
     await asyncio.wait_for(child.exited(), 60)
     (tmp_path / "quick").touch()
     await pod.build(image)
+
+
+def test_an_interpreter_that_hangs_is_given_up_on(tmp_path, monkeypatch):
+    (python := tmp_path / "python").write_text("#!/bin/sh\nexec sleep 60\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(environments, "_PATIENCE", 0.1)
+    with pytest.raises(StartupError, match="hung"):
+        environments.inspect(str(python), {"PATH": os.defpath})
 
 
 async def test_a_background_process_does_not_hold_a_step_up(pod):

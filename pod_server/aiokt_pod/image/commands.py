@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import os
 import re
-import signal
-import subprocess
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from aiokt.wire.errors import StartupError
-from aiokt_pod.image.layers import in_thread
+from aiokt_pod.children import Child
 
 _TAIL_LINES = 60
 _LONGEST_LINE = 8192
@@ -48,16 +46,7 @@ async def run(
     with contextlib.ExitStack() as stack:
         pipe = stack.enter_context(open(read_end, "rb", buffering=0))  # noqa: ASYNC230
         try:
-            # uvloop's subprocesses cannot have a group of their own and yet stay in the pod's session.
-            process = subprocess.Popen(  # noqa: ASYNC220
-                words,
-                stdin=subprocess.DEVNULL,
-                stdout=write_end,
-                stderr=write_end,
-                env=env,
-                cwd=cwd,
-                process_group=0,
-            )
+            child = Child(words, stdout=write_end, stderr=write_end, env=env, cwd=cwd)
         except OSError as error:
             raise StartupError(f"{what} could not start {words[0]}: {error.strerror}") from None
         finally:
@@ -65,11 +54,10 @@ async def run(
         try:
             transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: lines, pipe)
             stack.callback(transport.close)
-            await asyncio.to_thread(process.wait)
+            await asyncio.shield(child.exited)
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            code = await in_thread(process.wait)
+            child.kill_group()
+            code = await asyncio.shield(child.exited)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lines.closed.wait(), _DRAIN_SECONDS)
     if code:
