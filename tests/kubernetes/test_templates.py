@@ -115,6 +115,7 @@ def test_a_shared_gpu_is_left_to_a_scheduler_that_can_share():
         ("a100", gpus.GKE_LABEL, "nvidia-tesla-a100", True),
         ("RTX 4090", gpus.PRODUCT_LABEL, "NVIDIA-GeForce-RTX-4090", True),
         ("L4", gpus.AWS_LABELS[0], "l4", True),
+        ("nvidia-t4", gpus.PRODUCT_LABEL, "Tesla-T4", True),
         ("pool: fast", "pool", "fast", True),
         ("L4", gpus.PRODUCT_LABEL, "NVIDIA-L40", False),
         ("A10", gpus.PRODUCT_LABEL, "NVIDIA-A100-SXM4-80GB", False),

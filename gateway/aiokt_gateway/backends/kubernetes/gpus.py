@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from aiokt_gateway.backends.kubernetes.objects import Json
+from aiokt_gateway.routing.balancers import is_gpu_type
 
 RESOURCE = "nvidia.com/gpu"
 PRODUCT_LABEL = "nvidia.com/gpu.product"
@@ -52,7 +53,7 @@ def having(types: Sequence[str], nodes: Iterable[Labels] = ()) -> list[Json]:
         bare = re.sub("^nvidia-", "", name, flags=re.IGNORECASE)
         accepted |= {(PRODUCT_LABEL, name), (PRODUCT_LABEL, f"NVIDIA-{bare.upper()}")}
         accepted |= {(GKE_LABEL, f"nvidia-{bare.lower()}"), *((key, bare.lower()) for key in AWS_LABELS)}
-        accepted |= {(key, value) for key, value in seen if _describes(wanted, value)}
+        accepted |= {(key, value) for key, value in seen if is_gpu_type(wanted, value)}
     values: dict[str, list[str]] = {}
     for key, value in sorted(accepted):
         values.setdefault(key, []).append(value)
@@ -71,7 +72,7 @@ def type_on(node: Labels, asked: Sequence[str]) -> str | None:
         if own := _own_label(wanted):
             if node.get(own[0]) == own[1]:
                 return own[1]
-        elif len(asked) == 1 or any(_describes(wanted, product) for product in products):
+        elif len(asked) == 1 or any(is_gpu_type(wanted, product) for product in products):
             return wanted
     return next(iter(products), None)
 
@@ -79,8 +80,3 @@ def type_on(node: Labels, asked: Sequence[str]) -> str | None:
 def _own_label(wanted: str) -> tuple[str, str] | None:
     key, colon, value = wanted.partition(":")
     return (key.strip(), value.strip()) if colon else None
-
-
-def _describes(wanted: str, product: str) -> bool:
-    """By whole words, since an L4 is not an L40."""
-    return set(re.split(r"[-_\s]+", wanted.lower())) <= set(re.split(r"[-_\s]+", product.lower()))
