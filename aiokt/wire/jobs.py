@@ -5,7 +5,6 @@ from aiokt.wire.codecs import Payload
 from aiokt.wire.errors import LimitExceeded
 
 VALUE_LIMIT = 16 * 1024**2  # for the arguments, and for what each pod returns
-UNFINISHED = ("queued", "running")
 
 
 def check_value(what: str, size: int) -> None:

@@ -41,15 +41,15 @@ class Controller:
 
     async def start(self) -> None:
         records = await self._backend.records()
-        early = _EarlyReports(self)
-        await self._backend.start(early)
+        observer = _Observer(self)
+        await self._backend.start(observer)
         for key, data in records.items():
             try:
                 self._add(key, parse_record(data), stored=True)
             except ValueError as error:
                 self._unreadable[key] = str(error)
                 logger.error("the record of %s cannot be read, and is left as it is: %s", key, error)
-        early.release()
+        observer.release()
         for service in self.services.values():
             service.wake()
             if service.record.ephemeral:  # its session did not outlive the last gateway
@@ -66,6 +66,10 @@ class Controller:
     def pools(self, namespace: str) -> dict[str, Pool]:
         """The namespace's services by name. The same table every time, kept up to date."""
         return self._pools.setdefault(namespace, {})
+
+    def services_in(self, namespace: str) -> list[Service]:
+        """In order of name, with those that are being torn down."""
+        return [self.services[key] for key in sorted(self.services) if key.namespace == namespace]
 
     def blobs(self, namespace: str) -> BlobStore:
         if namespace not in self._stores:
@@ -197,8 +201,9 @@ class Controller:
         if any(key.namespace == namespace for key in self._unreadable):
             return
         store = self.blobs(namespace)
-        services = [service for key, service in self.services.items() if key.namespace == namespace]
-        specs = [revision.spec for service in services for revision in service.record.revisions]
+        specs = [
+            revision.spec for service in self.services_in(namespace) for revision in service.record.revisions
+        ]
         await asyncio.to_thread(
             lambda: store.collect({digest for spec in specs for digest in store.needed_by(spec)}, older_than)
         )
@@ -208,8 +213,8 @@ class Controller:
         return None if service is None or service.stopping else service
 
 
-class _EarlyReports:
-    """The backend's observer. It holds the first reports back until every one of them is in, since a
+class _Observer:
+    """Passes the backend's reports on. It holds the first ones back until all of them are in, since a
     service that saw only some of its replicas would set about replacing the rest."""
 
     def __init__(self, controller: Controller) -> None:

@@ -1,6 +1,7 @@
 """Uploading code, deploying it and rolling back."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -120,9 +121,6 @@ async def rollback(context: Context, name: str, revision: int | None = None) -> 
         kept = ", ".join(str(kept.number) for kept in record.revisions)
         which = "earlier revision that served" if revision is None else f"revision {revision}"
         raise ValueError(f"{name} has no {which}; its kept revisions are {kept}")
-    reports = deploy(context, name, wanted.spec, wanted.host)
-    try:
+    async with contextlib.aclosing(deploy(context, name, wanted.spec, wanted.host)) as reports:
         async for report in reports:
             yield report
-    finally:
-        await reports.aclose()

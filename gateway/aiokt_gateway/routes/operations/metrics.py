@@ -11,11 +11,7 @@ from aiokt_gateway.routing.tally import LATENCY_BOUNDS
 
 @operation("metrics", scope="call")
 async def metrics(context: Context, name: str | None = None) -> Any:
-    if name is None:
-        everything = sorted(context.gateway.controller.services.items())
-        services = [service for key, service in everything if key.namespace == context.namespace]
-    else:
-        services = [context.service(name)]
+    services = context.services() if name is None else [context.service(name)]
     return {
         "time": time.time(),
         "latency_bounds": LATENCY_BOUNDS,

@@ -33,6 +33,9 @@ class Context:
     def service(self, name: str) -> "Service":
         return self.gateway.controller.get(self.key(name))
 
+    def services(self) -> "list[Service]":
+        return self.gateway.controller.services_in(self.namespace)
+
 
 @dataclass(frozen=True)
 class Operation:

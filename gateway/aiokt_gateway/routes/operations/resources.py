@@ -90,9 +90,8 @@ async def list_volumes(context: Context) -> Any:
 async def delete_volume(context: Context, name: str) -> None:
     check_name(name, "a volume's name")
     users = [
-        key.name
-        for key, service in context.gateway.controller.services.items()
-        if key.namespace == context.namespace
+        service.key.name
+        for service in context.services()
         for revision in service.record.current()
         if any(volume.name == name for volume in revision.spec.pod.volumes)
     ]

@@ -30,10 +30,7 @@ async def lookup(context: Context, names: list[str]) -> Any:
 
 @operation("services", scope="call")
 async def services(context: Context) -> Any:
-    everything = sorted(context.gateway.controller.services.items())
-    return [
-        shapes.dump(status_of(service)) for key, service in everything if key.namespace == context.namespace
-    ]
+    return [shapes.dump(status_of(service)) for service in context.services()]
 
 
 @operation("status", scope="call")
