@@ -10,10 +10,11 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from aiokt.wire import plain
+from aiokt.wire.codecs import Payload
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.failures import pack_failure
 from aiokt.wire.flow import size_of
-from aiokt.wire.frames import Frame
+from aiokt.wire.frames import BEGIN, ITEM, SHARE, Frame, cost
 from aiokt.wire.request import Failed, Request
 from aiokt.wire.response import CANCELLED, Response
 from aiokt.wire.sides import Callee, Caller, ignore
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 PEER = ""  # in place of a service's name
 _RUNNING_LIMIT = 4096
+_ARGUMENTS_LIMIT = 32 * 1024**2  # twice the largest that is sent, a job's
+_LARGE_AT_ONCE = 8
 
 
 def _start(caller: Caller, name: str, arguments: dict[str, Any]) -> Request:
@@ -59,18 +62,37 @@ async def follow(caller: Caller, name: str, arguments: dict[str, Any]) -> AsyncG
         request.cancel()
 
 
+class _BoundedResponse(Response):
+    """A worker may take a value of any size, but these arguments are held by a process that all share."""
+
+    _size = 0
+
+    def on_request(self, frame: Frame) -> None:
+        if frame[0] in (BEGIN, SHARE):
+            self._size += sum(frame[-1])
+        elif frame[0] == ITEM:
+            self._size += cost(frame)
+        if self._size <= _ARGUMENTS_LIMIT:
+            super().on_request(frame)
+        else:
+            error = LimitExceeded(f"an operation's arguments may hold at most {_ARGUMENTS_LIMIT >> 20} MiB")
+            self.fail(pack_failure(error))
+            self.on_cancel()
+
+
 class Performer:
     """Runs each operation as a task. `perform(name, arguments)` gives a coroutine or an async generator."""
 
     def __init__(self, perform: Callable[[str, dict[str, Any]], Any]) -> None:
         self._perform = perform
         self._tasks: set[asyncio.Task[None]] = set()
+        self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
 
     def start(self, callee: Callee, frame: Frame) -> None:
         if len(self._tasks) >= _RUNNING_LIMIT:
             callee.fail(frame[1], LimitExceeded(f"at most {_RUNNING_LIMIT} operations may run at once"))
             return
-        response = Response(callee, frame)
+        response = _BoundedResponse(callee, frame)
         task = asyncio.create_task(self._answer(frame[3], response))
         response.on_cancel = task.cancel
         self._tasks.add(task)
@@ -85,23 +107,28 @@ class Performer:
 
     async def _answer(self, name: str, response: Response) -> None:
         try:
-            payload = await response.arguments()
-            arguments = plain.unpack(payload) if size_of(payload) else {}
-            if not isinstance(arguments, dict):
-                raise ProtocolError(f"the arguments of {name!r} must be a map")
-            work = self._perform(name, arguments)
-            if inspect.isasyncgen(work):
-                response.open()
-                async with contextlib.aclosing(work):
-                    async for item in work:
-                        await response.send(plain.pack(item))
-                response.finish()
-            else:
-                response.finish(plain.pack(await work))
+            # Large arguments stay with the caller until it is their turn.
+            async with self._large if response.body is None else contextlib.nullcontext():
+                work = self._perform(name, _unpacked(name, await response.arguments()))
+                if not inspect.isasyncgen(work):
+                    response.finish(plain.pack(await work))
+                    return
+            response.open()
+            async with contextlib.aclosing(work):
+                async for item in work:
+                    await response.send(plain.pack(item))
+            response.finish()
         except Exception as error:
             if not isinstance(error, Error | ValueError) and not hasattr(error, "remote_traceback"):
                 logger.exception("the operation %s failed", name)
             response.fail(pack_failure(_placed(error)))
+
+
+def _unpacked(name: str, payload: Payload) -> dict[str, Any]:
+    arguments = plain.unpack(payload) if size_of(payload) else {}
+    if not isinstance(arguments, dict):
+        raise ProtocolError(f"the arguments of {name!r} must be a map")
+    return arguments
 
 
 def _placed(error: Exception) -> Exception:
