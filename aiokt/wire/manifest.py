@@ -61,6 +61,8 @@ def check_limits(files: int, total_bytes: int) -> None:
 def _rows(data: bytes) -> list[object]:
     if len(data) > MAX_MANIFEST_BYTES:
         raise LimitExceeded(f"a manifest may take {MAX_MANIFEST_BYTES >> 20} MiB at most")
+    # Each of these can become an object of 60 bytes. A file takes five, and more only for an odd name.
+    check_limits(sum(map(data.count, b"[{,")) // 10, 0)
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
