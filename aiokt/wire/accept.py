@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from typing import cast
 
+from websockets.exceptions import SecurityError
 from websockets.http11 import Request, Response
 from websockets.server import ServerProtocol
 
@@ -43,7 +44,7 @@ class Handshake(asyncio.Protocol):
         request = next((e for e in self._server.events_received() if isinstance(e, Request)), None)
         if request is None:
             if self._server.handshake_exc is not None or self._size > GREETING_LIMIT:
-                self._transport.close()
+                self._refuse()
             return
         response = self._respond(self._server, request)
         self._transport.write(response.serialize())
@@ -56,6 +57,15 @@ class Handshake(asyncio.Protocol):
         link.connection_made(self._transport)
         self._transport.set_protocol(link)
         self._on_link(link, response)
+
+    def _refuse(self) -> None:
+        error = self._server.handshake_exc
+        if error is None or any(isinstance(each, SecurityError) for each in (error, error.__cause__)):
+            response = self._server.reject(431, "The request's address or headers are too long.\n")
+        else:
+            response = self._server.reject(400, "Expected a GET request with no body.\n")
+        self._transport.write(response.serialize())
+        self._transport.close()
 
 
 def _probe_when_idle(connection: socket.socket) -> None:
