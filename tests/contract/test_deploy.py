@@ -111,6 +111,13 @@ async def test_a_client_manages_a_service(backend, callees, tmp_path):
     assert name not in await names()
 
 
+async def test_an_ephemeral_service_outlasts_another_client_that_updates_it(backend, callees):
+    async with kt.cls(callees.Kit).ephemeral(small()) as kit:
+        async with kt.AsyncClient() as visitor:
+            await visitor.rollback(kit.service_name, revision=1)
+        assert await kit.echo(1) == 1
+
+
 async def test_an_ephemeral_service_ends_with_its_process(backend, tmp_path):
     source = """
         import aiokt as kt

@@ -66,7 +66,7 @@ async def deploy(
     service, launch, warnings = await gateway.controller.deploy(
         context.key(name), spec, host, ephemeral=ephemeral
     )
-    if context.session is not None and service.record.ephemeral:
+    if ephemeral and context.session is not None and service.record.ephemeral:
         gateway.clients.bind(context.session, service)
     with service.journal.following() as lines:
         try:
