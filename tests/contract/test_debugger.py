@@ -3,6 +3,7 @@
 import asyncio
 import re
 import signal
+import sys
 
 import pytest
 
@@ -158,9 +159,13 @@ async def test_ranks_take_turns(backend):
 async def test_a_rank_that_steps_into_a_collective_lets_the_others_in(backend):
     gang = await kt.fn(meeting).to_async(small().distribute("spmd", workers=1, num_proc=2))
     with at_terminal(gang, "print('gave', remote())") as terminal:
-        first = terminal.prompt()[-3]
+        first = terminal.prompt()
+        if sys.version_info >= (3, 13):  # pdb stops on the line of `breakpoint()`, not after it
+            terminal.type("next\n")
+            first = terminal.prompt()
+        assert "-> _meet(rank)" in first
         terminal.type("next\n")
-        assert terminal.prompt()[-3] != first
+        assert terminal.prompt()[-3] != first[-3]
         assert "-> return rank" in terminal.command("continue")
         terminal.type("continue\n")
         terminal.until(r"gave \[0, 1\]")

@@ -21,7 +21,7 @@ class Terminal:
         self._unread = b""
         self.process = subprocess.Popen(
             [sys.executable, "-c", _PRELUDE + textwrap.dedent(source)],
-            env=os.environ | environment,
+            env=os.environ | {"PYTHON_COLORS": "0"} | environment,  # from 3.13, tracebacks are coloured
             start_new_session=True,
             stdin=slave,
             stdout=slave,
