@@ -5,10 +5,12 @@ reads stops only its own sender.
 """
 
 import asyncio
+import contextlib
 import mmap
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from aiokt.wire.buffers import Buffer, copy_of
 from aiokt.wire.codecs import Payload
 from aiokt.wire.errors import LimitExceeded, ProtocolError
 from aiokt.wire.frames import (
@@ -54,12 +56,14 @@ def _steps_for(kind: int, call: int, payload: Payload, same_host: bool) -> _Step
         yield (copy := asyncio.get_running_loop().run_in_executor(None, Offer, parts))
         if copy.exception() is None:  # else there is no memory for it, and chunks need none
             yield [SHARE, call, copy.result().ticket, sizes]
+            copy.result().claimed()  # or there would be no credit to go on with
             yield [kind, call, None]
             return
     yield [BEGIN, call, sizes]
     for part in parts:
         for start in range(0, len(part), CHUNK_SIZE):
-            yield [CHUNK, call, part[start : start + CHUNK_SIZE]]
+            # A copy, because a generator may change its buffer while the last chunks are still here.
+            yield [CHUNK, call, copy_of(part[start : start + CHUNK_SIZE])]
     yield [kind, call, None]
 
 
@@ -126,21 +130,27 @@ class Outflow:
             self._ready.set()
 
 
+def _room_for(size: int) -> memoryview:
+    if size <= INLINE_LIMIT:
+        return memoryview(bytearray(size))
+    # Unlike a bytearray, an anonymous map costs nothing until it is written.
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # where there are huge pages, they save most faults
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
 class _Assembly:
     """The parts of one value, as their chunks arrive."""
 
     def __init__(self, sizes: list[int]) -> None:
         try:
-            # Unlike a bytearray, an anonymous map costs nothing until it is written.
-            self.parts: list[bytes | memoryview] = [
-                memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size > INLINE_LIMIT else bytearray(size))
-                for size in sizes
-            ]
+            self.parts: list[Buffer] = [_room_for(size) for size in sizes]
         except (OSError, MemoryError):
             raise LimitExceeded(f"there is no memory for a value of {sum(sizes)} bytes") from None
         self._unfilled = deque(memoryview(part) for part in self.parts if part)
 
-    def add(self, chunk: bytes) -> None:
+    def add(self, chunk: memoryview) -> None:
         if not self._unfilled or len(chunk) > len(self._unfilled[0]):
             raise ProtocolError("a chunk runs past the size that was announced")
         room = self._unfilled.popleft()

@@ -18,7 +18,7 @@ CANCEL: Final = 3
 OPEN: Final = 4
 ITEM: Final = 5  # body or None
 BEGIN: Final = 6  # the size of each part of a value
-CHUNK: Final = 7  # bytes
+CHUNK: Final = 7  # a view of bytes that never change
 CREDIT: Final = 8  # a number of bytes
 LOG: Final = 9  # source, lines
 LANE: Final = 10  # lane, frame
@@ -26,7 +26,7 @@ NOTE: Final = 11  # topic, body; about the whole session when `call` is 0
 SHARE: Final = 12  # a ticket for shared memory, the size of each part
 
 INLINE_LIMIT: Final = 64 * 1024  # a larger value travels in chunks
-CHUNK_SIZE: Final = 256 * 1024
+CHUNK_SIZE: Final = 512 * 1024
 BODY_LIMIT: Final = CHUNK_SIZE
 MESSAGE_LIMIT: Final = 4 * 1024 * 1024
 WINDOW: Final = 2 * 1024 * 1024
@@ -40,7 +40,7 @@ _EITHER_WAY = {
     ITEM: [(bytes,), (NoneType,)],
     BEGIN: [(list,)],
     SHARE: [(str, list)],
-    CHUNK: [(bytes,)],
+    CHUNK: [(memoryview,)],
     CREDIT: [(int,)],
     LANE: [(int, list)],
     NOTE: [(str, bytes)],
@@ -91,7 +91,7 @@ def fault(frame: Any, grammar: Grammar) -> str | None:
     except (TypeError, LookupError):
         return "a frame must be an array that starts with its kind"
     last = frame[-1]
-    if type(last) is bytes and len(last) > BODY_LIMIT:
+    if type(last) in (bytes, memoryview) and len(last) > BODY_LIMIT:
         return f"a frame carries {len(last)} bytes; send more than {BODY_LIMIT} in chunks"
     if kind == CALL:
         return _call_fault(frame)

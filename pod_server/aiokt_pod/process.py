@@ -13,6 +13,7 @@ from typing import Any
 import msgpack
 
 import aiokt
+from aiokt.wire.buffers import Buffer
 from aiokt.wire.channel import Channel
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
 from aiokt.wire.failures import pack_failure
@@ -95,7 +96,7 @@ class WorkerProcess(Caller):
         if self.on_call_end is not None and frame[0] in (RESULT, ERROR):
             self.on_call_end()
 
-    def _receive(self, message: bytes) -> None:
+    def _receive(self, message: Buffer) -> None:
         if not self.heard:
             self.heard = True
             self.on_heard()

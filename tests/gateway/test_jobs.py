@@ -67,12 +67,16 @@ async def test_running_jobs_carry_on_without_the_gateway(client, tmp_path, numbe
 async def test_no_job_is_lost_or_repeated_whenever_the_gateway_dies(client, tmp_path):
     remote = await kt.fn(noted).to_async(kt.Compute(replicas=2).serving(concurrency=8))
 
-    async def run(number):
-        return await (await remote.spawn(str(tmp_path), number)).result()
+    probes = tmp_path / "probes"
+    probes.mkdir()
+
+    async def run(number, folder=tmp_path):
+        return await (await remote.spawn(str(folder), number)).result()
 
     tasks = [asyncio.create_task(run(number)) for number in range(600)]
     for number in 0, 150, 300:
         await tasks[number]
+        await run(number, probes)  # that task may have ended before the last kill; this needs a gateway
         await stop_gateway()
     assert await asyncio.gather(*tasks) == list(range(600))
     assert runs(tmp_path) == sorted(map(str, range(600)))

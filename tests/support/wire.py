@@ -9,7 +9,8 @@ from aiokt.wire.sides import Callee, Caller
 
 
 class Pipe(deque):
-    write = deque.append
+    def write(self, message, tail=b""):
+        self.append(message + tail)
 
 
 class Hop:

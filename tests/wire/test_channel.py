@@ -1,5 +1,6 @@
 import asyncio
 import random
+import struct
 
 import msgpack
 import pytest
@@ -73,6 +74,25 @@ async def test_any_interleaving_and_any_cuts_run_each_call_once_with_its_own_res
     assert [whole(request.answer.result()) for _, request in sent] == [value for value, _ in sent]
     assert len(worker.responses) == len(sent)
     assert not (front.caller.calls or front.callee.calls or worker.caller.calls or worker.callee.calls)
+
+
+async def test_a_generator_may_change_its_buffer_as_soon_as_the_item_is_sent():
+    async def serve(response):
+        response.open()
+        buffer = bytearray(CHUNK_SIZE + 1)
+        for letter in b"abc":
+            buffer[:] = bytes([letter]) * len(buffer)
+            await response.send([memoryview(buffer)])
+        response.finish()
+
+    hop = Worker(serve)
+    stream = hop.call()
+    hop.step()
+    hop.far.detach()  # so that the chunks wait in the channel
+    await asyncio.gather(*hop.tasks)
+    hop.reconnect()
+    await settle(hop)
+    assert [set(whole(item)) async for item in stream] == [{97}, {98}, {99}]
 
 
 async def test_acknowledged_messages_are_freed():
@@ -175,8 +195,9 @@ async def test_damaged_messages_raise_nothing_but_protocol_errors():
     chance, refused = random.Random(1), 0
     frames = [[CALL, 1, "s", "m", "i", {"logs": 1}, None], [6, 1, [3]], [CHUNK, 1, b"abc"], [5, 1, None]]
     sound = msgpack.packb([0, [*frames, [10, 1, 0, [8, 0, 5]], [11, 0, "t", b"\xc0"], [8, 1, 9], [3, 1]]])
+    chunk = struct.pack("!cQQq", b"\xc1", 0, 1, -1) + b"abc"
     for _ in range(3000):
-        damaged = bytearray(sound)
+        damaged = bytearray(chance.choice([sound, sound, chunk]))
         for _ in range(chance.randint(1, 3)):
             damaged[chance.randrange(len(damaged))] = chance.randrange(256)
         try:
@@ -190,7 +211,7 @@ async def test_a_relay_refuses_data_sent_without_credit():
     worker = Worker(hold)
     front = relay_to(worker)
     request = front.call()
-    front.caller.send([CHUNK, request.call, b"unasked"])
+    front.caller.send([CHUNK, request.call, memoryview(b"unasked")])
     await settle(front, worker)
     assert "without credit" in str(request.answer.exception().exception())
     assert worker.responses[0].cancelled

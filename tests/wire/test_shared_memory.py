@@ -1,9 +1,11 @@
 import asyncio
 import os
 import random
+import threading
 
 import pytest
 
+from aiokt.wire import shared_memory
 from aiokt.wire.errors import CallLost
 from aiokt.wire.response import Response
 from aiokt.wire.shared_memory import SHARE_FROM, Offer, claim, host_identity
@@ -17,7 +19,14 @@ def memory_files():
         return maps.read().count("memfd:aiokt"), sum("memfd:aiokt" in os.readlink(d) for d in descriptors)
 
 
+def until_spares_expire():
+    for thread in threading.enumerate():
+        if thread.name == "aiokt-spares":
+            thread.join()
+
+
 async def test_a_large_value_goes_there_and_back_without_crossing_the_channel():
+    await asyncio.to_thread(until_spares_expire)
     before, tasks, carried = memory_files(), [], 0
 
     async def echo(response):
@@ -38,6 +47,7 @@ async def test_a_large_value_goes_there_and_back_without_crossing_the_channel():
     await asyncio.gather(*tasks)
     tasks.clear()
     await asyncio.to_thread(int)  # the pool's thread lets go of its last work
+    await asyncio.to_thread(until_spares_expire)
     assert memory_files() == before
 
 
@@ -47,6 +57,44 @@ def test_what_one_receiver_writes_no_other_sees():
     del offer
     mine[0] = ord("X")
     assert (bytes(mine), bytes(theirs)) == (b"Xbc", b"abc")
+
+
+def offered(data):
+    offer = Offer([memoryview(data)])
+    (part,) = claim(offer.ticket, [len(data)])
+    offer.claimed()
+    return offer.ticket, part
+
+
+def test_a_file_is_filled_again_only_once_its_receivers_have_let_go(monkeypatch):
+    monkeypatch.setattr(shared_memory, "_spares", shared_memory._Spares())
+    shared_memory._spares._expiring = True
+    first, kept = offered(b"first")
+    second, dropped = offered(b"other")
+    assert second != first
+    del dropped
+    third, longer = offered(b"third" * 5000)
+    assert (third, bytes(kept), bytes(longer)) == (second, b"first", b"third" * 5000)
+    del longer
+    for seed, size in enumerate([5_000_000, 5_000_000, 4_999_999, 7, 7]):
+        data = random.Random(seed).randbytes(size)
+        ticket, part = offered(data)
+        assert (ticket, bytes(part)) == (second, data)
+        del part
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_keeps_its_value():
+    _, part = offered(b"first")
+    wait, go = os.pipe()
+    if not (child := os.fork()):
+        os.read(wait, 1)
+        os._exit(bytes(part) != b"first")
+    del part
+    offered(b"later")
+    os.write(go, b"!")
+    os.close(wait), os.close(go)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_ticket_opens_only_its_own_file(tmp_path):
