@@ -7,7 +7,7 @@ import os
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from aiokt._client.gate import Attempt, Unsent
@@ -37,11 +37,13 @@ _renumber()
 os.register_at_fork(after_in_child=_renumber)
 
 
-async def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], spent: float = 0.0) -> Any:
-    """`spent` is how much of the timeout is gone already."""
-    state = Call(plan, args, kwargs, spent)
+async def call(
+    plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], spent: float = 0.0, sent: "Sent | None" = None
+) -> Any:
+    """`spent` is how much of the timeout is gone already. With `sent`, carry on from its first attempt."""
+    state = sent or Call(plan, args, kwargs, spent)
+    attempt = sent.attempt if sent else state.send()
     while True:
-        attempt = state.send()
         try:
             payload = await attempt.answer
             if payload is not None and not plan.broadcast:
@@ -54,6 +56,7 @@ async def call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], spent:
             attempt.cancel()
             raise
         await state.recover(failure)
+        attempt = state.send()
 
 
 async def _gather(state: "Call", attempt: Attempt, summary: Payload | None) -> Any:
@@ -163,6 +166,32 @@ class Call:
             await asyncio.sleep(left)
             raise self._timeout() from error
         await asyncio.sleep(delay)
+
+
+class Sent(Call):
+    """A call that is sent at once. It needs no task unless its answer is more than a plain result."""
+
+    __slots__ = ("answer", "attempt")
+
+    def __init__(self, plan: Plan, args: tuple[Any, ...]) -> None:
+        Call.__init__(self, plan, args, {}, 0.0)
+        self.attempt = self.send()
+        self.answer = self.attempt.answer
+
+    def is_plain(self) -> bool:
+        answer = self.answer
+        return not answer.cancelled() and answer.exception() is None and answer.result() is not None
+
+    def result(self) -> Any:
+        payload = self.answer.result()
+        assert payload is not None
+        return decode(payload, self.plan.codec)
+
+    def carry_on(self) -> Coroutine[Any, Any, Any]:
+        return call(self.plan, (), {}, sent=self)
+
+    def cancel(self) -> None:
+        self.attempt.cancel()
 
 
 def _backoff(failures: int, first: float, longest: float) -> float:

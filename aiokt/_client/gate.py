@@ -62,7 +62,7 @@ class Attempt(Request):
         self._withdraw()
 
     def at_end(self, callback: Callable[[], object]) -> None:
-        self.undo = [*(self.undo or ()), callback]
+        self.undo = [*self.undo, callback] if self.undo else [callback]
 
     def unwatch(self) -> None:
         while self.undo:
@@ -164,16 +164,13 @@ class Gate:
         if self.waiting:
             self.drain()
 
-    def _backlog(self) -> int:
-        return len(self.waiting) + len(self._pacer.held)
-
     def _report_soon(self) -> None:
-        if not self._report_due and self._backlog() != self._reported:
+        if not self._report_due and len(self.waiting) + len(self._pacer.held) != self._reported:
             self._report_due = True
             self._session.loop.call_soon(self._report)
 
     def _report(self) -> None:
         self._report_due = False
-        if self._backlog() != self._reported:
-            self._reported = self._backlog()
-            self._session.caller.note("backlog", [self._service, self._reported])
+        if (backlog := len(self.waiting) + len(self._pacer.held)) != self._reported:
+            self._reported = backlog
+            self._session.caller.note("backlog", [self._service, backlog])

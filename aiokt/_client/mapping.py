@@ -6,16 +6,19 @@ import functools
 import importlib
 import reprlib
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Coroutine, Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
 
 from aiokt._client.blocking import Waiter
 from aiokt._client.inputs import Ask, Inputs, Row
 from aiokt._client.options import whole_number
 
+if TYPE_CHECKING:
+    from aiokt._client.calls import Sent
+
 T = TypeVar("T", covariant=True)
-Invoke = Callable[[Row], Coroutine[Any, Any, Any]]
+Send = Callable[[Row], "Sent"]
 Outcome = tuple[int, Row, Any, BaseException | None]  # index, inputs, result, error
 
 # How far, in multiples of `concurrency`, the inputs may run ahead of the reader of the results.
@@ -49,7 +52,7 @@ class Map(Generic[T]):
 
     def __init__(
         self,
-        prepare: Callable[[], Awaitable[Invoke]],
+        prepare: Callable[[], Awaitable[Send]],
         iterables: tuple[Iterable[Any] | AsyncIterable[Any], ...],
         spread: bool,
         settings: MapSettings,
@@ -105,8 +108,8 @@ class Map(Generic[T]):
         if self._used:
             raise RuntimeError("this map has run already; call map() again")
         self._used = True
-        invoke = await self._prepare()
-        run = _Run(functools.partial(_spread, invoke) if self._spread else invoke, self._settings, ordered)
+        send = await self._prepare()
+        run = _Run(functools.partial(_spread, send) if self._spread else send, self._settings, ordered)
         with contextlib.ExitStack() as stack:
             if self._settings.progress:
                 module = await asyncio.to_thread(importlib.import_module, "aiokt._client.progress")
@@ -116,19 +119,19 @@ class Map(Generic[T]):
                 while batch := await run.take():
                     yield batch
             finally:
-                for task in (feeder, *run.running):
-                    task.cancel()
+                feeder.cancel()
+                run.cancel()
 
 
-async def _spread(invoke: Invoke, row: Row) -> Any:
+def _spread(send: Send, row: Row) -> "Sent":
     if not isinstance(row[0], Iterable):
         raise TypeError(f"each input of starmap must be a tuple of arguments, not {type(row[0]).__name__}")
-    return await invoke(tuple(row[0]))
+    return send(tuple(row[0]))
 
 
 class _Run:
-    def __init__(self, invoke: Invoke, settings: MapSettings, ordered: bool) -> None:
-        self._invoke = invoke
+    def __init__(self, send: Send, settings: MapSettings, ordered: bool) -> None:
+        self._send = send
         self._settings = settings
         self._ordered = ordered
         self._started = self._finished = self._failed = 0
@@ -140,7 +143,13 @@ class _Run:
         self._input_error: Exception | None = None
         self._room = asyncio.Event()
         self._news = asyncio.Event()
-        self.running: set[asyncio.Task[None]] = set()
+        self._open: dict[asyncio.Future[Any], tuple[int, Row, Sent]] = {}  # by answer, or else by task
+
+    def cancel(self) -> None:
+        abandoned, self._open = self._open, {}
+        for waited_on, (_, _, sent) in abandoned.items():
+            waited_on.cancel()
+            sent.cancel()
 
     def counts(self) -> tuple[int, int]:
         return self._finished, self._failed
@@ -155,10 +164,7 @@ class _Run:
                     await self._room.wait()
                 elif rows := await inputs.read(room, ask):
                     for row in rows:
-                        task = asyncio.create_task(self._perform(self._started, row))
-                        self.running.add(task)
-                        task.add_done_callback(self.running.discard)
-                        self._started += 1
+                        self._start(row)
                 else:
                     break
         except Exception as error:
@@ -167,15 +173,36 @@ class _Run:
             self._fed = True
             self._news.set()
 
-    async def _perform(self, index: int, row: Row) -> None:
-        outcome: Outcome
+    def _start(self, row: Row) -> None:
+        index, self._started = self._started, self._started + 1
         try:
-            outcome = (index, row, await self._invoke(row), None)
+            sent = self._send(row)
+        except Exception as error:
+            self._settle((index, row, None, error))
+        else:
+            self._open[sent.answer] = index, row, sent
+            sent.answer.add_done_callback(self._on_done)
+
+    def _on_done(self, done: "asyncio.Future[Any]") -> None:
+        if (item := self._open.pop(done, None)) is None:
+            if not done.cancelled():
+                done.exception()  # no one is left to hear of it
+            return
+        index, row, sent = item
+        if done is sent.answer and not sent.is_plain():
+            task = asyncio.create_task(sent.carry_on())
+            self._open[task] = item
+            task.add_done_callback(self._on_done)
+            return
+        try:
+            self._settle((index, row, sent.result() if done is sent.answer else done.result(), None))
         except (Exception, asyncio.CancelledError) as error:
-            outcome = (index, row, None, error)
-            self._failed += 1
+            self._settle((index, row, None, error))
+
+    def _settle(self, outcome: Outcome) -> None:
         self._finished += 1
-        self._early[index if self._ordered else self._released] = outcome
+        self._failed += outcome[3] is not None
+        self._early[outcome[0] if self._ordered else self._released] = outcome
         while self._released in self._early:
             self._ready.append(self._early.pop(self._released))
             self._released += 1

@@ -20,17 +20,15 @@ from aiokt.wire.request import Request
 INTERVAL = 30.0
 _MOST_REPLICAS = 8
 
-_watched: "weakref.WeakSet[Session]" = weakref.WeakSet()
-
 
 class _Metered(Attempt):
     __slots__ = ("__weakref__",)  # being watched must not keep a call's arguments alive
 
 
 def metered_attempt(session: Session) -> Attempt:
-    attempt = _Metered(session.caller, session.loop.create_future())
-    if session not in _watched:
-        _watched.add(session)
+    attempt = _Metered(session.caller, asyncio.Future(loop=session.loop))
+    if not session.metering:
+        session.metering = True
         _look_later(session, [attempt])
     return attempt
 
@@ -42,7 +40,7 @@ def _look_later(session: Session, seen: list[_Metered]) -> None:
 def _look(session: Session, seen: "weakref.WeakSet[_Metered]") -> None:
     sent = [call for call in session.caller.calls.values() if isinstance(call, _Metered) and not call.ended]
     if not sent or not session.welcome:  # the sessions of kt.testing have no gateway to ask
-        _watched.discard(session)
+        session.metering = False
         return
     for name, gate in () if is_debugging() else session.gates.items():
         if long := [attempt for attempt in sent if attempt.gate is gate and attempt in seen]:

@@ -28,19 +28,30 @@ class Pacer:
         self._ends: deque[float] = deque(maxlen=_MOST_COUNTED)
 
     def add(self, attempt: "Attempt") -> None:
-        self.held[attempt] = None
-        self.drain()
+        if not self.held and self._has_room():
+            self._let_through(attempt)
+        else:
+            self.held[attempt] = None
+            self.drain()
 
     def drain(self) -> None:
-        since = time.monotonic() - _LATELY
-        while self._ends and self._ends[0] < since:
-            self._ends.popleft()
-        while self.held and not self.paused and self._out < self.room + _SPARE + len(self._ends):
+        while self.held and self._has_room():
             attempt, _ = self.held.popitem(last=False)
             if not attempt.answer.done():  # a cancelled task withdraws its attempt only a tick later
-                self._out += 1
-                attempt.at_end(self._release)
-                self._submit(attempt)
+                self._let_through(attempt)
+
+    def _has_room(self) -> bool:
+        beyond = self._out - self.room - _SPARE
+        if beyond >= 0:
+            since = time.monotonic() - _LATELY
+            while self._ends and self._ends[0] < since:
+                self._ends.popleft()
+        return beyond < len(self._ends) and not self.paused
+
+    def _let_through(self, attempt: "Attempt") -> None:
+        self._out += 1
+        attempt.at_end(self._release)
+        self._submit(attempt)
 
     def _release(self) -> None:
         self._out -= 1

@@ -1,6 +1,7 @@
 """What a function's handle and a method can do: call, map, spawn and broadcast."""
 
 import asyncio
+import functools
 import time
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
@@ -15,6 +16,7 @@ from aiokt.wire.errors import CallTimeout
 if TYPE_CHECKING:
     from collections.abc import Generator
 
+    from aiokt._client.calls import Sent
     from aiokt._client.jobs import Job
     from aiokt._client.plan import Plan
 
@@ -154,11 +156,13 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         settings = MapSettings(**options)
         handle = self if settings.retries is None else self.options(retries=settings.retries)
 
-        async def prepare() -> Callable[[Arguments], Coroutine[Any, Any, Any]]:
+        async def prepare() -> Callable[[Arguments], "Sent"]:
             await handle._service.resolve()
             handle._refuse_generator("map")
             plan = handle._new_plan(patient=True)
-            return lambda args: _call(plan, args, {})
+            from aiokt._client.calls import Sent
+
+            return functools.partial(Sent, plan)
 
         mapping = Map[Any](prepare, inputs, spread, settings, self._method or self._service.name)
         return mapping if self._async else mapping._blocking()

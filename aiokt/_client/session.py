@@ -81,6 +81,7 @@ class Session:
         self.caller.on_note = self._on_note
         self.gates = _Gates(self)
         self.trusted_until = 0.0  # by the wall clock, which also runs while a laptop sleeps
+        self.metering = False  # whether a look at its open calls is due
         self.address: Address
         self.welcome: Greeting = {}
         self.task = _Owner(self._run(), loop=self.loop, name="aiokt session", context=contextvars.Context())

@@ -110,8 +110,7 @@ class Channel:
         self._unreported += len(message)
         deliver, grammar = self.side.deliver, self.side.accepts
         for frame in frames:
-            problem = fault(frame, grammar)
-            if problem is None:
+            if grammar is None or (problem := fault(frame, grammar)) is None:
                 deliver(frame)
             else:
                 self._refuse(frame, ProtocolError(problem))

@@ -9,7 +9,20 @@ from dataclasses import dataclass
 
 from aiokt.wire.errors import PodTerminatedError, WorkerCrashed, WorkerMembershipChanged
 from aiokt.wire.failures import failure_is, kind_name
-from aiokt.wire.frames import CALL, CANCEL, CREDIT, ERROR, LANE, LOG, NOTE, OPEN, RESULT, Frame, Options
+from aiokt.wire.frames import (
+    CALL,
+    CANCEL,
+    CREDIT,
+    ENDINGS,
+    ERROR,
+    LANE,
+    LOG,
+    NOTE,
+    OPEN,
+    RESULT,
+    Frame,
+    Options,
+)
 from aiokt.wire.response import CANCELLED
 from aiokt.wire.sides import Callee, Caller, ignore
 
@@ -98,13 +111,13 @@ class Fanout:
 
     def on_branch_reply(self, branch: Branch, frame: Frame) -> None:
         kind = frame[0]
-        if kind in (RESULT, ERROR):
+        if kind in ENDINGS:
             self.branches.remove(branch)
         if kind == ERROR or (kind == NOTE and frame[2] == _FAILED):
             self.abort(frame[3])
         elif self.failure is None:
             self._pass_up(branch, frame)
-        if kind in (RESULT, ERROR):
+        if kind in ENDINGS:
             if not self.branches:
                 self._finish([ERROR, self.call, False, self.failure] if self.failure else self._result())
             branch.on_end(frame)

@@ -24,6 +24,7 @@ LOG: Final = 9  # source, lines
 LANE: Final = 10  # lane, frame
 NOTE: Final = 11  # topic, body; about the whole session when `call` is 0
 SHARE: Final = 12  # a ticket for shared memory, the size of each part
+ENDINGS: Final = (RESULT, ERROR)
 
 INLINE_LIMIT: Final = 64 * 1024  # a larger value travels in chunks
 CHUNK_SIZE: Final = 512 * 1024
@@ -35,6 +36,7 @@ VALUE_LIMIT: Final = 16 * 1024**3
 PART_LIMIT: Final = 16384
 TEXT_LIMIT: Final = 1024
 OPTION_LIMIT: Final = 32
+_CALL_TEXT_LIMIT: Final = 8 * TEXT_LIMIT
 
 _EITHER_WAY = {
     ITEM: [(bytes,), (NoneType,)],
@@ -52,7 +54,7 @@ Grammar = frozenset[tuple[Any, ...]]
 
 
 def _grammar(table: dict[int, Any]) -> Grammar:
-    return frozenset((kind, int, int, *fields) for kind, forms in table.items() for fields in forms)
+    return frozenset((kind, int, *fields) for kind, forms in table.items() for fields in forms)
 
 
 REQUESTS: Final = _grammar(_EITHER_WAY | _FROM_CALLER)
@@ -84,15 +86,23 @@ _SCALARS: Final = (str, int, float, bool)
 
 def fault(frame: Any, grammar: Grammar) -> str | None:
     """Say what is wrong with a frame that has just arrived, or None if it is sound."""
-    try:
-        kind = frame[0]
-        if type(frame) is not list or (kind, *map(type, frame)) not in grammar:
-            return "a frame has an unknown kind, or the wrong fields for its kind"
-    except (TypeError, LookupError):
+    if type(frame) is not list or not frame or type(kind := frame[0]) is not int:
         return "a frame must be an array that starts with its kind"
     last = frame[-1]
-    if type(last) in (bytes, memoryview) and len(last) > BODY_LIMIT:
+    # Results and calls are spelled out, which takes a third of the time.
+    if len(frame) == 3:
+        form: tuple[Any, ...] = kind, type(frame[1]), type(last)
+    elif len(frame) == 7:
+        _, call, service, method, request_id, options, _ = frame
+        form = kind, type(call), type(service), type(method), type(request_id), type(options), type(last)
+    else:
+        form = kind, *map(type, frame[1:])
+    if form not in grammar:
+        return "a frame has an unknown kind, or the wrong fields for its kind"
+    if (type(last) is bytes or kind == CHUNK) and len(last) > BODY_LIMIT:
         return f"a frame carries {len(last)} bytes; send more than {BODY_LIMIT} in chunks"
+    if kind == RESULT:
+        return None
     if kind == CALL:
         return _call_fault(frame)
     if kind == LANE:
@@ -118,9 +128,9 @@ def _call_fault(frame: Frame) -> str | None:
         # An option that a later release added is passed on, as long as it is a scalar.
         if found is not _OPTION_TYPES.get(name) and (name in _OPTION_TYPES or found not in _SCALARS):
             return f"the call option {name!r:.50} has the wrong type"
-        text += len(name) + (len(value) if found is str else 0)
-    if text > 8 * TEXT_LIMIT:
-        return f"a call's names and options are longer than {8 * TEXT_LIMIT} characters"
+        text += len(name) + len(value) if found is str else len(name)
+    if text > _CALL_TEXT_LIMIT:
+        return f"a call's names and options are longer than {_CALL_TEXT_LIMIT} characters"
     return None
 
 

@@ -1,7 +1,7 @@
 """A call passed from one hop to the next. Its payload is never looked at."""
 
 from aiokt.wire.errors import ProtocolError
-from aiokt.wire.frames import CALL, CANCEL, CREDIT, ERROR, LANE, LOG, NOTE, RESULT, Frame, cost
+from aiokt.wire.frames import CALL, CANCEL, CREDIT, ENDINGS, LANE, LOG, NOTE, Frame, cost
 from aiokt.wire.sides import Callee, Caller
 from aiokt.wire.status import dropped_lines
 
@@ -53,7 +53,7 @@ class Relay:
     def on_reply(self, frame: Frame) -> None:
         frame[1] = self.call
         kind = frame[0]
-        if kind in (RESULT, ERROR):
+        if kind in ENDINGS:
             self.downstream = None
             if self._dropped:
                 self._tell_of_dropped_lines()

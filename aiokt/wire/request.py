@@ -13,6 +13,7 @@ from aiokt.wire.frames import (
     CALL,
     CANCEL,
     CREDIT,
+    ENDINGS,
     ERROR,
     INLINE_LIMIT,
     ITEM,
@@ -144,7 +145,7 @@ class Request:
                     self._caller.send([CANCEL, self.call])
         elif kind == NOTE:
             self._take_note(frame[2], frame[3])
-        if kind in (RESULT, ERROR):
+        if kind in ENDINGS:
             self.on_end(self)
 
     def _take_in(self, frame: Frame) -> None:

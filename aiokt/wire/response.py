@@ -97,7 +97,7 @@ class Response:
         else:
             try:
                 self._outgoing().push(RESULT, result)
-            except Error as error:
+            except (Error, RuntimeError) as error:  # too large, or there is no thread to copy it
                 self.fail(pack_failure(error))
 
     def fail(self, failure: bytes, *, unstarted: bool = False) -> None:

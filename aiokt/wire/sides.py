@@ -6,12 +6,12 @@ frame that its peer can no longer send: an ERROR for the caller, a CANCEL for th
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from aiokt.wire import plain
 from aiokt.wire.errors import ProtocolError
 from aiokt.wire.failures import pack_failure
-from aiokt.wire.frames import CALL, CANCEL, ERROR, NOTE, REPLIES, REQUESTS, RESULT, Frame, Grammar
+from aiokt.wire.frames import CALL, CANCEL, ENDINGS, ERROR, NOTE, REPLIES, REQUESTS, Frame, Grammar
 
 
 class ReplyHandler(Protocol):
@@ -31,7 +31,7 @@ def _never() -> bool:
 
 
 class Side:
-    accepts: ClassVar[Grammar]
+    accepts: Grammar | None  # None: the peer has checked its frames already
 
     def __init__(self) -> None:
         # Set by what carries this side's frames: a Channel, or `join`.
@@ -78,8 +78,7 @@ class Caller(Side):
         return call
 
     def deliver(self, frame: Frame) -> None:
-        kind = frame[0]
-        handler = self.calls.pop(frame[1], None) if kind in (RESULT, ERROR) else self.calls.get(frame[1])
+        handler = self.calls.pop(frame[1], None) if frame[0] in ENDINGS else self.calls.get(frame[1])
         if handler is None:
             self._stray(frame)
         else:
@@ -97,12 +96,14 @@ class Caller(Side):
 
 
 class Callee(Side):
-    """`on_call` must put a handler in `calls`, or end the call at once."""
+    """`on_call` must put a handler in `calls`, or end the call at once.
 
-    accepts = REQUESTS
+    Pods and workers are `trusting`: what they are sent has passed the gateway's check.
+    """
 
-    def __init__(self, on_call: Callable[["Callee", Frame], None]) -> None:
+    def __init__(self, on_call: Callable[["Callee", Frame], None], *, trusting: bool = False) -> None:
         super().__init__()
+        self.accepts = None if trusting else REQUESTS
         self.calls: dict[int, RequestHandler] = {}
         self._on_call = on_call
 

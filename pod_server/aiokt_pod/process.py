@@ -17,7 +17,7 @@ from aiokt.wire.buffers import Buffer
 from aiokt.wire.channel import Channel
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
 from aiokt.wire.failures import pack_failure
-from aiokt.wire.frames import CANCEL, ERROR, RESULT, Frame
+from aiokt.wire.frames import CANCEL, ENDINGS, ERROR, Frame
 from aiokt.wire.link import link_over
 from aiokt.wire.sides import Caller, ignore
 from aiokt_pod import cgroup
@@ -90,10 +90,10 @@ class WorkerProcess(Caller):
         await asyncio.shield(self.ended)
 
     def deliver(self, frame: Frame) -> None:
-        if self.output.unfinished and frame[0] in (RESULT, ERROR):
+        if self.output.unfinished and frame[0] in ENDINGS:
             self.output.finish(frame[1])
         Caller.deliver(self, frame)
-        if self.on_call_end is not None and frame[0] in (RESULT, ERROR):
+        if self.on_call_end is not None and frame[0] in ENDINGS:
             self.on_call_end()
 
     def _receive(self, message: Buffer) -> None:

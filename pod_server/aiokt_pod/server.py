@@ -92,7 +92,7 @@ class Server:
         if self._session is not None:
             self._lobby.end(self._session)
         self._session = session = Session(
-            Callee(self._pod.take_call), self._pod.take_note, self._forget_session
+            Callee(self._pod.take_call, trusting=True), self._pod.take_note, self._forget_session
         )
         self._reported = None
         self._report()

@@ -158,7 +158,7 @@ async def test_a_long_call_prints_what_its_replica_uses(owner, watched, monkeypa
         monkeypatch.setenv("AIOKT_STREAM_METRICS", "false")
         quiet = await kt.Cls.from_name_async("watched", client=client)
         await quiet.say()
-        assert await client._session() not in metering._watched
+        assert not (await client._session()).metering
         async with holding(quiet.hold.options(stream_metrics=True), 1):
             for _ in range(2):
                 assert re.match(rf"\({replica.name}\) CPU [\d.]+ cores, memory \d+ MiB", await printed.get())

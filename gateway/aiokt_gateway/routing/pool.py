@@ -1,5 +1,6 @@
 """The calls of one service: each goes to a replica that has room, or waits here until one has."""
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -26,6 +27,7 @@ _CREDIT_LIMIT = 65536
 # For callers that have no credit, such as HTTP, or ignore theirs.
 _WAITING_LIMIT = 200_000
 _WAITING_BYTES_LIMIT = 512 * 1024**2
+_ROUTING_OPTIONS = frozenset({"affinity", "model_id", "broadcast", "workers"})
 
 
 class Call(Relay):
@@ -51,7 +53,8 @@ class Call(Relay):
             self.pool.enqueue(self, first=True)
         else:
             self.end(frame)
-        self.pool.refill(destination)
+        if self.pool.waiting:
+            self.pool.refill_soon(destination)
 
     def end(self, frame: Frame) -> None:
         self.pool.tally.count_end(self.arrival, frame[0] == ERROR and not self.cancelled)
@@ -79,6 +82,7 @@ class Pool:
         self._pick: Balancer[Destination] = balancer(self._serving.balance)
         self._room = 0
         self._placing = False
+        self._refill_due = False
 
     @property
     def demand(self) -> int:
@@ -130,7 +134,7 @@ class Pool:
             self.on_starved()
 
     def _refusal(self, call: Call) -> Exception | None:
-        if self.destinations and self.name in call.options.get("via", "").split(","):
+        if "via" in call.options and self.destinations and self.name in call.options["via"].split(","):
             return Overloaded(
                 f"{self.name} is full of calls, and one of them waits for this one; "
                 "raise serving(concurrency=) or add replicas"
@@ -164,6 +168,18 @@ class Pool:
                 self.withdraw(call)
                 call.fail(error)
 
+    def refill_soon(self, freed: Destination) -> None:
+        """Results come many to a message, and one pass for all of them is cheaper than one for each."""
+        if freed.pinned or self._serving.max_queued is not None:  # then no later call may get in first
+            self.refill(freed)
+        elif not self._refill_due:
+            self._refill_due = True
+            asyncio.get_running_loop().call_soon(self._refill_at_end_of_tick)
+
+    def _refill_at_end_of_tick(self) -> None:
+        self._refill_due = False
+        self.refill()
+
     def refill(self, freed: Destination | None = None) -> None:
         """Give waiting calls to the replicas that have room."""
         if not self.waiting or self._placing:
@@ -184,10 +200,12 @@ class Pool:
         """Deal with the call if that can be done now. If not, it must wait its turn."""
         if self.gang is not None:
             return self.gang.place(call)
-        options = call.options
-        if "affinity" in options or "model_id" in options or "broadcast" in options or "workers" in options:
+        if not _ROUTING_OPTIONS.isdisjoint(call.options):
             return self._place_by_option(call)
-        return self._send_if(call, self._pick(self.destinations))
+        if (destination := self._pick(self.destinations)) is None:
+            return False
+        self.send(call, destination)
+        return True
 
     def _place_by_option(self, call: Call) -> bool:
         options, everyone = call.options, self.destinations

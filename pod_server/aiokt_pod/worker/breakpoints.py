@@ -13,7 +13,7 @@ from aiokt._context import current
 from aiokt_pod.worker.methods import Offer, body_of
 
 if TYPE_CHECKING:
-    from aiokt_pod.worker.calls import Call
+    from aiokt_pod.worker.call import Call
 
 _hatch: socket.socket
 
@@ -44,7 +44,7 @@ def _stop_in(frame: FrameType) -> None:
 
 
 def _obstacle(call: "Call | None") -> str | None:
-    if call is None or call.task is None:
+    if call is None or call.ended:
         return "this code runs outside any one call"
     if "terminal" not in call.options:
         return "the caller has no terminal, or no token of scope deploy"
@@ -65,7 +65,7 @@ def stopping_at_first_line(offer: Offer, call: "Call") -> Offer:
         return offer
 
     def watch(frame: FrameType, event: str, _: Any) -> Any:
-        if call.task is None:
+        if call.ended:
             sys.settrace(None)
         elif frame.f_code is code and current.get() is call:
             sys.settrace(None)

@@ -1,78 +1,30 @@
-"""Running calls: a task for each, on the loop or waiting for a thread."""
+"""Running calls: each in a task, or straight in a thread if it needs nothing of the loop."""
 
 import asyncio
 import contextlib
 import inspect
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from types import AsyncGeneratorType, GeneratorType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from aiokt._context import current, place
+from aiokt._context import current
 from aiokt.wire import codecs
 from aiokt.wire.codecs import Payload
 from aiokt.wire.errors import CallTimeout, MethodNotFound
 from aiokt.wire.failures import pack_failure
-from aiokt.wire.frames import Frame, Options
+from aiokt.wire.frames import Frame
 from aiokt.wire.response import CANCELLED, Response
-from aiokt.wire.sides import Callee, ignore
+from aiokt.wire.sides import Callee
 from aiokt_pod.assignment import Assignment
 from aiokt_pod.worker.breakpoints import stopping_at_first_line
+from aiokt_pod.worker.call import Call
 from aiokt_pod.worker.methods import Offer
-from aiokt_pod.worker.threads import Threads
+from aiokt_pod.worker.threads import Job, Threads
 from aiokt_pod.worker.tracing import traced
 
 _PLAIN = frozenset({int, float, bool, str, bytes, list, tuple, dict, type(None)})
-
-
-class Call:
-    """One running call, as `kt.context()` and nested calls see it."""
-
-    __slots__ = ("_callbacks", "cancelled", "codec", "deadline", "number", "options", "request_id", "task")
-
-    def __init__(self, frame: Frame) -> None:
-        self.number: int = frame[1]
-        self.request_id: str = frame[4]
-        self.options: Options = frame[5]
-        self.codec: str = self.options.get("codec", "msgpack")
-        self.deadline: float | None = None
-        self.cancelled = False
-        self.task: asyncio.Task[None] | None = None  # while it may be interrupted
-        self._callbacks: dict[object, Callable[[], object]] = {}
-
-    @property
-    def model_id(self) -> str | None:
-        return self.options.get("model_id")
-
-    @property
-    def trace(self) -> str | None:
-        return self.options.get("trace")
-
-    @property
-    def via(self) -> str:
-        return ",".join(filter(None, (self.options.get("via"), place.service)))
-
-    def on_cancel(self, callback: Callable[[], object]) -> Callable[[], object]:
-        key = object()
-        self._callbacks[key] = callback
-        if self.cancelled:
-            self._run_callback(key)
-        return lambda: self._callbacks.pop(key, None)
-
-    def cancel(self) -> None:
-        if not self.cancelled:
-            self.cancelled = True
-            if self.task is not None:
-                self.task.cancel()
-            for key in list(self._callbacks):
-                self._run_callback(key)
-
-    def _run_callback(self, key: object) -> None:
-        with contextlib.suppress(RuntimeError):  # it was for a loop that has closed
-            self._callbacks.pop(key, ignore)()
-
-    def encode(self, value: object) -> Payload:
-        return codecs.encode(value, self.codec, inline="http" in self.options)
+_NEED_A_TASK = frozenset({"asgi", "pdb", "timeout", "trace"})
 
 
 class _Unfinished:
@@ -94,14 +46,46 @@ class Calls:
         self._serve_web = serve_web
         self._loop = asyncio.get_running_loop()
         self._threads = Threads(assignment.threads)
-        self.tasks: dict[Call, asyncio.Task[None]] = {}
+        self._running: dict[Call, asyncio.Task[None] | Job] = {}
+        self._one_ended = asyncio.Event()
 
     def start(self, callee: Callee, frame: Frame) -> None:
         call, response = Call(frame), Response(callee, frame)
         response.on_cancel = call.cancel
-        self.tasks[call] = self._loop.create_task(self._answer(call, frame[3], response))
+        offer = self._offers.get(frame[3])
+        if offer and not offer.is_async and frame[6] is not None and _NEED_A_TASK.isdisjoint(call.options):
+            arguments = call, offer, frame[6], response
+            job = self._threads.start(self._invoke_in_thread, arguments, self._take_from_thread)
+            self._running[call] = call.runner = job
+        else:
+            self._running[call] = self._loop.create_task(self._answer(call, frame[3], response))
 
-    async def _answer(self, call: Call, method: str, response: Response) -> None:
+    async def wait_for_cancelled(self) -> None:
+        while any(call.cancelled for call in self._running):
+            self._one_ended.clear()
+            await self._one_ended.wait()
+
+    def _take_from_thread(
+        self, arguments: tuple[Any, ...], outcome: Payload | _Unfinished, error: BaseException | None
+    ) -> None:
+        call, _, _, response = arguments
+        if isinstance(outcome, _Unfinished):
+            self._running[call] = self._loop.create_task(self._answer(call, "", response, outcome))
+            return
+        self._forget(call)
+        if error is None:
+            response.finish(outcome)
+        else:
+            response.fail(self._failure(call, response, error))
+
+    def _forget(self, call: Call) -> None:
+        del self._running[call]
+        call.end()
+        self._one_ended.set()
+
+    async def _answer(
+        self, call: Call, method: str, response: Response, begun: _Unfinished | None = None
+    ) -> None:
         current.set(call)
         timer = None
         try:
@@ -111,8 +95,10 @@ class Calls:
             if call.cancelled or (timeout is not None and timeout <= 0):
                 call.cancelled = True
                 raise asyncio.CancelledError
-            call.task = self.tasks[call]
-            if self._serve_web is not None and call.options.get("asgi"):
+            call.runner = self._running[call]
+            if begun is not None:
+                response.finish(await self._complete(call, begun.value, response))
+            elif self._serve_web is not None and call.options.get("asgi"):
                 await self._serve_web(response)
                 response.finish()
             else:
@@ -120,13 +106,11 @@ class Calls:
                 if "trace" in call.options:
                     answer = traced(answer, method, call.request_id, call.options, response)
                 response.finish(await answer)
-        except (
-            BaseException
-        ) as error:  # SystemExit too: it is the caller's to hear of, and ends only this call
+        # SystemExit too: it is the caller's to hear of, and ends only this call.
+        except BaseException as error:
             response.fail(self._failure(call, response, error))
         finally:
-            del self.tasks[call]
-            call.task = None
+            self._forget(call)
             if timer is not None:
                 timer.cancel()
 
@@ -146,13 +130,14 @@ class Calls:
     async def _invoke(self, call: Call, offer: Offer, response: Response) -> Payload:
         arguments = response.body if response.body is not None else await response.arguments()
         if offer.is_async:
-            value = _apply(call, offer, arguments)
-        else:
-            outcome = await self._threads.run(self._invoke_in_thread, call, offer, arguments, response)
-            if not isinstance(outcome, _Unfinished):
-                return outcome
-            value = outcome.value
-        while type(value) not in _PLAIN and inspect.isawaitable(value) and not _is_handle(value):
+            return await self._complete(call, _apply(call, offer, arguments), response)
+        outcome = await self._threads.run(self._invoke_in_thread, call, offer, arguments, response)
+        if isinstance(outcome, _Unfinished):
+            return await self._complete(call, outcome.value, response)
+        return outcome
+
+    async def _complete(self, call: Call, value: Any, response: Response) -> Payload:
+        while type(value) is CoroutineType or (type(value) not in _PLAIN and _must_be_awaited(value)):
             value = await value
         if type(value) is AsyncGeneratorType:
             return await _stream(call, value, response)
@@ -163,6 +148,7 @@ class Calls:
     def _invoke_in_thread(
         self, call: Call, offer: Offer, arguments: Payload, response: Response
     ) -> Payload | _Unfinished:
+        current.set(call)
         value = _apply(call, offer, arguments)
         if type(value) not in _PLAIN:
             if type(value) is GeneratorType:
@@ -201,8 +187,8 @@ class Calls:
         return pack_failure(error, pod_name=pod_name, with_traceback=True)
 
 
-def _is_handle(value: object) -> bool:
-    return hasattr(type(value), "__aiokt_state__")
+def _must_be_awaited(value: object) -> bool:
+    return inspect.isawaitable(value) and not hasattr(type(value), "__aiokt_state__")  # a handle is a value
 
 
 def _apply(call: Call, offer: Offer, arguments: Payload) -> Any:

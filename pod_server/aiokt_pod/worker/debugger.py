@@ -19,7 +19,7 @@ from aiokt.wire import debugging, plain
 from aiokt_pod.worker.breakpoints import warn_skipped
 
 if TYPE_CHECKING:
-    from aiokt_pod.worker.calls import Call
+    from aiokt_pod.worker.call import Call
 
 _MACHINERY = ("aiokt", "aiokt_pod", "asyncio", "concurrent", "threading")
 _BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
@@ -31,10 +31,7 @@ def debugger_for(call: "Call", hatch: socket.socket) -> "Debugger":
     key = call, threading.get_ident()
     if (debugger := _debuggers.get(key)) is None:
         debugger = _debuggers[key] = Debugger(call, Console(call, hatch))
-        if (task := call.task) is not None:
-            task.get_loop().call_soon_threadsafe(
-                task.add_done_callback, lambda _: _debuggers.pop(key).close()
-            )
+        call.at_end += (lambda: _debuggers.pop(key).close(),)
     return debugger
 
 

@@ -83,7 +83,7 @@ def _warm_up(worker: "Worker") -> None:
 class Worker:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._callee = Callee(self._take_call)
+        self._callee = Callee(self._take_call, trusting=True)
         self._callee.on_note = self._take_note
         self._channel = Channel(self._callee, loop.call_soon)
         self._assigned: asyncio.Future[Response] = loop.create_future()
@@ -112,8 +112,9 @@ class Worker:
             interface = Interface({name: offer.describe() for name, offer in started.offers.items()})
             answer.finish(plain.pack(shapes.dump(interface)))
             await self.stop.wait()
-            if abandoned := [task for call, task in self._calls.tasks.items() if call.cancelled]:
-                await asyncio.wait(abandoned, timeout=_CANCEL_PATIENCE)  # for their `finally` blocks
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CANCEL_PATIENCE):
+                    await self._calls.wait_for_cancelled()  # for their `finally` blocks
         finally:
             try:
                 await stack.aclose()

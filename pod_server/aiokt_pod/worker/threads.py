@@ -10,35 +10,26 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# Called on the loop with the job's arguments, and its value or its error.
+OnDone = Callable[[tuple[Any, ...], Any, BaseException | None], None]
 
-class _Job:
-    __slots__ = ("done", "error", "value", "waiter", "work")
 
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+class Job:
+    __slots__ = ("_threads", "on_done", "work")
+
+    def __init__(self, threads: "Threads", work: tuple[Any, ...], on_done: OnDone) -> None:
+        self._threads = threads
         # Whoever empties this list first decides: a thread runs the job, the loop withdraws it.
-        self.work = [(contextvars.copy_context(), function, arguments)]
-        self.waiter: asyncio.Future[None]
-        self.done = False
-        self.value: Any = None
-        self.error: BaseException | None = None
+        self.work = [work]
+        self.on_done = on_done
 
-    def withdraw(self) -> bool:
+    def cancel(self) -> None:
+        """A job that has not begun never does, and ends with CancelledError. One that has runs on."""
         try:
-            self.work.pop()
+            _, _, arguments = self.work.pop()
         except IndexError:
-            return False
-        return True
-
-    def run(self) -> bool:
-        try:
-            context, function, arguments = self.work.pop()
-        except IndexError:
-            return False
-        try:
-            self.value = context.run(function, *arguments)
-        except BaseException as error:
-            self.error = error
-        return True
+            return
+        self._threads.report(self, arguments, None, asyncio.CancelledError())
 
 
 class Threads:
@@ -47,53 +38,70 @@ class Threads:
         self._limit = limit
         self._started = 0
         self._open = 0
-        self._queue: SimpleQueue[_Job] = SimpleQueue()
-        self._finished: deque[_Job] = deque()
+        self._queue: SimpleQueue[Job] = SimpleQueue()
+        self._finished: deque[tuple[Job, tuple[Any, ...], Any, BaseException | None]] = deque()
         self._wake_due = False
+
+    def start(self, function: Callable[..., Any], arguments: tuple[Any, ...], on_done: OnDone) -> Job:
+        job = Job(self, (contextvars.copy_context(), function, arguments), on_done)
+        self._open += 1
+        if self._started < self._open and self._started < self._limit:
+            try:
+                threading.Thread(target=self._work, name=f"aiokt-call-{self._started}", daemon=True).start()
+            except RuntimeError as error:  # the system allows no more
+                job.work.clear()
+                self.report(job, arguments, None, error)
+                return job
+            self._started += 1
+        self._queue.put(job)
+        return job
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """If this is cancelled, a job that has not begun never does, and one that has is waited for."""
-        if self._started <= self._open and self._started < self._limit:
-            threading.Thread(target=self._work, name=f"aiokt-call-{self._started}", daemon=True).start()
-            self._started += 1
-        job = _Job(function, arguments)
-        self._open += 1
-        self._queue.put(job)
-        cancelled = False
-        while not job.done:
-            job.waiter = self._loop.create_future()
+        outcome: list[Any] = []
+        done = asyncio.Event()
+
+        def on_done(_: object, value: T, error: BaseException | None) -> None:
+            outcome.extend((value, error))
+            done.set()
+
+        job, cancelled = self.start(function, arguments, on_done), False
+        while not outcome:
             try:
-                await job.waiter
+                await done.wait()
             except asyncio.CancelledError:
                 cancelled = True
-                if job.withdraw():
-                    break
-        self._open -= 1
+                job.cancel()
         if cancelled:
             raise asyncio.CancelledError
-        if job.error is not None:
-            try:
-                raise job.error
-            finally:
-                job.error = None  # its traceback holds this frame, and the target's variables
-        value: T = job.value
+        if outcome[1] is not None:
+            raise outcome.pop()  # not kept: its traceback holds this frame, and the target's variables
+        value: T = outcome[0]
         return value
 
     def _work(self) -> None:
         while True:
             self._run_one(self._queue.get())
 
-    def _run_one(self, job: _Job) -> None:
-        if job.run():
-            self._finished.append(job)
-            if not self._wake_due:
-                self._wake_due = True
-                self._loop.call_soon_threadsafe(self._wake_waiters)
+    def _run_one(self, job: Job) -> None:
+        try:
+            context, function, arguments = job.work.pop()
+        except IndexError:
+            return
+        try:
+            self.report(job, arguments, context.run(function, *arguments), None)
+        except BaseException as error:
+            self.report(job, arguments, None, error)
 
-    def _wake_waiters(self) -> None:
+    def report(self, job: Job, arguments: tuple[Any, ...], value: Any, error: BaseException | None) -> None:
+        self._finished.append((job, arguments, value, error))
+        if not self._wake_due:
+            self._wake_due = True
+            self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
         self._wake_due = False
         while self._finished:
-            job = self._finished.popleft()
-            job.done = True
-            if not job.waiter.done():
-                job.waiter.set_result(None)
+            job, arguments, value, error = self._finished.popleft()
+            self._open -= 1
+            job.on_done(arguments, value, error)
