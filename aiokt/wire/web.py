@@ -52,12 +52,15 @@ class WebResponse(NamedTuple):
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]], without: frozenset[bytes] = frozenset()) -> Headers:
     """The headers that a proxy passes on, in order and with their names in lower case."""
-    lowered = [(name.lower(), value) for name, value in headers]
-    dropped = without | _HOP_BY_HOP
-    for name, value in lowered:
+    kept: Headers = []
+    named: set[bytes] = set()
+    for name, value in headers:
+        name = name.lower()
         if name == b"connection":
-            dropped |= {option.strip() for option in value.lower().split(b",")}
-    return [header for header in lowered if header[0] not in dropped]
+            named.update(option.strip() for option in value.lower().split(b","))
+        elif name not in _HOP_BY_HOP and name not in without:
+            kept.append((name, value))
+    return [header for header in kept if header[0] not in named] if named else kept
 
 
 def header(headers: Headers, name: bytes) -> bytes | None:

@@ -14,7 +14,7 @@ from aiokt.wire.version import VERSION
 from aiokt_gateway.app import create_app
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.gateway import Gateway
-from aiokt_gateway.http_protocol import BoundedProtocol
+from aiokt_gateway.http_shortcut import ShortcutProtocol
 from aiokt_gateway.logs import log_to_stderr
 from aiokt_gateway.settings import Settings
 
@@ -54,7 +54,7 @@ def _configuration(gateway: Gateway) -> uvicorn.Config:
     return uvicorn.Config(
         create_app(gateway),
         interface="asgi3",
-        http=BoundedProtocol,
+        http=ShortcutProtocol,
         ws=gateway.clients.websocket_protocol(),
         ws_per_message_deflate=False,
         lifespan="off",

@@ -16,6 +16,7 @@ from aiokt.wire.codecs.parts import Incoming, Payload, undecodable
 _HANDLE_KEY = "__aiokt_handle__"
 _NATIVE = (str, int, float)
 
+_loads = json.JSONDecoder().decode
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
@@ -81,8 +82,9 @@ def encode(value: Any, root: str | None, inline: bool) -> bytes:
 def decode(payload: Payload) -> Any:
     try:
         document = payload if type(payload) is bytes else Incoming(payload).document
-        text = str(document, json.detect_encoding(bytes(document[:4])), "surrogatepass")
-        return json.loads(text, object_hook=_read_handle if _HANDLE_KEY in text else None)
+        encoding = "utf-8" if document[:2] == b'{"' else json.detect_encoding(bytes(document[:4]))
+        text = str(document, encoding, "surrogatepass")
+        return json.loads(text, object_hook=_read_handle) if _HANDLE_KEY in text else _loads(text)
     except Exception as error:
         raise undecodable("json", error) from None
 

@@ -25,7 +25,7 @@ _OFFERED = frozenset(
 
 async def operate(request: Request) -> Response:
     gateway, namespace, name = request.app.state.gateway, *request.path_params.values()
-    token, _ = credentials(request.scope)
+    token, _ = credentials(request.headers.raw)
     principal = await gateway.auth.authenticate(token, namespace)
     check_name(namespace, "namespace")
     if name not in _OFFERED:

@@ -8,9 +8,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from starlette.types import Scope
-
 from aiokt.wire.errors import AuthError, Error
+from aiokt.wire.web import Headers
 from aiokt_gateway.backends.base import EVERY_NAMESPACE, Backend, ServiceKey, Token
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.loader import SERVICE_TOKEN_PREFIX, service_token
@@ -35,10 +34,10 @@ def _fingerprint(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
-def credentials(scope: Scope) -> tuple[str, str | None]:
+def credentials(headers: Headers) -> tuple[str, str | None]:
     """The token of an HTTP request, and the header that carried it."""
     found: tuple[str, str | None] = ("", None)
-    for name, value in scope["headers"]:
+    for name, value in headers:
         if name == b"x-aiokt-token":
             return value.decode("latin-1").strip(), "x-aiokt-token"
         if name == b"authorization" and value[:7].lower() == b"bearer ":

@@ -6,56 +6,82 @@ import json
 import secrets
 import struct
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
 
-from aiokt.wire.codecs import Payload
 from aiokt.wire.errors import SerializationError
 from aiokt.wire.failures import http_failure
 from aiokt.wire.frames import Options
 from aiokt.wire.request import Failed, Request
 from aiokt.wire.sides import Caller
-from aiokt_gateway.routes.proxy import OPTION_HEADERS
-from aiokt_gateway.routes.replies import JSON, MARK, read_body, reply, reply_failure
+from aiokt.wire.web import Headers, as_bytes
+from aiokt_gateway.routes.proxy import OPTION_HEADERS, WATCH_AFTER
+from aiokt_gateway.routes.replies import JSON, MARK, describing, read_body, reply_failure
 
 BODY_LIMIT = 128 * 1024**2
 _MSGPACK = b"application/msgpack"
+_MSGPACK_TYPES = (_MSGPACK, b"application/x-msgpack")
 _CODECS = {b"json": "json", b"pickle": "pickle+json", b"msgpack": "msgpack"}
-# Most calls are over by then, and are spared a task that listens for the caller leaving.
-_WATCH_AFTER = 0.05
+_READ = frozenset({b"accept", b"content-type", b"x-request-id", b"x-serialization", *OPTION_HEADERS})
 
-_request_ids = map(f"http-{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
+_request_ids = map(f"http-{secrets.token_hex(4)}-%d".__mod__, itertools.count(1))
 
 
-@dataclass(slots=True)
 class HttpCall:
-    caller: Caller
-    service: str
-    route: str
-    method: str
-    distributed: bool
-    request_id: str = ""
-    codec: str = "json"
-    accept: bytes = b""
+    __slots__ = ("_accept", "_caller", "_codec", "_method", "_options", "_request_id", "_service", "request")
 
-    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        options = self._read_headers(scope)
+    request: Request  # once it has started
+
+    def __init__(self, caller: Caller, service: str, route: str, method: str, headers: Headers) -> None:
+        self._caller, self._service, self._method = caller, service, method
+        self._options: Options = {"http": True, "route": route}
+        self._accept, self._codec, self._request_id = b"", "json", ""
+        self._read_headers(headers)
+
+    def _read_headers(self, headers: Headers) -> None:
+        named = None
+        for name, value in headers:
+            if name not in _READ:
+                continue
+            if name == b"content-type":
+                if value.lower().startswith(_MSGPACK_TYPES):
+                    self._codec = "msgpack"
+            elif name == b"accept":
+                self._accept = value
+            elif name == b"x-serialization":
+                named = value.lower()
+            elif name == b"x-request-id":
+                self._request_id = value[:200].decode("latin-1")
+            else:
+                self._options[OPTION_HEADERS[name]] = value[:500].decode("latin-1")
+        if named is not None:
+            if named not in _CODECS:
+                raise SerializationError("X-Serialization must be json, pickle or msgpack", status_code=400)
+            self._codec = _CODECS[named]
+        self._request_id = self._request_id or next(_request_ids)
+        self._options["codec"] = self._codec
+
+    async def serve(self, scope: Scope, receive: Receive, send: Send, *, distributed: bool) -> None:
         body = await read_body(scope, receive, BODY_LIMIT)
-        if self.distributed and self.codec != "msgpack":
-            options |= await asyncio.to_thread(_gang_options, body)
-        loop = asyncio.get_running_loop()
-        request = Request(self.caller, loop.create_future())
+        if distributed and self._codec != "msgpack":
+            self._options |= await asyncio.to_thread(_gang_options, body)
+        self.start(body, asyncio.get_running_loop())
+        await self.conclude(receive, send)
+
+    def start(self, body: bytes, loop: asyncio.AbstractEventLoop) -> None:
+        self.request = Request(self._caller, loop.create_future())
+        self.request.start(self._service, self._method, self._request_id, self._options, body)
+
+    async def conclude(self, receive: Receive, send: Send) -> None:
+        loop, request = asyncio.get_running_loop(), self.request
         watchers: list[asyncio.Task[None]] = []
         timer = loop.call_later(
-            _WATCH_AFTER, lambda: watchers.append(loop.create_task(_cancel_when_gone(receive, request)))
+            WATCH_AFTER, lambda: watchers.append(loop.create_task(_cancel_when_gone(receive, request)))
         )
-        headers = [(b"x-request-id", self.request_id.encode("latin-1"))]
         try:
-            request.start(self.service, self.method, self.request_id, options, body)
-            await self._answer(request, send, headers)
+            await self._answer(request, send)
         except Failed as failed:
-            await reply_failure(send, failed.failure, headers)
+            await reply_failure(send, failed.failure, [self._id_header()])
         except asyncio.CancelledError:
             if not (watchers and watchers[0].done()):
                 raise
@@ -65,51 +91,35 @@ class HttpCall:
             for watcher in watchers:
                 watcher.cancel()
 
-    def _read_headers(self, scope: Scope) -> Options:
-        options: Options = {"http": True, "route": self.route}
-        named = None
-        for name, value in scope["headers"]:
-            if name == b"content-type":
-                if value.lower().startswith((_MSGPACK, b"application/x-msgpack")):
-                    self.codec = "msgpack"
-            elif name == b"accept":
-                self.accept = value
-            elif name == b"x-serialization":
-                named = value.lower()
-            elif name == b"x-request-id":
-                self.request_id = value[:200].decode("latin-1")
-            elif name in OPTION_HEADERS:
-                options[OPTION_HEADERS[name]] = value[:500].decode("latin-1")
-        if named is not None:
-            if named not in _CODECS:
-                raise SerializationError("X-Serialization must be json, pickle or msgpack", status_code=400)
-            self.codec = _CODECS[named]
-        self.request_id = self.request_id or next(_request_ids)
-        options["codec"] = self.codec
-        return options
+    def headers_for(self, result: bytes) -> Headers:
+        return [*describing(result, _MSGPACK if self._codec == "msgpack" else JSON), self._id_header()]
 
-    async def _answer(self, request: Request, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
-        content_type = _MSGPACK if self.codec == "msgpack" else JSON
+    def _id_header(self) -> tuple[bytes, bytes]:
+        return b"x-request-id", self._request_id.encode("latin-1")
+
+    async def _answer(self, request: Request, send: Send) -> None:
         result = await request.answer
         if result is not None:
-            await reply(send, 200, _whole(result), content_type, headers)
+            await self._reply(send, as_bytes(result))
         elif not request.has_lanes:
-            await self._stream((_whole(item) async for item in request), send, headers)
+            await self._stream((as_bytes(item) async for item in request), send)
         else:
             results = {}
             async for lane, is_item, value in _lanes(request):
                 if is_item:
-                    await self._stream(self._ranked(lane, value, request), send, headers)
+                    await self._stream(self._ranked(lane, value, request), send)
                     return
                 results[lane] = value
-            await reply(
-                send, 200, self._array([results[lane] for lane in sorted(results)]), content_type, headers
-            )
+            await self._reply(send, self._array([results[lane] for lane in sorted(results)]))
+
+    async def _reply(self, send: Send, result: bytes) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.headers_for(result)})
+        await send({"type": "http.response.body", "body": result})
 
     async def _ranked(self, lane: int, first: bytes, request: Request) -> AsyncIterator[bytes]:
         def pair(rank: int, item: bytes) -> bytes:
             return self._array(
-                [struct.pack("!BI", 0xCE, rank) if self.codec == "msgpack" else b"%d" % rank, item]
+                [struct.pack("!BI", 0xCE, rank) if self._codec == "msgpack" else b"%d" % rank, item]
             )
 
         yield pair(lane, first)
@@ -117,16 +127,14 @@ class HttpCall:
             yield pair(lane, item)
 
     def _array(self, items: list[bytes]) -> bytes:
-        if self.codec == "msgpack":
+        if self._codec == "msgpack":
             return struct.pack("!BI", 0xDD, len(items)) + b"".join(items)
         return b"[" + b",".join(items) + b"]"
 
-    async def _stream(
-        self, items: AsyncIterator[bytes], send: Send, headers: list[tuple[bytes, bytes]]
-    ) -> None:
-        if self.codec == "msgpack":
+    async def _stream(self, items: AsyncIterator[bytes], send: Send) -> None:
+        if self._codec == "msgpack":
             content_type, item_form, error_form = _MSGPACK, b"%s", None
-        elif b"ndjson" in self.accept or b"jsonl" in self.accept:
+        elif b"ndjson" in self._accept or b"jsonl" in self._accept:
             content_type, item_form, error_form = b"application/x-ndjson", b"%s\n", b'{"error":%s}\n'
         else:
             content_type, item_form, error_form = (
@@ -136,7 +144,7 @@ class HttpCall:
             )
         # Until the first item, a failure can still be told by the status.
         item = await anext(items, None)
-        fields = [(b"content-type", content_type), (b"cache-control", b"no-cache"), MARK, *headers]
+        fields = [(b"content-type", content_type), (b"cache-control", b"no-cache"), MARK, self._id_header()]
         await send({"type": "http.response.start", "status": 200, "headers": fields})
         ending = b""
         try:
@@ -150,17 +158,13 @@ class HttpCall:
         await send({"type": "http.response.body", "body": ending})
 
 
-def _whole(payload: Payload) -> bytes:
-    return payload if isinstance(payload, bytes) else b"".join(payload)
-
-
 async def _lanes(request: Request) -> AsyncIterator[tuple[int, bool, bytes]]:
     while True:
         try:
             lane, is_item, value = await request.next_in_lane()
         except StopAsyncIteration:
             return
-        yield lane, is_item, _whole(value)
+        yield lane, is_item, as_bytes(value)
 
 
 async def _cancel_when_gone(receive: Receive, request: Request) -> None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 async def scrape(request: Request) -> Response:
     gateway: Gateway = request.app.state.gateway
-    namespaces = _namespaces_of(credentials(request.scope)[0], gateway)
+    namespaces = _namespaces_of(credentials(request.headers.raw)[0], gateway)
     services = sorted(gateway.controller.services.items())
     figures = [figures_of(service) for key, service in services if key.namespace in namespaces]
     return await asyncio.to_thread(_exposition, figures)

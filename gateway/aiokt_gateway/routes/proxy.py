@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import os
+import random
 from urllib.parse import unquote
 
 from aiokt.wire import plain, web
@@ -18,6 +18,8 @@ _HANDSHAKE = (b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-ex
 _NOT_FOR_THE_APP = frozenset({b"x-aiokt-token", b"expect", b"forwarded", *_FORWARDED, *_HANDSHAKE})
 _NOT_FOR_THE_CLIENT = frozenset({b"date"})  # the gateway's own server writes it
 OPTION_HEADERS = {b"x-aiokt-affinity": "affinity", b"x-aiokt-model-id": "model_id", b"traceparent": "trace"}
+# Most calls are over by then, and are spared a task that listens for the client's leaving.
+WATCH_AFTER = 0.05
 _READ_AHEAD = 4  # messages, so that a client's leaving shows even while the app is not reading
 _CLOSING_TIME = 10.0  # for an app to finish after its WebSocket has closed
 
@@ -41,7 +43,7 @@ class _Exchange:
         self._request = Request(caller, asyncio.get_running_loop().create_future())
         self._request.on_note = self._on_note
         self._head: WebResponse | None = None
-        self._request_id = os.urandom(8).hex()
+        self._request_id = f"{random.getrandbits(64):016x}"
         self._started = False
         self._client_left = False
 
@@ -67,11 +69,16 @@ class _Exchange:
                 self._request_id = value[:200].decode("latin-1") or self._request_id
         self._request.start(service, "", self._request_id, options, plain.pack(head))
 
-        listening = asyncio.create_task(self._listen(head))
+        loop = asyncio.get_running_loop()
+        listeners: list[asyncio.Task[None]] = []
+        delay = WATCH_AFTER if scope["type"] == "http" and not head.more_body else 0
+        timer = loop.call_later(delay, lambda: listeners.append(loop.create_task(self._listen(head))))
         try:
             await self._answer()
         finally:
-            listening.cancel()
+            timer.cancel()
+            for listener in listeners:
+                listener.cancel()
 
     async def _answer(self) -> None:
         try:

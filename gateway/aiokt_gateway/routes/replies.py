@@ -72,10 +72,14 @@ def _too_large(limit: int) -> LimitExceeded:
     )
 
 
+def describing(body: bytes, content_type: bytes) -> list[tuple[bytes, bytes]]:
+    return [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), MARK]
+
+
 async def reply(
     send: Send, status: int, body: bytes, content_type: bytes = JSON, headers: Headers = ()
 ) -> None:
-    fields = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), MARK, *headers]
+    fields = [*describing(body, content_type), *headers]
     await send({"type": "http.response.start", "status": status, "headers": fields})
     await send({"type": "http.response.body", "body": body})
 

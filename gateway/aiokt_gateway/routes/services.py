@@ -7,6 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aiokt.wire.errors import Error, MethodNotFound, ServiceNotFound
 from aiokt.wire.failures import pack_failure
+from aiokt.wire.web import Headers
 from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.control.report import service_state
 from aiokt_gateway.control.service import Service
@@ -18,6 +19,7 @@ from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
 if TYPE_CHECKING:
     from aiokt_gateway.gateway import Gateway
 
+STARTED_CALL = "aiokt.started_call"  # in the scope of a request that the shortcut has begun
 _PATH_LIMIT = 1000
 
 
@@ -28,16 +30,19 @@ class ServiceRoutes:
         self._bodies = BodyBudget()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        _, *parts = scope.get("path", "").split("/", 4)
-        if len(parts) < 2 or parts[0] == "_" or not parts[1]:
+        if started := scope.get(STARTED_CALL):
+            await started.conclude(receive, send)
+            return
+        _, namespace, name, route, rest = (*scope.get("path", "").split("/", 4), "", "", "", "")[:5]
+        if namespace == "_" or not name:
             await self._others(scope, receive, send)
             return
-        namespace, name, route, rest = (*parts, "", "")[:4]
+        key = ServiceKey(namespace, name.partition(":")[0])
         try:
-            service = await self._admit(scope, ServiceKey(namespace, name.partition(":")[0]))
+            service = await self._admit(scope, key)
             if route == "http" and service.spec.code.target.kind in ("asgi", "app"):
-                caller = self._gateway.http_caller(namespace)
-                await serve_app(caller, service.key.name, f"/{namespace}/{name}/http", scope, receive, send)
+                caller = self._gateway.http_caller(key.namespace)
+                await serve_app(caller, key.name, f"/{namespace}/{name}/http", scope, receive, send)
             else:
                 await self._serve(service, route, rest.rstrip("/"), scope, receive, send)
         except Error as error:
@@ -47,8 +52,17 @@ class ServiceRoutes:
         except ConnectionResetError:
             pass
 
+    def plain_call(self, key: ServiceKey, route: str, method: str, headers: Headers) -> HttpCall | None:
+        """The call that a POST stands for, if that is known at once to be allowed and an ordinary one."""
+        service = self._gateway.controller.running(key)
+        if service is None or (spec := service.spec).distribution:
+            return None
+        if spec.serving.auth and not self._gateway.auth.recognise(credentials(headers)[0], key.namespace):
+            return None
+        return HttpCall(self._gateway.http_caller(key.namespace), key.name, route, method, headers)
+
     async def _admit(self, scope: Scope, key: ServiceKey) -> Service:
-        token, header = credentials(scope)
+        token, header = credentials(scope["headers"])
         auth, service = self._gateway.auth, self._gateway.controller.running(key)
         if not (token and auth.recognise(token, key.namespace)):
             if service is None or service.spec.serving.auth:
@@ -73,9 +87,9 @@ class ServiceRoutes:
             raise MethodNotFound(message, status_code=405 if route == spec.code.target.name else 404)
         else:
             caller = self._gateway.http_caller(key.namespace)
-            call = HttpCall(caller, key.name, route, method, spec.distribution is not None)
+            call = HttpCall(caller, key.name, route, method, scope["headers"])
             with self._bodies.charging(receive) as charged:
-                await call.serve(scope, charged, send)
+                await call.serve(scope, charged, send, distributed=spec.distribution is not None)
 
 
 async def _report_health(service: Service, send: Send) -> None:
