@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from aiokt import _names
 from aiokt._config import Config
 from aiokt._names import lookup_names, own_names, service_name
+from aiokt.wire.checks import check_name
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +51,7 @@ def test_any_name_gives_a_label_that_is_found_again(config, prefix):
     def check(name):
         label = service_name(name)
         assert re.fullmatch(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", label)
+        check_name(label, "the service's name")  # as the gateway will
         assert label == service_name(label) == service_name(service_name(name, prefixed=False))
         assert label == lookup_names(name)[0] == own_names(name)[0]
         assert label.startswith(f"{prefix}-" if prefix else "")

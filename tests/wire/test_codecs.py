@@ -1,5 +1,6 @@
 import base64
 import collections
+import contextlib
 import dataclasses
 import datetime as dt
 import decimal
@@ -25,6 +26,7 @@ import pydantic
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes
 
 from aiokt.wire import hooks
 from aiokt.wire.codecs import decode, decode_call, encode, encode_call
@@ -186,6 +188,43 @@ json_values = st.recursive(
 @given(value=values)
 def test_any_value_survives(codec, value):
     assert repr(echo(value, codec)) == repr(value)
+
+
+@seeded
+@given(
+    value=st.one_of(
+        st.decimals(),
+        st.uuids(),
+        st.dates(),
+        st.times(),
+        st.datetimes(
+            timezones=st.integers(-1439, 1439).map(lambda m: dt.timezone(dt.timedelta(minutes=m)))
+        ),
+        st.complex_numbers(),
+        st.floats(),
+        st.text().map(pathlib.PurePosixPath),
+    )
+)
+def test_any_rich_scalar_survives(value):
+    assert repr(echo(value)) == repr(value)
+
+
+@exact_codecs
+@seeded
+@given(array=arrays(scalar_dtypes(), array_shapes(min_dims=0, min_side=0)), step=st.sampled_from([1, -1, 2]))
+def test_any_array_survives_in_any_layout(codec, array, step):
+    array = array[::step].T if array.ndim else array
+    back = echo(array, codec)
+    assert (back.shape, back.dtype.name) == (array.shape, array.dtype.name)
+    assert back.astype(array.dtype).tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize("codec", ["msgpack", "json"])
+@seeded
+@given(data=st.binary() | st.text('[]{}",:0e-\\argskw').map(str.encode))
+def test_any_bytes_are_a_call_or_a_serialization_error(codec, data):
+    with contextlib.suppress(SerializationError):
+        assert tuple(map(type, decode_call(data, codec))) == (tuple, dict)
 
 
 @seeded
