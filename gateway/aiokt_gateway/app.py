@@ -21,16 +21,18 @@ async def _health(request: Request) -> Response:
     return JSONResponse(body, 503 if gateway.draining else 200, {"X-Aiokt-Version": VERSION})
 
 
+ROUTES = (
+    Route("/health", _health),
+    Route("/metrics", metrics.scrape),
+    Route("/_/dashboard", dashboard.serve),
+    Route("/_/dashboard/{file}", dashboard.serve),
+    Route("/_/api/{namespace}/{operation}", api.operate, methods=["POST"]),
+)
+
+
 def create_app(gateway: Gateway) -> ASGIApp:
     own = Starlette(
-        routes=[
-            Route("/health", _health),
-            Route("/metrics", metrics.scrape),
-            Route("/_/dashboard", dashboard.serve),
-            Route("/_/dashboard/{file}", dashboard.serve),
-            Route("/_/api/{namespace}/{operation}", api.operate, methods=["POST"]),
-            *gateway.backend.routes(),
-        ],
+        routes=[*ROUTES, *gateway.backend.routes()],
         exception_handlers={Error: api.explain, ValueError: api.explain},
     )
     own.state.gateway = gateway

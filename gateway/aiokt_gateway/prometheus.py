@@ -40,20 +40,22 @@ _USAGE = (
 )
 
 
-def render(services: list[Figures]) -> bytes:
+def render(services: list[Figures], tasks: int) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Snapshot(services))
+    registry.register(_Snapshot(services, tasks))
     return generate_latest(registry)
 
 
 @dataclass(eq=False)
 class _Snapshot(Collector):
     services: list[Figures]
+    tasks: int
 
     def collect(self) -> Iterator[Metric]:
         info = GaugeMetricFamily("aiokt_gateway_info", "The gateway's release.", labels=["version"])
         info.add_metric([VERSION], 1)
         yield info
+        yield GaugeMetricFamily("aiokt_gateway_tasks", "The gateway's asyncio tasks.", self.tasks)
         yield from self._totals()
         yield self._latency()
         yield self._states()

@@ -87,6 +87,12 @@ class Jobs:
         self._empty = asyncio.Event()
         self._workers = Caller()
         join(self._workers, Callee(run_call))
+        self.operations: dict[str, Callable[..., Any]] = {
+            "jobs.held": self._keys,
+            "jobs.watch": self._watch,
+            "jobs.release": self._release,
+            "jobs.drop": self._drop,
+        }
 
     @property
     def worth_staying_for(self) -> bool:
@@ -100,15 +106,9 @@ class Jobs:
         task.add_done_callback(self._tasks.discard)
 
     def perform(self, name: str, arguments: dict[str, Any]) -> Any:
-        operations: dict[str, Callable[..., Any]] = {
-            "jobs.held": self._keys,
-            "jobs.watch": self._watch,
-            "jobs.release": self._release,
-            "jobs.drop": self._drop,
-        }
-        if name not in operations:
+        if name not in self.operations:
             raise ProtocolError(f"a pod has no operation {name!r}")
-        return operations[name](**arguments)
+        return self.operations[name](**arguments)
 
     async def aclose(self) -> None:
         """Give the gateway a moment to collect the last outcomes."""

@@ -37,7 +37,7 @@ class Pod:
         stock = Stock(BlobStore(settings.blobs, durable=False))
         self._launcher = Launcher(settings, stock, journal)
         self._performer = Performer(self._perform)
-        self._operations: dict[str, Callable[..., Coroutine[Any, Any, Any]]] = {
+        self.operations: dict[str, Callable[..., Coroutine[Any, Any, Any]]] = {
             "blobs.missing": stock.missing,
             "blobs.write": stock.write,
             "load": self._load,
@@ -107,11 +107,11 @@ class Pod:
     def _perform(self, name: str, arguments: dict[str, Any]) -> Any:
         if name.startswith("jobs."):
             return self.jobs.perform(name, arguments)
-        if name not in self._operations:
+        if name not in self.operations:
             raise ProtocolError(f"a pod has no operation {name!r}")
         if self._closing:
             raise self._terminated()
-        return self._operations[name](**arguments)
+        return self.operations[name](**arguments)
 
     async def _load(self, load: Any) -> None:
         wanted = shapes.load(Load, load, strict=False)

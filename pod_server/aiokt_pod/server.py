@@ -22,6 +22,7 @@ from aiokt_pod.pod import Pod
 from aiokt_pod.settings import Settings
 from aiokt_pod.usage import Meter
 
+ROUTES = (CHANNEL_PATH, "/health", "/ready")
 _GATEWAY_PATIENCE = 30.0
 _USAGE_INTERVAL = 5.0
 _ORPHAN_BEAT = 1.0
@@ -64,14 +65,16 @@ class Server:
 
     def _respond(self, protocol: ServerProtocol, request: Request) -> Response:
         path = request.path.partition("?")[0]
+        if path not in ROUTES:
+            return protocol.reject(HTTPStatus.NOT_FOUND, "Call the service through its gateway.\n")
         if path == CHANNEL_PATH:
             response = protocol.accept(request)
             response.headers[CHALLENGE_HEADER] = secrets.token_urlsafe(18)
             return response
         if path == "/health":
-            return protocol.reject(HTTPStatus.OK, "healthy\n")
-        if path != "/ready":
-            return protocol.reject(HTTPStatus.NOT_FOUND, "Call the service through its gateway.\n")
+            response = protocol.reject(HTTPStatus.OK, "healthy\n")
+            response.headers["X-Aiokt-Tasks"] = str(len(asyncio.all_tasks()))  # where a leak shows
+            return response
         if self._pod.state().workers:
             return protocol.reject(HTTPStatus.OK, "ready\n")
         return protocol.reject(HTTPStatus.SERVICE_UNAVAILABLE, "not ready\n")

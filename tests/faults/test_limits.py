@@ -21,10 +21,10 @@ from aiokt.wire.dial import dial
 from aiokt.wire.failures import unpack_failure
 from aiokt.wire.frames import ITEM
 from aiokt.wire.operations import PEER, operate
-from aiokt.wire.request import Failed, Request
+from aiokt.wire.request import Failed
 from aiokt.wire.spec import Code, ServiceSpec, Target
 from support.faults.memory import MIB, growing_at_most
-from support.faults.site import connected
+from support.faults.site import connected, start
 
 pytestmark = pytest.mark.anyio
 
@@ -39,12 +39,6 @@ async def the_same_worker_serves_on(site):
     worker = await site.kit.pid()
     yield
     assert await site.kit.pid() == worker
-
-
-def start(caller, service, method, body, **options):
-    request = Request(caller, asyncio.get_running_loop().create_future())
-    request.start(service, method, "", options, body)
-    return request
 
 
 async def refusal_of(request):

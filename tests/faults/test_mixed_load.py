@@ -6,6 +6,7 @@ import random
 import time
 import types
 
+import httpx
 import psutil
 import pytest
 
@@ -53,7 +54,7 @@ async def back_to(baseline, stage):
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(45):  # a lost session lingers for 30 s
             while grown != {}:
-                with contextlib.suppress(psutil.Error, FileNotFoundError):  # one is still leaving
+                with contextlib.suppress(psutil.Error, FileNotFoundError, httpx.HTTPError):  # one is leaving
                     held = await stage.holdings()
                     grown = {
                         name: (baseline[name], now) for name, now in held.items() if now > baseline[name]

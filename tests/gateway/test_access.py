@@ -1,31 +1,55 @@
 """Who gets in: every route and operation, with every wrong kind of token."""
 
 import asyncio
+import itertools
+import os
 
 import httpx
 import pytest
+from websockets.asyncio.client import connect
+from websockets.exceptions import InvalidStatus
 
 import aiokt as kt
-from aiokt.wire import plain, shapes
+from aiokt.wire import codecs, plain, shapes
 from aiokt.wire.blobs import digest_of
 from aiokt.wire.dial import dial
 from aiokt.wire.failures import unpack_failure
+from aiokt.wire.jobs import seal
 from aiokt.wire.manifest import Entry, pack_manifest
+from aiokt.wire.operations import PEER
 from aiokt.wire.spec import Code, ServiceSpec, Target
 from aiokt.wire.version import PROTOCOL, VERSION
-from aiokt_gateway.routes import operations
+from aiokt_gateway import app
+from aiokt_gateway.routes.operations.registry import OPERATIONS
 from support.calculator import Calculator
+from support.faults.site import start
+from support.pods import result
+from support.strangers import sole_answer
 
 pytestmark = pytest.mark.anyio
 
-ROUTES = [
-    ("POST", "/default/calculator/Calculator/add"),
-    ("GET", "/default/calculator/health"),
-    ("GET", "/default/calculator"),
-    ("GET", "/default/calculator/http/"),
-    ("POST", "/default/absent/f"),
-    *(("POST", f"/_/api/default/{name}") for name in operations.registry.OPERATIONS),
+ADD = "/default/calculator/Calculator/add"
+OPEN_TO_ALL = {"/health", "/_/dashboard", "/_/dashboard/{file}"}
+OPEN_TO_CALLERS = {"lookup", "metrics", "services", "status", "watch"} | {
+    f"jobs.{verb}" for verb in ("cancel", "get", "logs", "result", "spawn")
+}
+# One check stands before all that is under /<namespace>/<service>, whatever follows.
+SERVICE_PATHS = [
+    f"/default/{service}{rest}"
+    for service in ("calculator", "calculator:32300", "absent")
+    for rest in ("", "/health", "/http/", "/Calculator/add")
 ]
+ROUTES = {
+    *itertools.product(("GET", "HEAD", "POST", "PUT", "DELETE", "OPTIONS"), SERVICE_PATHS),
+    *(
+        (method, route.path.format(namespace="default", operation=name))
+        for route in app.ROUTES
+        if route.path not in OPEN_TO_ALL
+        for method in route.methods
+        for name in OPERATIONS
+    ),
+}
+STRANGERS = ["none", "wrong", "forged", "revoked", "foreign", "torn down"]
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +78,11 @@ async def tokens(owner):
         "foreign": await owner._operate("tokens.create", {"name": "foreign", "scope": "deploy"}, "other"),
     }
     await owner._operate("tokens.revoke", {"name": "revoked"})
+    former = await kt.cls(Calculator, name="former").to_async(kt.Compute())
+    for which, remote in ("service", await kt.Cls.from_name_async("calculator")), ("torn down", former):
+        [[_, token, _]] = await remote.compute.run_bash_async("echo $AIOKT_TOKEN")
+        made[which] = token.strip()
+    await former.teardown()
     return made | {"wrong": "kt_wrong", "forged": "service.calculator." + "0" * 64}
 
 
@@ -61,34 +90,84 @@ def bearer(token):
     return {"Authorization": f"Bearer {token}"} if token else {}
 
 
-@pytest.mark.parametrize("which", ["none", "wrong", "forged", "revoked", "foreign"])
+@pytest.mark.parametrize("which", STRANGERS)
 async def test_no_route_lets_a_stranger_in(http, url, tokens, which):
-    token = tokens.get(which)
-    for method, path in ROUTES:
-        reply = await http.request(method, path, headers=bearer(token))
-        assert (path, reply.status_code) == (path, 403 if which == "foreign" else 401)
+    token, status = tokens.get(which), 403 if which == "foreign" else 401
+    for method, path in sorted(ROUTES):
+        reply = await http.request(method, path, headers=bearer(token) | {"Origin": "http://page.invalid"})
+        if (which, path) == ("foreign", "/metrics"):  # it names no namespace, and shows the token's own
+            assert reply.status_code == 200 and "calculator" not in reply.text
+        else:
+            assert (method, path, reply.status_code) == (method, path, status)
         assert token is None or token not in reply.text
-    with pytest.raises(kt.AuthError):
-        await kt.AsyncClient(url, token or "none").services()
+        assert "access-control-allow-origin" not in reply.headers
+    for path in SERVICE_PATHS:
+        with pytest.raises(InvalidStatus, match=str(status)):
+            await connect(url.replace("http", "ws", 1) + path, additional_headers=bearer(token), proxy=None)
 
 
-async def test_a_call_token_calls_and_looks_but_changes_nothing(http, url, tokens):
-    reply = await http.post(ROUTES[0][1], json={"args": [1, 2]}, headers=bearer(tokens["caller"]))
-    assert reply.json() == 3
-    allowed = set()
-    async with kt.AsyncClient(url, tokens["caller"]) as client:
-        for name in operations.registry.OPERATIONS:
-            with pytest.raises((kt.AuthError, kt.ProtocolError)) as refusal:
-                await client._operate(name, {"no such argument": 1})
-            if refusal.type is not kt.AuthError:
-                allowed.add(name)
-    assert {name for name in allowed if not name.startswith("jobs.")} <= {
-        "lookup",
-        "metrics",
-        "services",
-        "status",
-        "watch",
+@pytest.mark.parametrize("which", STRANGERS)
+async def test_the_channel_runs_no_call_or_operation_for_a_stranger(url, tokens, which):
+    link, _ = await dial(url, headers={"Origin": "http://page.invalid"})
+    calls = [("calculator", "add", {"args": [1]}), *((PEER, name, {}) for name in OPERATIONS)]
+    assert type(await sole_answer(link, {"token": tokens.get(which)}, calls)) is kt.AuthError
+
+
+@pytest.mark.parametrize("which", ["caller", "service"])
+async def test_a_call_token_calls_and_looks_but_changes_nothing(http, url, tokens, which):
+    token, nonsense = tokens[which], {"no such argument": 1}
+    assert (await http.post(ADD, json={"args": [1, 2]}, headers=bearer(token))).json() == 3
+    async with kt.AsyncClient(url, token) as client:
+        for name in OPERATIONS:
+            with pytest.raises(kt.ProtocolError if name in OPEN_TO_CALLERS else kt.AuthError):
+                await client._operate(name, nonsense)
+            reply = await http.post(f"/_/api/default/{name}", json=nonsense, headers=bearer(token))
+            assert reply.status_code in (400 if name in OPEN_TO_CALLERS else 403, 404), name
+
+
+async def test_a_deploy_token_neither_stops_the_gateway_nor_reaches_another_namespaces_blobs(
+    owner, url, tokens
+):
+    spec = (await owner._operate("describe", {"name": "calculator"}))["spec"]
+    digests = {"digests": [spec["code"]["manifest"]]}
+    assert await owner._operate("blobs.missing", digests) == []
+    async with kt.AsyncClient(url, tokens["foreign"], namespace="other") as client:
+        assert await client._operate("blobs.missing", digests) == digests["digests"]
+        with pytest.raises(ValueError, match="upload"):
+            await anext(client._follow("deploy", {"name": "copy", "spec": spec}))
+        with pytest.raises(kt.AuthError):
+            await client._operate("shutdown", {"if_idle": True})
+
+
+class Marker:
+    """Loading its pickle makes a directory."""
+
+    def __init__(self, path):
+        self._path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self._path,)
+
+
+async def test_a_pickle_is_never_loaded_where_none_is_allowed(owner, tmp_path):
+    body = codecs.encode_call((Marker(tmp_path / "loaded"),), {}, "pickle")
+    caller = (await owner._session()).caller
+    for options in {}, {"broadcast": True}, {"http": True}, {"asgi": True}, {"codec": "msgpack"}:
+        request = start(caller, "calculator", "add", body, **{"codec": "pickle"} | options)
+        with pytest.raises((kt.SerializationError, kt.MethodNotFound)):
+            await result(request)
+    job = {
+        "name": "calculator",
+        "id": "pickled",
+        "method": "add",
+        "arguments": seal("arguments", {None: body}),
     }
+    await owner._operate("jobs.spawn", job | {"settings": {"options": {"codec": "pickle"}}})
+    with pytest.raises(kt.SerializationError, match="not allowed"):
+        await (await owner.job("pickled")).result()
+    assert not (tmp_path / "loaded").exists()
+    codecs.decode_call(body, "pickle")
+    assert (tmp_path / "loaded").exists()
 
 
 async def test_revoking_a_token_ends_the_sessions_that_hold_it(owner, url):
@@ -133,7 +212,7 @@ async def test_a_service_can_be_opened_to_callers_without_a_token(http):
 
 async def test_a_page_from_another_origin_is_given_no_permission(http):
     headers = {"Origin": "http://page.invalid", "Access-Control-Request-Method": "POST"}
-    reply = await http.options(ROUTES[0][1], headers=headers)
+    reply = await http.options(ADD, headers=headers)
     assert reply.status_code == 401 and "access-control-allow-origin" not in reply.headers
 
 
@@ -168,7 +247,7 @@ async def test_a_manifest_path_that_leaves_its_directory_is_refused(owner):
 
 async def test_a_body_past_the_limit_is_refused_before_it_is_read(url, tokens):
     reader, writer = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
-    head = f"POST {ROUTES[0][1]} HTTP/1.1\r\nHost: x\r\nX-Aiokt-Token: {tokens['caller']}\r\n"
+    head = f"POST {ADD} HTTP/1.1\r\nHost: x\r\nX-Aiokt-Token: {tokens['caller']}\r\n"
     writer.write(f"{head}Content-Length: {2**30}\r\n\r\n".encode())
     assert b" 413 " in await reader.readline()
     writer.close()

@@ -19,7 +19,7 @@ async def scrape(request: Request) -> Response:
     namespaces = _namespaces_of(credentials(request.headers.raw)[0], gateway)
     services = sorted(gateway.controller.services.items())
     figures = [figures_of(service) for key, service in services if key.namespace in namespaces]
-    return await asyncio.to_thread(_exposition, figures)
+    return await asyncio.to_thread(_exposition, figures, len(asyncio.all_tasks()))
 
 
 def _namespaces_of(token: str, gateway: "Gateway") -> set[str]:
@@ -34,7 +34,7 @@ def _namespaces_of(token: str, gateway: "Gateway") -> set[str]:
     )
 
 
-def _exposition(figures: list[Figures]) -> Response:
+def _exposition(figures: list[Figures], tasks: int) -> Response:
     from aiokt_gateway import prometheus  # only a gateway that is scraped pays for the library
 
-    return Response(prometheus.render(figures), media_type=prometheus.CONTENT_TYPE)
+    return Response(prometheus.render(figures, tasks), media_type=prometheus.CONTENT_TYPE)

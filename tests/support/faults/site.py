@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from urllib.parse import urlsplit
 
-import psutil
 import pytest
 
 import aiokt as kt
 from aiokt.wire.dial import dial
 from aiokt.wire.errors import CallLost
 from aiokt.wire.home import LocalHome
+from aiokt.wire.request import Request
 from aiokt.wire.sessions import Dialer
 
 
@@ -24,7 +24,6 @@ class Site:
     def pod(self, service="kit"):
         """The pod server's process id and address."""
         [record] = [each for each in self.home.pod_records().values() if each["service"] == service]
-        assert psutil.pid_exists(record["pid"])
         return record["pid"], f"http://127.0.0.1:{record['port']}"
 
     def server(self, which):
@@ -39,6 +38,8 @@ class Site:
         try:
             yield dialer.caller, link
         finally:
+            for request in list(dialer.caller.calls.values()):
+                request.cancel()
             dialer.close(CallLost())
             link.abort()
             await asyncio.gather(carrying, return_exceptions=True)
@@ -46,6 +47,12 @@ class Site:
     def head(self, path, *fields):
         lines = [f"POST {path} HTTP/1.1", "Host: here", f"X-Aiokt-Token: {self.token}", *fields, "", ""]
         return "\r\n".join(lines).encode()
+
+
+def start(caller, service, method, body, **options):
+    request = Request(caller, asyncio.get_running_loop().create_future())
+    request.start(service, method, "", options, body)
+    return request
 
 
 @contextlib.asynccontextmanager

@@ -5,12 +5,14 @@ import contextlib
 import importlib
 import itertools
 import os
+import re
 import secrets
 import shutil
 import signal
 import sys
 import tempfile
 
+import httpx
 import psutil
 import pytest
 
@@ -225,11 +227,26 @@ class LocalStage(Stage):
         root = os.path.realpath(self.home.root)
         return [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(root)]
 
+    async def _server_tasks(self):
+        """Pods are asked directly: through a proxy, the question would count as a connection."""
+        ports = [
+            self._links[pod].upstream if pod in self._links else record["port"]
+            for pod, (_, record) in self._pods().items()
+        ]
+        async with httpx.AsyncClient(trust_env=False, verify=False, timeout=HANG) as http:
+            pods = [await http.get(f"http://127.0.0.1:{port}/health") for port in ports]
+            url, token = self.home.gateway().url, self.home.owner_token()
+            metrics = await http.get(f"{url}/metrics", headers={"X-Aiokt-Token": token})
+        return {
+            "tasks in the gateway": float(re.search(r"\naiokt_gateway_tasks (.+)", metrics.text)[1]),
+            "tasks in pod servers": sum(int(reply.headers["X-Aiokt-Tasks"]) for reply in pods),
+        }
+
     async def holdings(self):
         held = await super().holdings()
         gateway, ours = psutil.Process(self.home.gateway().pid), self.processes()
         proxied = sum(len(proxy._writers) + 1 for proxy in self._links.values())
-        held |= {
+        held |= await self._server_tasks() | {
             "processes": len(ours),
             "descriptors in the client": psutil.Process().num_fds() - proxied,
             "descriptors in the gateway": gateway.num_fds(),
