@@ -95,6 +95,15 @@ class Kit:
     def say(self, text):
         print(text)
 
+    def flood(self, key, ending):
+        """Prints until `key` is released."""
+        while not self.seen[f"{key} released"]:
+            print(("y" * 1024 + ending) * 1024, end="")
+            self.mark(f"{key} MiB")
+
+    async def size(self, value):
+        return len(value)
+
     def unsendable(self):
         return {"lock": threading.Lock()}
 
