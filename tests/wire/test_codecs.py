@@ -176,6 +176,7 @@ values = st.recursive(
     lambda inner: st.lists(inner) | st.dictionaries(keys, inner) | st.builds(Pair, inner, inner),
     max_leaves=20,
 )
+zones = st.integers(-1439, 1439).map(lambda minutes: dt.timezone(dt.timedelta(minutes=minutes)))
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
@@ -197,9 +198,7 @@ def test_any_value_survives(codec, value):
         st.uuids(),
         st.dates(),
         st.times(),
-        st.datetimes(
-            timezones=st.integers(-1439, 1439).map(lambda m: dt.timezone(dt.timedelta(minutes=m)))
-        ),
+        st.datetimes(timezones=zones),
         st.complex_numbers(),
         st.floats(),
         st.text().map(pathlib.PurePosixPath),
