@@ -4,7 +4,8 @@ PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13 python3,\
 KUBECONFIG ?= $(HOME)/.kube/config
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint bench clean
+.PHONY: demo test test-cluster lint bench bench-peers bench-local bench-cluster clean
+.NOTPARALLEL:
 
 demo: .venv/installed
 	$(BIN)/kt demo
@@ -21,8 +22,16 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: bench-peers bench-local
+
+bench-peers: .venv/installed-dev
+	$(BIN)/python -m benchmarks install
+
+bench-local: .venv/installed-dev
+	$(BIN)/python -m benchmarks local $(ARGS)
+
+bench-cluster: .venv/installed-dev
+	$(BIN)/python -m benchmarks cluster --kubeconfig="$(KUBECONFIG)" $(ARGS)
 
 clean:
 	rm -rf .venv

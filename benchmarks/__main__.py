@@ -27,7 +27,7 @@ def main() -> None:
 
     scale = QUICK if options.quick else Scale()
     scale = replace(scale, files=options.files or scale.files)
-    wanted = set(options.rows or ROWS.keys() - (SLOW_ROWS if options.quick else ()))
+    wanted = set(options.rows or ROWS.keys() - set(SLOW_ROWS if options.quick else ()))
     rows = [row for row in ROWS if row in wanted or (row == "gather" and "gateway-peak" in wanted)]
     if options.step == "cluster":
         systems = options.systems or list(CLUSTER_SYSTEMS)

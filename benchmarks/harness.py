@@ -1,9 +1,9 @@
 """Runs the systems in turn, each alone and afresh for every repeat, and meters their processes."""
 
+import compileall
 import contextlib
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -27,6 +27,8 @@ _REPOSITORY = Path(__file__).parent.parent
 def run(pythons: dict[str, str], rows: list[str], scale: Scale, repeats: int, env: dict[str, str]) -> Any:
     """`pythons` has each system's interpreter. Gives the samples and the errors, by row and system."""
     results: dict[str, Any] = {"samples": {}, "errors": {}, "versions": {}}
+    for package in "aiokt", "gateway", "pod_server":  # as installing them would
+        compileall.compile_dir(_REPOSITORY / package, quiet=1)
     names = list(pythons)
     for repeat in range(repeats):
         turn = repeat % len(names)  # so that drift in the machine's speed favours nobody
@@ -119,7 +121,4 @@ def _usage(driver: int, daemons: list[int]) -> dict[str, float]:
         with contextlib.suppress(psutil.NoSuchProcess):
             usage["cpu_seconds"] += sum(process.cpu_times()[:2])
             usage["rss_mb"] += process.memory_info().rss / 1e6
-    if daemons and sys.platform == "linux":
-        (kilobytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{daemons[0]}/status").read_text())
-        usage["gateway_peak_mb"] = int(kilobytes) * 1024 / 1e6
     return usage

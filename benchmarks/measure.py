@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import itertools
+import os
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from benchmarks import loads, project, wrk
+from benchmarks import loads, memory, project, wrk
 from benchmarks.loads import Call, WrongAnswer, expect, lasting
 from benchmarks.rows import Scale
 from benchmarks.systems import System
 
 Figures = dict[str, float]  # "value", and perhaps "cpu_us" (per call) and "rss_mb" (after it)
-Usage = Callable[[], dict[str, float]]  # of all the system's processes: cpu_seconds, rss_mb, gateway_peak_mb
+Usage = Callable[[], dict[str, float]]  # of all the system's processes: cpu_seconds, rss_mb
 
 _WARM_UP = 0.3
 _SETTLE = 2.0
@@ -26,14 +28,23 @@ class Bench:
         self._usage = usage
         self._began = began
         self._echoes: dict[str, Call] = {}
+        self._peaks: dict[str, float] = {}
 
     async def measure(self, row: str) -> Figures:
         kind, _, number = row.rpartition("-")
+        if kind == "peak":
+            return await self._peak(number)
         if not number.isdigit():
             figures: Figures = await getattr(self, f"_{row.replace('-', '_')}")()
             return figures
         if kind == "rate":
             return await self._arrivals(int(number))
+        if kind == "steady":
+            return await self._steady_cost([await self._echo()], int(number))
+        if kind in ("services", "spread"):
+            echoes = await self._system.services(int(number))
+            await asyncio.sleep(_SETTLE)
+            return await self._steady_cost(echoes if kind == "spread" else echoes[:1], 1000)
         return await self._in_flight(f"echo_{kind}", int(number))
 
     async def _echo(self, function: str = "echo_async") -> Call:
@@ -99,6 +110,29 @@ class Bench:
             figures["calls"] = await loads.closed_loop(echo, callers, lasting(self._scale.seconds))
         return figures
 
+    async def _steady_cost(self, echoes: list[Call], callers: int) -> Figures:
+        """Metered only between the last caller's first answer and the first one's leaving."""
+        turns, answers, going, under_way = itertools.cycle(echoes), 0, True, asyncio.Event()
+
+        async def caller(echo: Call) -> None:
+            nonlocal answers
+            while going:
+                expect(await echo(7), 7)
+                answers += 1
+                if answers == 2 * callers:
+                    under_way.set()
+
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(callers):
+                tasks.create_task(caller(next(turns)))
+            await under_way.wait()
+            with self._metered() as figures:
+                before = answers
+                await asyncio.sleep(2 * self._scale.seconds)
+                figures["calls"] = answers - before
+            going = False
+        return {"value": figures["cpu_us"], "rss_mb": figures["rss_mb"]}
+
     async def _arrivals(self, rate: int) -> Figures:
         echo = await self._echo()
         await loads.closed_loop(echo, 10, lasting(_WARM_UP))
@@ -124,7 +158,7 @@ class Bench:
         return figures
 
     async def _gateway_peak(self) -> Figures:
-        return {"value": self._usage()["gateway_peak_mb"]}
+        return {"value": memory.peak_mb(self._system.daemons()[0])}
 
     async def _transfers(self, meanwhile: Callable[[asyncio.Future[Any]], Awaitable[Any]]) -> list[float]:
         import numpy
@@ -154,6 +188,20 @@ class Bench:
 
         await self._transfers(chatter)
         return {"value": statistics.median(taken) * 1e3}
+
+    async def _peak(self, process: str) -> Figures:
+        """One call gives all three figures. The client's includes the argument itself."""
+        if not self._peaks:
+            import numpy
+
+            total = await self._system.echo("total")
+            _, worker = await total(numpy.ones(1))
+            pids = {"client": os.getpid(), "worker": worker, "gateway": self._system.daemons()[0]}
+            before = {name: memory.reset_peak(pid) for name, pid in pids.items()}
+            array = numpy.ones(self._scale.argument_mb * 1_000_000 // 8)
+            expect(await total(array), (len(array), worker))
+            self._peaks = {name: memory.peak_mb(pid) - before[name] for name, pid in pids.items()}
+        return {"value": self._peaks[process]}
 
     async def _http(self) -> Figures:
         endpoint = await self._system.endpoint()

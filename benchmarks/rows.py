@@ -11,6 +11,7 @@ class Scale:
     map_items: int = 20_000
     gathered: int = 100_000
     array_mb: int = 100
+    argument_mb: int = 1000
     files: int = 1000
     ranks: int = 16
 
@@ -34,6 +35,7 @@ class Row(NamedTuple):
 _PEERS = ("ray-actor", "ray-tasks", "ray-serve", "dask")
 _LOCAL = ("aiokt", *_PEERS, "kubetorch")
 _CALLERS = (*_LOCAL, "aiokt-proxy")
+_OURS = ("aiokt", "aiokt-sockets")
 _HEAVY = ("aiokt", *_PEERS, "aiokt-proxy")  # kubetorch would need minutes for each of these rows
 
 # In the order in which they run: the idle rows come before any load, the gateway's peak before big arrays.
@@ -51,9 +53,14 @@ ROWS = {
     "rate-500": Row("500 arrivals a second, p99", "ms", _HEAVY),
     "map": Row("A map of {map_items:,} items", "calls/s", _HEAVY),
     "gather": Row("{gathered:,} calls gathered at once", "calls/s", ("aiokt",)),
+    "steady-1000": Row("CPU a call, with 1,000 in flight throughout", "µs", ("aiokt",)),
+    "steady-100000": Row("The same with 100,000", "µs", ("aiokt",)),
     "gateway-peak": Row("The gateway's peak RSS, up to the end of that", "MB", ("aiokt",)),
     "array": Row("A {array_mb} MB array, there and back", "ms", (*_HEAVY, "aiokt-sockets", "sockets")),
     "beside-array": Row("A small call during that transfer, p50", "ms", (*_HEAVY, "aiokt-sockets")),
+    "peak-client": Row("A {argument_mb:,} MB argument: the client's peak RSS grows by", "MB", _OURS),
+    "peak-worker": Row("The worker's grows by", "MB", _OURS),
+    "peak-gateway": Row("The gateway's grows by", "MB", _OURS),
     "http": Row("Plain HTTP, 100 connections", "requests/s", ("aiokt", "aiokt-asgi", "ray-serve", "nginx")),
     "redeploy": Row(
         "Edit one file of {files:,} to first new result",
@@ -61,8 +68,15 @@ ROWS = {
         ("aiokt", "aiokt-proxy", "ray-actor", "ray-serve", "dask", "kubetorch"),
     ),
     "spmd": Row("A no-op on {ranks} ranks, p50", "ms", ("aiokt", "ray-actor")),
+    "services-10": Row("CPU a call, with 1,000 in flight to one of 10 services", "µs", ("aiokt",)),
+    "spread-10": Row("The same, spread over all 10", "µs", ("aiokt",)),
+    "services-100": Row("To one of 100 services", "µs", ("aiokt",)),
+    "spread-100": Row("Spread over all 100", "µs", ("aiokt",)),
 }
-SLOW_ROWS = ("idle-cpu", "rate-100", "rate-500", "http", "spmd")  # left out by --quick
+# Left out by --quick.
+SLOW_ROWS = [
+    row for row in ROWS if row.startswith(("idle-cpu", "rate", "steady", "peak", "http", "sp", "serv"))
+]
 
 
 class Contender(NamedTuple):

@@ -1,5 +1,8 @@
 """What every system runs. It is copied into a scratch project, as `bench_target`."""
 
+import os
+from typing import Any
+
 EDITION = 0
 
 
@@ -9,6 +12,10 @@ async def echo_async(value: object) -> object:
 
 def echo_sync(value: object) -> object:
     return value
+
+
+def total(array: Any) -> tuple[float, int]:
+    return float(array.sum()), os.getpid()
 
 
 def edition() -> int:

@@ -40,6 +40,10 @@ class System:
         """Deploy the target's function of that name."""
         raise NotImplementedError
 
+    async def services(self, count: int) -> list[Call]:
+        """That many echo services."""
+        raise NotImplementedError
+
     async def cold_start(self, number: int) -> float:
         """The seconds until something that needs a new pod is of use."""
         raise NotImplementedError

@@ -20,6 +20,7 @@ class Local(System):
     def __init__(self, project: Path) -> None:
         super().__init__(project)
         self.handles: dict[Any, Any] = {}
+        del os.environ["PYTHONPATH"]  # only the peers' workers need it
 
     def compute(self) -> Any:
         return kt.Compute(cpus=1)
@@ -42,6 +43,13 @@ class Local(System):
 
     async def echo(self, function: str) -> Any:
         return await self.deploy(getattr(self.target, function))
+
+    async def services(self, count: int) -> list[Call]:
+        names = [f"many-{number}" for number in range(count)]
+        for name in names:
+            if f"bench-{name}" not in self.handles:
+                await self.deploy(self.target.echo_async, name=name)
+        return [self.handles[f"bench-{name}"] for name in names]
 
     async def map(self, echo: Any, items: list[int]) -> Any:
         return await echo.map(items)
