@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from aiokt._client.address import Locator
 from aiokt._client.launch import launch
-from aiokt._client.locators import locator_for
+from aiokt._client.locators import is_local, locator_for
 from aiokt._client.options import Serialization, whole_number
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names
@@ -50,10 +50,11 @@ def _import_call_path() -> None:
     aiokt.wire.shared_memory.host_identity()  # reads a file once, for every greeting
 
 
-async def load_call_path() -> None:
-    """Import off the loop what calls need and `import aiokt` leaves out."""
+async def load_call_path(locator: Locator | None = None, namespace: str = "") -> None:
+    """Import off the loop what calls need and `import aiokt` leaves out. A local gateway starts meanwhile."""
     if not _import_call_path.cache_info().currsize:
-        await asyncio.to_thread(_import_call_path)
+        locating = [locator.locate(namespace)] if locator and is_local(locator) else []
+        await asyncio.gather(*locating, asyncio.to_thread(_import_call_path))
 
 
 class AsyncClient:
@@ -182,7 +183,7 @@ class AsyncClient:
 
     async def _session(self, namespace: str | None = None) -> "Session":
         """This loop's session, once it has a link."""
-        await load_call_path()
+        await load_call_path(self._locator, namespace or self.namespace)
         from aiokt._client.session import session_for
 
         while not await (session := session_for(self, self._locator, namespace or self.namespace)).ready():

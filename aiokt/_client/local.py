@@ -6,21 +6,17 @@ import os
 import selectors
 import signal
 import socket
-import ssl
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from aiokt._client.address import Address
+from aiokt._client.locators import trusting
 from aiokt.wire import launch
-from aiokt.wire.dial import dial
-from aiokt.wire.errors import CallLost, Error, GatewayUnavailable, VersionMismatchError
+from aiokt.wire.errors import Error, GatewayUnavailable, VersionMismatchError
 from aiokt.wire.home import STOP_GRACE, GatewayRecord, LocalHome, remove_tree
-from aiokt.wire.operations import operate
 from aiokt.wire.processes import Process
-from aiokt.wire.sessions import Dialer
 from aiokt.wire.version import VERSION
 
 _IDLE_EXIT = 600
@@ -95,9 +91,8 @@ def _address(home: LocalHome, gateway: GatewayRecord) -> Address:
     tls = None
     if gateway.certificate:
         # Its own certificate is the only one trusted, whichever host that names.
-        tls = ssl.create_default_context(cafile=gateway.certificate)
+        tls = trusting(gateway.certificate)
         tls.check_hostname = False
-        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     return Address(url=gateway.url, token=token, public_url=gateway.url, tls=tls)
 
 
@@ -163,25 +158,9 @@ def _retire(home: LocalHome, gateway: GatewayRecord) -> None:
 
 
 def _shut_down(home: LocalHome, gateway: GatewayRecord, *, if_idle: bool) -> bool:
-    """Ask the gateway to exit, and say whether it will."""
-    address = _address(home, gateway)
+    from aiokt._client.shutdown import ask_to_exit  # slow to import, and a gateway can start without it
 
-    async def ask() -> bool:
-        link, _ = await dial(address.url, tls=address.tls)
-        dialer = Dialer()
-        await dialer.greet(link, {"token": address.token, "namespace": "default"})
-        carrying = asyncio.create_task(dialer.carry(link))
-        carrying.add_done_callback(lambda _: dialer.close(CallLost("the gateway closed the connection")))
-        try:
-            async with asyncio.timeout(_STOP_PATIENCE):
-                return await operate(dialer.caller, "shutdown", {"if_idle": if_idle}) is not False
-        finally:
-            dialer.close(CallLost("the gateway was asked to stop"))
-            link.abort()
-            await asyncio.gather(carrying, return_exceptions=True)
-
-    with ThreadPoolExecutor(1) as thread:  # this one may be running a loop
-        return thread.submit(asyncio.run, ask()).result()
+    return ask_to_exit(_address(home, gateway), if_idle=if_idle, patience=_STOP_PATIENCE)
 
 
 def _stop_pods(home: LocalHome) -> None:

@@ -40,6 +40,10 @@ def locator_for(url: str | None = None, token: str | None = None) -> Locator:
     return _Deferred("_client.local", "LocalLocator", (config.home,), token)
 
 
+def is_local(locator: Locator) -> bool:
+    return isinstance(locator, _Deferred) and locator.name == "LocalLocator"
+
+
 def trusting(ca_file: str | None) -> "ssl.SSLContext":
     """For a gateway with a certificate from that file or issued by one, or else from a public CA. Blocks."""
     import ssl

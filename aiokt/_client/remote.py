@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
-Inputs = Iterable[Any] | AsyncIterable[Any]
+Source = Iterable[Any] | AsyncIterable[Any]
 Arguments = tuple[Any, ...]
 
-_call: Callable[..., Coroutine[Any, Any, Any]]  # `calls.call`, once there is a plan
+_make_call: Callable[..., Coroutine[Any, Any, Any]]  # `calls.call`, once there is a plan
 
 
 class Remote(Handle[Mode], Generic[R, Mode]):
@@ -34,7 +34,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
             return self._taking_reserved(kwargs)._start(args, kwargs)
         plan = self._plan
         if plan is not None and self._async and not plan.streams and plan.info is self._service.info:
-            return _call(plan, args, kwargs)
+            return _make_call(plan, args, kwargs)
         return self._start(args, kwargs)
 
     def _start(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -70,7 +70,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
             plan = self._plan
         else:
             plan = self._plan = self._new_plan()
-        return await _call(plan, args, kwargs, time.monotonic() - started)
+        return await _make_call(plan, args, kwargs, time.monotonic() - started)
 
     async def _resolve_in_time(self) -> None:
         try:
@@ -82,12 +82,12 @@ class Remote(Handle[Mode], Generic[R, Mode]):
             raise CallTimeout(f"the timeout passed while looking up {self._service.name}") from None
 
     def _new_plan(self, *, broadcast: bool = False, patient: bool = False, job: bool = False) -> "Plan":
-        global _call
+        global _make_call
         from aiokt._client import calls, plan
 
         if self._options.job_id is not None and not job:
             raise ValueError("job_id names a job, so it goes only with spawn()")
-        _call = calls.call
+        _make_call = calls.call
         return plan.Plan(self._service, self._method, self._options, broadcast=broadcast, patient=patient)
 
     def _refuse_generator(self, verb: str) -> None:
@@ -125,28 +125,28 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         return await spawn(self._new_plan(job=True), args, kwargs, self._async)
 
     @overload
-    def map(self: "Remote[Any, Awaited]", *inputs: Inputs, **options: Unpack[MapOptions]) -> Map[Any]: ...
+    def map(self: "Remote[Any, Awaited]", *inputs: Source, **options: Unpack[MapOptions]) -> Map[Any]: ...
     @overload
     def map(
-        self: "Remote[Any, Blocking]", *inputs: Inputs, **options: Unpack[MapOptions]
+        self: "Remote[Any, Blocking]", *inputs: Source, **options: Unpack[MapOptions]
     ) -> "Generator[Any, None, None]": ...
-    def map(self, *inputs: Inputs, **options: Unpack[MapOptions]) -> Any:
+    def map(self, *inputs: Source, **options: Unpack[MapOptions]) -> Any:
         """Call once for each input, with one argument from each iterable."""
         return self._map(inputs, False, options)
 
     @overload
     def starmap(
-        self: "Remote[Any, Awaited]", inputs: Inputs, /, **options: Unpack[MapOptions]
+        self: "Remote[Any, Awaited]", inputs: Source, /, **options: Unpack[MapOptions]
     ) -> Map[Any]: ...
     @overload
     def starmap(
-        self: "Remote[Any, Blocking]", inputs: Inputs, /, **options: Unpack[MapOptions]
+        self: "Remote[Any, Blocking]", inputs: Source, /, **options: Unpack[MapOptions]
     ) -> "Generator[Any, None, None]": ...
-    def starmap(self, inputs: Inputs, /, **options: Unpack[MapOptions]) -> Any:
+    def starmap(self, inputs: Source, /, **options: Unpack[MapOptions]) -> Any:
         """Call once for each input, which is a tuple of arguments."""
         return self._map((inputs,), True, options)
 
-    def _map(self, inputs: tuple[Inputs, ...], spread: bool, options: MapOptions) -> Any:
+    def _map(self, inputs: tuple[Source, ...], spread: bool, options: MapOptions) -> Any:
         self._refuse_generator("map")
         if unknown := options.keys() - MapOptions.__optional_keys__:
             raise TypeError(

@@ -4,7 +4,6 @@ import asyncio
 import atexit
 import contextlib
 import contextvars
-import importlib
 import itertools
 import os
 import random
@@ -16,6 +15,7 @@ from aiokt._client.address import Address, Locator
 from aiokt._client.gate import Gate, Unsent
 from aiokt._client.locators import is_loopback
 from aiokt.wire import plain
+from aiokt.wire.dial import dial
 from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable
 from aiokt.wire.failures import pack_failure
 from aiokt.wire.link import Link
@@ -74,7 +74,7 @@ class Session:
         self._link: Link | None = None
         self._descriptor = -1
         self._linked = asyncio.Event()
-        self._stalled = self._expired = False
+        self._stalled = self._expired = self._gateway_gone = False
         self._watch: asyncio.TimerHandle | None = None
         self._ending: Exception | None = None
         self.caller = self._dialer.caller
@@ -92,7 +92,7 @@ class Session:
         while self._ending is None and time.time() >= self.trusted_until:
             self._linked.clear()
             await self._linked.wait()
-        if self._ending is not None and not (self._stalled or self._expired):
+        if self._ending is not None and not (self._stalled or self._expired or self._gateway_gone):
             raise self._ending.with_traceback(None)
         return self._ending is None
 
@@ -144,12 +144,9 @@ class Session:
             self.end(error)
 
     async def _connect(self) -> Link:
-        # websockets loads while the locator works, which may mean starting a gateway.
-        loading = self.loop.run_in_executor(None, importlib.import_module, "aiokt.wire.dial")
         failed, give_up = None, self.loop.time() + LINGER
         for attempt in itertools.count(1):
             self.address = await self._locator.locate(self.namespace, failed=failed)
-            await loading
             try:
                 return await self._dial()
             except OSError as error:
@@ -175,7 +172,8 @@ class Session:
                     except (OSError, GatewayUnavailable) as error:
                         failed = error
                     if isinstance(failed, ConnectionRefusedError) and is_loopback(self.address.url):
-                        break  # its process is gone, and our session with it
+                        self._gateway_gone = True  # and our session with it
+                        break
                     await asyncio.sleep(delay * random.uniform(0.5, 1))
                     delay = min(2 * delay, 2)
         raise self._unreachable(failed)
@@ -197,8 +195,6 @@ class Session:
         return await self._greet(self.address)  # the token had been replaced
 
     async def _greet(self, to: Address) -> Link:
-        from aiokt.wire.dial import dial
-
         link, _ = await dial(to.url, headers=to.headers, tls=to.tls, proxy=to.proxy, **to.socket_options)
         self._link, self._descriptor = link, link.transport.get_extra_info("socket").fileno()
         self.welcome = await self._dialer.greet(link, {"token": to.token, "namespace": self.namespace})

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import math
 import os
 import resource
@@ -26,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.detach and os.fork():
         os._exit(0)  # whoever started us is left with no child to reap
     _allow_many_connections()
+    gc.disable()  # importing makes much to scan, and no garbage
 
     import uvloop
 
@@ -103,6 +105,8 @@ async def _run(options: argparse.Namespace, held: contextlib.ExitStack) -> None:
             with contextlib.suppress(OSError), open(options.ready_fd, "wb") as waiter:  # it may have left
                 waiter.write(b"ready\n")
 
+    gc.freeze()
+    gc.enable()
     await serve(settings, backend, listener, on_ready)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 import socket
@@ -42,7 +41,6 @@ async def serve(
     server = _Server(_configuration(gateway))
     async with asyncio.TaskGroup() as tasks, gateway.running():
         tasks.create_task(server.serve([listener]))
-        gc.freeze()  # what start-up made is never garbage, and need not be scanned under load
         logger.info("aiokt %s gateway, %s backend, port %d", VERSION, backend.name, listener.getsockname()[1])
         on_ready()
         await _until_stopped(gateway)

@@ -1,19 +1,24 @@
 """`python -m aiokt_pod`: run a pod server."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
 import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from aiokt_pod.settings import Settings
 
 
 def main() -> None:
     if os.getpid() == 1 and (server := os.fork()):
         sys.exit(_act_as_init(server))
 
+    gc.disable()  # importing makes much to scan, and no garbage
     # Late, so that the init process stays small.
     from aiokt_pod.loops import new_loop
-    from aiokt_pod.server import Server
     from aiokt_pod.settings import Settings
 
     logging.basicConfig(format="%(asctime)s | %(levelname)s | %(message)s")
@@ -22,7 +27,23 @@ def main() -> None:
     except ValueError as error:
         sys.exit(f"aiokt_pod: {error}")
     with asyncio.Runner(loop_factory=new_loop) as runner:
-        runner.run(Server(settings).run())
+        runner.run(_serve(settings))
+
+
+async def _serve(settings: "Settings") -> None:
+    from aiokt_pod.journal import Journal
+    from aiokt_pod.process import Interpreter, Nursery
+
+    journal = Journal()
+    nursery = Nursery(journal, settings.name)
+    # Most services need no other interpreter, and this one starts while the server is imported.
+    nursery.keep_spare(Interpreter(sys.executable, settings.likeliest_worker_env(os.environ)))
+
+    from aiokt_pod.server import Server
+
+    gc.freeze()
+    gc.enable()
+    await Server(settings, journal, nursery).run()
 
 
 def _act_as_init(server: int) -> int:

@@ -23,8 +23,10 @@ from aiokt_pod.stock import Stock
 
 
 class Pod:
-    def __init__(self, settings: Settings, journal: Journal, on_change: Callable[[], None]) -> None:
-        self.nursery = Nursery(journal, settings.name)
+    def __init__(
+        self, settings: Settings, journal: Journal, nursery: Nursery, on_change: Callable[[], None]
+    ) -> None:
+        self.nursery = nursery
         self.jobs = Jobs(settings.name, self.take_call)
         self.active: Crew | None = None
         self._staged: Crew | None = None
@@ -131,6 +133,8 @@ class Pod:
         if previous is not None:
             await asyncio.wait([previous])
         crew = Crew(self._around, load, await self._launcher.prepare(load))
+        if self.active is None and load.spec.pod.image.steps:
+            self.nursery.drop_spare()  # it started before the steps had run
         try:
             if load.exclusive:
                 await self._stop_active()

@@ -19,6 +19,7 @@ from aiokt.wire.sessions import CHALLENGE_HEADER, Greeting, Lobby, Session, proo
 from aiokt.wire.sides import Callee
 from aiokt_pod.journal import Journal
 from aiokt_pod.pod import Pod
+from aiokt_pod.process import Nursery
 from aiokt_pod.settings import Settings
 from aiokt_pod.usage import Meter
 
@@ -30,10 +31,10 @@ _FAREWELL_PATIENCE = 2.0
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, journal: Journal, nursery: Nursery) -> None:
         self._settings = settings
-        self._journal = Journal()
-        self._pod = Pod(settings, self._journal, self._report)
+        self._journal = journal
+        self._pod = Pod(settings, journal, nursery, self._report)
         self._lobby = Lobby(self._admit, patience=_GATEWAY_PATIENCE)
         self._session: Session | None = None
         self._reported: PodState | None = None

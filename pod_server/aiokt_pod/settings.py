@@ -1,6 +1,6 @@
 """What a backend tells a pod server, through its environment."""
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -21,6 +21,12 @@ class Settings:
     runtime: str | None
     listen_fd: int | None
     orphan_timeout: float | None
+
+    def likeliest_worker_env(self, own: Mapping[str, str]) -> dict[str, str]:
+        env = {**own, "PYTHONUNBUFFERED": "1"}
+        if self.listen_fd is not None:  # a local pod, whose PYTHONPATH is for the server alone
+            env.pop("PYTHONPATH", None)
+        return env
 
     @classmethod
     def take_from(cls, env: MutableMapping[str, str]) -> Self:

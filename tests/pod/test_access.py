@@ -10,6 +10,7 @@ from aiokt.wire.sessions import CHALLENGE_HEADER, proof
 from aiokt_gateway.control.loader import service_token
 from aiokt_pod.journal import Journal
 from aiokt_pod.pod import Pod
+from aiokt_pod.process import Nursery
 from aiokt_pod.server import ROUTES
 from aiokt_pod.settings import Settings
 from support.pods import CREDENTIAL, NAME, running_pod
@@ -45,7 +46,7 @@ async def pod(tmp_path_factory):
 async def operations(tmp_path_factory):
     directory = str(tmp_path_factory.mktemp("idle"))
     settings = Settings.take_from({"POD_NAME": "x", "AIOKT_POD_CREDENTIAL": "x", "AIOKT_POD_DIR": directory})
-    idle = Pod(settings, journal := Journal(), lambda: None)
+    idle = Pod(settings, journal := Journal(), Nursery(journal, "idle"), lambda: None)
     journal.close()
     return [*idle.operations, *idle.jobs.operations]
 

@@ -33,7 +33,7 @@ class Clients:
     def bind(self, session: str, service: "Service") -> None:
         """Have `service` go when the session ends."""
         kept = [other for other in self._ephemeral.get(session, ()) if not other.stopping]
-        self._ephemeral[session] = [*kept, service]
+        self._ephemeral[session] = kept if service in kept else [*kept, service]
 
     def expel_revoked(self) -> None:
         for name, entrance in list(self._entrances.items()):

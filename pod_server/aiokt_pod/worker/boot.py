@@ -3,6 +3,7 @@
 The arguments are the directories of aiokt, aiokt_pod and msgpack, then the link, the lifeline and the hatch.
 """
 
+import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -21,6 +22,7 @@ def _import_from(directory: str) -> None:
 def _boot(aiokt: str, aiokt_pod: str, msgpack: str, link: str, lifeline: str, hatch: str) -> None:
     if sys.hexversion < 0x030B0000:
         sys.exit(f"aiokt needs Python 3.11 or later, and {sys.executable} is {sys.version.split()[0]}")
+    gc.disable()  # until the worker is warm: importing makes much to scan, and no garbage
     if not sys.flags.safe_path:
         del sys.path[0]
     own_path = list(sys.path)

@@ -78,6 +78,7 @@ def _warm_up(worker: "Worker") -> None:
     shapes.load(Interface, {"methods": {"": {}}})
     multiplexing.on_models = worker.report_models
     gc.freeze()
+    gc.enable()
 
 
 class Worker:
