@@ -34,10 +34,14 @@ def metered_attempt(session: Session) -> Attempt:
 
 
 def _look_later(session: Session, seen: list[_Metered]) -> None:
-    session.loop.call_later(INTERVAL, _look, session, weakref.WeakSet(seen), context=contextvars.Context())
+    # Weakly, or the timer would keep a closed session and its buffers for a whole interval.
+    held = weakref.ref(session), weakref.WeakSet(seen)
+    session.loop.call_later(INTERVAL, _look, *held, context=contextvars.Context())
 
 
-def _look(session: Session, seen: "weakref.WeakSet[_Metered]") -> None:
+def _look(owner: "weakref.ref[Session]", seen: "weakref.WeakSet[_Metered]") -> None:
+    if (session := owner()) is None:
+        return
     sent = [call for call in session.caller.calls.values() if isinstance(call, _Metered) and not call.ended]
     if not sent or not session.welcome:  # the sessions of kt.testing have no gateway to ask
         session.metering = False

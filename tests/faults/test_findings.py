@@ -1,6 +1,7 @@
 """Small tests of what long fault runs and fuzzing have found."""
 
 import gc
+import weakref
 
 import pytest
 
@@ -35,3 +36,16 @@ async def test_a_call_that_was_sent_again_frees_its_values_without_the_collector
     finally:
         gc.enable()
         await remote.teardown()
+
+
+@pytest.mark.anyio
+async def test_nothing_keeps_a_closed_clients_session(site):
+    async def visit():
+        async with kt.AsyncClient() as client:
+            await (await kt.Cls.from_name_async("kit", client=client)).echo()
+            return weakref.ref(await client._session())
+
+    session = await visit()
+    await site.kit.echo()  # by which time its connection has closed
+    gc.collect()
+    assert session() is None
