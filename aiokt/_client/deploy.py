@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from aiokt._client.client import AsyncClient
 from aiokt._client.launch import launch
+from aiokt._client.locators import is_loopback
 from aiokt._client.output import notice
 from aiokt._client.service import Command, Service
 from aiokt.wire import shapes
 from aiokt.wire.checks import check_spec
 from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError
+from aiokt.wire.launch import essentials
 from aiokt.wire.spec import Host, ServiceSpec
 
 if TYPE_CHECKING:
@@ -84,8 +86,11 @@ class Parcel:
         spec = self._completed(spec)
         await push(functools.partial(client._operate, namespace=self.namespace), self.package.blobs | blobs)
         arguments = {"name": self.name, "spec": shapes.dump(spec), "ephemeral": ephemeral, "follow": follow}
-        if (await client._session(self.namespace)).welcome.get("backend") == "local":
-            arguments["host"] = shapes.dump(self.host)
+        session = await client._session(self.namespace)
+        if session.welcome.get("backend") == "local":
+            # The environment holds the user's keys, which stay on this machine.
+            env = self.host.env if is_loopback(session.address.url) else essentials(self.host.env)
+            arguments["host"] = shapes.dump(replace(self.host, env=env))
         return spec, client._follow("deploy", arguments, self.namespace)
 
     def _completed(self, spec: ServiceSpec) -> ServiceSpec:

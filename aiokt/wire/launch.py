@@ -5,6 +5,7 @@ import site
 import socket
 import sys
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 
 _INHERITED = {
@@ -34,8 +35,12 @@ def command(module: str) -> list[str]:
 
 def clean_environment() -> dict[str, str]:
     """What a server needs to run this very copy of aiokt, and nothing of the user's business."""
-    kept = {name: value for name, value in os.environ.items() if name in _INHERITED}
-    return {**kept, "PYTHONPATH": os.pathsep.join(_import_path())}
+    return {**essentials(os.environ), "PYTHONPATH": os.pathsep.join(_import_path())}
+
+
+def essentials(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that say where things are, none of which is a secret."""
+    return {name: value for name, value in env.items() if name in _INHERITED}
 
 
 def _import_path() -> list[str]:

@@ -80,3 +80,16 @@ async def test_no_credential_is_ever_shown(callees, tmp_path, caplog):
     assert "bad value" in text and "PASSWORD" in text
     spellings = [*hidden, *(base64.b64encode(each.encode()).decode() for each in hidden)]
     assert [line for line in text.splitlines() if any(each in line for each in spellings)] == []
+
+
+# To the client `127.1` is the name of some other machine, though the resolver reads it as loopback.
+@pytest.mark.parametrize(("host", "seen"), [("127.0.0.1", "hunter2"), ("127.1", "")])
+async def test_the_environment_goes_only_to_a_gateway_on_loopback(callees, monkeypatch, host, seen):
+    monkeypatch.setenv("CLOUD_KEY", "hunter2")
+    monkeypatch.setenv("no_proxy", "*")
+    async with kt.testing.gateway() as local:
+        address = (await local._session()).address
+        async with kt.AsyncClient(address.url.replace("127.0.0.1", host), address.token) as client:
+            kit = await kt.cls(callees.Kit).to_async(kt.Compute(), client=client)
+            [[_, output, _]] = await kit.compute.run_bash_async("echo $CLOUD_KEY")
+    assert output.strip() == seen
