@@ -26,7 +26,11 @@ async def _drive(say: Callable[[dict[str, Any]], Any]) -> None:
     module, name = plan["driver"].split(":")
     began = time.perf_counter()  # importing the system's library is part of its start
     system = getattr(importlib.import_module(f"benchmarks.systems.{module}"), name)(Path(plan["project"]))
-    bench = Bench(system, Scale(**plan["scale"]), lambda: say({"usage": system.daemons()}), began)
+
+    def usage(pss: bool = False) -> Any:
+        return say({"usage": {"daemons": system.daemons(), "pss": pss}})
+
+    bench = Bench(system, Scale(**plan["scale"]), usage, began)
     await system.start()
     try:
         for row in plan["rows"]:

@@ -64,7 +64,7 @@ def _drive(
                 if "plan" in message:
                     answer = {**plan, "scale": asdict(scale)}
                 elif "usage" in message:
-                    answer = {} if system in CLUSTER_SYSTEMS else _usage(driver.pid, message["usage"])
+                    answer = {} if system in CLUSTER_SYSTEMS else _usage(driver.pid, **message["usage"])
                 else:
                     unanswered = [row for row in unanswered if row != message.get("row")]
                     yield message
@@ -114,11 +114,13 @@ def _family(roots: list[int]) -> list[psutil.Process]:
     return list(members)
 
 
-def _usage(driver: int, daemons: list[int]) -> dict[str, float]:
+def _usage(driver: int, daemons: list[int], pss: bool) -> dict[str, float]:
     """The caller's own process counts. Children that have exited, such as wrk, do not."""
-    usage = {"cpu_seconds": 0.0, "rss_mb": 0.0}
+    usage = {"cpu_seconds": 0.0, "rss_mb": 0.0, "pss_mb": 0.0}
     for process in _family([driver, *daemons]):
         with contextlib.suppress(psutil.NoSuchProcess):
             usage["cpu_seconds"] += sum(process.cpu_times()[:2])
             usage["rss_mb"] += process.memory_info().rss / 1e6
+            if pss:  # too slow to read inside a timed row
+                usage["pss_mb"] += process.memory_full_info().pss / 1e6
     return usage

@@ -15,10 +15,11 @@ from benchmarks.rows import Scale
 from benchmarks.systems import System
 
 Figures = dict[str, float]  # "value", and perhaps "cpu_us" (per call) and "rss_mb" (after it)
-Usage = Callable[[], dict[str, float]]  # of all the system's processes: cpu_seconds, rss_mb
+Usage = Callable[..., dict[str, float]]  # of all the system's processes: cpu_seconds, rss_mb, perhaps pss_mb
 
 _WARM_UP = 0.3
 _SETTLE = 2.0
+_COLD = 2.5  # by then aiokt has let go of the shared memory that it would fill again
 
 
 class Bench:
@@ -80,6 +81,10 @@ class Bench:
         await self._echo()
         await asyncio.sleep(_SETTLE)
         return {"value": self._usage()["rss_mb"]}
+
+    async def _idle_pss(self) -> Figures:
+        await self._idle_memory()
+        return {"value": self._usage(pss=True)["pss_mb"]}
 
     async def _idle_cpu(self) -> Figures:
         await self._idle_memory()
@@ -160,7 +165,9 @@ class Bench:
     async def _gateway_peak(self) -> Figures:
         return {"value": memory.peak_mb(self._system.daemons()[0])}
 
-    async def _transfers(self, meanwhile: Callable[[asyncio.Future[Any]], Awaitable[Any]]) -> list[float]:
+    async def _transfers(
+        self, meanwhile: Callable[[asyncio.Future[Any]], Awaitable[Any]], pause: float = 0
+    ) -> list[float]:
         import numpy
 
         call = self._system.for_arrays(await self._echo())
@@ -168,6 +175,7 @@ class Bench:
         await call(array)
         taken = []
         for attempt in range(self._scale.tries):
+            await asyncio.sleep(pause)
             array[0], start = attempt, time.perf_counter()
             transfer = asyncio.ensure_future(call(array))
             await meanwhile(transfer)
@@ -180,14 +188,23 @@ class Bench:
     async def _array(self) -> Figures:
         return {"value": statistics.median(await self._transfers(lambda transfer: transfer)) * 1e3}
 
+    async def _array_seldom(self) -> Figures:
+        return {"value": statistics.median(await self._transfers(lambda transfer: transfer, _COLD)) * 1e3}
+
     async def _beside_array(self) -> Figures:
+        return {"value": statistics.median(await self._calls_beside_transfers()) * 1e3}
+
+    async def _beside_array_worst(self) -> Figures:
+        return {"value": max(await self._calls_beside_transfers()) * 1e3}
+
+    async def _calls_beside_transfers(self) -> list[float]:
         echo, taken = await self._echo(), list[float]()
 
         async def chatter(transfer: asyncio.Future[Any]) -> None:
             taken.extend(await loads.one_at_a_time(echo, lambda: not transfer.done()))
 
         await self._transfers(chatter)
-        return {"value": statistics.median(taken) * 1e3}
+        return taken
 
     async def _peak(self, process: str) -> Figures:
         """One call gives all three figures. The client's includes the argument itself."""

@@ -43,6 +43,7 @@ ROWS = {
     "start": Row("Nothing running to first result", "s", _CALLERS),
     "cold": Row("A new service to its first result; a bare pod to Ready", "s", ("aiokt-proxy", "bare-pod")),
     "idle-memory": Row("Idle memory, RSS of all processes", "MB", _LOCAL),
+    "idle-pss": Row("The same, with shared pages counted once (PSS)", "MB", _LOCAL),
     "idle-cpu": Row("Idle CPU, all processes", "% of a core", _LOCAL),
     "latency": Row("One call at a time, p50", "ms", (*_CALLERS, "aiokt-pod", "sockets")),
     "async-100": Row("100 in flight, async target", "calls/s", (*_CALLERS, "aiokt-pod")),
@@ -57,7 +58,9 @@ ROWS = {
     "steady-100000": Row("The same with 100,000", "µs", ("aiokt",)),
     "gateway-peak": Row("The gateway's peak RSS, up to the end of that", "MB", ("aiokt",)),
     "array": Row("A {array_mb} MB array, there and back", "ms", (*_HEAVY, "aiokt-sockets", "sockets")),
+    "array-seldom": Row("The same, after a pause", "ms", (*_HEAVY, "aiokt-sockets")),
     "beside-array": Row("A small call during that transfer, p50", "ms", (*_HEAVY, "aiokt-sockets")),
+    "beside-array-worst": Row("The slowest such call", "ms", (*_HEAVY, "aiokt-sockets")),
     "peak-client": Row("A {argument_mb:,} MB argument: the client's peak RSS grows by", "MB", _OURS),
     "peak-worker": Row("The worker's grows by", "MB", _OURS),
     "peak-gateway": Row("The gateway's grows by", "MB", _OURS),
@@ -74,9 +77,8 @@ ROWS = {
     "spread-100": Row("Spread over all 100", "µs", ("aiokt",)),
 }
 # Left out by --quick.
-SLOW_ROWS = [
-    row for row in ROWS if row.startswith(("idle-cpu", "rate", "steady", "peak", "http", "sp", "serv"))
-]
+_SLOW = ("idle-cpu", "rate", "steady", "array-seldom", "peak", "http", "sp", "serv")
+SLOW_ROWS = [row for row in ROWS if row.startswith(_SLOW)]
 
 
 class Contender(NamedTuple):

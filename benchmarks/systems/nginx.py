@@ -32,6 +32,7 @@ class Nginx(System):
         prefix.mkdir()
         (prefix / "nginx.conf").write_text(_CONFIG.format(upstream=upstream, port=self._port))
         options = f"--port {upstream} --no-access-log --lifespan off --timeout-keep-alive 600".split()
+        options += ["--no-proxy-headers", "--no-server-header"]  # as in aiokt's gateway
         self._servers = [
             await asyncio.create_subprocess_exec(sys.executable, "-m", "uvicorn", "bench_web:app", *options),
             await asyncio.create_subprocess_exec(program, "-p", prefix, "-c", "nginx.conf", "-e", "stderr"),
