@@ -27,7 +27,7 @@ from aiokt.wire.frames import (
     Frame,
     cost,
 )
-from aiokt.wire.shared_memory import SHARE_FROM, Offer, claim
+from aiokt.wire.shared_memory import SHARE_FROM, Offer, claim, offer_soon
 
 
 def size_of(payload: Payload) -> int:
@@ -53,8 +53,8 @@ def _steps_for(kind: int, call: int, payload: Payload, same_host: bool) -> _Step
     parts = [memoryview(part) for part in ([payload] if isinstance(payload, bytes) else payload)]
     sizes = [len(part) for part in parts]
     if same_host and sum(sizes) >= SHARE_FROM:
-        yield (copy := asyncio.get_running_loop().run_in_executor(None, Offer, parts))
-        if copy.exception() is None:  # else there is no memory for it, and chunks need none
+        yield (copy := asyncio.wrap_future(offer_soon(parts)))
+        if copy.exception() is None:  # else there is no memory or thread for it, and chunks need neither
             yield [SHARE, call, copy.result().ticket, sizes]
             copy.result().claimed()  # or there would be no credit to go on with
             yield [kind, call, None]

@@ -97,7 +97,7 @@ class Response:
         else:
             try:
                 self._outgoing().push(RESULT, result)
-            except (Error, RuntimeError) as error:  # too large, or there is no thread to copy it
+            except Error as error:  # it is too large
                 self.fail(pack_failure(error))
 
     def fail(self, failure: bytes, *, unstarted: bool = False) -> None:

@@ -4,6 +4,7 @@ The sender fills an anonymous memory file, and the receiver maps it through /pro
 name on any disk, so the kernel frees it when both have let go, however they end.
 """
 
+import concurrent.futures
 import contextlib
 import ctypes
 import fcntl
@@ -117,12 +118,15 @@ class _Spares:
 
     def add(self, file: _MemoryFile) -> None:
         with self._lock:
-            self._files.append(file)
             if not self._expiring:  # by a thread, since the event loop may stop at any time
                 timer = threading.Timer(_SPARE_SECONDS, self._expire)
-                timer.daemon = self._expiring = True
-                timer.name = "aiokt-spares"
-                timer.start()
+                timer.name, timer.daemon = "aiokt-spares", True
+                try:
+                    timer.start()
+                except RuntimeError:  # Python is exiting, or the system allows no more threads
+                    return
+                self._expiring = True
+            self._files.append(file)
 
     def take(self, size: int) -> _MemoryFile | None:
         with self._lock:
@@ -153,6 +157,25 @@ class Offer:
         """All who were sent the ticket have used it, so once they let go the file may hold another value."""
         if self._file.size <= _SPARE_SIZE:
             _spares.add(self._file)
+
+
+def offer_soon(parts: Sequence[memoryview]) -> "concurrent.futures.Future[Offer]":
+    """Make an offer in another thread. It fails if there is no memory or no thread for it."""
+    try:
+        return _copiers().submit(Offer, parts)
+    except RuntimeError as error:
+        refused: concurrent.futures.Future[Offer] = concurrent.futures.Future()
+        refused.set_exception(OSError(str(error)))
+        return refused
+
+
+@functools.cache
+def _copiers() -> concurrent.futures.Executor:
+    """Not the loop's own executor: the program may have filled that with work that waits for this value."""
+    return concurrent.futures.ThreadPoolExecutor(thread_name_prefix="aiokt-copy")
+
+
+os.register_at_fork(after_in_child=_copiers.cache_clear)
 
 
 def claim(ticket: str, sizes: Sequence[int]) -> list[bytes | memoryview]:

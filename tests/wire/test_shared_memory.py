@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import os
 import random
 import threading
@@ -7,8 +8,10 @@ import pytest
 
 from aiokt.wire import shared_memory
 from aiokt.wire.errors import CallLost
+from aiokt.wire.request import Request
 from aiokt.wire.response import Response
 from aiokt.wire.shared_memory import SHARE_FROM, Offer, claim, host_identity
+from aiokt.wire.sides import Callee, Caller, join
 from support.wire import Hop
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(host_identity() is None, reason="needs Linux")]
@@ -46,7 +49,9 @@ async def test_a_large_value_goes_there_and_back_without_crossing_the_channel():
     del request
     await asyncio.gather(*tasks)
     tasks.clear()
-    await asyncio.to_thread(int)  # the pool's thread lets go of its last work
+    await asyncio.wrap_future(
+        shared_memory._copiers().submit(int)
+    )  # the pool's thread lets go of its last work
     await asyncio.to_thread(until_spares_expire)
     assert memory_files() == before
 
@@ -106,3 +111,54 @@ def test_a_ticket_opens_only_its_own_file(tmp_path):
                 claim(ticket, [3])
     with pytest.raises(CallLost):
         claim(offer.ticket, [10**6])
+
+
+async def there_and_back(parts):
+    async def echo(response):
+        response.finish(await response.arguments())
+
+    async with asyncio.TaskGroup() as tasks:
+        caller = Caller()
+        join(caller, Callee(lambda callee, frame: tasks.create_task(echo(Response(callee, frame)))))
+        caller.same_host = True
+        request = Request(caller, asyncio.get_running_loop().create_future())
+        request.start("service", "method", "id", {"shared": True}, parts)
+        return await request.answer
+
+
+async def test_a_large_value_does_not_wait_for_the_programs_own_threads():
+    parts, done = [bytes(SHARE_FROM)], threading.Event()
+    busy = [asyncio.get_running_loop().run_in_executor(None, done.wait) for _ in range(32)]
+    try:
+        async with asyncio.timeout(10):
+            assert await there_and_back(parts) == parts
+    finally:
+        done.set()
+        await asyncio.gather(*busy)
+
+
+@pytest.mark.parametrize("refused", ["aiokt-copy", "aiokt-spares"])
+async def test_a_large_value_arrives_when_no_thread_can_start(monkeypatch, refused):
+    """As in an `atexit` handler."""
+    start = threading.Thread.start
+
+    def start_unless_refused(thread):
+        if thread.name.startswith(refused):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+        start(thread)
+
+    monkeypatch.setattr(shared_memory, "_spares", shared_memory._Spares())
+    monkeypatch.setattr(threading.Thread, "start", start_unless_refused)
+    shared_memory._copiers.cache_clear()
+    parts = [random.Random(0).randbytes(SHARE_FROM)]
+    assert await there_and_back(parts) == parts
+    assert not shared_memory._spares._files  # nothing would ever free them
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_threads_of_its_own_to_copy_with():
+    shared_memory.offer_soon([memoryview(b"parent")]).result()
+    if not (child := os.fork()):
+        done, _ = concurrent.futures.wait([shared_memory.offer_soon([memoryview(b"child")])], timeout=10)
+        os._exit(not done)
+    assert os.waitpid(child, 0)[1] == 0
