@@ -91,6 +91,10 @@ class ShortcutProtocol(BoundedProtocol):
         self._started = self._reader = None
         super().connection_lost(exc)
 
+    def shutdown(self) -> None:
+        self._give_way()  # uvicorn waits only for the requests that it knows of
+        super().shutdown()
+
     def data_received(self, data: bytes) -> None:
         if self._started is not None or not (self._held or self._may_take(data)):
             self._give_way(data)

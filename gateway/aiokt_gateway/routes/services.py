@@ -30,15 +30,15 @@ class ServiceRoutes:
         self._bodies = BodyBudget()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if started := scope.get(STARTED_CALL):
-            await started.conclude(receive, send)
-            return
         _, namespace, name, route, rest = (*scope.get("path", "").split("/", 4), "", "", "", "")[:5]
         if namespace == "_" or not name:
             await self._others(scope, receive, send)
             return
         key = ServiceKey(namespace, name.partition(":")[0])
         try:
+            if started := scope.get(STARTED_CALL):
+                await started.conclude(receive, send)
+                return
             service = await self._admit(scope, key)
             if route == "http" and service.spec.code.target.kind in ("asgi", "app"):
                 caller = self._gateway.http_caller(key.namespace)
