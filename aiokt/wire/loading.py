@@ -28,6 +28,8 @@ class PodState:
     interface: Interface | None = None  # of the staged workers, else of the active ones
     workers: int = 0  # active workers that can take a call now
     cause: str | None = None  # why that is not all of them
+    crashed: bool = False  # whether one of them has been replaced since they were started together
+    halted: bool = False  # whether they are gone, until "restart"
     restarts: int = 0
     faults: int = 0  # of the active set, that no call explains: idle crashes, failed restarts and checks
     models: tuple[str, ...] = ()  # held by @multiplexed methods

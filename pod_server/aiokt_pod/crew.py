@@ -33,6 +33,9 @@ class Crew:
             for error in filter(None, (each.result() for each in done)):
                 raise error
 
+    async def halt(self) -> None:
+        await asyncio.gather(*(seat.halt() for seat in self.seats))
+
     async def stop(self) -> None:
         await asyncio.gather(*(seat.stop(self.load.spec.serving.drain_timeout) for seat in self.seats))
 

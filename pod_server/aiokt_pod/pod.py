@@ -46,6 +46,7 @@ class Pod:
             "activate": self._activate,
             "discard": self._discard,
             "unload": self._unload,
+            "halt": self._halt,
             "restart": self._restart,
             "exec": self._exec,
         }
@@ -62,6 +63,8 @@ class Pod:
             interface=described.seats[0].interface if described else None,
             workers=0 if self._closing else len(seats) - len(causes),
             cause="The pod is shutting down" if self._closing else next(iter(causes), None),
+            crashed=not self._closing and any(seat.crashed for seat in seats),
+            halted=not self._closing and any(seat.halted for seat in seats),
             restarts=self._around.restarts,
             faults=sum(seat.faults for seat in seats),
             models=tuple(dict.fromkeys(model for seat in seats for model in seat.models)),
@@ -172,12 +175,14 @@ class Pod:
             seat.kill_if_busy()
         await self._wait_for_leavers()
 
-    async def _restart(self) -> int:
+    async def _halt(self) -> None:
+        if self.active is not None:
+            await self.active.halt()
+
+    async def _restart(self) -> None:
         if self.active is None:
             raise ValueError(f"{self._name} has no active workers to restart")
-        crashes = self._around.restarts  # any beyond these are of the fresh workers
         await self.active.start()
-        return crashes
 
     async def _exec(self, command: str) -> tuple[int, str, str]:
         if (crew := self.active or self._staged) is None:

@@ -50,6 +50,7 @@ class Seat:
         self.worker: WorkerProcess | None = None  # while one is loaded and alive
         self.cause: str | None = "The worker is starting"  # why it cannot take a call now
         self.faults = 0
+        self.crashed = self.halted = False  # since `start`
         self.models: tuple[str, ...] = ()
         self._around = around
         self._assignment = assignment
@@ -67,9 +68,19 @@ class Seat:
         """Kill the worker, if any, and start another. Gives why that failed, or None."""
         if self._started is None or self._started.done():
             self._started = asyncio.get_running_loop().create_future()
+        self.crashed = self.halted = False
         self._halt("was restarted")
         self._keeper = asyncio.create_task(self._keep())
+        self._set_cause("The worker is starting")
         return self._started
+
+    async def halt(self) -> None:
+        """Kill the worker, and start no other until `start`."""
+        self.halted = True
+        self._halt("was restarted")
+        self._set_cause("The worker will start again when every rank has ended")
+        if self._process is not None:
+            await self._process.wait()
 
     async def stop(self, drain_timeout: float) -> None:
         """Let the calls that someone waits on end, and then the worker."""
@@ -238,6 +249,7 @@ class Seat:
             self._explained = bool(self._process.calls)
             self.faults += not self._explained
             self._around.restarts += 1
+            self.crashed = True
             self._around.journal.say(f"{error}; restarting it")
             self._set_cause(str(error))
 

@@ -124,10 +124,10 @@ async def test_over_http(plain):
 
 
 async def test_a_crash_in_a_plain_gang_costs_only_that_rank(plain):
-    before = await each(plain, "pid")
+    before = await each(plain, "process")
     with pytest.raises(kt.WorkerCrashed, match="rank 1 "):
         await plain.one_fails(1, "exit")
-    assert [old == new for old, new in zip(before, await each(plain, "pid"), strict=True)] == [1, 0, 1, 1]
+    assert [old == new for old, new in zip(before, await each(plain, "process"), strict=True)] == [1, 0, 1, 1]
 
 
 async def test_two_gangs_run_side_by_side(collective):
@@ -148,12 +148,12 @@ async def test_an_error_that_every_rank_raises_loses_no_state(collective):
     [("raise", ValueError, "(?s)bad shard.*rank 3"), ("exit", kt.WorkerCrashed, "rank 3 .* code 3")],
 )
 async def test_a_rank_fails_while_the_others_wait_in_a_collective(collective, how, error, told):
-    before, restarted = await each(collective, "pid"), await restarts(collective)
+    before, restarted = await each(collective, "process"), await restarts(collective)
     with pytest.raises(error, match=told) as caught:
         await collective.one_fails(3, how)
     assert how == "exit" or "in one_fails" in caught.value.remote_traceback
     assert await collective.all_reduce() == [6] * 4
-    assert not set(before) & set(await each(collective, "pid"))
+    assert not set(before) & set(await each(collective, "process"))
     assert await restarts(collective) == restarted + 1
 
 
@@ -165,12 +165,12 @@ async def test_ranks_that_block_their_loop_in_a_collective_are_ended_too(collect
 
 async def test_a_rank_that_dies_between_calls_restarts_them_all(collective):
     restarted = await restarts(collective)
-    before = await each(collective, "pid")
+    before = await each(collective, "process")
     with contextlib.suppress(kt.WorkerCrashed):  # if the answer is slower than the exit
         await collective.exit_soon(2)
     await status_where(collective, lambda status: f"(restart {restarted + 1})" in str(status.events))
     assert await collective.all_reduce() == [6] * 4
-    assert not set(before) & set(await each(collective, "pid"))
+    assert not set(before) & set(await each(collective, "process"))
     assert await restarts(collective) == restarted + 1
 
 
@@ -194,10 +194,10 @@ async def test_ctrl_c_ends_the_caller_and_its_stuck_ranks(collective, call):
             terminal.until("KeyboardInterrupt")
             assert terminal.process.wait(60) == -signal.SIGINT
 
-    before = await each(collective, "pid")
+    before = await each(collective, "process")
     await asyncio.to_thread(interrupt)
     assert await collective.options(timeout=25).all_reduce() == [6] * 4  # sooner than a session expires
-    assert not set(before) & set(await each(collective, "pid"))
+    assert not set(before) & set(await each(collective, "process"))
 
 
 async def test_a_lost_pod_is_named_and_the_gang_forms_again(backend, collective, request):

@@ -12,6 +12,7 @@ import aiokt as kt
 from aiokt._client.local import gateway_status
 from support.callers import session_of
 from support.ledger import Book, Ledger, ready, status_when
+from support.ranks import Ranks
 
 pytestmark = pytest.mark.anyio
 
@@ -187,3 +188,36 @@ async def test_a_record_from_a_later_release_is_left_alone(client):
     with pytest.raises(kt.ServiceNotFound, match="later release"):
         await kt.cls(Book).to_async(kt.Compute())
     assert record.read_bytes() == later
+
+
+async def a_gang():
+    compute = kt.Compute().distribute("pytorch", workers=2, num_proc=1)
+    gang = await kt.cls(Ranks).to_async(compute)
+    return gang, await gang.who()
+
+
+@pytest.mark.parametrize("gateway_dies", [False, True])
+async def test_no_rank_starts_again_while_an_old_one_could_be_met(client, gateway_dies):
+    gang, (head, other) = await a_gang()
+    slow_pod = psutil.Process(head["server"])
+    slow_pod.suspend()
+    try:
+        os.kill(other["pid"], signal.SIGKILL)
+        await status_when(gang.service_name, lambda status: "every rank has ended" in str(status), client)
+        if gateway_dies:
+            await kill_gateway()
+    finally:
+        slow_pod.resume()
+    await status_when(gang.service_name, lambda status: len(ready(status)) == 2, client)
+    assert await gang.all_reduce() == [1, 1]
+
+
+async def test_the_next_gateway_restarts_a_gang_that_lost_a_rank_meanwhile(client):
+    gang, (head, other) = await a_gang()
+    rank = psutil.Process(other["pid"])
+    await kill_gateway()
+    rank.kill()
+    await until_gone(rank)
+    await status_when(gang.service_name, lambda status: "restarting every rank" in str(status), client)
+    assert await gang.all_reduce() == [1, 1]
+    assert (await gang.who())[0]["pid"] != head["pid"]

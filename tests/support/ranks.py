@@ -53,7 +53,9 @@ class Ranks:
         return RANK_AT_IMPORT, kt.distributed.pod_ips(), *map(os.environ.get, names)
 
     def who(self):
-        return {"pod": kt.context().replica, "pid": os.getpid(), "server": os.getppid(), "label": self.label}
+        pod, pid = kt.context().replica, os.getpid()
+        process = pod, pid  # each pod numbers its own
+        return {"pod": pod, "pid": pid, "process": process, "server": os.getppid(), "label": self.label}
 
     def add(self, amount=1):
         self.count += amount

@@ -25,7 +25,6 @@ class Gangs:
         self._on_change = on_change
         self._formed: list[Replica] = []
         self._key = ""
-        self._crashes: dict[Replica, int] = {}  # that each member had seen when its ranks started
         self._restarting = False
         self._restart_numbers = itertools.count(1)
 
@@ -75,14 +74,11 @@ class Gangs:
             return None
         members = self.rosters[serving.group].members
         loaded = all(member.state and member.state.active == key for member in members)
-        self._formed = members if loaded else []
-        if not loaded:
-            self._key = ""
+        self._formed, self._key = (members, key) if loaded else ([], "")
         framework = FRAMEWORKS[distribution.kind]
-        if self._formed and key != self._key:
-            self._key, self._crashes = key, {member: _crashes_of(member) for member in members}
+        states = filter(None, (member.state for member in self._formed))
         # A rank that was started again alone cannot rejoin the others.
-        if framework.port and any(_crashes_of(m) > self._crashes.get(m, 0) for m in self._formed):
+        if any(state.halted or (state.crashed and framework.port) for state in states):
             self._restart()
         self._gang.distribution, self._gang.has_collectives = distribution, framework.collectives
         self._gang.members = [] if self._restarting else [member.destination for member in self._formed]
@@ -91,22 +87,21 @@ class Gangs:
     def _restart(self) -> None:
         if self._formed and not self._restarting:
             self._restarting, self._gang.members = True, []
-            self._tasks.start(self._restart_ranks(self._formed))
+            self._tasks.start(self._restart_ranks(self._formed, self._key))
 
-    async def _restart_ranks(self, members: Sequence[Replica]) -> None:
+    async def _restart_ranks(self, members: Sequence[Replica], key: str) -> None:
         self._journal.event(f"restarting every rank (restart {next(self._restart_numbers)})")
         try:
-            outcomes = await asyncio.gather(
-                *(m.operate("restart", {}) for m in members), return_exceptions=True
-            )
-            for member, outcome in zip(members, outcomes, strict=True):
-                self._crashes[member] = outcome if isinstance(outcome, int) else _crashes_of(member)
-                if isinstance(outcome, Exception):
-                    self._journal.event(f"{member.name} could not restart its ranks: {outcome}")
+            # A new rank would meet an old one at the same port, so all end before any starts.
+            await self._tell(members, "halt")
+            if key == self._key:
+                await self._tell(members, "restart")
         finally:
             self._restarting = False
             self._on_change()
 
-
-def _crashes_of(member: Replica) -> int:
-    return member.state.restarts if member.state else 0
+    async def _tell(self, members: Sequence[Replica], operation: str) -> None:
+        outcomes = await asyncio.gather(*(m.operate(operation, {}) for m in members), return_exceptions=True)
+        for member, outcome in zip(members, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                self._journal.event(f"{member.name} could not {operation} its ranks: {outcome}")
