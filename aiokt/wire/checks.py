@@ -19,6 +19,7 @@ MAX_STEPS = 200
 SERIALIZATIONS = ("msgpack", "json", "pickle")
 _MAX_CALLS = 1_000_000
 _MAX_ANNOTATION_BYTES = 200_000
+_MAX_TEMPLATE_DEPTH = 100
 _TOLERATION_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
 
 
@@ -136,10 +137,19 @@ def _check_placement(pod: PodSpec) -> None:
     rules.check_label_value(pod.queue or "", "queue")
     for toleration in pod.tolerations:
         _check_toleration(toleration)
+    _check_template(pod.service_template)
+
+
+def _check_template(template: dict[str, Any]) -> None:
     try:
-        json.dumps(pod.service_template, allow_nan=False)
+        json.dumps(template, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"service_template must be plain data, as in a manifest: {error}") from None
+    level: list[Any] = [template]
+    for _ in range(_MAX_TEMPLATE_DEPTH):
+        held = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for values in held for value in values if isinstance(value, dict | list | tuple)]
+    require(not level, f"service_template may be nested at most {_MAX_TEMPLATE_DEPTH} levels deep")
 
 
 def _check_toleration(toleration: dict[str, Any]) -> None:
@@ -153,7 +163,7 @@ def _check_toleration(toleration: dict[str, Any]) -> None:
     rules.check_label_value(toleration.get("value", ""), "a value in tolerations")
     if operator == "Exists":
         require(not toleration.get("value"), "in tolerations, the operator 'Exists' takes no value")
-    if operator == "Equal" or toleration.get("key"):
+    if operator == "Equal" or toleration.get("key") not in (None, ""):
         rules.check_label_key(toleration.get("key"), "the 'key' in tolerations")
 
 
