@@ -306,3 +306,10 @@ async def test_lanes_reach_every_rank_and_failures_name_theirs(pod):
         await pod.call("", "crash", lanes=2)
     await pod.until(lambda: pod.state.workers == 2)
     assert len(await pod.call("", None, lanes=2)) == 2
+
+
+async def test_a_load_whose_files_cannot_be_put_in_place_leaves_no_checkout(pod):
+    image = ImageSpec(steps=(ImageStep("bash", ("mkfifo pipe",)),))
+    with pytest.raises(StartupError, match="Cannot put the service's files"):
+        await pod.stage("def f(): pass", "f", spec={"pod": PodSpec(image=image)})
+    assert [list(code.iterdir()) for code in pod.directory.rglob("code")] == [[]]
