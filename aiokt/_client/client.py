@@ -157,6 +157,10 @@ class AsyncClient:
     async def _remove(self, name: str, namespace: str | None = None, *, purge: bool = False) -> None:
         await self._operate("teardown", {"name": name, "purge": purge}, namespace)
 
+    async def _release(self, name: str, namespace: str | None = None) -> bool:
+        """Remove an ephemeral service. False if a plain deploy has taken it over."""
+        return bool(await self._operate("release", {"name": name}, namespace))
+
     async def _describe(self, name: str, namespace: str | None = None) -> Description:
         return shapes.load(
             Description, await self._operate("describe", {"name": name}, namespace), strict=False

@@ -287,4 +287,5 @@ class Ephemeral(Generic[A, B]):
 async def _remove(service: Service) -> None:
     # Without a session the gateway removes it by itself.
     with contextlib.suppress(ServiceNotFound, TransientError):
-        await service.teardown()
+        client = await asyncio.to_thread(service.read_settings, None)
+        await client._release(service.deployed or service.name, service.place)

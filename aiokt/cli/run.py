@@ -11,7 +11,7 @@ import typer
 from aiokt.cli import output
 from aiokt.cli.lookup import client
 from aiokt.cli.options import Namespace, add_command
-from aiokt.wire.errors import ServiceNotFound
+from aiokt.wire.errors import ServiceNotFound, TransientError
 
 if TYPE_CHECKING:
     from aiokt._declared.service import Packaged
@@ -108,13 +108,24 @@ async def _attend(service: "Packaged") -> int:
             codes = await wait.options(stream_logs=False).broadcast()
         finally:
             try:
-                with contextlib.suppress(ServiceNotFound):
-                    await client()._remove(name, namespace)
-                await following  # the log ends with its service, after the last line
+                if await _release(name, namespace):
+                    await following  # the log ends with its service, after the last line
             finally:
                 following.cancel()
-                await asyncio.wait([following])
+                await asyncio.gather(following, return_exceptions=True)
     return next(filter(None, codes.values()), 0)
+
+
+async def _release(name: str, namespace: str) -> bool:
+    """Whether the service has ended. Without a session, the gateway ends it by itself."""
+    try:
+        if not (ended := await client()._release(name, namespace)):
+            output.note(f"Another deploy has taken {name} over, so it stays.")
+    except ServiceNotFound:
+        return True
+    except TransientError:
+        return False
+    return ended
 
 
 async def _announce(service: "Packaged") -> None:

@@ -17,3 +17,7 @@ class Settings:
 
     def blob_directory(self, namespace: str) -> Path:
         return self.data / "blobs" / namespace
+
+    def namespaces_with_blobs(self) -> list[str]:
+        """Blocks."""
+        return [path.parent.name for path in self.data.glob("blobs/*/sha256")]

@@ -49,6 +49,15 @@ def test_an_interrupt_ends_the_service_but_async_leaves_it(kt):
         assert logs.wait() == 0
 
 
+def test_async_takes_a_service_over_from_the_run_that_attends_it(kt):
+    with kt.started("run", "--name", "shared", "sh", "-c", "echo first; sleep 600") as attending:
+        assert attending.stdout.readline() == "first\n"
+        kt("run", "--async", "--name", "shared", "--compute", "{cpus: 0.2}", "sleep", "600")
+        attending.send_signal(signal.SIGINT)
+        assert "Traceback" not in attending.communicate()[1]
+    assert kt.json("teardown", "--all", "--yes") == {"removed": ["shared"]}
+
+
 def test_a_name_that_is_given_stays_even_if_it_is_the_scripts_own(kt):
     show = "import os\nprint(os.environ['KT_SERVICE_NAME'])\n"
     write_tree(kt.directory, {"plain.py": show, "named.py": "import aiokt\naiokt.app(name='named')\n" + show})

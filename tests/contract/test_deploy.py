@@ -116,6 +116,26 @@ async def test_an_ephemeral_service_outlasts_another_client_that_updates_it(back
         async with kt.AsyncClient() as visitor:
             await visitor.rollback(kit.service_name, revision=1)
         assert await kit.echo(1) == 1
+    assert kit.service_name not in await names()
+
+
+async def test_a_plain_deploy_over_an_ephemeral_service_outlasts_its_block_and_its_client(backend, callees):
+    async with kt.AsyncClient() as owner:
+        bystander = await kt.fn(callees.add).ephemeral(small(), client=owner).__aenter__()
+        async with kt.cls(callees.Kit).ephemeral(small(), client=owner) as kit:
+            lasting = await kt.cls(callees.Kit, name=kit.service_name).to_async(small())
+        assert await lasting.echo(1) == 1
+    while bystander.service_name in await names():  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
+    assert await lasting.echo(2) == 2
+    await lasting.teardown()
+
+
+async def test_a_plain_deploy_that_fails_leaves_a_service_ephemeral(backend, callees):
+    async with kt.cls(callees.Kit).ephemeral(small()) as kit:
+        with pytest.raises(kt.StartupError, match="nonsense"):
+            await kt.cls(callees.Kit, name=kit.service_name).to_async(small(), init_args={"nonsense": 1})
+    assert kit.service_name not in await names()
 
 
 async def test_an_ephemeral_service_ends_with_its_process(backend, tmp_path):

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from aiokt._client.local import stop_gateway
-from aiokt.wire.blobs import digest_of
+from aiokt.wire.blobs import BlobStore, digest_of
 from aiokt.wire.codecs import encode
 from aiokt.wire.errors import Error, LimitExceeded, ServiceNotFound, ServiceTimeoutError
 from aiokt.wire.home import LocalHome
@@ -66,6 +66,47 @@ async def test_blobs_that_no_kept_revision_needs_are_collected(controller):
     assert controller.blobs("default").missing(blobs) == []
     await controller.collect_blobs("default", older_than=-1)
     assert controller.blobs("default").missing(blobs) == blobs[:2]
+
+
+async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is_left(home, monkeypatch):
+    settings, digest = Settings(home.data), digest_of(b"left")
+    stores = [BlobStore(settings.blob_directory(namespace)) for namespace in ("closed", "deserted")]
+    for store in stores:
+        store.write("upload", [[digest, 0, b"left", True]])
+        os.utime(store.path(digest), (0, 0))
+
+    with occupy(home, settings, "127.0.0.1", None) as (backend, _):
+        controller, collected = controllers.Controller(settings, backend), asyncio.Event()
+        collect = controller.collect_blobs
+
+        async def collect_and_tell(namespace, older_than):
+            await collect(namespace, older_than)
+            if namespace == "deserted":
+                collected.set()
+
+        monkeypatch.setattr(controller, "collect_blobs", collect_and_tell)
+        monkeypatch.setattr(backend, "has_read", lambda namespace: namespace != "closed")
+        await controller.start()
+        try:
+            await asyncio.wait_for(collected.wait(), 20)
+        finally:
+            await controller.aclose()
+            await backend.aclose(stop_replicas=True)
+    assert [store.path(digest).exists() for store in stores] == [True, False]
+
+
+@pytest.mark.parametrize("succeeds", [True, False])
+async def test_a_released_service_waits_for_the_plain_deploy_that_would_take_it_over(controller, succeeds):
+    service, launch, _ = await controller.deploy(KEY, ServiceSpec(Code(TARGET)), None, ephemeral=True)
+    await launch.done.wait()
+    target = TARGET if succeeds else replace(TARGET, qualname="Missing")
+    _, launch, _ = await controller.deploy(KEY, ServiceSpec(Code(target)), None)
+    assert not controller.release(service)
+    await launch.done.wait()
+    if succeeds:
+        assert launch.error is None and not controller.release(service)
+    else:
+        await service.until(lambda: service.stopping)
 
 
 async def test_a_namespace_holds_only_so_many_services(controller, monkeypatch):

@@ -51,6 +51,16 @@ class SlowToStart(Ledger):
                 Path(folder, "pipe").read_text()
 
 
+async def test_the_next_gateway_drops_an_ephemeral_service_unless_a_plain_deploy_took_it_over(client):
+    async with kt.cls(Book).ephemeral(kt.Compute()) as taken, kt.cls(Book).ephemeral(kt.Compute()):
+        await kt.cls(Book, name=taken.service_name).to_async(kt.Compute())
+        await kill_gateway()
+        async with kt.AsyncClient() as later:
+            while len(left := await later.services()) > 1:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+    assert [(status.name, status.state != "stopping") for status in left] == [(taken.service_name, True)]
+
+
 async def test_a_killed_gateway_loses_its_calls_and_the_next_adopts_the_replicas(client):
     book = await kt.cls(Book).to_async(kt.Compute())
     ledger = await kt.cls(Ledger).to_async(kt.Compute(replicas=2), init_args={"version": 1, "book": book})

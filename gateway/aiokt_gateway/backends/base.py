@@ -142,6 +142,9 @@ class Backend(Protocol):
     async def records(self) -> dict[ServiceKey, bytes]:
         """All stored service records. Called once, before `start`."""
 
+    def has_read(self, namespace: str) -> bool:
+        """Whether `records` covered the namespace. If not, it may have services that are not known."""
+
     async def start(self, observer: Observer) -> None:
         """Report every existing replica, then return and go on reporting changes until `aclose`."""
 

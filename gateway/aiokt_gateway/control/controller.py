@@ -91,9 +91,12 @@ class Controller:
         )
 
     async def deploy(
-        self, key: ServiceKey, spec: ServiceSpec, host: Host | None, *, ephemeral: bool = False
+        self, key: ServiceKey, spec: ServiceSpec, host: Host | None, *, ephemeral: bool | None = False
     ) -> tuple[Service, Launch, list[str]]:
-        """Begin a deploy. Gives the backend's warnings too, unless they were given before."""
+        """Begin a deploy. Gives the backend's warnings too, unless they were given before.
+
+        `ephemeral=False` makes an ephemeral service last, if the deploy succeeds. None leaves it as it is.
+        """
         if key in self._unreadable:
             raise self.not_found(key)
         await asyncio.to_thread(self._check_blobs, key.namespace, spec)
@@ -111,9 +114,11 @@ class Controller:
                 raise LimitExceeded(
                     f"a namespace holds at most {SERVICES_PER_NAMESPACE} services; tear some down"
                 )
-            service = self._add(key, Record.new(ephemeral=ephemeral), stored=False)
+            service = self._add(key, Record.new(ephemeral=bool(ephemeral)), stored=False)
         logger.info("deploying %s", key)
-        return service, service.deploy(spec, host), warnings
+        launch = service.deploy(spec, host)
+        launch.lasting = ephemeral is False
+        return service, launch, warnings
 
     def _check_blobs(self, namespace: str, spec: ServiceSpec) -> None:
         store = self.blobs(namespace)
@@ -140,6 +145,13 @@ class Controller:
             raise Error(
                 f"{key.name} could not be cleaned up: {service.trouble}. Try again, or purge to forget it"
             )
+
+    def release(self, service: Service) -> bool:
+        """Its owner has done with an ephemeral service. Gives whether that ends it now."""
+        service.released = True
+        if service.unwanted and not service.stopping:
+            self.discard(service)
+        return service.unwanted
 
     def discard(self, service: Service, *, purge: bool = False) -> asyncio.Task[None]:
         """Begin a teardown, which goes on even if whoever asked for it leaves."""
@@ -175,7 +187,7 @@ class Controller:
             for service in list(self.services.values()):
                 if service.stopping:
                     continue
-                if self._has_expired(service):
+                if service.unwanted or self._has_expired(service):
                     self.discard(service)
                 else:
                     service.wake()
@@ -188,13 +200,15 @@ class Controller:
         return service.serving is None or (ttl is not None and idle > ttl)
 
     async def _collect_blobs(self) -> None:
+        """The first pass is at once, since a local gateway may exit before a second is due."""
         while True:
-            await asyncio.sleep(_COLLECT_EVERY)
-            for namespace in list(self._stores):
+            on_disk = await asyncio.to_thread(self._settings.namespaces_with_blobs)
+            for namespace in sorted({*self._stores, *filter(self._backend.has_read, on_disk)}):
                 try:
                     await self.collect_blobs(namespace, _BLOB_GRACE)
                 except (OSError, ValueError) as error:
                     logger.warning("could not collect the blobs of %s: %s", namespace, error)
+            await asyncio.sleep(_COLLECT_EVERY)
 
     async def collect_blobs(self, namespace: str, older_than: float) -> None:
         """Delete the blobs that no kept revision needs."""

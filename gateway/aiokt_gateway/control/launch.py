@@ -16,6 +16,7 @@ class Launch:
     def __init__(self, revision: Revision, size: int, old_size: int = 0) -> None:
         self.revision = revision
         self.size = size  # how many replicas must be ready
+        self.lasting = False  # whether its success ends a service's being ephemeral
         self.error: Exception | None = None
         self.done = asyncio.Event()
         self._old_size = old_size

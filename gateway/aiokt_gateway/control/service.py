@@ -47,6 +47,7 @@ class Service:
         self.pool = Pool(key.name)
         self.journal = Journal()
         self.stopping = False
+        self.released = False  # by the owner of an ephemeral service
         self.trouble: str | None = None
         self.fell_back = False
         self.restarts = 0  # of replicas that are gone, so that the total never falls
@@ -83,6 +84,11 @@ class Service:
     @property
     def launching(self) -> bool:
         return self._launch is not None
+
+    @property
+    def unwanted(self) -> bool:
+        """Ephemeral and released, with no deploy under way that would make it last."""
+        return self.released and self.record.ephemeral and not (self._launch and self._launch.lasting)
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -293,6 +299,8 @@ class Service:
         if spec.autoscaling and self._launch.added(self.record):
             size = max(size, launch_size(spec, self.record.replicas))
         self.record = self.record.promoted(self.fleet.interface_of(self._launch.revision), size)
+        if self._launch.lasting:
+            self.record = replace(self.record, ephemeral=False)
         self.scaler = Scaler(self.pool, size, now)
         self._probation_ends = 0.0 if self.fell_back else now + _PROBATION
         self.pool.tally.last_active = now

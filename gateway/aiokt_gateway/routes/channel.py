@@ -31,7 +31,7 @@ class Clients:
         self._ephemeral: dict[str, list[Service]] = {}
 
     def bind(self, session: str, service: "Service") -> None:
-        """Have `service` go when the session ends."""
+        """Release `service` when the session ends."""
         kept = [other for other in self._ephemeral.get(session, ()) if not other.stopping]
         self._ephemeral[session] = kept if service in kept else [*kept, service]
 
@@ -71,8 +71,7 @@ class Clients:
     def _on_end(self, session: str) -> None:
         self._entrances.pop(session).close()
         for service in self._ephemeral.pop(session, ()):
-            if not service.stopping:
-                self._gateway.controller.discard(service)
+            self._gateway.controller.release(service)
 
     def websocket_protocol(self) -> type[asyncio.Protocol]:
         """For uvicorn's `ws` setting. The channel bypasses ASGI, and its queue and task per message."""

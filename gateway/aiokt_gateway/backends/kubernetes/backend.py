@@ -50,6 +50,7 @@ class KubernetesBackend:
         self._observer: Observer | None = None
         self._enrolled: dict[str, NamespaceDefaults] = {}
         self._owners: dict[str, Owners] = {}
+        self._read: set[str] = set()
         self._namespaces: dict[str, Namespace] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._config = Mirror(
@@ -73,9 +74,13 @@ class KubernetesBackend:
             except AuthError as error:  # A namespace that was deleted must not stop the others.
                 logger.warning("Cannot read the services of the namespace %s: %s", name, error)
                 continue
+            self._read.add(name)
             self._owners[name] = {service_in(record): owned_by(record) for record in records}
             found |= {ServiceKey(name, service_in(record)): content_of(record) for record in records}
         return found
+
+    def has_read(self, namespace: str) -> bool:
+        return namespace in self._read
 
     async def start(self, observer: Observer) -> None:
         self._runtime.prepare()

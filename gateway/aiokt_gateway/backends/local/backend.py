@@ -60,6 +60,9 @@ class LocalBackend:
 
         return await asyncio.to_thread(read)
 
+    def has_read(self, namespace: str) -> bool:
+        return True
+
     async def save_record(self, service: ServiceKey, record: bytes) -> None:
         await asyncio.to_thread(write_atomically, inside(self._home.services, *service), record)
 

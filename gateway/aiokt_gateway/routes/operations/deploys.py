@@ -52,7 +52,7 @@ async def deploy(
     name: str,
     spec: ServiceSpec,
     host: Host | None = None,
-    ephemeral: bool = False,
+    ephemeral: bool | None = False,
     follow: bool = False,
 ) -> AsyncGenerator[Any, None]:
     check_name(name, "the service's name")
@@ -121,6 +121,8 @@ async def rollback(context: Context, name: str, revision: int | None = None) -> 
         kept = ", ".join(str(kept.number) for kept in record.revisions)
         which = "earlier revision that served" if revision is None else f"revision {revision}"
         raise ValueError(f"{name} has no {which}; its kept revisions are {kept}")
-    async with contextlib.aclosing(deploy(context, name, wanted.spec, wanted.host)) as reports:
+    async with contextlib.aclosing(
+        deploy(context, name, wanted.spec, wanted.host, ephemeral=None)
+    ) as reports:
         async for report in reports:
             yield report

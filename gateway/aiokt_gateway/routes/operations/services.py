@@ -124,6 +124,14 @@ async def teardown(context: Context, name: str, purge: bool = False) -> None:
     await context.gateway.controller.teardown(context.key(name), purge=purge)
 
 
+@operation("release", scope="deploy")
+async def release(context: Context, name: str) -> bool:
+    controller = context.gateway.controller
+    if ends := controller.release(context.service(name)):
+        await controller.teardown(context.key(name))
+    return ends
+
+
 @operation("exec", scope="deploy")
 async def execute(context: Context, name: str, replica: str, command: str) -> Any:
     return await _replica(context.service(name), replica).operate("exec", {"command": command})
