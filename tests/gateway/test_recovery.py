@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import threading
 from pathlib import Path
 
 import psutil
@@ -169,6 +170,28 @@ async def test_a_gateway_that_is_asked_to_stop_lets_running_calls_end_and_costs_
     assert await call == "finished"
     await until_gone(process)
     assert await mapped == [None] * 100
+
+
+async def test_what_outlasts_a_polite_stop_is_lost_and_never_said_to_be_unstarted_or_over(client):
+    def hold(_):
+        print("holding")
+        threading.Event().wait()
+
+    remote = await kt.fn(hold, name="holder").to_async(kt.Compute())
+    call, mapped = asyncio.create_task(remote(1)), asyncio.ensure_future(remote.map([1]))
+    lines, states = client.logs("holder", follow=True), client.watch("holder")
+    await asyncio.gather(anext(states), anext(lines))
+    await anext(lines)
+    process = gateway_process()
+    process.send_signal(signal.SIGTERM)
+
+    async def to_its_end(items):
+        async for item in items:
+            assert getattr(item, "state", None) != "stopping"
+
+    ends = await asyncio.gather(call, mapped, to_its_end(lines), to_its_end(states), return_exceptions=True)
+    await until_gone(process)
+    assert [type(end) for end in ends] == [kt.CallLost] * 4
 
 
 async def test_items_queued_at_a_gateway_that_stops_go_to_the_next(client):

@@ -7,7 +7,14 @@ import time
 from collections.abc import Awaitable, Callable
 
 from aiokt.wire.blobs import BlobStore
-from aiokt.wire.errors import Error, GatewayUnavailable, LimitExceeded, PodTerminatedError, ServiceNotFound
+from aiokt.wire.errors import (
+    CallLost,
+    Error,
+    GatewayUnavailable,
+    LimitExceeded,
+    PodTerminatedError,
+    ServiceNotFound,
+)
 from aiokt.wire.sides import ignore
 from aiokt.wire.spec import Host, ServiceSpec
 from aiokt_gateway.backends.base import Backend, Group, ReplicaInfo, ServiceKey
@@ -61,7 +68,8 @@ class Controller:
         await asyncio.gather(*self._removals.values(), return_exceptions=True)
         await self._tasks.aclose()
         why = GatewayUnavailable("the gateway is stopping")
-        await asyncio.gather(*(service.aclose(why) for service in self.services.values()))
+        lost = CallLost("the gateway stopped before this had ended; try again once it is back")
+        await asyncio.gather(*(service.aclose(why, lost=lost) for service in self.services.values()))
 
     def pools(self, namespace: str) -> dict[str, Pool]:
         """The namespace's services by name. The same table every time, kept up to date."""

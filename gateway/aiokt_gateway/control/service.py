@@ -62,6 +62,7 @@ class Service:
         self._provisioner = Provisioner(backend, key, record if stored else None, self.wake, self.refused)
         self._provisioning = self._tasks.start(self._provisioner.run())
         self._launch: Launch | None = None
+        self._lost: Exception | None = None
         self._probation_ends = 0.0
         self._adoption_ends = time.monotonic() + _ADOPTION_PATIENCE if stored else 0.0
         self._due = False
@@ -90,8 +91,14 @@ class Service:
         """Ephemeral and released, with no deploy under way that would make it last."""
         return self.released and self.record.ephemeral and not (self._launch and self._launch.lasting)
 
+    def check_attended(self) -> None:
+        """Raise if it is the gateway that is going, so that no one takes that for the service's end."""
+        if self._lost is not None:
+            raise self._lost.with_traceback(None)
+
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
+            self.check_attended()
             if self.stopping:
                 raise ServiceNotFound(f"{self.key.name} was torn down meanwhile")
             await self.changed.wait()
@@ -118,15 +125,18 @@ class Service:
             self.record = replace(self.record, replicas=replicas)
             self.wake()
 
-    async def aclose(self, why: Exception) -> None:
-        """Stop looking after the service. Its replicas and its stored record stay as they are."""
-        self.stopping = True
+    async def aclose(self, why: Exception, *, lost: Exception | None = None) -> None:
+        """Stop looking after the service. Its replicas and its stored record stay as they are.
+
+        With `lost` the service lives on, and that ends what has begun: calls, watches and log tails.
+        """
+        self.stopping, self._lost = True, lost
         if self._launch is not None:
             self._launch.end(why)
         self.pool.configure(self.spec.serving, (), None)
         self.pool.fail_waiting(why)
         for replica in self.replicas.values():
-            replica.close(why)
+            replica.close(lost or why)
         self.journal.close()
         self._announce()
         self._provisioner.stop()

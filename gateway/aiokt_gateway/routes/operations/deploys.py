@@ -89,6 +89,7 @@ async def deploy(
         if follow:
             async for batch in lines:
                 yield {"lines": shapes.dump(batch)}
+            service.check_attended()
 
 
 def _launch_lines(batch: list[LogLine]) -> dict[str, Any] | None:

@@ -42,6 +42,7 @@ async def status(context: Context, name: str) -> Any:
 async def watch(context: Context, name: str) -> AsyncGenerator[Any, None]:
     service, told = context.service(name), None
     while True:
+        service.check_attended()
         changed, current = service.changed, status_of(service)
         if _health(current) != told:
             told = _health(current)
@@ -82,6 +83,8 @@ async def logs(
         if follow:
             async for lines in feed:
                 yield shapes.dump(lines)
+            if service:
+                service.check_attended()
 
 
 @operation("scale", scope="deploy")
