@@ -4,16 +4,16 @@ PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13 python3,\
 KUBECONFIG ?= $(HOME)/.kube/config
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint bench bench-peers bench-local bench-cluster clean
+.PHONY: demo test test-cluster lint bench bench-peers bench-local bench-cluster bytecode clean
 .NOTPARALLEL:
 
 demo: .venv/installed
 	$(BIN)/kt demo
 
-test: .venv/installed-dev
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+test: bytecode
+	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
 
-test-cluster: .venv/installed-dev
+test-cluster: bytecode
 	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
 
 lint: .venv/installed-dev
@@ -32,6 +32,10 @@ bench-local: .venv/installed-dev
 
 bench-cluster: .venv/installed-dev
 	$(BIN)/python -m benchmarks cluster --kubeconfig="$(KUBECONFIG)" $(ARGS)
+
+# The tests start thousands of processes, and where Python may not write bytecode each would compile aiokt anew.
+bytecode: .venv/installed-dev
+	$(BIN)/python -m compileall -q aiokt gateway pod_server
 
 clean:
 	rm -rf .venv

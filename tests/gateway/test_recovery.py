@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import aiokt as kt
+from aiokt._client.client import default_client
 from aiokt._client.local import gateway_status
 from support.callers import session_of
 from support.ledger import Book, Ledger, ready, status_when
@@ -34,9 +35,11 @@ async def until_gone(process):
 
 
 async def kill_gateway():
-    process = gateway_process()
+    """Returns once the client has noticed, since whatever it sent before that would be lost."""
+    process, session = gateway_process(), await default_client()._session()
     process.kill()
     await until_gone(process)
+    await asyncio.wait([session.task])
 
 
 class SlowToStart(Ledger):
