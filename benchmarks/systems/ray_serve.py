@@ -25,8 +25,7 @@ class WebEcho(AsyncEcho):
 class Serve(Ray):
     async def start(self) -> None:
         await super().start()
-        self._port = free_port()
-        await asyncio.to_thread(serve.start, http_options={"host": "127.0.0.1", "port": self._port})
+        await asyncio.to_thread(serve.start, http_options={"host": "127.0.0.1", "port": free_port()})
 
     async def stop(self) -> None:
         await asyncio.to_thread(serve.shutdown)
@@ -56,4 +55,8 @@ class Serve(Ray):
     async def endpoint(self) -> Endpoint:
         if not hasattr(self, "_by_reference"):
             await self.echo("echo_async")
-        return Endpoint(f"http://127.0.0.1:{self._port}/echo_async", {})
+        # An optimised replica listens itself, which is far faster than Serve's proxy.
+        controller = serve.context._get_global_client()._controller
+        groups = await controller.get_target_groups.remote("echo_async")
+        [port] = [target.port for group in groups if group.protocol == "HTTP" for target in group.targets]
+        return Endpoint(f"http://127.0.0.1:{port}/echo_async", {})
