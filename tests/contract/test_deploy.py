@@ -138,6 +138,14 @@ async def test_a_plain_deploy_that_fails_leaves_a_service_ephemeral(backend, cal
     assert kit.service_name not in await names()
 
 
+async def test_adding_an_image_step_leaves_a_service_ephemeral(backend, callees, tmp_path):
+    (tmp_path / "late.txt").write_text("late")
+    async with kt.cls(callees.Kit).ephemeral(small()) as kit:
+        await kit.compute.rsync_async(tmp_path / "late.txt")
+        assert await kit.echo(1) == 1
+    assert kit.service_name not in await names()
+
+
 async def test_an_ephemeral_service_ends_with_its_process(backend, tmp_path):
     source = """
         import aiokt as kt

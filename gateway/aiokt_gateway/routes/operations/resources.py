@@ -111,7 +111,7 @@ async def extend_image(
     pod = serving.spec.pod
     pod = replace(pod, image=replace(pod.image, steps=pod.image.steps + steps))
     async with contextlib.aclosing(
-        deploy(context, name, replace(serving.spec, pod=pod), serving.host)
+        deploy(context, name, replace(serving.spec, pod=pod), serving.host, ephemeral=None)
     ) as reports:
         async for report in reports:
             yield report
