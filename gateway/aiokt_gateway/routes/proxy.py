@@ -265,7 +265,7 @@ def _head_of(scope: Scope, prefix: str) -> WebRequest:
 def _headers_for_app(scope: Scope, prefix: str) -> Headers:
     withheld = _NOT_FOR_THE_APP
     if credential := scope.get("aiokt.credential_header"):
-        withheld |= {(credential.encode() if isinstance(credential, str) else credential).lower()}
+        withheld |= {credential.encode()}
     headers = []
     for name, value in web.end_to_end(scope["headers"], withheld):
         if name != b"cookie" or (value := _without_our_cookie(value)):
