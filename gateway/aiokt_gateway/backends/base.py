@@ -140,7 +140,7 @@ class Backend(Protocol):
         """Routes under /_/ that its pods need. They check their own credentials."""
 
     async def records(self) -> dict[ServiceKey, bytes]:
-        """All stored service records. Called once, before `start`."""
+        """All stored service records. Called only before `start`, perhaps more than once."""
 
     def has_read(self, namespace: str) -> bool:
         """Whether `records` covered the namespace. If not, it may have services that are not known."""

@@ -17,7 +17,7 @@ from aiokt_gateway.routes.operations.registry import Context, perform
 from aiokt_gateway.routes.replies import read_body
 
 _BODY_LIMIT = 4 * 1024**2
-# The others carry bytes or need a session.
+# The others are offered only over the channel.
 _OFFERED = frozenset(
     {"services", "status", "watch", "logs", "scale", "terminate_replica", "teardown", "jobs.list", "metrics"}
 )
