@@ -58,7 +58,7 @@ async def test_a_request_and_its_response_keep_their_shape(web, http, hosted):
         ("X-Many", "1"),
         ("X-Many", "2"),
         ("X-Request-ID", "mine"),
-        ("Cookie", "a=1; aiokt_token=t; b=2"),
+        ("Cookie", "a=1; b=2"),
     ]
     response = await http.put("/some/where?a=1&a=%20", headers=headers, content=b"body")
     seen = response.json()

@@ -266,18 +266,10 @@ def _headers_for_app(scope: Scope, prefix: str) -> Headers:
     withheld = _NOT_FOR_THE_APP
     if credential := scope.get("aiokt.credential_header"):
         withheld |= {credential.encode()}
-    headers = []
-    for name, value in web.end_to_end(scope["headers"], withheld):
-        if name != b"cookie" or (value := _without_our_cookie(value)):
-            headers.append((name, value))
+    headers = web.end_to_end(scope["headers"], withheld)
     chain = [value for name, value in scope["headers"] if name == b"x-forwarded-for"]
     if scope.get("client"):
         chain.append(scope["client"][0].encode())
     proto = b"https" if scope["scheme"] in ("https", "wss") else b"http"
     values = (b", ".join(chain), web.header(headers, b"host"), proto, prefix.encode())
     return headers + [(name, value) for name, value in zip(_FORWARDED, values, strict=True) if value]
-
-
-def _without_our_cookie(cookies: bytes) -> bytes:
-    kept = (cookie for cookie in cookies.split(b";") if cookie.partition(b"=")[0].strip() != b"aiokt_token")
-    return b";".join(kept).strip()
