@@ -72,7 +72,7 @@ async def _until_stopped(gateway: Gateway) -> None:
     limit, was_idle = gateway.settings.idle_exit, False
     while True:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(limit and limit / 2):
+            async with asyncio.timeout(None if limit is None else max(limit / 2, 0.1)):
                 await gateway.stop_requested.wait()
                 return
         idle = not gateway.controller.services and not gateway.clients.lobby.sessions

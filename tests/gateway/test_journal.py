@@ -26,3 +26,13 @@ async def test_following_a_service_that_has_stopped_ends():
     journal.close()
     with journal.following() as feed:
         assert await texts(feed) == []
+
+
+def test_a_pod_that_died_twice_and_came_back_keeps_its_lines():
+    journal, line = Journal(), LogLine("back", "gang-0", 0.0)
+    journal.bury("gang-0")
+    journal.bury("gang-0")
+    journal.write("gang-0", [line])
+    for other in range(100):
+        journal.bury(f"other-{other}")
+    assert journal.tail(None, "gang-0") == [line]

@@ -111,7 +111,8 @@ class Journal:
 
     def bury(self, replica: str) -> None:
         """Keep a replica's last lines only until enough others have died."""
-        self._dead.append(replica)
+        if replica not in self._dead:
+            self._dead.append(replica)
         if len(self._dead) > _DEAD_REPLICAS:
             self._tails.pop(self._dead.popleft(), None)
 
