@@ -24,6 +24,7 @@ class Assignment:
     project_path: tuple[str, ...]  # sys.path is this, then `library_path`, then `runtime`
     library_path: tuple[str, ...] | None = None  # None: the interpreter's own
     runtime: str | None = None
+    script: str | None = None  # a file, which need not be under `directory`
     pickled: str | None = None  # a file
     init_args: str | None = None  # a file
     init_codec: str = "msgpack"

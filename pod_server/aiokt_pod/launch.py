@@ -92,6 +92,7 @@ class Launcher:
             project_path=(*project_path, *map(str, built.path)),
             library_path=host.path if host else None,
             runtime=None if host else settings.runtime,
+            script=code.target.script and str(checkout / code.target.script),
             pickled=code.target.pickled and str(self._blobs.path(code.target.pickled)),
             init_args=code.init_args and str(self._blobs.path(code.init_args)),
             init_codec=code.init_codec,

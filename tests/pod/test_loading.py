@@ -169,9 +169,10 @@ async def test_an_exclusive_load_does_not_wait_for_a_stuck_call(pod):
         await result(stuck)
 
 
-async def test_a_pods_working_dir_is_where_workers_run(pod):
+@pytest.mark.parametrize("target", [{}, {"script": "main.py", "module": None}], ids=["module", "script"])
+async def test_a_pods_working_dir_is_where_workers_run(pod, target):
     spec = {"pod": PodSpec(working_dir=os.getcwd())}
-    await pod.deploy("import os\ndef f(): return os.getcwd()", "f", spec=spec, host=None)
+    await pod.deploy("import os\ndef f(): return os.getcwd()", "f", target=target, spec=spec, host=None)
     assert await pod.call("") == os.getcwd()
 
 

@@ -61,8 +61,8 @@ def _find(assignment: Assignment) -> Any:
         from aiokt.wire.codecs.targets import load_target
 
         return _unwrap(load_target(Path(assignment.pickled).read_bytes()))
-    if target.script:
-        module = _run_script(os.path.join(assignment.directory, target.script), target.module)
+    if assignment.script:
+        module = _run_script(assignment.script, target.module)
     else:
         module = importlib.import_module(target.module or "")
     names = (target.qualname or target.name).split(".")
