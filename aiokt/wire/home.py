@@ -136,10 +136,15 @@ def write_document(path: Path, fields: dict[str, Any], *, durable: bool = True) 
 
 def remove_tree(path: Path) -> None:
     """Delete a directory, if there is one, read-only parts included."""
+    _make_writable(path)
     for parent, children, _ in os.walk(path):
-        for child in (os.path.join(parent, name) for name in children):
-            if not os.path.islink(child):
-                with contextlib.suppress(OSError):
-                    os.chmod(child, 0o700)
+        for name in children:
+            _make_writable(os.path.join(parent, name))
     with contextlib.suppress(FileNotFoundError):
         shutil.rmtree(path)
+
+
+def _make_writable(directory: str | Path) -> None:
+    if not os.path.islink(directory):
+        with contextlib.suppress(OSError):
+            os.chmod(directory, 0o700)

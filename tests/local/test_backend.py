@@ -234,6 +234,16 @@ async def test_secrets_and_volumes_reach_the_workers(home):
         assert await backend.secrets.all("other") == []
 
 
+async def test_a_volume_that_was_made_read_only_can_be_deleted(home):
+    async with opened(home) as (backend, _):
+        await backend.volumes.create("team", VolumeInfo("data", "1Gi", "/data"))
+        files = backend.volumes.path("team", "data")
+        (files / "weights").touch()
+        files.chmod(0o500)
+        await backend.volumes.delete("team", "data")
+        assert not files.exists()
+
+
 @pytest.mark.parametrize(("name", "key"), [("..", "a"), ("a/b", "a"), ("a", "../b"), ("", "a")])
 async def test_a_name_cannot_leave_its_folder(home, name, key):
     async with opened(home) as (backend, _):
