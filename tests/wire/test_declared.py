@@ -65,6 +65,7 @@ def test_what_json_wrote_converts_back():
         ({"size": "huge"}, "order.size must be one of 'small', not 'huge'"),
         ({"size": "small", "prize": 1}, "order has the unknown field 'prize'"),
         ({"size": "small", "price": True}, "order.price must be float, not bool"),
+        ({"size": "small", "price": 10**400}, "order.price: int too large"),
         (
             {"size": "small", "parts": [{"size": "small", "price": -1}]},
             "order.parts[0]: the price is negative",

@@ -154,7 +154,9 @@ def _convert(shape: Any, value: Any, place: str) -> Any:
             for key, held in _expect(dict, value, place).items()
         }
     if kind in (str, int, float, bool, types.NoneType):
-        return float(value) if kind is float and type(value) is int else _expect(kind, value, place)
+        if kind is float and type(value) is int:
+            return _call(float, place, value)
+        return _expect(kind, value, place)
     return value if type(value) is kind else _convert_object(kind, value, place)
 
 
