@@ -17,7 +17,7 @@ from aiokt.wire.flow import size_of
 from aiokt.wire.frames import BEGIN, ITEM, SHARE, Frame, cost
 from aiokt.wire.request import Failed, Request
 from aiokt.wire.response import CANCELLED, Response
-from aiokt.wire.sides import Callee, Caller, ignore
+from aiokt.wire.sides import Callee, Caller
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +33,8 @@ def _start(caller: Caller, name: str, arguments: dict[str, Any]) -> Request:
     return request
 
 
-async def operate(
-    caller: Caller, name: str, arguments: dict[str, Any], on_log: Callable[[str, bytes], None] = ignore
-) -> Any:
+async def operate(caller: Caller, name: str, arguments: dict[str, Any]) -> Any:
     request = _start(caller, name, arguments)
-    request.on_log = on_log
     try:
         answer = await request.answer
     except Failed as failed:

@@ -49,9 +49,6 @@ class Site:
     async def check_health(self) -> None:
         """An app in this process is as healthy as the process."""
 
-    async def wait(self) -> int:
-        raise TypeError("only a command has an exit code to wait for")
-
     async def drain(self) -> None:
         while self._running:
             self._idle.clear()
