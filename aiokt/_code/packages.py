@@ -96,17 +96,12 @@ def package_command(
     return _package(target, scan, paths, {})
 
 
-def package_path(
-    source: str | Path, filter_options: str | None = None, *, ignore_files: bool = True
-) -> tuple[str, Blobs]:
-    """The manifest's digest and the blobs of a directory's contents, or of one file under its name.
-
-    Without `ignore_files`, .gitignore and .ktignore have no say, which suits data.
-    """
+def package_path(source: str | Path, filter_options: str | None = None) -> tuple[str, Blobs]:
+    """The manifest's digest and the blobs of a directory's contents, or of one file under its name."""
     path = Path(os.path.abspath(Path(source).expanduser()))
     if not (path.is_dir() or path.is_file()):
         raise FileNotFoundError(f"cannot send {path}: there is no such file or directory")
-    scan = Scan(path if path.is_dir() else path.parent, filter_options, ignore_files=ignore_files)
+    scan = Scan(path if path.is_dir() else path.parent, filter_options)
     if path.is_dir():
         scan.add_tree()
     else:

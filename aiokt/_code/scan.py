@@ -20,18 +20,18 @@ _ENVIRONMENT_PARTS = _ENVIRONMENT_MARKERS | {"bin", "include", "lib", "lib64", "
 class Scan:
     """Gathers regular files under `root` in `files`, following symbolic links."""
 
-    def __init__(self, root: Path, filter_options: str | None = None, *, ignore_files: bool = True) -> None:
+    def __init__(self, root: Path, filter_options: str | None = None) -> None:
         self.root = root
         self.files: Files = {}
         self._total_bytes = 0
         self._home = os.path.realpath(config.home)
-        replacement = os.environ.get("KT_RSYNC_FILTERS", "") if ignore_files else ""
+        replacement = os.environ.get("KT_RSYNC_FILTERS", "")
         options = f"{filter_options or ''} {replacement}".strip()
         self._rules = Rules(
             filters=(("", parse_filter_options(options)),) if options else (),
             defaults=() if replacement else DEFAULTS,
         )
-        self._ignore_files = (".gitignore", ".ktignore") if ignore_files and not replacement else ()
+        self._ignore_files = () if replacement else (".gitignore", ".ktignore")
 
     def add_tree(self, directory: str = "") -> None:
         """Add what is not ignored in `directory`: the root, or a path under it with a trailing slash."""

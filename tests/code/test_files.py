@@ -15,8 +15,8 @@ from aiokt.wire.manifest import MAX_TOTAL_BYTES, parse_manifest
 from support.trees import write_tree
 
 
-def sent(root, *arguments, **options):
-    manifest, blobs = package_path(root, *arguments, **options)
+def sent(root, *arguments):
+    manifest, blobs = package_path(root, *arguments)
     return {entry.path: entry for entry in parse_manifest(blobs[manifest])}
 
 
@@ -48,7 +48,6 @@ def test_ktignore_outranks_gitignore_and_reaches_into_ignored_directories(root):
     write_tree(root, empty("a.py notes.md w.bin data/big.csv data/in/small.csv data/in/other.csv gen/x.py"))
     write_tree(root, {".gitignore": ".*\n*.bin\ndata/\ngen", ".ktignore": "*.md\n!w.bin\n!data/in/s*\n!gen/"})
     assert set(sent(root)) == {"a.py", "w.bin", "data/in/small.csv", "gen/x.py"}
-    assert "data/big.csv" in sent(root, ignore_files=False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
