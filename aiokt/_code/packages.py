@@ -69,8 +69,6 @@ def package_command(
     command: Sequence[str], *, port: int | None, health_check: str | None, directory: str | Path
 ) -> Package:
     """The project around `directory`, which is the first import path and where the command runs."""
-    if isinstance(command, str) or not command:
-        raise ValueError(f"a command must be a list such as ['python', 'app.py'], not {command!r}")
     start = Path(directory).resolve(strict=True)
     root = find_root(start)
     scan = Scan(root or start)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURING = re.compile("\x1b\\[[0-9;]*m")
 _STATE_STYLES = {
-    **dict.fromkeys(["ready", "serving", "succeeded", "deployed", "ok"], "green"),
+    **dict.fromkeys(["ready", "serving", "succeeded", "deployed"], "green"),
     **dict.fromkeys(["pending", "starting", "updating", "candidate", "queued", "degraded"], "yellow"),
     **dict.fromkeys(["unhealthy", "unavailable", "failed"], "red"),
     **dict.fromkeys(["idle", "retired", "draining", "terminating", "stopping", "unchanged"], "dim"),
