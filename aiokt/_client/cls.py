@@ -6,7 +6,7 @@ from aiokt._client.deployable import Deployable
 from aiokt._client.handle import Awaited, Blocking, Mode, Prefixes  # noqa: F401  (named in quotes)
 from aiokt._client.options import Serialization
 from aiokt._client.remote import Remote
-from aiokt._client.service import target_of
+from aiokt._decorators import target_of
 
 _OF_THE_COMPUTE = ("ssh", "run_bash", "rsync")
 

@@ -7,8 +7,8 @@ from aiokt._client.deployable import Deployable
 from aiokt._client.handle import Awaited, Blocking, Mode, Prefixes
 from aiokt._client.options import Serialization
 from aiokt._client.remote import R, Remote
-from aiokt._client.service import target_of
 from aiokt._client.streams import BlockingStream, Stream
+from aiokt._decorators import target_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -157,11 +157,6 @@ class Service:
         await client._remove(name, namespace)
 
 
-def target_of(given: Any) -> Any:
-    """The plain object, if `given` is a handle on one or a decorator's stand-in."""
-    return given if isinstance(given, type) else getattr(given, "__aiokt_target__", given)
-
-
 def _name_of(target: Any, kind: str) -> str:
     if isinstance(target, Command):
         return Path(next((word for word in target.words if word.endswith(".py")), target.words[0])).stem

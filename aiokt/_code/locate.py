@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from aiokt._code.imports import parse_source
 from aiokt._code.project import import_root, is_installed, namespace_of, own_modules
+from aiokt._decorators import target_of
 
 
 class Source(NamedTuple):
@@ -29,16 +30,11 @@ class Location(NamedTuple):
     qualname: str | None = None  # None if it has to be pickled
 
 
-def unwrap(obj: object) -> object:
-    """The plain object behind a decorator's handle."""
-    return obj if isinstance(obj, type) else getattr(obj, "__aiokt_target__", obj)
-
-
 def locate(obj: object, *, search: bool) -> Location:
     """`search` also looks for a variable that holds `obj`, as an instance has no name of its own."""
     inner = obj
     while isinstance(inner, functools.partial):
-        inner = unwrap(inner.func)
+        inner = target_of(inner.func)
     name = str(getattr(inner, "__name__", None) or ("app" if search else type(inner).__name__)).strip("<>")
     module = str(getattr(inner, "__module__", None))
     qualname = getattr(obj, "__qualname__", None)
@@ -79,7 +75,7 @@ def real_name(module: str) -> str | None:
 def _is_importable(obj: object, module: str, qualname: str) -> bool:
     found: object = sys.modules.get(module)
     for attribute in qualname.split("."):
-        found = unwrap(getattr(found, attribute, None))
+        found = target_of(getattr(found, attribute, None))
     if found is not obj:
         return False
     if (source := _source_of(module)) is None:
@@ -99,7 +95,7 @@ def _holders(obj: object) -> Iterator[tuple[str, str]]:
     holders = [name for name, _, _ in own_modules() if name not in ("__main__", "__mp_main__")]
     for name in ["__main__"] * bool(main and _guards(main)) + holders[::-1]:
         for variable, value in namespace_of(sys.modules.get(name)).copy().items():
-            if value is obj or (_is_handle(value) and unwrap(value) is obj):
+            if value is obj or (_is_handle(value) and target_of(value) is obj):
                 yield name, variable
 
 

@@ -9,9 +9,10 @@ from typing import Literal
 
 from aiokt._code.hashes import hash_files
 from aiokt._code.imports import add_imported
-from aiokt._code.locate import Source, locate, real_name, unwrap
+from aiokt._code.locate import Source, locate, real_name
 from aiokt._code.project import find_root, import_paths, is_shared, is_within, modules_loaded_from
 from aiokt._code.scan import Scan, advice
+from aiokt._decorators import target_of
 from aiokt.wire.blobs import digest_of
 from aiokt.wire.manifest import pack_manifest
 from aiokt.wire.spec import Code, Target
@@ -32,7 +33,7 @@ class Package:
 
 def package(obj: object, kind: Literal["fn", "cls", "asgi"], *, freeze: bool = False) -> Package:
     """All that a worker needs to load `obj`. With `freeze`, the image has the files already."""
-    obj = unwrap(obj)
+    obj = target_of(obj)
     name, source, module, qualname = locate(obj, search=kind == "asgi")
     target = Target(kind, name, qualname=qualname)
     if module and not source:

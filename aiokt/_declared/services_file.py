@@ -13,13 +13,13 @@ from aiokt._client.handle import handle_on
 from aiokt._client.options import codec_name
 from aiokt._client.service import Service
 from aiokt._code import Package
-from aiokt._code.locate import unwrap
 from aiokt._code.project import find_root
 from aiokt._config import config
 from aiokt._declared import document, targets
 from aiokt._declared.document import Entry, Reference, suggestion
 from aiokt._declared.sections import SECTIONS, checked, configure
 from aiokt._declared.service import Packaged, check_init_args, occurrences, substitute
+from aiokt._decorators import target_of
 from aiokt._names import service_name
 from aiokt._resources.compute import Compute
 from aiokt.wire.blobs import digest_of
@@ -159,7 +159,7 @@ def _target(declared: _Declaration, imports: contextlib.ExitStack) -> Any:
     where, name = targets.split(declared.options[kind].text())
     if not (where and name):
         raise ValueError(f"must be a file or module and a name, as in {where or 'models.py'}:NAME")
-    target = unwrap(targets.find(imports.enter_context(targets.imported(where)), name, where))
+    target = target_of(targets.find(imports.enter_context(targets.imported(where)), name, where))
     if not callable(target):
         raise ValueError(f"{name} is a {type(target).__name__}, which cannot be called")
     if inspect.isclass(target) != (kind == "cls"):
