@@ -91,7 +91,7 @@ class Api:
         return answer
 
     def websocket(self, path: str) -> tuple[str, dict[str, Any]]:
-        """The URL of a streaming subresource, and the options for either of websockets' clients."""
+        """The URL of a streaming subresource, and the options for websockets' `connect`."""
         credential = self.credentials.get()
         options: dict[str, Any] = {
             "additional_headers": credential.headers,

@@ -1,4 +1,4 @@
-"""Reaching the gateway from a resource. The client is imported only then, since it imports Compute."""
+"""Reaching the gateway from a resource. The client is imported only then, so that making one is cheap."""
 
 import functools
 from collections.abc import Callable, Coroutine
