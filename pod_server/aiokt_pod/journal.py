@@ -79,7 +79,7 @@ class Journal:
             gateway.side.note("lines", self._unsent.take())
 
     def close(self, patience: float = 1.0) -> None:
-        """Blocks until all is printed."""
+        """Blocks until all is printed, or for `patience` seconds if no one reads it."""
         with self._printable:
             self._closed = True
             self._printable.notify()
