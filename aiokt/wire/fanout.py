@@ -23,6 +23,7 @@ from aiokt.wire.frames import (
     Frame,
     Options,
 )
+from aiokt.wire.passage import Passage
 from aiokt.wire.response import CANCELLED
 from aiokt.wire.sides import Callee, Caller, ignore
 
@@ -51,22 +52,19 @@ class Branch:
         self.downstream.send([frame[0], self.call, *frame[2:]])
 
 
-class Fanout:
+class Fanout(Passage):
     """The first error cancels the other branches, and is reported at once in a note. So is a later loss.
 
     The call ends when its last branch does, so the caller can tell whether a process is stuck.
     """
 
     def __init__(self, upstream: Callee, frame: Frame, *, summary: bytes = b"") -> None:
-        self.upstream = upstream
-        self.frame = frame
-        self.call: int = frame[1]
+        super().__init__(upstream, frame)
         self.summary = summary  # the body of the final RESULT
         self.branches: list[Branch] = []  # those still running
         self.failure: bytes | None = None
         self.on_abort: Callable[[], None] = ignore  # it failed or was cancelled; `branches` may be stuck
         self._granted = 0
-        upstream.calls[self.call] = self
 
     def add(
         self, downstream: Caller, lanes: range, options: Options, on_end: Callable[[Frame], None] = ignore
@@ -98,11 +96,18 @@ class Fanout:
 
     def _finish(self, frame: Frame) -> None:
         if self._is_open:
+            self._tell_of_dropped_lines()
             self.upstream.finish(frame)
+
+    def _is_congested_onward(self) -> bool:
+        return any(branch.downstream.congested() for branch in self.branches)
 
     def on_request(self, frame: Frame) -> None:
         if frame[0] == CANCEL:
             self.abort(CANCELLED)
+        elif not self._may_pass(frame):
+            if self.failure is None:
+                self._refuse()
         elif frame[0] != LANE:
             for branch in list(self.branches):
                 branch.send(frame)
@@ -129,9 +134,10 @@ class Fanout:
         kind = frame[0]
         if kind == CREDIT:
             branch.granted += frame[2]
-        elif kind in (LOG, NOTE):
-            if kind == NOTE or not self.upstream.congested():
-                self.upstream.send([kind, self.call, *frame[2:]])
+        elif kind == LOG:
+            self._pass_lines(frame[2], frame[3])
+        elif kind == NOTE:
+            self.upstream.send([NOTE, self.call, *frame[2:]])
         elif (laned := self.out_of_branch(branch, frame)) is not None:
             self.upstream.send(laned)
         if (
@@ -139,7 +145,7 @@ class Fanout:
             and (least := min((b.granted for b in self.branches), default=0)) > self._granted
         ):
             credit, self._granted = least - self._granted, least
-            self.upstream.send([CREDIT, self.call, credit])
+            self._grant(credit)
 
     def out_of_branch(self, branch: Branch, frame: Frame) -> Frame | None:
         return [LANE, self.call, branch.lanes.start, [frame[0], 0, *frame[2:]]]

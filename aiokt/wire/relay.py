@@ -1,35 +1,20 @@
 """A call passed from one hop to the next. Its payload is never looked at."""
 
-from aiokt.wire.errors import ProtocolError
-from aiokt.wire.frames import CALL, CANCEL, CREDIT, ENDINGS, LANE, LOG, NOTE, Frame, cost
+from aiokt.wire.frames import CALL, CANCEL, CREDIT, ENDINGS, LOG, Frame
+from aiokt.wire.passage import Passage
 from aiokt.wire.sides import Callee, Caller
-from aiokt.wire.status import dropped_lines
 
 
-class Relay:
+class Relay(Passage):
     """Subclasses override `on_end` to free a slot or to route the call again, and `on_abandoned`."""
 
-    __slots__ = (
-        "_allowance",
-        "_dropped",
-        "call",
-        "cancelled",
-        "downstream",
-        "frame",
-        "onward_call",
-        "upstream",
-    )
+    __slots__ = ("cancelled", "downstream", "onward_call")
 
     def __init__(self, upstream: Callee, frame: Frame) -> None:
-        self.upstream = upstream
-        self.frame = frame
-        self.call: int = frame[1]
+        Passage.__init__(self, upstream, frame)
         self.downstream: Caller | None = None
         self.onward_call = 0
         self.cancelled = False
-        self._allowance: int | None = None  # what the caller may still send; None before any credit
-        self._dropped: tuple[str, int] | None = None  # log lines: their last source, and how many
-        upstream.calls[self.call] = self
 
     @property
     def repeatable(self) -> bool:
@@ -59,20 +44,11 @@ class Relay:
                 self._tell_of_dropped_lines()
             self.on_end(frame)
         elif kind == CREDIT:
-            self._allowance = (self._allowance or 0) + frame[2]
-            self.upstream.send(frame)
-        elif kind != LOG:
-            self.upstream.send(frame)
-        elif self.upstream.congested():
-            self._dropped = frame[2], (self._dropped[1] if self._dropped else 0) + frame[3].count(b"\n") + 1
+            self._grant(frame[2])
+        elif kind == LOG:
+            self._pass_lines(frame[2], frame[3])
         else:
-            self._tell_of_dropped_lines()
             self.upstream.send(frame)
-
-    def _tell_of_dropped_lines(self) -> None:
-        if self._dropped:
-            (source, count), self._dropped = self._dropped, None
-            self.upstream.send([LOG, self.call, source, dropped_lines(count).encode()])
 
     def on_request(self, frame: Frame) -> None:
         if self.cancelled:
@@ -83,18 +59,11 @@ class Relay:
                 self.on_abandoned()
                 return
         elif not self._may_pass(frame):
-            self.upstream.refuse(self.call, ProtocolError("data was sent without credit"))
+            self._refuse()
             return
         if self.downstream is not None:
             frame[1] = self.onward_call
             self.downstream.send(frame)
 
-    def _may_pass(self, frame: Frame) -> bool:
-        if frame[0] == LANE:
-            return bool(frame[3][0] == CREDIT)
-        if frame[0] in (CREDIT, NOTE):
-            return frame[0] == CREDIT or self.downstream is None or not self.downstream.congested()
-        if self._allowance is None or self._allowance <= 0:
-            return False
-        self._allowance -= cost(frame)
-        return True
+    def _is_congested_onward(self) -> bool:
+        return self.downstream is not None and self.downstream.congested()

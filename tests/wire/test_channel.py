@@ -45,6 +45,10 @@ def relay_to(worker):
     return Hop(lambda callee, frame: Relay(callee, frame).forward(worker.caller))
 
 
+def fanout_to(worker):
+    return Hop(lambda callee, frame: Fanout(callee, frame).add(worker.caller, range(1), {}))
+
+
 async def test_the_calls_of_one_tick_leave_together_and_a_full_message_at_once():
     hop = Worker()
     for _ in range(50):
@@ -207,9 +211,10 @@ async def test_damaged_messages_raise_nothing_but_protocol_errors():
     assert 0 < refused < 3000
 
 
-async def test_a_relay_refuses_data_sent_without_credit():
+@pytest.mark.parametrize("hop_to", [relay_to, fanout_to])
+async def test_a_hop_refuses_data_sent_without_credit(hop_to):
     worker = Worker(hold)
-    front = relay_to(worker)
+    front = hop_to(worker)
     request = front.call()
     front.caller.send([CHUNK, request.call, memoryview(b"unasked")])
     await settle(front, worker)
@@ -255,9 +260,10 @@ async def test_the_first_failure_of_a_fanout_arrives_while_other_lanes_are_stuck
     assert hops[1].caller.calls and hops[2].caller.calls
 
 
-async def test_lines_that_a_congested_caller_misses_are_counted():
+@pytest.mark.parametrize("hop_to", [relay_to, fanout_to])
+async def test_lines_that_a_congested_caller_misses_are_counted(hop_to):
     worker, heard = Worker(hold), []
-    front = relay_to(worker)
+    front = hop_to(worker)
     request = front.call()
     request.on_log = lambda _, text: heard.append(text.decode())
     await settle(front, worker)
