@@ -99,13 +99,16 @@ class Stage:
         }
 
     async def baseline(self):
-        """The holdings, once they have stopped changing."""
-        seen = []
-        while len(seen) < 4 or seen[-4:] != seen[-1:] * 4:
-            seen.append(await self.holdings())
-            await asyncio.sleep(0.1)
-        assert not any(count for name, count in seen[-1].items() if name.startswith(("calls", "shared")))
-        return seen[-1]
+        """The holdings, once nothing is in use and they have stopped changing."""
+        seen, in_use = [], None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(HANG):  # a sender keeps its shared memory for two seconds
+                while in_use != {} or seen[-4:] != seen[-1:] * 4:
+                    seen.append(await self.holdings())
+                    in_use = {k: n for k, n in seen[-1].items() if n and k.startswith(("calls", "shared"))}
+                    await asyncio.sleep(0.1)
+                return seen[-1]
+        raise AssertionError(f"the holdings did not settle: {seen[-4:]}")
 
     def memory(self):
         return {}
