@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -16,6 +17,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--fault-seed", type=int, default=0, help="tests/faults: another order of faults and work"
     )
+
+
+def pytest_configure():
+    # A script's background job ignores Ctrl-C, and so would every program that a test interrupts.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
