@@ -15,8 +15,9 @@ from aiokt._client.address import Address
 from aiokt._client.locators import trusting
 from aiokt.wire import launch
 from aiokt.wire.errors import Error, GatewayUnavailable, VersionMismatchError
-from aiokt.wire.home import STOP_GRACE, GatewayRecord, LocalHome, remove_tree
+from aiokt.wire.home import STOP_GRACE, GatewayRecord, LocalHome
 from aiokt.wire.processes import Process
+from aiokt.wire.removal import remove_tree
 from aiokt.wire.version import VERSION
 
 _IDLE_EXIT = 600

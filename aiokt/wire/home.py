@@ -13,8 +13,6 @@ cache/                     finished image steps
 import contextlib
 import fcntl
 import json
-import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -132,19 +130,3 @@ def read_document(path: Path) -> dict[str, Any] | None:
 
 def write_document(path: Path, fields: dict[str, Any], *, durable: bool = True) -> None:
     write_atomically(path, json.dumps({"format": FORMAT, **fields}, indent=1).encode(), durable=durable)
-
-
-def remove_tree(path: Path) -> None:
-    """Delete a directory, if there is one, read-only parts included."""
-    _make_writable(path)
-    for parent, children, _ in os.walk(path):
-        for name in children:
-            _make_writable(os.path.join(parent, name))
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(path)
-
-
-def _make_writable(directory: str | Path) -> None:
-    if not os.path.islink(directory):
-        with contextlib.suppress(OSError):
-            os.chmod(directory, 0o700)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import stat
 import threading
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 from aiokt.wire.atomic import replacing
 from aiokt.wire.blobs import BlobStore
 from aiokt.wire.manifest import Entry
+from aiokt.wire.removal import remove_tree
 
 # Files are dated this far back, so that a write shows however coarse the file system's clock is.
 _BACKDATE_SECONDS = 2
@@ -46,18 +46,18 @@ class Checkouts:
                 return path
             entries = self._blobs.manifest(manifest_digest) if manifest_digest else []
             self._made.pop(name, None)
-            _remove_tree(path)
+            remove_tree(path)
             try:
                 self._made[name] = _Checkout(path, manifest_digest, self._fill(path, entries))
             except BaseException:
-                _remove_tree(path)
+                remove_tree(path)
                 raise
         return path
 
     def remove(self, name: str) -> None:
         with self._lock:
             self._made.pop(name, None)
-            _remove_tree(self._path(name))
+            remove_tree(self._path(name))
 
     def _path(self, name: str) -> Path:
         if name in ("", ".", "..") or "/" in name:
@@ -135,14 +135,3 @@ def _link_bytecode(old: Path, new: Path, sources: set[str]) -> None:
             for name in names:
                 if name.endswith(".pyc") and f"{directory}{name.partition('.')[0]}.py" in sources:
                     os.link(f"{old}/{cache}/{name}", f"{new}/{cache}/{name}")
-
-
-def _remove_tree(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    if path.exists():  # user code made some directory read-only
-        path.chmod(stat.S_IRWXU)
-        for parent, directories, _ in os.walk(path):
-            for name in directories:
-                if not os.path.islink(directory := os.path.join(parent, name)):
-                    os.chmod(directory, stat.S_IRWXU)
-        shutil.rmtree(path)

@@ -11,7 +11,8 @@ from starlette.routing import BaseRoute
 
 from aiokt.wire import launch
 from aiokt.wire.atomic import write_atomically
-from aiokt.wire.home import LocalHome, remove_tree
+from aiokt.wire.home import LocalHome
+from aiokt.wire.removal import remove_tree
 from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, ServiceKey, Token
 from aiokt_gateway.backends.local import gpus
 from aiokt_gateway.backends.local.environment import Provisions, warnings_for

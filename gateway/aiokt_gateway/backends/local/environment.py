@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from aiokt.wire.home import remove_tree
+from aiokt.wire.removal import remove_tree
 from aiokt.wire.spec import PodSpec
 from aiokt_gateway.backends.local.stores import LocalSecrets, LocalVolumes, inside
 

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from aiokt.wire import launch
 from aiokt.wire.errors import PodContainerError, PodTerminatedError
-from aiokt.wire.home import POD_RECORD, STOP_GRACE, remove_tree, write_document
+from aiokt.wire.home import POD_RECORD, STOP_GRACE, write_document
 from aiokt.wire.processes import Process
+from aiokt.wire.removal import remove_tree
 from aiokt.wire.version import VERSION
 from aiokt_gateway.backends.base import ReplicaInfo, ServiceKey
 
