@@ -34,6 +34,7 @@ class Gateway:
         self._journal = Journal()
         self._http_callers: dict[str, Caller] = {}
         self.controller.on_tokens_changed = self.tokens_changed
+        self.controller.on_first_deploy.append(self.jobs.forget_predecessor)
         self.controller.on_teardown.append(self.jobs.forget_service)
 
     @contextlib.asynccontextmanager

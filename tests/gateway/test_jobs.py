@@ -9,6 +9,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.local import gateway_status
+from aiokt.wire.home import LocalHome
 from support.chores import gated, noted
 from support.ledger import status_when
 
@@ -119,6 +120,28 @@ async def test_a_gang_s_job_carries_on_too_and_its_failure_frees_the_ranks(clien
             await job.result()
     assert await gang(folder, "a") == [0, 1]
     assert runs(tmp_path).count("a") == 4
+
+
+async def test_jobs_wait_out_a_record_that_cannot_be_read_and_end_if_it_is_purged(client, tmp_path):
+    jobs, records = {}, {}
+    for name in "mended", "purged":
+        remote = await kt.fn(noted, name=name).to_async(kt.Compute())
+        await client.scale(name, 0)
+        jobs[name] = await remote.spawn(str(tmp_path), name)
+        records[name] = LocalHome(kt.config.home).services / "default" / name
+    await stop_gateway()
+    whole = records["mended"].read_bytes()
+    for record in records.values():
+        record.write_text("{}")
+    assert [await job.status() for job in jobs.values()] == ["queued", "queued"]
+
+    await client.teardown("purged", purge=True)
+    assert await jobs["purged"].status() == "cancelled"
+    await stop_gateway()
+    records["mended"].write_bytes(whole)
+    assert await jobs["mended"].status() == "queued"
+    await client.scale("mended", 1)
+    assert (await jobs["mended"].result(), runs(tmp_path)) == ("mended", ["mended"])
 
 
 async def test_jobs_wake_a_service_and_hold_off_its_scale_down(client, tmp_path):

@@ -37,6 +37,7 @@ class Controller:
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self.services: dict[ServiceKey, Service] = {}
         self.on_tokens_changed: Callable[[], None] = ignore
+        self.on_first_deploy: list[Callable[[ServiceKey], Awaitable[None]]] = []
         self.on_teardown: list[Callable[[ServiceKey], Awaitable[None]]] = []
         self._settings = settings
         self._backend = backend
@@ -112,6 +113,9 @@ class Controller:
         if known is None or known.serving is None or known.serving.group != group:
             credential = known.record.credential if known else "dry-run"
             warnings = await self._backend.check(Group(key, group, spec, credential))
+        if known is None:
+            for prepare in self.on_first_deploy:
+                await prepare(key)
         while key in self._removals:
             await asyncio.wait([self._removals[key]])
         service = self.services.get(key)
@@ -144,6 +148,8 @@ class Controller:
 
     async def teardown(self, key: ServiceKey, *, purge: bool = False) -> None:
         if purge and key in self._unreadable:
+            for clean_up in self.on_teardown:
+                await clean_up(key)
             await self._backend.delete_service(key)
             self._unreadable.pop(key, None)
             return

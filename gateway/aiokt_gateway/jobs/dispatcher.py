@@ -30,6 +30,7 @@ class Dispatcher:
         self._entrance = entrance
         self._runners: dict[ServiceKey, Runner] = {}
         self._running: list[Job] = []
+        self._stranded: set[ServiceKey] = set()  # have jobs, in a namespace that could not be read
         self._unloaded: StoreError | None = None  # if so, what pods hold is left alone, and nothing is added
         self._tasks = Tasks()
 
@@ -39,7 +40,9 @@ class Dispatcher:
             self._running, busy = await self.store.running(), await self.store.busy_services()
             records = await backend.records() if busy else {}
             for key in busy:
-                if key not in records:
+                if not backend.has_read(key.namespace):
+                    self._stranded.add(key)
+                elif key not in records:
                     await self.forget_service(key)
         except StoreError as error:  # calls need no store
             logger.error("%s", error)
@@ -95,13 +98,22 @@ class Dispatcher:
 
     async def forget_service(self, key: ServiceKey) -> None:
         """On disk first: a job that is running there, and that no pod holds, would be run again."""
-        failure = pack_failure(JobCancelled(f"{key.name} was torn down before the job ended"))
         try:
-            await self.store.cancel_all(key, failure)
+            await self._cancel_all(key)
         except StoreError as error:  # a full disk must not stop a teardown
             logger.error("%s", error)
         if runner := self._runners.pop(key, None):
             await runner.abandon()
+
+    async def forget_predecessor(self, key: ServiceKey) -> None:
+        """A new service takes this name, and must not run the jobs of the one that had it."""
+        if key in self._stranded:
+            await self._cancel_all(key)
+            self._stranded.discard(key)
+
+    async def _cancel_all(self, key: ServiceKey) -> None:
+        failure = pack_failure(JobCancelled(f"{key.name} was torn down before the job ended"))
+        await self.store.cancel_all(key, failure)
 
     async def _keep_time(self) -> None:
         while True:
