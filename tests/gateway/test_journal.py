@@ -1,3 +1,6 @@
+import asyncio
+import random
+
 import pytest
 
 from aiokt.wire.status import LogLine, dropped_lines
@@ -28,11 +31,32 @@ async def test_following_a_service_that_has_stopped_ends():
         assert await texts(feed) == []
 
 
-def test_a_pod_that_died_twice_and_came_back_keeps_its_lines():
+async def test_a_pod_that_died_twice_and_came_back_keeps_its_lines():
     journal, line = Journal(), LogLine("back", "gang-0", 0.0)
     journal.bury("gang-0")
     journal.bury("gang-0")
     journal.write("gang-0", [line])
     for other in range(100):
         journal.bury(f"other-{other}")
-    assert journal.tail(None, "gang-0") == [line]
+    assert await texts(journal.tail(None, "gang-0")) == ["back"]
+
+
+@pytest.mark.parametrize("count", [None, 0, 1, 199, 200, 201, 700, 1000, 5000])
+async def test_a_tail_has_the_latest_lines_of_all_replicas_as_they_were_when_it_was_asked_for(count):
+    journal, choose = Journal(), random.Random(0).choice
+    for number in range(1000):
+        replica = choose("abbc")
+        journal.write(replica, [LogLine(str(number), replica, float(number))])
+    tail = journal.tail(count, None)
+    journal.write("a", [LogLine("too late", "a", 1000.0)])
+    first = 0 if count is None else max(0, 1000 - count)
+    assert await texts(tail) == [str(number) for number in range(first, 1000)]
+
+
+async def test_a_long_tail_lets_other_tasks_run():
+    journal = Journal()
+    for replica in "ab":
+        journal.write(replica, [LogLine("line", replica, 0.0)] * 1000)
+    other = asyncio.create_task(asyncio.sleep(0))
+    assert len(await texts(journal.tail(1000, None))) == 1000
+    assert other.done()

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import heapq
+import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from aiokt.wire.status import Event, LogLine, dropped_lines
 
@@ -90,6 +91,19 @@ class _Tail:
             self._characters -= len(self.lines.popleft().text)
 
 
+async def _merged(tails: list[list[LogLine]], count: int | None) -> AsyncIterator[list[LogLine]]:
+    """Many replicas have millions of lines between them, so the loop gets a turn after each batch."""
+    if count is not None:
+        tails = [lines[max(0, len(lines) - count) :] for lines in tails]
+    surplus = 0 if count is None else max(0, sum(map(len, tails)) - count)
+    lines = heapq.merge(*tails, key=lambda line: line.time)
+    while batch := list(itertools.islice(lines, _BATCH)):
+        if wanted := batch[surplus:]:
+            yield wanted
+        surplus = max(0, surplus - len(batch))
+        await asyncio.sleep(0)
+
+
 class Journal:
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=_EVENTS)
@@ -116,13 +130,10 @@ class Journal:
         if len(self._dead) > _DEAD_REPLICAS:
             self._tails.pop(self._dead.popleft(), None)
 
-    def tail(self, count: int | None, replica: str | None) -> list[LogLine]:
+    def tail(self, count: int | None, replica: str | None) -> AsyncIterator[list[LogLine]]:
+        """The last `count` of the lines that are here now, oldest first, in batches."""
         tails = [tail.lines for name, tail in self._tails.items() if replica in (None, name)]
-        recent = [
-            list(lines)[max(0, len(lines) - count) :] if count is not None else lines for lines in tails
-        ]
-        lines = list(heapq.merge(*recent, key=lambda line: line.time))
-        return lines if count is None else lines[max(0, len(lines) - count) :]
+        return _merged([list(lines) for lines in tails], count)
 
     def knows(self, replica: str) -> bool:
         return replica in self._tails

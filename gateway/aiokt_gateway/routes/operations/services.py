@@ -15,8 +15,6 @@ from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.deploys import info_of
 from aiokt_gateway.routes.operations.registry import Context, operation
 
-_BATCH = 200
-
 
 @operation("lookup", scope="call")
 async def lookup(context: Context, names: list[str]) -> Any:
@@ -77,9 +75,8 @@ async def logs(
     if service and replica is not None and not journal.knows(replica):
         _replica(service, replica)
     with journal.following(replica) as feed:
-        past = journal.tail(tail, replica)
-        for start in range(0, len(past), _BATCH):
-            yield shapes.dump(past[start : start + _BATCH])
+        async for lines in journal.tail(tail, replica):
+            yield shapes.dump(lines)
         if follow:
             async for lines in feed:
                 yield shapes.dump(lines)
