@@ -110,10 +110,13 @@ class Service:
             self._end_launch(DeploySuperseded(f"a later deploy of {self.key.name} has replaced this one"))
         self.record = self.record.with_candidate(self.key.name, spec, host)
         self.fell_back, self.pool.tally.last_active = False, time.monotonic()
+        candidate = self.record.revisions[-1]
         for replica in self.replicas.values():
-            if replica.failures:  # this deploy may be the cure, and must not wait for one more try
+            # This deploy may be the cure, and must not wait for one more try, or for a first that hangs.
+            empty = replica.state is not None and replica.state.active is None
+            if replica.failures or (empty and replica.info.group == candidate.group):
                 replica.abandon_step()
-        return self._begin_launch(self.record.revisions[-1])
+        return self._begin_launch(candidate)
 
     def abandon(self, launch: Launch, why: Exception) -> None:
         if launch is self._launch and self.record.candidate is not None:
