@@ -76,8 +76,8 @@ ROWS = {
     "services-100": Row("To one of 100 services", "µs", ("aiokt",)),
     "spread-100": Row("Spread over all 100", "µs", ("aiokt",)),
 }
-# Left out by --quick.
-_SLOW = ("idle-cpu", "rate", "steady", "array-seldom", "peak", "http", "sp", "serv")
+# Rows that begin like this are left out by --quick.
+_SLOW = ("idle-cpu", "rate-", "steady-", "array-seldom", "peak-", "http", "spmd", "services-", "spread-")
 SLOW_ROWS = [row for row in ROWS if row.startswith(_SLOW)]
 
 

@@ -10,33 +10,32 @@ import time
 from pathlib import Path
 
 import aiokt as kt
+from benchmarks.burst_chart import Second, chart
 
 WORK = 0.1  # seconds per call
 PHASES = ((4, 0), (10, 20), (15, 200), (14, 20), (17, 0))  # seconds, calls a second
-PANELS = ("Calls a second", "Ready replicas", "Median latency, ms")
 
 
-async def work():
+async def work() -> None:
     await asyncio.sleep(WORK)
 
 
 class Uneven:
     """The first replica to start is ten times slower than the others."""
 
-    def __init__(self, folder):
+    def __init__(self, folder: str) -> None:
         try:
             os.mkdir(Path(folder, "slow"))
             self.seconds = 5 * WORK
         except FileExistsError:
             self.seconds = WORK / 2
 
-    async def run(self):
+    async def run(self) -> float:
         await asyncio.sleep(self.seconds)
         return self.seconds
 
 
-async def burst(client):
-    """For each second: the rate of calls, the ready replicas, and the latency of the calls made in it."""
+async def burst(client: kt.AsyncClient) -> list[Second]:
     compute = kt.Compute().autoscale(
         max_scale=8, target=4, window="6s", scale_down_delay="3s", scale_to_zero_pod_retention_period="5s"
     )
@@ -45,7 +44,7 @@ async def burst(client):
         if not status.replicas:
             break
 
-    async def call(due, latencies):
+    async def call(due: float, latencies: list[float]) -> None:
         await asyncio.sleep(due - time.monotonic())
         await remote()
         latencies.append(time.monotonic() - due)
@@ -53,7 +52,7 @@ async def burst(client):
     seconds, start = [], time.monotonic()
     async with asyncio.TaskGroup() as calls:
         for second, rate in enumerate(rate for length, rate in PHASES for _ in range(length)):
-            latencies = []
+            latencies: list[float] = []
             for index in range(rate):
                 calls.create_task(call(start + second + index / rate, latencies))
             await asyncio.sleep(start + second + 1 - time.monotonic())
@@ -61,19 +60,20 @@ async def burst(client):
             seconds.append((rate, sum(replica.state == "ready" for replica in replicas), latencies))
     await remote.teardown()
     return [
-        (rate, ready, 1000 * statistics.median(times) if times else None) for rate, ready, times in seconds
+        Second(rate, ready, 1000 * statistics.median(times) if times else None)
+        for rate, ready, times in seconds
     ]
 
 
-async def share_of_capacity(balance, replicas=4, concurrency=4, seconds=10):
+async def share_of_capacity(replicas: int = 4, concurrency: int = 4, seconds: float = 10) -> float:
     """The rate reached by just enough callers to fill every replica, over the replicas' summed rates."""
     with tempfile.TemporaryDirectory() as folder:
-        compute = kt.Compute(replicas=replicas).serving(concurrency=concurrency, balance=balance)
+        compute = kt.Compute(replicas=replicas).serving(concurrency=concurrency, balance="least_load")
         async with kt.cls(Uneven).ephemeral(compute, init_args={"folder": folder}) as remote:
             capacity = sum(concurrency / each for each in (await remote.run.broadcast()).values())
             done, end = itertools.count(), time.monotonic() + seconds
 
-            async def caller():
+            async def caller() -> None:
                 while await remote.run() and time.monotonic() < end:
                     next(done)
 
@@ -81,41 +81,14 @@ async def share_of_capacity(balance, replicas=4, concurrency=4, seconds=10):
     return next(done) / seconds / capacity
 
 
-def plot(seconds):
-    width, height, left = 720, 130, 50
-    parts = [f'<rect width="{width}" height="{3 * height + 20}" fill="white"/>']
-    for panel, title in enumerate(PANELS):
-        values = [second[panel] for second in seconds]
-        top, bottom = max(value or 0 for value in values), (panel + 1) * height - 10
-        step = (width - left - 15) / len(values)
-        path = ""
-        for at, (before, value) in enumerate(itertools.pairwise([None, *values])):
-            if value is not None:
-                move = "M" if before is None else "L"
-                path += f"{move}{left + at * step:.1f} {bottom - 90 * value / top:.1f}h{step:.1f}"
-        parts += [
-            f'<text x="{left}" y="{bottom - 100}" font-weight="bold">{title}</text>',
-            f'<text x="{left - 6}" y="{bottom - 86}" text-anchor="end">{top:.0f}</text>',
-            f'<text x="{left - 6}" y="{bottom + 4}" text-anchor="end">0</text>',
-            f'<path d="M{left} {bottom - 90}V{bottom}H{width - 15}" fill="none" stroke="#bbb"/>',
-            f'<path d="{path}" fill="none" stroke="#2563eb" stroke-width="2"/>',
-        ]
-    parts += [
-        f'<text x="{left + at * step:.0f}" y="{3 * height + 8}">{at} s</text>'
-        for at in range(0, len(values), 10)
-    ]
-    size = f'width="{width}" height="{3 * height + 20}" font-family="sans-serif" font-size="12"'
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
-
-
-async def measure():
+async def measure() -> list[Second]:
     async with kt.testing.gateway() as client:
-        share = await share_of_capacity("least_load")
+        share = await share_of_capacity()
         print(f"Least load, with one replica ten times slower: {share:.0%} of the summed capacity")
         return await burst(client)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, default=Path(__file__).parent / "results" / "burst.svg")
     destination = parser.parse_args().plot
@@ -123,4 +96,8 @@ if __name__ == "__main__":
     for second, row in enumerate(measured):
         print(second, *("-" if value is None else round(value) for value in row), sep="\t")
     destination.parent.mkdir(parents=True, exist_ok=True)
-    destination.write_text(plot(measured))
+    destination.write_text(chart(measured))
+
+
+if __name__ == "__main__":
+    main()

@@ -39,10 +39,14 @@ class Ray(System):
 
 
 class Actors(Ray):
+    async def start(self) -> None:
+        await super().start()
+        self._actors: list[Any] = []  # one that is let go of exits
+
     async def echo(self, function: str) -> Call:
         kind = AsyncEcho if function == "echo_async" else SyncEcho
         actor = ray.remote(num_cpus=0)(kind).remote()
-        self._actors = [*getattr(self, "_actors", ()), actor]  # one that is let go of exits
+        self._actors.append(actor)
         return actor.echo.remote  # type: ignore[no-any-return]
 
     async def map(self, echo: Call, items: list[int]) -> Any:
