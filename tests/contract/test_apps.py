@@ -6,6 +6,7 @@ import socket
 import pytest
 
 import aiokt as kt
+from support.callers import small
 from support.web import Web
 
 pytestmark = pytest.mark.anyio
@@ -53,10 +54,6 @@ def project(tmp_path_factory):
     return root / "site"
 
 
-def small(**options):
-    return kt.Compute(cpus="10m", **options)
-
-
 @pytest.fixture(scope="module")
 async def server(backend, project, free_tcp_port_factory):
     app = kt.App(["python", "server.py"], "files", free_tcp_port_factory(), "/ready", directory=project)
@@ -90,6 +87,13 @@ async def test_a_server_that_exits_is_started_again(backend, project, free_tcp_p
             while (response := await http.get("/who")).status_code == 502:
                 pass
         assert response.json()["pid"] != before["pid"]
+
+
+async def test_a_command_runs_to_its_exit_code(backend, tmp_path):
+    (tmp_path / "job.py").write_text("raise SystemExit(4)")
+    async with kt.App(["python", "job.py"], directory=tmp_path).ephemeral(small()) as job:
+        assert await job.wait() == 4
+        assert job.endpoint("/x") == f"{job.base_endpoint}/http/x"
 
 
 async def test_a_one_off_gives_its_output_and_its_code_and_runs_once(backend, project):

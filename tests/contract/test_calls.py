@@ -1,3 +1,5 @@
+"""Single calls: modes, options, cancellation and retries."""
+
 import asyncio
 import contextlib
 import gc
@@ -9,7 +11,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.gate import Attempt
-from support.callers import in_mode, python, session_of, small
+from support.callers import in_mode, session_of, small
 
 pytestmark = pytest.mark.anyio
 
@@ -164,16 +166,18 @@ async def test_output_survives_a_narrow_or_closed_stdout(kit, monkeypatch):
     assert await kit.say("unread") is None
 
 
-async def test_mixed_calls_leave_every_table_empty(kit):
+async def test_mixed_calls_leave_every_table_empty_and_no_task(kit):
     async def one(i):
         if i % 10 == 0:
             assert [item async for item in kit.count(2)] == [0, 1]
-        elif i % 50 == 1:
-            with pytest.raises(ValueError):
+        elif i % 10 == 1:
+            with pytest.raises(ValueError, match="bad value"):
                 await kit.fail()
-        elif i % 10 == 2:
-            task = asyncio.create_task(kit.hold("mixed"))
+        elif i % 10 in (2, 3):
+            task = asyncio.create_task(kit.hang())
             await asyncio.sleep(0)
+            if i % 10 == 3:
+                await kit.echo()  # so that the call is running when it is cancelled
             task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await task
@@ -185,12 +189,15 @@ async def test_mixed_calls_leave_every_table_empty(kit):
             await one(i)
 
     session = await session_of(kit)
+    workers_tasks = await kit.tasks()
     tasks = asyncio.all_tasks()
     await asyncio.gather(*map(many, range(2003)))
     async with kt.AsyncClient() as client:
         while session.caller.calls or (await client.status("calls")).replicas[0].in_flight:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         assert (await client.status("calls")).queued == 0
+    await kit.tasks()  # behind the last cancellation
+    assert await kit.tasks() == workers_tasks
     gate = session.gates["calls"]
     assert (gate.open, len(gate.waiting), gate._inline_bytes, gate._reported) == (0, 0, 0, 0)
     assert asyncio.all_tasks() <= tasks
@@ -208,86 +215,3 @@ async def test_calls_beyond_the_limit_wait_in_the_client_in_order(kit):
     for holder in holders:
         holder.cancel()
     assert await asyncio.gather(*marks) == list(range(1, 100))
-
-
-def test_an_interrupted_blocking_call_is_cancelled(kit, tmp_path):
-    python(
-        tmp_path,
-        """
-        import os, signal, threading
-        import aiokt as kt
-
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        kit = kt.cls(name="calls")
-
-        def interrupt():
-            kit.until("interrupt started")
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-        threading.Thread(target=interrupt).start()
-        try:
-            kit.hold("interrupt")
-        except KeyboardInterrupt:
-            kit.until("interrupt cancelled")
-        else:
-            raise SystemExit("not interrupted")
-        """,
-    )
-
-
-def test_a_forked_child_calls_and_leaves_its_parent_alone(kit, tmp_path):
-    done = python(
-        tmp_path,
-        """
-        import asyncio, os, sys
-        import aiokt as kt
-        from aiokt._client.session import _sessions
-
-        kit = kt.cls(name="calls")
-
-        async def main():
-            before = await kit.request_id(async_=True)
-            held = asyncio.create_task(kit.hold("fork", async_=True))
-            await kit.until("fork started", async_=True)
-            links = [session._link for session in _sessions.values()]
-            if (child := os.fork()) == 0:
-                assert kit.request_id().split("-")[0] != before.split("-")[0]
-                assert asyncio.new_event_loop().run_until_complete(kit.echo(2, async_=True)) == 2
-                print("child")
-                sys.exit(0)
-            os.waitpid(child, 0)
-            kit.mark("fork released")
-            assert await held == "fork"
-            assert len(links) == 2 and [session._link for session in _sessions.values()] == links
-            print("parent", flush=True)
-            os._exit(0)  # asyncio's own wake-up pipe does not survive a child that unwinds `asyncio.run`
-
-        asyncio.run(main())
-        """,
-    )
-    assert done.stdout == "child\nparent\n", done.stderr
-
-
-def test_a_process_ends_quietly_however_it_treats_its_loops(kit, tmp_path):
-    done = python(
-        tmp_path,
-        """
-        import asyncio, atexit, gc, os
-        import aiokt as kt
-
-        atexit.register(lambda: print(kt.cls(name="calls").echo("at exit")))
-        kit = kt.cls(name="calls")
-        for _ in range(20):
-            loop = asyncio.new_event_loop()
-            loop.run_until_complete(kit.echo(async_=True))
-            loop.close()
-        gc.collect()
-        assert len(os.listdir("/dev/fd")) < 20
-        for close in (True, False):
-            loop = asyncio.new_event_loop()
-            print(loop.run_until_complete(kit.echo(close, async_=True)))
-            if close:
-                loop.close()
-        """,
-    )
-    assert (done.stdout, done.stderr) == ("True\nFalse\nat exit\n", "")

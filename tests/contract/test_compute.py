@@ -1,3 +1,5 @@
+"""What a deployed service's `compute` shows and runs."""
+
 import pytest
 
 import aiokt as kt

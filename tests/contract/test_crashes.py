@@ -3,7 +3,8 @@
 import pytest
 
 import aiokt as kt
-from support.mischief import Fragile, run_script
+from support.callers import run_script
+from support.mischief import Fragile
 
 pytestmark = pytest.mark.anyio
 
@@ -81,5 +82,6 @@ def test_a_script_with_no_guard_is_told_so(backend, tmp_path):
         def f(): pass
         kt.fn(f, name="unguarded").to(kt.Compute(cpus="10m"))
     """
-    errors = run_script(tmp_path, {"main.py": script}, check=False).stderr
-    assert "__main__" in errors.partition("StartupError: Importing main.py failed")[2]
+    done = run_script(tmp_path, {"main.py": script}, check=False)
+    assert done.returncode == 1 and 'if __name__ == "__main__":' in done.stderr.splitlines()[-1]
+    assert "__main__" in done.stderr.partition("StartupError: Importing main.py failed")[2]

@@ -1,10 +1,12 @@
+"""Deploying a service, finding it again and managing it."""
+
 import asyncio
 import threading
 
 import pytest
 
 import aiokt as kt
-from support.callers import python, small
+from support.callers import python, service_names, small
 
 pytestmark = pytest.mark.anyio
 
@@ -12,11 +14,6 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture(scope="module")
 def adder(backend, callees):
     return kt.fn(callees.add).to(small())
-
-
-async def names():
-    async with kt.AsyncClient() as client:
-        return {status.name for status in await client.services()}
 
 
 async def test_a_service_is_found_by_name_or_by_its_object(adder, callees):
@@ -45,7 +42,7 @@ async def test_get_if_exists_and_dryrun_deploy_nothing(adder, callees):
     reused = await kt.fn(callees.count_to, name="add").to_async(small(), get_if_exists=True)
     assert await reused(1, 2) == 3
     dry = await kt.fn(callees.add, name="dry").to_async(small(replicas=3), dryrun=True)
-    assert dry.service_config["replicas"] == 3 and "dry" not in await names()
+    assert dry.service_config["replicas"] == 3 and "dry" not in await service_names()
 
 
 async def test_a_redeploy_keeps_the_pods_and_makes_a_new_instance(backend, callees):
@@ -84,7 +81,7 @@ async def test_prefixes_are_searched_but_a_teardown_keeps_to_its_own(backend, ca
             with pytest.raises(kt.ServiceNotFound, match="bob-shared"):
                 await teardown
         await client.teardown("ada-shared")
-    assert "ada-shared" not in await names()
+    assert "ada-shared" not in await service_names()
 
 
 async def test_a_client_manages_a_service(backend, callees, tmp_path):
@@ -108,109 +105,7 @@ async def test_a_client_manages_a_service(backend, callees, tmp_path):
             ready = [replica.name for replica in status.replicas if replica.state == "ready"]
             if len(ready) == 2 and first not in ready:
                 break
-    assert name not in await names()
-
-
-async def test_an_ephemeral_service_outlasts_another_client_that_updates_it(backend, callees):
-    async with kt.cls(callees.Kit).ephemeral(small()) as kit:
-        async with kt.AsyncClient() as visitor:
-            await visitor.rollback(kit.service_name, revision=1)
-        assert await kit.echo(1) == 1
-    assert kit.service_name not in await names()
-
-
-async def test_a_plain_deploy_over_an_ephemeral_service_outlasts_its_block_and_its_client(backend, callees):
-    async with kt.AsyncClient() as owner:
-        bystander = await kt.fn(callees.add).ephemeral(small(), client=owner).__aenter__()
-        async with kt.cls(callees.Kit).ephemeral(small(), client=owner) as kit:
-            lasting = await kt.cls(callees.Kit, name=kit.service_name).to_async(small())
-        assert await lasting.echo(1) == 1
-    while bystander.service_name in await names():  # noqa: ASYNC110
-        await asyncio.sleep(0.05)
-    assert await lasting.echo(2) == 2
-    await lasting.teardown()
-
-
-async def test_a_plain_deploy_that_fails_leaves_a_service_ephemeral(backend, callees):
-    async with kt.cls(callees.Kit).ephemeral(small()) as kit:
-        with pytest.raises(kt.StartupError, match="nonsense"):
-            await kt.cls(callees.Kit, name=kit.service_name).to_async(small(), init_args={"nonsense": 1})
-    assert kit.service_name not in await names()
-
-
-async def test_adding_an_image_step_leaves_a_service_ephemeral(backend, callees, tmp_path):
-    (tmp_path / "late.txt").write_text("late")
-    async with kt.cls(callees.Kit).ephemeral(small()) as kit:
-        await kit.compute.rsync_async(tmp_path / "late.txt")
-        assert await kit.echo(1) == 1
-    assert kit.service_name not in await names()
-
-
-async def test_an_ephemeral_service_ends_with_its_process(backend, tmp_path):
-    source = """
-        import aiokt as kt
-
-        factor = 3
-        remote = kt.fn(lambda x: x * factor).ephemeral(kt.Compute(cpus="10m")).__enter__()
-        print(remote(2), remote.service_name)
-        """
-    result, name = python(tmp_path, source, name=None).stdout.split()
-    assert result == "6" and name.startswith("lambda-")
-    async with kt.AsyncClient() as client:
-        # Sooner than the 30 seconds that the gateway gives a client that left without a word.
-        async with asyncio.timeout(25):
-            while any(s.name == name and s.state != "stopping" for s in await client.services()):  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
-
-
-def test_a_lone_script_sees_edits_to_its_helper_and_sends_nothing_else(backend, tmp_path):
-    (tmp_path / "unrelated.txt").write_text("private")
-    (tmp_path / "helper.py").write_text("VALUE = 1")
-    source = """
-        import os, pathlib
-        import aiokt as kt
-
-        print("imported")
-
-        def read():
-            import helper
-            return helper.VALUE, "unrelated.txt" in os.listdir(os.path.dirname(__file__))
-
-        if __name__ == "__main__":
-            remote = kt.fn(read).to(kt.Compute(cpus="10m"))
-            assert remote() == (1, False)
-            pathlib.Path("helper.py").write_text("VALUE = 22")
-            assert remote.deploy()() == (22, False)
-            os.remove("helper.py")
-            try:
-                remote.to(remote.compute, stream_logs=False)()
-            except ImportError:
-                remote.teardown()
-                print("gone")
-        """
-    lines = python(tmp_path, source).stdout.splitlines()
-    assert [line.rpartition(") ")[2] for line in lines] == ["imported"] * 3 + ["gone"]
-    assert lines[1].startswith("(read-")
-
-
-def test_a_script_without_a_guard_is_told_so(backend, tmp_path):
-    source = """
-        import aiokt as kt
-
-        def unguarded():
-            pass
-
-        kt.fn(unguarded).to(kt.Compute(cpus="10m"))
-        """
-    done = python(tmp_path, source, check=False)
-    assert done.returncode == 1 and 'if __name__ == "__main__":' in done.stderr.splitlines()[-1]
-
-
-async def test_a_command_runs_to_its_exit_code(backend, tmp_path):
-    (tmp_path / "job.py").write_text("raise SystemExit(4)")
-    async with kt.App(["python", "job.py"], directory=tmp_path).ephemeral(small()) as job:
-        assert await job.wait() == 4
-        assert job.endpoint("/x") == f"{job.base_endpoint}/http/x"
+    assert name not in await service_names()
 
 
 def test_deploying_and_calling_never_block_the_loop(backend, tmp_path):

@@ -15,9 +15,10 @@ import aiokt as kt
 from aiokt._client.client import default_client
 from aiokt.wire.quantities import parse_quantity
 from support.cutter import Cutter
-from support.mischief import status_where
+from support.ledger import status_when
 from support.ranks import Ranks
 from support.terminals import Terminal
+from support.web import http_client
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(400)]
 
@@ -106,20 +107,14 @@ async def test_an_argument_is_uploaded_once(backend, plain):
     assert len(blob) < proxy.uploaded < 1.1 * len(blob)
 
 
-async def test_over_http(plain):
-    address = await default_client()._locator.locate(plain.namespace)
-    async with httpx.AsyncClient(
-        base_url=f"{address.url}/{plain.namespace}/{plain.service_name}/Ranks",
-        headers={**address.headers, "X-Aiokt-Token": address.token, "Accept": "application/x-ndjson"},
-        verify=address.tls or True,
-        trust_env=False,
-        timeout=120,
-    ) as http:
-        assert [place[0] for place in (await http.post("/place", json={})).json()] == list("0123")
-        assert [place[0] for place in (await http.post("/place", json={"workers": [1]})).json()] == list("23")
-        streamed = await http.post("/steps", json={"args": [1]})
+async def test_an_http_call_is_answered_by_every_chosen_rank(plain):
+    async with await http_client(plain) as http:
+        http.headers["Accept"] = "application/x-ndjson"
+        for body, ranks in ({}, "0123"), ({"workers": [1]}, "23"):
+            assert [place[0] for place in (await http.post("/Ranks/place", json=body)).json()] == list(ranks)
+        streamed = await http.post("/Ranks/steps", json={"args": [1]})
         assert sorted(map(json.loads, streamed.text.splitlines())) == [[rank, 0] for rank in range(4)]
-        refused = await http.post("/place", json={"workers": [2]})
+        refused = await http.post("/Ranks/place", json={"workers": [2]})
         assert (refused.status_code, "out of range" in refused.text) == (400, True)
 
 
@@ -168,7 +163,9 @@ async def test_a_rank_that_dies_between_calls_restarts_them_all(collective):
     before = await each(collective, "process")
     with contextlib.suppress(kt.WorkerCrashed):  # if the answer is slower than the exit
         await collective.exit_soon(2)
-    await status_where(collective, lambda status: f"(restart {restarted + 1})" in str(status.events))
+    await status_when(
+        collective.service_name, lambda status: f"(restart {restarted + 1})" in str(status.events)
+    )
     assert await collective.all_reduce() == [6] * 4
     assert not set(before) & set(await each(collective, "process"))
     assert await restarts(collective) == restarted + 1
@@ -186,8 +183,7 @@ async def test_a_cancel_ends_stuck_ranks(collective):
 )
 async def test_ctrl_c_ends_the_caller_and_its_stuck_ranks(collective, call):
     def interrupt():
-        source = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {call}"
-        with Terminal(source) as terminal:
+        with Terminal(call) as terminal:
             for _ in range(4):
                 terminal.until("stalling")
             terminal.type("\x03")
@@ -237,7 +233,7 @@ async def test_a_constructor_fails_while_the_others_wait_for_it(collective):
     assert await each(collective, "label") == before
 
 
-async def test_a_pod_that_does_not_fit(backend, request):
+async def test_a_pod_that_does_not_fit_is_left_out_or_named_as_missing(backend, request):
     if backend == "local":
         pytest.skip("local pods always fit")
     nodes = request.getfixturevalue("installation").api.find("/api/v1/nodes")["items"]

@@ -1,15 +1,17 @@
+"""Calls over plain HTTP, with no client library."""
+
 import asyncio
 import base64
 import json
 import pickle
 
-import httpx
 import msgpack
 import pytest
 
 import aiokt as kt
 from support.calculator import Calculator
-from support.ledger import small
+from support.callers import small
+from support.web import http_client
 
 pytestmark = pytest.mark.anyio
 
@@ -21,17 +23,7 @@ async def calculator(backend):
 
 @pytest.fixture(scope="module")
 async def http(calculator):
-    """At the service's base URL; on a cluster, through the API server's proxy."""
-    from aiokt._client.client import default_client
-
-    address = await default_client()._locator.locate(calculator.namespace)
-    async with httpx.AsyncClient(
-        base_url=f"{address.url}/{calculator.namespace}/{calculator.service_name}",
-        headers={**address.headers, "X-Aiokt-Token": address.token},
-        verify=address.tls or True,
-        trust_env=False,
-        timeout=60,
-    ) as client:
+    async with await http_client(calculator) as client:
         yield client
 
 
@@ -95,5 +87,5 @@ async def test_a_caller_who_leaves_cancels_the_call(http, calculator):
     await calculator.until("cancelled")
 
 
-async def test_health(http):
+async def test_health_gives_the_state_and_the_revision(http):
     assert (await http.get("/health")).json() == {"status": "healthy", "state": "ready", "revision": 1}

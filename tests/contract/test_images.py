@@ -1,3 +1,5 @@
+"""Image steps, as the worker sees their results."""
+
 import importlib.util
 
 import pytest

@@ -1,7 +1,7 @@
+"""Calls made with `spawn`, which outlive their caller."""
+
 import asyncio
 import json
-import subprocess
-import sys
 import uuid
 
 import pytest
@@ -126,16 +126,12 @@ async def test_a_crash_uses_up_retries(chores):
     assert (await job.status(), job.attempts) == ("failed", 2)
 
 
-async def test_the_commands(chores):
-    def command(*arguments):
-        words = [sys.executable, "-m", "aiokt.cli", "jobs", *arguments]
-        return subprocess.run(words, capture_output=True, text=True, check=True).stdout
-
+async def test_the_commands_read_cancel_and_list_jobs(chores, command):
     done, job = await chores.echo.spawn([1, "é"]), await started(await chores.wait.spawn("command"))
-    assert json.loads(command("result", done.id)) == [1, "é"]
-    assert command("logs", job.id) == "waiting at command\n"
-    assert "Cancelled" in command("cancel", job.id)
-    rows = json.loads(command("list", "chores", "--limit", "2", "--json"))
+    assert json.loads(command("jobs", "result", done.id)) == [1, "é"]
+    assert command("jobs", "logs", job.id) == "waiting at command\n"
+    assert "Cancelled" in command("jobs", "cancel", job.id)
+    rows = json.loads(command("jobs", "list", "chores", "--limit", "2", "--json"))
     assert [(row["id"], row["state"]) for row in rows] == [(job.id, "cancelled"), (done.id, "succeeded")]
 
 

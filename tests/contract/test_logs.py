@@ -6,7 +6,8 @@ import re
 import pytest
 
 import aiokt as kt
-from support.mischief import Talker, run_script
+from support.callers import run_script
+from support.mischief import Talker
 
 pytestmark = pytest.mark.anyio
 

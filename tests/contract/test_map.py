@@ -1,3 +1,5 @@
+"""`map` and `starmap`: order, flow and failures."""
+
 import asyncio
 import itertools
 import threading

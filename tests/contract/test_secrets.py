@@ -1,9 +1,11 @@
+"""Secrets, from their sources to the worker."""
+
 import json
 
 import pytest
 
 import aiokt as kt
-from support.inspector import command, deploy
+from support.inspector import deploy
 from support.trees import write_tree
 
 
@@ -43,7 +45,7 @@ def test_a_missing_secret_is_named(backend):
         deploy("lacking", secrets=["absent"])
 
 
-def test_the_commands_show_values_only_when_asked(backend, monkeypatch):
+def test_the_commands_show_values_only_when_asked(command, monkeypatch):
     monkeypatch.setenv("CLI_KEY", "hunter2")
     made = command("secrets", "create", "cli-made", "-v", "CLI_KEY", "--json")
     assert json.loads(made)["keys"] == ["CLI_KEY"]

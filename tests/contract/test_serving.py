@@ -1,3 +1,5 @@
+"""Balancing, queueing and autoscaling."""
+
 import asyncio
 from collections import Counter
 
@@ -5,6 +7,7 @@ import pytest
 
 import aiokt as kt
 from support.ledger import Book, Gated, Ledger, Recursive, ready, small, status_when
+from support.mischief import Fragile
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("backend")]
 
@@ -12,12 +15,6 @@ pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("backend")]
 @pytest.fixture(scope="module")
 async def book(backend):
     return await kt.cls(Book, name="serving-book").to_async(small())
-
-
-@pytest.fixture
-async def client(backend):
-    async with kt.AsyncClient() as client:
-        yield client
 
 
 async def deploy(book, compute, name="served", target=Ledger):
@@ -58,6 +55,16 @@ async def test_past_max_queued_callers_are_refused_at_once(book):
         await ledger.who()
     await book.open("full")
     assert await asyncio.gather(*calls) == [1] * 5
+
+
+async def test_calls_that_time_out_in_the_queue_never_run():
+    slow = await kt.cls(Fragile, name="served").to_async(small().serving(concurrency=1))
+    async with slow.forever() as holder:
+        await anext(holder)
+        abandoned = [slow.note.options(timeout=0.05)(n) for n in range(20)]
+        errors = await asyncio.gather(*abandoned, return_exceptions=True)
+    assert {type(error) for error in errors} == {kt.CallTimeout}
+    assert await slow.note("wanted") == ["wanted"]
 
 
 async def test_a_replica_that_joins_takes_waiting_calls(book, client):

@@ -1,3 +1,5 @@
+"""Generators, streamed to their caller."""
+
 import asyncio
 
 import pytest

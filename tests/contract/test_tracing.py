@@ -7,15 +7,14 @@ import os
 import textwrap
 from pathlib import Path
 
-import httpx
 import pytest
 
 import aiokt as kt
-from aiokt._client.client import default_client
 from aiokt.wire.spans import Parent
 from support.callers import python, small
 from support.otlp import receiving
 from support.traced import Instrumented, Plain, rank
+from support.web import http_client
 
 pytestmark = pytest.mark.anyio
 
@@ -143,8 +142,7 @@ async def test_a_workers_own_spans_join(backend, traced, receiver, services):
         *hops("own-sdk", services[1], "echo"),
     ]
 
-    token = (await default_client()._locator.locate(own.namespace)).token
-    async with httpx.AsyncClient(headers={"X-Aiokt-Token": token}, timeout=60) as http:
+    async with await http_client(own) as http:
         for traceparent in "nonsense", f"00-{'ab' * 16}-{'cd' * 8}-01":
             reply = await http.post(own.endpoint("work"), json={}, headers={"traceparent": traceparent})
             assert reply.status_code == 200

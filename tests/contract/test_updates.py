@@ -1,3 +1,5 @@
+"""Changes to a service that is taking calls."""
+
 import asyncio
 
 import pytest
@@ -11,12 +13,6 @@ pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("backend")]
 @pytest.fixture(scope="module")
 async def book(backend):
     return await kt.cls(Book, name="updates-book").to_async(small())
-
-
-@pytest.fixture
-async def client(backend):
-    async with kt.AsyncClient() as client:
-        yield client
 
 
 async def deploy(name, book, version, compute, **init_args):

@@ -1,3 +1,5 @@
+"""What arguments, results and errors look like on the other side."""
+
 import asyncio
 import datetime
 import decimal
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import aiokt as kt
-from support.callers import in_mode, python, session_of, small
+from support.callers import in_mode, session_of, small
 
 pytestmark = pytest.mark.anyio
 
@@ -119,35 +121,3 @@ async def test_a_pickled_handle_works_and_holds_no_token(kit):
 async def test_a_handle_can_be_in_init_args(kit, callees):
     async with kt.cls(callees.Kit).ephemeral(small(), init_args={"value": kit.echo}) as holder:
         assert await (await holder.held())("back") == "back"
-
-
-def test_a_scripts_classes_are_the_same_on_both_sides(backend, tmp_path):
-    source = """
-        import dataclasses, enum
-        import aiokt as kt
-
-        @dataclasses.dataclass
-        class Box:
-            size: int
-
-        class Level(enum.Enum):
-            HIGH = 1
-
-        class Refused(Exception):
-            pass
-
-        def grow(box):
-            if not isinstance(box, Box):
-                raise Refused(box)
-            return Box(box.size + 1), Level.HIGH
-
-        if __name__ == "__main__":
-            with kt.fn(grow).ephemeral(kt.Compute(cpus="10m")) as remote:
-                box, level = remote(Box(1))
-                assert box == Box(2) and level is Level.HIGH
-                try:
-                    remote(5)
-                except Refused as error:
-                    print(error)
-        """
-    assert python(tmp_path, source).stdout == "5\n"

@@ -1,3 +1,5 @@
+"""Volumes, from the client and from a service."""
+
 import json
 import pickle
 import random
@@ -6,7 +8,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._resources.trees import BATCH_BYTES
-from support.inspector import SCRATCH, command, deploy
+from support.inspector import SCRATCH, deploy
 from support.trees import read_tree, write_tree
 
 
@@ -47,7 +49,7 @@ def test_mistakes_are_named_and_create_nothing(backend, tmp_path):
         deploy("lacking", volumes=["unmade"])
 
 
-def test_the_commands(backend, tmp_path):
+def test_the_commands_take_a_volume_from_creation_to_deletion(command, tmp_path):
     command("volumes", "create", "by-hand", "--size", "50Mi", "--mount-path", "/data")
     [listed] = [
         each for each in json.loads(command("volumes", "list", "--json")) if each["name"] == "by-hand"

@@ -138,7 +138,7 @@ async def test_events_pass_as_they_are_sent(http):
     await http.get("/until?name=events-cancelled")
 
 
-async def test_a_slow_reader_holds_back_its_own_response_and_no_other(web, http):
+async def test_a_slow_reader_holds_back_its_own_response_and_no_other(http):
     async with http.stream("GET", "/flood?megabytes=96") as response:
         made = [(await http.get("/flooded")).json()[0] for _ in range(100)]
         assert max(made) < 64

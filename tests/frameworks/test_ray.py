@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 import aiokt as kt
-from support.mischief import Fragile, run_script
+from support.callers import run_script
+from support.mischief import Fragile
 
 HAS_RAY = importlib.util.find_spec("ray") is not None
 SEALED = os.environ.get("AIOKT_TEST_RAY") == "1"
@@ -53,7 +54,7 @@ SCRIPT = """
 @pytest.mark.timeout(400)
 def test_tasks_run_the_projects_code_on_both_nodes_which_end_with_their_pods(tmp_path):
     files = {"main.py": SCRIPT, "helper.py": "def word(): return 'shipped'"}
-    visits = json.loads(run_script(tmp_path, files).stdout.splitlines()[-1])
+    visits = json.loads(run_script(tmp_path, files, timeout=None).stdout.splitlines()[-1])
     assert [visit[:2] for visit in visits] == [["0", "shipped"], ["1", "shipped"]] * 2
     pids = {pid for visit in visits for pid in visit[2]}
     left = [each for each in psutil.process_iter() if each.pid in pids]

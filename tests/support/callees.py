@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import os
 import threading
-import time
 
 import aiokt as kt
 
@@ -107,7 +106,7 @@ class Kit:
     def unsendable(self):
         return {"lock": threading.Lock()}
 
-    def crash(self, key=None):
+    def crash(self):
         os._exit(3)
 
     async def hold(self, key):
@@ -119,6 +118,12 @@ class Kit:
             self.mark(f"{key} cancelled")
             raise
         return key
+
+    async def hang(self):
+        await asyncio.Event().wait()
+
+    async def tasks(self):
+        return len(asyncio.all_tasks())
 
     async def fail(self, what="value"):
         raise {
@@ -176,6 +181,3 @@ class Kit:
 
     def sync_through(self, handle, *args):
         return handle(*args)
-
-    def stall(self, seconds):
-        time.sleep(seconds)

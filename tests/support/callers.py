@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import aiokt as kt
+from support.trees import write_tree
 
 
 def small(**options):
@@ -33,18 +34,23 @@ def in_mode(handle, *, awaitable):
     return handle
 
 
-def python(directory, source, *, name="script.py", check=True, **options):
+def python(directory, source, *, name="script.py", **options):
     """Run `source` as the script `name`, or from standard input if that is None."""
-    source = textwrap.dedent(source)
     if name:
-        (directory / name).write_text(source)
+        return run_script(directory, {name: source}, name, **options)
+    return run_script(directory, {}, "-", typed=textwrap.dedent(source), **options)
+
+
+def run_script(directory, files, *arguments, typed="", check=True, timeout=150, **options):
+    """Write `files`, and run main.py (or Python with `arguments`) among them."""
+    write_tree(directory, {name: textwrap.dedent(text) for name, text in files.items()})
     done = subprocess.run(
-        [sys.executable, "-W", "default::RuntimeWarning", name or "-"],
-        input="" if name else source,
+        [sys.executable, "-B", "-W", "default::RuntimeWarning", *(arguments or ["main.py"])],
+        input=typed,
         cwd=directory,
         capture_output=True,
         text=True,
-        timeout=150,
+        timeout=timeout,
         **options,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
@@ -53,3 +59,8 @@ def python(directory, source, *, name="script.py", check=True, **options):
 
 async def session_of(handle):
     return await handle._service.client._session(handle.namespace)
+
+
+async def service_names():
+    async with kt.AsyncClient() as client:
+        return {status.name for status in await client.services()}

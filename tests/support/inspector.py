@@ -2,8 +2,6 @@
 
 import importlib
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import aiokt as kt
@@ -34,7 +32,3 @@ class Inspector:
 
 def deploy(name, **options):
     return kt.cls(Inspector, name=name).to(kt.Compute(cpus="10m", **options))
-
-
-def command(*words):
-    return subprocess.check_output([sys.executable, "-m", "aiokt.cli", *map(str, words)], text=True)

@@ -1,4 +1,4 @@
-"""Services that print, crash and block in every way, and a runner for users' own scripts."""
+"""Services that print, crash and block in every way."""
 
 import asyncio
 import ctypes
@@ -6,28 +6,10 @@ import logging
 import os
 import subprocess
 import sys
-import textwrap
 import threading
 import time
 
 import aiokt as kt
-from support.trees import write_tree
-
-
-def run_script(directory, files, *arguments, check=True):
-    """Write `files`, and run main.py (or Python with `arguments`) among them."""
-    write_tree(directory, {name: textwrap.dedent(text) for name, text in files.items()})
-    command = [sys.executable, "-B", *(arguments or ["main.py"])]
-    done = subprocess.run(command, cwd=directory, capture_output=True, text=True)
-    assert not check or done.returncode == 0, done.stdout + done.stderr
-    return done
-
-
-async def status_where(handle, condition):
-    async with kt.AsyncClient() as client:
-        async for status in client.watch(handle.service_name):
-            if condition(status):
-                return status
 
 
 class Talker:
@@ -73,7 +55,6 @@ class Talker:
 
 class Fragile:
     def __init__(self, fault=None):
-        self.sick = 0
         self.ran = []
         if fault:
             self.fail(fault)
@@ -110,21 +91,10 @@ class Fragile:
         self.ran.append(label)
         return self.ran
 
-    async def mixed(self, kind):
-        if kind == "fail":
-            raise ValueError(kind)
-        if kind == "hang":
-            await asyncio.Event().wait()
-
-    async def items(self):
-        yield 1
-        yield 2
-
-    async def tasks(self):
-        return len(asyncio.all_tasks())
-
 
 class Checked(Fragile):
+    sick = 0
+
     def fall_sick(self):
         self.sick = 1
 

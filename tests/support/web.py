@@ -1,4 +1,4 @@
-"""HTTP and WebSocket clients for a deployed web app, on the default client's gateway."""
+"""HTTP and WebSocket clients for a deployed service or web app, on the default client's gateway."""
 
 import asyncio
 from urllib.parse import urlsplit
@@ -9,6 +9,18 @@ from websockets.asyncio.client import connect
 import aiokt as kt
 from aiokt._client.client import default_client
 from support.forwarding import forwarded_url
+
+
+async def http_client(handle):
+    """At the service's base URL; on a cluster, through the API server's proxy."""
+    address = await default_client()._locator.locate(handle.namespace)
+    return httpx.AsyncClient(
+        base_url=f"{address.url}/{handle.namespace}/{handle.service_name}",
+        headers={**address.headers, "X-Aiokt-Token": address.token},
+        verify=address.tls or True,
+        trust_env=False,
+        timeout=120,
+    )
 
 
 class Web:
