@@ -75,3 +75,9 @@ async def test_plain_http_tells_only_whether_it_is_well(pod, operations):
                 answers[path] = reply.text if reply.is_success else reply.status_code
         assert (await http.post("/f", json={})).status_code == 400
     assert answers == {"/health": "healthy\n", "/ready": "ready\n", CHANNEL_PATH: 426}
+
+
+async def test_a_wrong_credential_is_refused_and_harms_no_session(pod):
+    with pytest.raises(AuthError):
+        await pod.connect("wrong")
+    assert await pod.operate("exec", command="echo out; echo err >&2; exit 3") == [3, "out\n", "err\n"]

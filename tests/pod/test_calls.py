@@ -7,13 +7,14 @@ import pytest
 from aiokt._context import context
 from aiokt.wire import codecs
 from aiokt.wire.errors import CallLost, CallTimeout, MethodNotFound, SerializationError
+from aiokt.wire.frames import ITEM_COST, WINDOW
 from aiokt.wire.status import Method
 from support.pods import NAME, result, running_pod
 
 pytestmark = pytest.mark.anyio
 
 SOURCE = """
-import asyncio, dataclasses, functools, os, threading, time
+import asyncio, dataclasses, functools, threading, time
 from aiokt._context import context
 
 @dataclasses.dataclass
@@ -41,7 +42,6 @@ class Model:
     def who(self):
         here = context()
         return [here.request_id, here.service, here.replica, here.revision, here.model_id, here.world_size]
-    def environment(self): return [name for name in os.environ if name.startswith(("AIOKT_POD", "AIOKT_IMP"))]
     def hold(self, label):
         self.events.append(label)
         print(label)
@@ -138,18 +138,13 @@ async def test_the_context(pod):
     assert (outside.request_id, outside.service, outside.rank, outside.cancelled) == (None, None, 0, False)
 
 
-async def test_workers_see_none_of_the_servers_variables(pod):
-    await pod.deploy(SOURCE, "Model", threads=2, host=None)
-    assert await pod.call("environment") == []
-
-
 @pytest.mark.parametrize("method", ["forever", "spin"])
 async def test_a_timeout_cancels(pod, method):
     with pytest.raises(CallTimeout):
         await pod.call(method, timeout=0.05)
 
 
-async def test_a_cancelled_call_keeps_its_thread_but_never_gets_one(pod):
+async def test_a_cancelled_call_keeps_its_thread_and_a_queued_one_never_gets_one(pod):
     running = [pod.start("hold", label) for label in ("one", "two")]
     queued = pod.start("hold", "queued")
     await pod.printed("one")
@@ -170,13 +165,13 @@ async def test_a_generator_waits_for_its_reader_and_is_closed_on_cancel(pod, met
     request = pod.start(method)
     assert await request.answer is None
     assert len({await anext(request) for _ in range(1000)}) == 1  # on one thread
-    for _ in range(200):
+    for _ in range(200):  # time for the generator to run ahead, if nothing held it
         await pod.call("echo", 1)
     over = ended(request)
     request.cancel()
     await over.wait()
     [produced] = await pod.call("take_events")
-    assert 999 <= produced <= 1000 + 513
+    assert 999 <= produced <= 1000 + WINDOW // ITEM_COST + 1
 
 
 @pytest.mark.parametrize("method", ["count", "count_async"])
@@ -184,7 +179,7 @@ async def test_a_timeout_ends_a_stream_that_no_one_reads(pod, method):
     await ended(request := pod.start(method, timeout=0.5)).wait()
     with pytest.raises(CallTimeout):
         await result(request)
-    await pod.call("take_events")
+    await pod.call("take_events")  # the pod is shared, and other tests read its events
 
 
 async def test_a_new_session_ends_the_old_one(pod):

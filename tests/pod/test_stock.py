@@ -5,7 +5,7 @@ import os
 import pytest
 
 import aiokt as kt
-from aiokt.wire.blobs import digest_of, push
+from aiokt.wire.blobs import digest_of
 from aiokt.wire.errors import StartupError
 from aiokt.wire.home import LocalHome
 from aiokt.wire.spec import ImageSpec, ImageStep, PodSpec
@@ -36,7 +36,7 @@ async def test_an_old_revisions_blobs_go_with_its_workers_but_not_those_sent_for
     assert editions_held(pod) == [1]
     key = await pod.stage(edition(2), "f")
     coming = edition(3).encode()
-    await push(lambda name, arguments: pod.operate(name, **arguments), {digest_of(coming): coming})
+    await pod.push({digest_of(coming): coming})
     await pod.operate("activate", key=key)
     await pod.until(lambda: not pod.state.leaving)
     assert (editions_held(pod), await pod.call("")) == ([2, 3], 2)

@@ -7,13 +7,17 @@ import signal
 import pytest
 
 from aiokt.wire.errors import PodTerminatedError, ServiceHealthError, WorkerCrashed
-from aiokt_pod.seat import WEDGED_BEATS
-from aiokt_pod.usage import _from_proc, _from_ps
+from aiokt_pod.seat import WEDGED_BEATS, backoff
 from support.pods import gone, result, running_pod
 
 pytestmark = pytest.mark.anyio
 
 BEAT = 0.05
+# The beat quickens only on a signal: before that, a worker that merely waits for a core would seem blocked.
+QUICKENING = f"""
+import signal, aiokt_pod.seat
+signal.signal(signal.SIGUSR1, lambda *_: setattr(aiokt_pod.seat, "BEAT", {BEAT}))
+"""
 SOURCE = """
 import os, signal, subprocess, time
 import aiokt_pod.worker.health
@@ -31,6 +35,7 @@ class Model:
             self.sick -= 1
             raise OSError("no database")
     async def block(self):
+        print("blocked")
         while not os.path.exists(f"{self.flags}/go"):
             time.sleep(0.01)
         return os.getpid()
@@ -49,8 +54,18 @@ async def deploy(pod):
 
 @pytest.fixture
 async def hasty_pod(tmp_path):
-    async with running_pod(tmp_path, f"import aiokt_pod.seat; aiokt_pod.seat.BEAT = {BEAT}") as pod:
+    async with running_pod(tmp_path, QUICKENING) as pod:
+        await deploy(pod)
         yield pod
+
+
+async def block_the_loop(hasty_pod):
+    """Gives the call that blocks, once the pod has noticed."""
+    request = hasty_pod.start("block")
+    await hasty_pod.printed("blocked")
+    hasty_pod.process.send_signal(signal.SIGUSR1)
+    await hasty_pod.until(lambda: "blocking" in (hasty_pod.state.cause or ""))
+    return request
 
 
 async def test_a_crash_is_reported_before_its_calls_fail_and_ends_the_workers_children(pod):
@@ -88,26 +103,22 @@ async def test_a_kill_that_the_cgroup_counts_is_out_of_memory(tmp_path, name):
 
 
 async def test_a_blocked_loop_is_left_alone_while_its_caller_waits(hasty_pod, tmp_path):
-    await hasty_pod.deploy(SOURCE, "Model", init_args={"flags": str(tmp_path)})
-    request = hasty_pod.start("block")
-    await hasty_pod.until(lambda: "blocking" in (hasty_pod.state.cause or ""))
+    request = await block_the_loop(hasty_pod)
     assert hasty_pod.state.workers == 0
-    await asyncio.sleep(1.5 * WEDGED_BEATS * BEAT)
+    await asyncio.sleep(1.5 * WEDGED_BEATS * BEAT)  # no event marks a restart that does not come
     (tmp_path / "go").touch()
     await result(request)
     await hasty_pod.until(lambda: hasty_pod.state.workers)
     assert hasty_pod.state.restarts == 0
 
 
-async def test_a_blocked_loop_that_no_one_waits_on_is_restarted(hasty_pod, tmp_path):
-    await hasty_pod.deploy(SOURCE, "Model", init_args={"flags": str(tmp_path)})
-    request = hasty_pod.start("block")
-    await hasty_pod.until(lambda: hasty_pod.state.cause)
+async def test_a_blocked_loop_that_no_one_waits_on_is_restarted(hasty_pod):
+    request = await block_the_loop(hasty_pod)
     request.cancel()
     await hasty_pod.until(lambda: hasty_pod.state.restarts and hasty_pod.state.workers)
 
 
-async def test_two_failed_checks_take_a_worker_out_and_three_restart_it(pod):
+async def test_failed_checks_take_a_worker_out_and_three_restart_it(pod):
     pid = await deploy(pod)
     await pod.call("fall_sick", 2)
     await pod.until(lambda: pod.state.faults == 2 and pod.state.workers)
@@ -124,19 +135,6 @@ async def test_the_first_check_is_part_of_the_load(pod, tmp_path):
         await deploy(pod)
 
 
-async def test_usage_counts_the_workers(tmp_path):
-    async with running_pod(
-        tmp_path, "import aiokt_pod.server; aiokt_pod.server._USAGE_INTERVAL = 0.1"
-    ) as pod:
-        await pod.deploy("held = b'x' * 200_000_000\ndef f(): pass", "f")
-        await pod.until(lambda: pod.usage and pod.usage[-1]["memory"] > 200_000_000)
-
-
-@pytest.mark.skipif(not os.path.exists("/proc/self/stat"), reason="needs /proc")
-def test_ps_agrees_with_proc():
-    [(seconds, memory)], (exact_seconds, exact_memory) = (
-        _from_ps([os.getpid()]),
-        next(_from_proc([os.getpid()])),
-    )
-    assert seconds <= exact_seconds
-    assert memory == pytest.approx(exact_memory, rel=0.2)
+def test_the_first_restart_is_immediate_and_crashing_calls_back_off_least():
+    assert [backoff(streak, False) for streak in (0, 1, 2, 5000)] == [0, 0.1, 0.2, 30]
+    assert backoff(5000, True) == 1

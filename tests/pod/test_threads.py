@@ -3,7 +3,6 @@ import threading
 
 import pytest
 
-from aiokt_pod.seat import backoff
 from aiokt_pod.worker.threads import Threads
 
 pytestmark = pytest.mark.anyio
@@ -31,8 +30,3 @@ async def test_cancelling_withdraws_a_queued_job_and_waits_for_a_running_one():
     await asyncio.wait([running])
     assert running.cancelled()
     assert ran == ["later"]
-
-
-def test_the_first_restart_is_immediate_and_crashing_calls_back_off_least():
-    assert [backoff(streak, False) for streak in (0, 1, 2, 5000)] == [0, 0.1, 0.2, 30]
-    assert backoff(5000, True) == 1

@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import textwrap
+import urllib.error
+import urllib.request
 
 import psutil
 
@@ -22,8 +24,24 @@ from aiokt.wire.operations import operate
 from aiokt.wire.request import Failed, Request
 from aiokt.wire.sessions import CHALLENGE_HEADER, Dialer, proof
 from aiokt.wire.spec import Code, ServiceSpec, Target
+from support.trees import write_tree
 
 NAME, CREDENTIAL = "pod-0", "open sesame"
+# Says when it is entered and exited, and holds a call until a file exists.
+MANAGED = """
+import asyncio, os
+from aiokt._context import context
+
+class Model:
+    def __enter__(self): print("entered")
+    def __exit__(self, *_): print("exited")
+    def pid(self): return os.getpid()
+    async def until(self, path):
+        print("waiting")
+        while not os.path.exists(path):
+            await asyncio.sleep(0.01)
+        return os.getpid(), context().draining
+"""
 
 
 class Pod:
@@ -53,6 +71,21 @@ class Pod:
     def state(self):
         return self.states[-1]
 
+    @property
+    def texts(self):
+        return [text for _time, _rank, _request_id, text in self.lines]
+
+    def children(self):
+        return [child.pid for child in psutil.Process(self.process.pid).children()]
+
+    async def http_status(self, path):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with await asyncio.to_thread(opener.open, self.url + path) as response:
+                return response.status
+        except urllib.error.HTTPError as error:
+            return error.code
+
     async def connect(self, credential=CREDENTIAL):
         link, headers = await dial(self.url, timeout=60)
         dialer = Dialer()
@@ -79,23 +112,24 @@ class Pod:
             await self._changed.wait()
 
     async def printed(self, text):
-        await self.until(lambda: any(line[3] == text for line in self.lines))
+        await self.until(lambda: text in self.texts)
 
     async def operate(self, name, **arguments):
         return await operate(self.dialer.caller, name, arguments)
+
+    async def push(self, blobs):
+        await push(lambda name, arguments: self.operate(name, **arguments), blobs)
 
     async def stage(self, source, name, *, files=(), init_args=None, target=(), spec=(), **options):
         """Load `name` from a module `main` that holds `source`. A capitalised name is a class."""
         revision = next(self._revisions)
         project = self.directory / f"project-{revision}"
-        for path, text in {"main.py": source, **dict(files)}.items():
-            (project / path).parent.mkdir(parents=True, exist_ok=True)
-            (project / path).write_text(textwrap.dedent(text))
+        write_tree(project, {"main.py": textwrap.dedent(source), **dict(files)})
         manifest, blobs = package_path(project)
         if init_args is not None:
             packed = codecs.encode(init_args, "msgpack", inline=True)
             blobs[init_args := digest_of(packed)] = packed
-        await push(lambda name, arguments: self.operate(name, **arguments), blobs)
+        await self.push(blobs)
         where = {"module": "main", "qualname": name, **dict(target)}
         code = Code(Target("cls" if name[0].isupper() else "fn", name, **where), manifest, (".",), init_args)
         options.setdefault("host", host(None))
@@ -155,13 +189,24 @@ async def result(request, codec="msgpack"):
         failed.reraise()
 
 
+async def is_unstarted(request):
+    """Whether the call was refused in a way that lets the gateway route it again."""
+    try:
+        await request.answer
+    except Failed as failed:
+        return failed.unstarted
+    return False
+
+
+def lives(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 async def gone(*pids):
     """Wait until these processes have ended. They are not our children, so there is no event for it."""
-
-    def lives(pid):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-
     async with asyncio.timeout(60):
         while any(map(lives, pids)):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
