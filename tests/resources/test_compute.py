@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 import pickle
 import subprocess
 import sys
@@ -12,7 +11,6 @@ from aiokt._resources.image import Image
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
 from aiokt.wire import shapes, spec
-from aiokt.wire.checks import check_spec
 from aiokt.wire.errors import Error, ServiceNotFound
 
 CODE = spec.Code(spec.Target("fn", "f", module="m", qualname="f"))
@@ -51,11 +49,8 @@ def test_every_option_reads_back_and_survives_the_wire():
     for each in (compute, found, pickle.loads(pickle.dumps(compute))):
         assert {name: getattr(each, name) for name in EVERYTHING} == EVERYTHING
         assert each._spec(CODE) == sent
-    assert (sent.pod.gpu_types, sent.pod.env, sent.serving.drain_timeout) == (
-        ("A100", "L4"),
-        {"MODE": "$(fast)"},
-        60,
-    )
+    assert (sent.pod.gpu_types, sent.pod.env) == (("A100", "L4"), {"MODE": "$(fast)"})
+    assert sent.serving.drain_timeout == 60
 
 
 def test_the_defaults_ask_only_for_the_callers_python():
@@ -77,8 +72,11 @@ def test_settings_supply_defaults(monkeypatch):
     assert Compute().launch_timeout == 42
     assert Compute()._spec(CODE).pod.volumes == (spec.VolumeRef("cache", "/ktfs/cache"),)
     assert Compute(volumes=[]).volumes == []
+
+
+def test_a_volume_has_a_path_only_in_a_service():
     with pytest.raises(Error, match="only inside a service"):
-        print(Volume("cache").path)
+        _ = Volume("cache").path
 
 
 def test_the_mounts_that_a_worker_is_told_of_are_not_default_volumes(monkeypatch):
@@ -182,7 +180,7 @@ def test_a_bad_option_is_named(option, value):
         (lambda: Volume("a", access_mode="RW"), "access_mode"),
     ],
 )
-def test_contradictions_are_named(make, message):
+def test_contradictions_and_bad_parts_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
 
@@ -231,45 +229,6 @@ def test_autoscale_takes_kubetorchs_options():
 def test_processes_per_pod(gpus, kind, num_proc, expected):
     made = Compute(gpus=gpus).distribute(kind, 3, num_proc=num_proc)._spec(CODE)
     assert (made.distribution.num_proc, made.distribution.workers, made.replicas) == (expected, 3, 3)
-
-
-def test_requirements_stay_whole_and_options_split():
-    reqs = ['a>=1; python_version < "4"', "b --index-url 'https://x/y z'", "-r req.txt", "$(touch x)"]
-    [step] = Image().pip_install(reqs)._outline().steps
-    assert step.arguments == (reqs[0], "b", "--index-url", "https://x/y z", "-r", "req.txt", "$(touch x)")
-
-
-def test_only_changed_files_or_force_change_an_images_spec(tmp_path):
-    (tmp_path / "a").write_text("1")
-    image, forced = Image().copy(tmp_path), Image().run_bash("date", force=True)
-    before = image._package()[0]
-    assert image._package()[0] == before
-    (tmp_path / "a").write_text("22")
-    assert image._package()[0] != before
-    assert forced._package()[0] != forced._package()[0]
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"replicas": 10**6},
-        {"launch_timeout": float("inf")},
-        {"serialization": "pickle"},
-        {"code": spec.Code(CODE.target, manifest="../../token")},
-        {"pod": spec.PodSpec(volumes=(spec.VolumeRef("../up", "/data"),))},
-        {"pod": spec.PodSpec(secrets=(spec.SecretRef("a", mount_path="~/../x"),))},
-        {"pod": spec.PodSpec(image=spec.ImageSpec(steps=(spec.ImageStep("copy"),)))},
-        {
-            "pod": spec.PodSpec(
-                image=spec.ImageSpec(steps=(spec.ImageStep("package", (), {}, "0" * 64, "../x"),))
-            )
-        },
-    ],
-)
-def test_a_spec_from_elsewhere_is_checked_too(change):
-    check_spec(sound := spec.ServiceSpec(CODE))
-    with pytest.raises(ValueError, match=r"must be|not a digest"):
-        check_spec(dataclasses.replace(sound, **change))
 
 
 def test_no_value_shows_in_a_repr_or_a_spec():

@@ -47,6 +47,10 @@ class Hop:
         return request
 
 
+async def echo(response):
+    response.finish(await response.arguments())
+
+
 async def settle(*hops):
     """Run until neither the hops nor the tasks behind them have anything to do."""
     quiet = 0

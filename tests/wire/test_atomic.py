@@ -20,9 +20,8 @@ def test_running_out_of_room_leaves_the_old_file_and_no_litter(tmp_path):
         "import resource, sys; from aiokt.wire.atomic import write_atomically;"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10)); write_atomically(sys.argv[1], bytes(100))"
     )
-    assert (
-        b"File too large" in subprocess.run([sys.executable, "-c", program, path], capture_output=True).stderr
-    )
+    done = subprocess.run([sys.executable, "-c", program, path], capture_output=True)
+    assert b"File too large" in done.stderr
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 

@@ -8,12 +8,25 @@ import pytest
 from aiokt.wire.errors import CallLost, ProtocolError
 from aiokt.wire.failures import pack_failure
 from aiokt.wire.fanout import Fanout, LanedFanout
-from aiokt.wire.frames import CALL, CHUNK, CHUNK_SIZE, ITEM_COST, LOG, WINDOW
+from aiokt.wire.frames import (
+    BEGIN,
+    CALL,
+    CANCEL,
+    CHUNK,
+    CHUNK_SIZE,
+    CREDIT,
+    ITEM,
+    ITEM_COST,
+    LANE,
+    LOG,
+    NOTE,
+    WINDOW,
+)
 from aiokt.wire.relay import Relay
 from aiokt.wire.request import Failed
 from aiokt.wire.response import Response
 from aiokt.wire.status import dropped_lines
-from support.wire import Hop, settle
+from support.wire import Hop, echo, settle
 
 pytestmark = pytest.mark.anyio
 
@@ -25,16 +38,13 @@ def whole(payload):
 class Worker(Hop):
     """Answers each call with `serve(response)`, which echoes unless told otherwise."""
 
-    def __init__(self, serve=None):
+    def __init__(self, serve=echo):
         super().__init__(self.on_call)
-        self.serve, self.responses, self.tasks = serve or self.echo, [], []
+        self.serve, self.responses, self.tasks = serve, [], []
 
     def on_call(self, callee, frame):
         self.responses.append(Response(callee, frame))
         self.tasks.append(asyncio.create_task(self.serve(self.responses[-1])))
-
-    async def echo(self, response):
-        response.finish(await response.arguments())
 
 
 async def hold(response):
@@ -197,8 +207,17 @@ async def test_a_message_that_names_no_call_ends_the_session(message):
 
 async def test_damaged_messages_raise_nothing_but_protocol_errors():
     chance, refused = random.Random(1), 0
-    frames = [[CALL, 1, "s", "m", "i", {"logs": 1}, None], [6, 1, [3]], [CHUNK, 1, b"abc"], [5, 1, None]]
-    sound = msgpack.packb([0, [*frames, [10, 1, 0, [8, 0, 5]], [11, 0, "t", b"\xc0"], [8, 1, 9], [3, 1]]])
+    frames = [
+        [CALL, 1, "s", "m", "i", {"logs": 1}, None],
+        [BEGIN, 1, [3]],
+        [CHUNK, 1, b"abc"],
+        [ITEM, 1, None],
+        [LANE, 1, 0, [CREDIT, 0, 5]],
+        [NOTE, 0, "t", b"\xc0"],
+        [CREDIT, 1, 9],
+        [CANCEL, 1],
+    ]
+    sound = msgpack.packb([0, frames])
     chunk = struct.pack("!cQQq", b"\xc1", 0, 1, -1) + b"abc"
     for _ in range(3000):
         damaged = bytearray(chance.choice([sound, sound, chunk]))

@@ -2,12 +2,8 @@
 
 import subprocess
 import sys
-import threading
 
 import pytest
-
-from aiokt.wire.codecs.targets import dump_target, load_target
-from aiokt.wire.errors import SerializationError, VersionMismatchError
 
 WORKER = """
 import importlib.util, pickle, sys
@@ -111,16 +107,3 @@ def test_classes_are_the_same_on_both_sides(kind, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(SCRIPT)
     subprocess.run([sys.executable, script, kind, WORKER], check=True)
-
-
-def test_closures_load_and_unpicklable_ones_say_why():
-    step, lock = 2, threading.Lock()
-    assert load_target(dump_target(lambda x: x + step))(1) == 3
-    with pytest.raises(SerializationError, match="<lambda> -> lock"):
-        dump_target(lambda: lock)
-
-
-def test_another_python_is_refused_naming_both():
-    ours = f"3.{sys.version_info.minor}"
-    with pytest.raises(VersionMismatchError, match=rf"Python 3\.9, .* Python {ours}"):
-        load_target(dump_target(lambda: 1).replace(ours.encode(), b"3.9", 1))

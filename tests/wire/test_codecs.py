@@ -24,7 +24,7 @@ import msgpack
 import numpy as np
 import pydantic
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes
 
@@ -33,11 +33,12 @@ from aiokt.wire.codecs import decode, decode_call, encode, encode_call
 from aiokt.wire.codecs.extensions import Tag
 from aiokt.wire.codecs.lowering import MAX_DEPTH
 from aiokt.wire.errors import SerializationError
+from support.seeded import seeded
 
 T = TypeVar("T")
 BIG = 64 * 1024
-exact_codecs = pytest.mark.parametrize("codec", ["msgpack", "pickle"])
-seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+EXACT_CODECS = ["msgpack", "pickle"]
+exact_codecs = pytest.mark.parametrize("codec", EXACT_CODECS)
 
 
 class Color(enum.IntEnum):
@@ -184,11 +185,11 @@ json_values = st.recursive(
 )
 
 
-@exact_codecs
 @seeded
 @given(value=values)
-def test_any_value_survives(codec, value):
-    assert repr(echo(value, codec)) == repr(value)
+def test_any_value_survives(value):
+    for codec in EXACT_CODECS:  # not a parameter: drawing the values is most of the cost
+        assert repr(echo(value, codec)) == repr(value)
 
 
 @seeded
@@ -208,14 +209,14 @@ def test_any_rich_scalar_survives(value):
     assert repr(echo(value)) == repr(value)
 
 
-@exact_codecs
 @seeded
 @given(array=arrays(scalar_dtypes(), array_shapes(min_dims=0, min_side=0)), step=st.sampled_from([1, -1, 2]))
-def test_any_array_survives_in_any_layout(codec, array, step):
+def test_any_array_survives_in_any_layout(array, step):
     array = array[::step].T if array.ndim else array
-    back = echo(array, codec)
-    assert (back.shape, back.dtype.name) == (array.shape, array.dtype.name)
-    assert back.astype(array.dtype).tobytes() == array.tobytes()
+    for codec in EXACT_CODECS:
+        back = echo(array, codec)
+        assert (back.shape, back.dtype.name) == (array.shape, array.dtype.name)
+        assert back.astype(array.dtype).tobytes() == array.tobytes()
 
 
 @pytest.mark.parametrize("codec", ["msgpack", "json"])
@@ -231,6 +232,8 @@ def test_any_bytes_are_a_call_or_a_serialization_error(codec, data):
 def test_plain_values_are_plain_json_and_msgpack(value):
     assert repr(json.loads(encode(value, "json"))) == repr(echo(value, "json")) == repr(value)
     assert decode(msgpack.packb([str(value)]), "msgpack") == [str(value)]
+    with contextlib.suppress(OverflowError):  # plain msgpack has no integers beyond 64 bits
+        assert repr(decode(msgpack.packb(value), "msgpack")) == repr(value)
 
 
 @exact_codecs
@@ -276,11 +279,8 @@ def test_tensors(codec):
         torch.nn.Parameter(torch.ones(2)),
     ):
         back = echo(tensor, codec)
-        assert (type(back), back.dtype, back.requires_grad) == (
-            type(tensor),
-            tensor.dtype,
-            tensor.requires_grad,
-        )
+        assert (type(back), back.dtype) == (type(tensor), tensor.dtype)
+        assert back.requires_grad == tensor.requires_grad
         assert torch.equal(back, tensor)
     assert np.asarray(encode(big, codec)[1]).ctypes.data == big.data_ptr()
     with pytest.raises(SerializationError, match=r"result\[0\].*on meta.*cpu\(\)"):

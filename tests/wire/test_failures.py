@@ -141,11 +141,8 @@ def test_an_unknown_class_is_not_imported_and_survives_another_hop():
 def test_groups():
     group = BaseExceptionGroup("many", [SystemExit(1), ExceptionGroup("inner", [KeyError("k")])])
     back = unpack_failure(packed(group))
-    assert (type(back), back.message, type(back.exceptions[0])) == (
-        ExceptionGroup,
-        "many",
-        errors.RemoteError,
-    )
+    assert (type(back), back.message) == (ExceptionGroup, "many")
+    assert type(back.exceptions[0]) is errors.RemoteError
     assert back.subgroup(KeyError).exceptions[0].exceptions[0].args == ("k",)
 
 

@@ -1,8 +1,10 @@
 import asyncio
-import concurrent.futures
+import contextlib
 import os
 import random
+import re
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -12,14 +14,18 @@ from aiokt.wire.request import Request
 from aiokt.wire.response import Response
 from aiokt.wire.shared_memory import SHARE_FROM, Offer, claim, host_identity
 from aiokt.wire.sides import Callee, Caller, join
-from support.wire import Hop
+from support.wire import Hop, echo
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(host_identity() is None, reason="needs Linux")]
 
 
 def memory_files():
-    with open("/proc/self/maps") as maps, os.scandir("/proc/self/fd") as descriptors:
-        return maps.read().count("memfd:aiokt"), sum("memfd:aiokt" in os.readlink(d) for d in descriptors)
+    """Those mapped or open, by name: a count would change when another test's garbage is collected."""
+    places = [Path("/proc/self/maps").read_text()]
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed since it was listed
+            places.append(os.readlink(descriptor))
+    return set(re.findall(r"memfd:aiokt-\w+", "\n".join(places)))
 
 
 def until_spares_expire():
@@ -32,9 +38,6 @@ async def test_a_large_value_goes_there_and_back_without_crossing_the_channel():
     await asyncio.to_thread(until_spares_expire)
     before, tasks, carried = memory_files(), [], 0
 
-    async def echo(response):
-        response.finish(await response.arguments())
-
     hop = Hop(lambda callee, frame: tasks.append(asyncio.create_task(echo(Response(callee, frame)))))
     hop.caller.same_host = True
     parts = [b"document", random.Random(0).randbytes(SHARE_FROM + 1)]
@@ -46,14 +49,14 @@ async def test_a_large_value_goes_there_and_back_without_crossing_the_channel():
         await asyncio.sleep(0)
     assert request.answer.result() == parts
     assert carried < 2000
+    assert memory_files() - before
     del request
     await asyncio.gather(*tasks)
     tasks.clear()
-    await asyncio.wrap_future(
-        shared_memory._copiers().submit(int)
-    )  # the pool's thread lets go of its last work
+    # So that the pool's thread lets go of its last work.
+    await asyncio.wrap_future(shared_memory._copiers().submit(int))
     await asyncio.to_thread(until_spares_expire)
-    assert memory_files() == before
+    assert not memory_files() - before
 
 
 def test_what_one_receiver_writes_no_other_sees():
@@ -64,6 +67,23 @@ def test_what_one_receiver_writes_no_other_sees():
     assert (bytes(mine), bytes(theirs)) == (b"Xbc", b"abc")
 
 
+@pytest.fixture
+def lasting_spares(monkeypatch):
+    """None of other tests' spare files, and no timer to take this test's away."""
+    monkeypatch.setattr(shared_memory, "_spares", shared_memory._Spares())
+    shared_memory._spares._expiring = True
+
+
+def fork(check):
+    """Gives the pid of a child that exits with 0 if `check()` holds, and never returns into pytest."""
+    if child := os.fork():
+        return child
+    try:
+        os._exit(not check())
+    finally:
+        os._exit(2)
+
+
 def offered(data):
     offer = Offer([memoryview(data)])
     (part,) = claim(offer.ticket, [len(data)])
@@ -71,9 +91,7 @@ def offered(data):
     return offer.ticket, part
 
 
-def test_a_file_is_filled_again_only_once_its_receivers_have_let_go(monkeypatch):
-    monkeypatch.setattr(shared_memory, "_spares", shared_memory._Spares())
-    shared_memory._spares._expiring = True
+def test_a_file_is_filled_again_only_once_its_receivers_have_let_go(lasting_spares):
     first, kept = offered(b"first")
     second, dropped = offered(b"other")
     assert second != first
@@ -89,16 +107,15 @@ def test_a_file_is_filled_again_only_once_its_receivers_have_let_go(monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_keeps_its_value():
-    _, part = offered(b"first")
+def test_a_forked_child_keeps_its_value(lasting_spares):
+    held = [offered(b"first")[1]]
     wait, go = os.pipe()
-    if not (child := os.fork()):
-        os.read(wait, 1)
-        os._exit(bytes(part) != b"first")
-    del part
+    child = fork(lambda: os.read(wait, 1) and bytes(held[0]) == b"first")
+    held.clear()
     offered(b"later")
     os.write(go, b"!")
-    os.close(wait), os.close(go)
+    os.close(wait)
+    os.close(go)
     assert os.waitpid(child, 0)[1] == 0
 
 
@@ -114,9 +131,6 @@ def test_a_ticket_opens_only_its_own_file(tmp_path):
 
 
 async def there_and_back(parts):
-    async def echo(response):
-        response.finish(await response.arguments())
-
     async with asyncio.TaskGroup() as tasks:
         caller = Caller()
         join(caller, Callee(lambda callee, frame: tasks.create_task(echo(Response(callee, frame)))))
@@ -158,7 +172,5 @@ async def test_a_large_value_arrives_when_no_thread_can_start(monkeypatch, refus
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_has_threads_of_its_own_to_copy_with():
     shared_memory.offer_soon([memoryview(b"parent")]).result()
-    if not (child := os.fork()):
-        done, _ = concurrent.futures.wait([shared_memory.offer_soon([memoryview(b"child")])], timeout=10)
-        os._exit(not done)
+    child = fork(lambda: shared_memory.offer_soon([memoryview(b"child")]).result(timeout=10))
     assert os.waitpid(child, 0)[1] == 0
