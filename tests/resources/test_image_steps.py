@@ -19,6 +19,8 @@ pytestmark = pytest.mark.anyio
 
 
 class Pod:
+    """As much of a pod as building an image needs."""
+
     def __init__(self, directory):
         self.blobs, self.cache = BlobStore(directory / "blobs", durable=False), directory / "cache"
         self.env = {"PATH": os.defpath, "HOME": str(directory), "PIP_NO_INDEX": "1", "UV_OFFLINE": "1"}
@@ -64,9 +66,8 @@ async def test_packages_are_layered_over_the_users_own(installer, pod, tmp_path)
         (tools := tmp_path / "tools").mkdir()
         (tools / "uv").symlink_to(shutil.which("uv") or pytest.importorskip("uv").find_uv_bin())
         pod.env["PATH"] += f":{tools}"
-    build_wheel(
-        tmp_path / "wheels", "tinytool", requires=["pytest"]
-    )  # no index has it: it must be seen below
+    # There is no index, so the installer must find pytest among the user's own packages.
+    build_wheel(tmp_path / "wheels", "tinytool", requires=["pytest"])
     build_wheel(tmp_path / "wheels", "msgpack", "99.0")
     image = Image().copy(tmp_path / "wheels").pip_install("tinytool --no-index --find-links wheels")
     built = await pod.build(image.pip_install("wheels/msgpack-99.0-py3-none-any.whl --no-index"))
@@ -128,7 +129,7 @@ async def test_output_streams_and_cancelling_ends_every_process(pod, tmp_path):
     image = Image().run_bash("test -e ~/quick || { sleep 600 & echo $!; wait; }")
     lines = asyncio.Queue()
     building = asyncio.create_task(pod.build(image, lines.put_nowait))
-    await lines.get()
+    await lines.get()  # the step's heading
     child = Process.of(int(await lines.get()))
     building.cancel()
     with pytest.raises(asyncio.CancelledError):

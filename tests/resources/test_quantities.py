@@ -3,13 +3,13 @@ import datetime
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from aiokt._resources import values
 from aiokt.wire.quantities import parse_quantity
+from support.seeded import seeded
 
-seeded = settings(derandomize=True, deadline=None, database=None)
 UNITS = {"": 1, "m": 1e-3, "k": 1e3, "M": 1e6, "G": 1e9, "Ki": 2**10, "Gi": 2**30, "Ei": 2**60, "E": 1e18}
 
 

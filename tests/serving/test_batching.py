@@ -9,21 +9,17 @@ import pytest
 
 from aiokt._serving import batched
 from aiokt._serving.batching import _Queue
+from support.turns import turns
 
 pytestmark = pytest.mark.anyio
 
 NEVER = 3600
 
 
-async def turns(count=5):
-    for _ in range(count):
-        await asyncio.sleep(0)
-
-
 @pytest.fixture(autouse=True)
 async def nothing_is_left():
     yield
-    await turns()
+    await turns(5)
     assert not _Queue._busy
 
 
@@ -129,7 +125,7 @@ async def test_a_batch_that_no_one_waits_for_is_cancelled():
     await turns()
     for call in calls[:3]:
         call.cancel()
-    await turns(10)
+    await turns()
     assert model.batches == [[0, 1, 2], [3, 4, 5]]
     model.gate.set()
     assert await asyncio.gather(*calls[3:]) == [6, 8, 10]

@@ -6,6 +6,7 @@ import pytest
 
 from aiokt import _context
 from aiokt._serving import multiplexed, multiplexing
+from support.turns import turns
 
 pytestmark = pytest.mark.anyio
 
@@ -41,11 +42,6 @@ def call(models, *ids, until=None):
         return names
 
     return asyncio.create_task(run())
-
-
-async def turns(count=20):
-    for _ in range(count):
-        await asyncio.sleep(0)
 
 
 async def test_the_least_recently_used_model_goes_and_is_freed():

@@ -1,17 +1,21 @@
+"""`kt.testing`: handles that run in this process, and a private gateway."""
+
 import asyncio
 import os
 import threading
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import pytest
 
 import aiokt as kt
 from aiokt._client.local import gateway_status
+from support.pods import lives
 from support.web_apps import Calculator
 
 pytestmark = pytest.mark.anyio
+
+LIFE = []
 
 
 @dataclass
@@ -43,9 +47,6 @@ class Store:
     @kt.batched
     def shift(self, points: list[Point]):
         return [point.x + 1 for point in points]
-
-
-LIFE = []
 
 
 async def test_values_and_errors_are_really_serialized():
@@ -117,10 +118,11 @@ async def test_a_private_gateway_hides_the_configured_one_and_leaves_nothing(mon
     async with kt.testing.gateway() as client:
         home = kt.config.home
         remote = await kt.fn(os.getpid).to_async(kt.Compute())
-        processes = [psutil.Process(await remote()), psutil.Process(gateway_status(home)["pid"])]
+        pids = [await remote(), gateway_status(home)["pid"]]
+        assert all(map(lives, pids))
         assert [status.name for status in await client.services()] == [remote.service_name]
         with kt.testing.gateway() as inner:
             assert await inner.services() == []
     assert (kt.config.home, kt.config.backend) == (usual, "kubernetes")
     assert not home.exists()
-    assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    assert not any(map(lives, pids))

@@ -20,21 +20,15 @@ pytestmark = [
     ),
 ]
 
+UVICORN = [sys.executable, "-m", "uvicorn", "backend:app", "--no-access-log"]
+
 
 @pytest.fixture
 def url():
     with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         server = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "uvicorn",
-                "backend:app",
-                "--no-access-log",
-                "--fd",
-                str(listener.fileno()),
-            ],
+            [*UVICORN, "--fd", str(listener.fileno())],
             cwd=Path(__file__).parents[2] / "examples" / "web_backend",
             pass_fds=[listener.fileno()],
         )
