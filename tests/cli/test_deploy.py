@@ -1,3 +1,5 @@
+"""`kt deploy`, of a services file or a Python file."""
+
 import pytest
 
 from support.trees import write_tree

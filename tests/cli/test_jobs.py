@@ -16,6 +16,7 @@ def chores():
 
 @pytest.fixture
 def kt(tmp_path):
+    """In the default namespace, where `chores` is."""
     return Kt(tmp_path)
 
 

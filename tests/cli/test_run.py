@@ -1,3 +1,5 @@
+"""`kt run`."""
+
 import signal
 
 from support.trees import write_tree
@@ -13,7 +15,7 @@ kt.app(name="job", env_vars={"WHERE": "there"})
 for number in range(3000):
     print(number)
 print(os.environ["WHERE"], sys.argv[1:], flush=True)
-time.sleep(0.5)
+time.sleep(0.5)  # so that some output comes after the deploy; either order must work
 print("last", end="")
 sys.exit(7)
 """

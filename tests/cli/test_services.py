@@ -8,7 +8,7 @@ from support.command import Kt
 from support.trees import write_tree
 
 SERVICES = """
-import time
+import asyncio
 
 import aiokt as kt
 
@@ -36,8 +36,8 @@ class Counter:
     def version(self):
         return VERSION, isinstance(self, Counter)
 
-    def nap(self):
-        time.sleep(3)
+    async def hang(self):
+        await asyncio.Event().wait()
 """
 
 
@@ -73,7 +73,7 @@ def test_failed_calls_have_their_exit_codes(kt):
     assert "after, count" in kt.refuses("call", "counter")
     kt.refuses("call", "counter.nope", code=3)
     kt.refuses("call", "nobody", code=3)
-    kt.refuses("call", "counter.nap", "--timeout", "0.2", code=6)
+    kt.refuses("call", "counter.hang", "--timeout", "0.2", code=6)
 
 
 def test_tables_are_plain_when_piped_and_coloured_on_a_terminal(kt):

@@ -1,3 +1,5 @@
+"""What `import aiokt` offers, what it loads, and what a type checker makes of it."""
+
 import ast
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Connections that drop, through a proxy in front of the local gateway."""
+"""A client's session, through a proxy in front of the local gateway: drops, tokens and TLS."""
 
 import asyncio
 import ssl
@@ -41,8 +41,8 @@ async def kit(cutter, address):
         yield await kt.Cls.from_name_async("sessions", client=client)
 
 
-async def unlinked(kit_session):
-    while kit_session.trusted_until:  # noqa: ASYNC110
+async def unlinked(session):
+    while session.trusted_until:  # noqa: ASYNC110
         await asyncio.sleep(0.001)
 
 

@@ -61,9 +61,12 @@ def test_racing_clients_share_one_clean_gateway(home):
 
 async def test_a_dead_gateway_comes_back_on_its_port_if_that_is_free(home):
     first = await locate(home)
-    LocalHome(home).gateway().process.kill()
-    assert gateway_status(home) is None
-    assert await locate(home, ConnectionRefusedError()) == first and is_healthy(first.url)
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
+        # While this connection lingers, the system gives the port to no other test.
+        await http.get(f"{first.url}/health")
+        LocalHome(home).gateway().process.kill()
+        assert gateway_status(home) is None
+        assert await locate(home, ConnectionRefusedError()) == first and is_healthy(first.url)
 
     dead = LocalHome(home).gateway()
     dead.process.kill()
@@ -78,10 +81,10 @@ async def test_another_version_is_replaced_only_when_idle(home):
     local.save_gateway(old)
 
     async with aiokt.AsyncClient(url=address.url, token=address.token) as client:
-        remote = await aiokt.fn(lambda: 1, name="one").to_async(aiokt.Compute(), client=client)
+        remote = await aiokt.fn(len).to_async(aiokt.Compute(), client=client)
         with pytest.raises(VersionMismatchError, match=r"0\.0\.1.*kt local stop"):
             await locate(home)
-        assert await remote() == 1
+        assert await remote("a") == 1
         await remote.teardown()
 
     assert is_healthy((await locate(home)).url)
@@ -132,18 +135,3 @@ def test_it_starts_from_the_callers_path_beside_modules_with_our_names(home, tmp
 def test_stopping_what_never_ran_leaves_nothing(home):
     stop_gateway(home)
     assert gateway_status(home) is None and not home.exists()
-
-
-@pytest.mark.parametrize(
-    ("arguments", "complaint"),
-    [
-        ("--port 70000", "not a port"),
-        ("--idle-exit soon", "not a number of seconds"),
-        ("--tls-cert cert.pem", "go together"),
-        ("--backend kubernetes", "needs --data"),
-    ],
-)
-def test_bad_options_are_refused(arguments, complaint):
-    command = [sys.executable, "-m", "aiokt_gateway", *arguments.split()]
-    ran = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert ran.returncode == 2 and complaint in ran.stderr

@@ -5,14 +5,12 @@ import pty
 import subprocess
 import sys
 import termios
-from pathlib import Path
 
 import pytest
 
 import aiokt as kt
+from support.command import KT, Kt
 from support.stock_targets import where
-
-KT = Path(sys.executable).with_name("kt")
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +45,7 @@ def test_a_terminal_with_the_workers_environment(remote):
         assert termios.tcgetattr(ours) == before
     finally:
         shell.kill()
+        shell.wait()
         os.close(ours)
 
 
@@ -56,9 +55,8 @@ def test_a_script_on_standard_input(remote):
     assert (done.returncode, done.stdout, done.stderr) == (0, "out\n", "err\n")
 
 
-def test_a_replica_that_is_not_there(remote):
-    done = subprocess.run([KT, "ssh", remote.service_name, "-p", "5"], capture_output=True, text=True)
-    assert done.returncode and "has no replica '5'. It has " in done.stderr
+def test_a_replica_that_is_not_there(remote, tmp_path):
+    assert "has no replica '5'. It has " in Kt(tmp_path).refuses("ssh", remote.service_name, "-p", "5")
 
 
 def test_a_handles_shell_goes_through_its_own_client(remote, backend, tmp_path):
