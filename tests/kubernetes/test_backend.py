@@ -200,7 +200,7 @@ async def test_a_pod_deleted_while_the_watch_is_expired_is_reported(site, tmp_pa
         api.watch = expired_watch
         await backend._namespaces[site.namespace].replicas.pods.refresh()
         await away.wait()
-        delete_pod(site, name, grace=0)
+        delete_pod(site, name)
         assert name in backend.witness.replicas
         back.set()
         await until(lambda: name in backend.witness.removed)
@@ -368,7 +368,7 @@ async def test_with_the_cluster_role_nodes_and_storage_classes_are_read(backend,
         replica = backend.witness.replicas[pod]
         assert product in str(objects_of(site, "gpu", "Pod")[0]["spec"]["affinity"])
         await backend.delete_service(made.service)
-        delete_pod(site, pod, grace=0)
+        delete_pod(site, pod)
         volume = await backend.volumes.create(site.namespace, VolumeInfo("shared", "1Gi", "/s", None, name))
         await backend.volumes.delete(site.namespace, "shared")
     assert (replica.gpu_type, replica.gpus, volume.access_mode) == ("RTX 4090", 2, "ReadWriteMany")
@@ -387,7 +387,7 @@ async def test_tokens_take_effect_at_once(backend, site):
     assert token not in backend.tokens() and backend.witness.token_changes == changes + 2
 
 
-async def test_secrets(backend, site):
+async def test_secrets_are_versioned_and_those_of_others_are_only_read(backend, site):
     secrets, namespace = backend.secrets, site.namespace
     first = await secrets.put(namespace, "keys", {"a": b"\0\xff", "b": b""}, "~/.keys", "aws")
     assert await secrets.put(namespace, "keys", {"a": b"\0\xff", "b": b""}, "~/.keys", "aws") == first
@@ -406,7 +406,7 @@ async def test_secrets(backend, site):
     assert await secrets.all(namespace) == []
 
 
-async def test_volumes(backend, site):
+async def test_creating_or_deleting_a_volume_twice_changes_nothing(backend, site):
     volumes, namespace = backend.volumes, site.namespace
     made = await volumes.create(namespace, VolumeInfo("data", "1Gi", "/data"))
     assert (made.size, made.mount_path, made.access_mode) == ("1Gi", "/data", "ReadWriteOnce")

@@ -78,6 +78,7 @@ async def test_the_command_becomes_the_pod_server(gateway, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_server(("127.0.0.1", 0)) as proxy:
         address = listener.getsockname()
         environment = {
+            # This proxy never answers, so the pod boots only if it goes around it.
             **dict.fromkeys(["HTTP_PROXY", "http_proxy"], f"http://127.0.0.1:{proxy.getsockname()[1]}"),
             "AIOKT_POD_BOOT": json.dumps(settings),
             "AIOKT_POD_CREDENTIAL": "right",

@@ -1,3 +1,5 @@
+"""What a pod may ask for only with the administrator's leave, or never."""
+
 import pytest
 
 from aiokt.wire.cluster import NamespaceDefaults

@@ -157,7 +157,7 @@ async def test_a_deleted_pods_replacement_loads_the_serving_revision(cluster, re
     redeployed = await deploy("resident", "again", memory="300Mi")
     async with redeployed.hold() as stream:
         assert await anext(stream) == before
-        delete_pod(cluster, before, grace=0)
+        delete_pod(cluster, before)
         with pytest.raises(kt.PodTerminatedError) as ended:
             await anext(stream)
     assert (ended.value.reason, ended.value.evicted) == ("Deleted", False)
@@ -192,7 +192,7 @@ async def test_services_outlive_the_gateways_pod(cluster, resident):
     await until(lambda: old not in gateways())
     assert await until(answer) == before
     # The pod gets its runtime and its code from the new gateway.
-    delete_pod(cluster, before[1], grace=0)
+    delete_pod(cluster, before[1])
     word, _ = await until(lambda: answer(unlike=before))
     assert word == before[0]
     async with kt.AsyncClient() as client:

@@ -1,3 +1,5 @@
+"""From a pod's status to what the controller is told about its replica."""
+
 import pytest
 
 from aiokt.wire import errors

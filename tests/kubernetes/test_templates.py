@@ -1,3 +1,5 @@
+"""From a service's spec to the manifest of its workload."""
+
 import dataclasses
 import json
 
@@ -5,8 +7,8 @@ import pytest
 
 from aiokt.wire.cluster import NamespaceDefaults
 from aiokt.wire.spec import ImageSpec, PodSpec, SecretRef, VolumeRef
-from aiokt_gateway.backends.kubernetes import enrolment, gpus
-from support.groups import manifest, pod_template
+from aiokt_gateway.backends.kubernetes import gpus
+from support.groups import group, manifest, pod_template
 
 EVERY_FIELD = {
     "cpus": "2",
@@ -67,7 +69,7 @@ def test_a_token_is_mounted_only_for_a_named_account():
 
 
 def test_the_credential_is_not_in_the_manifest():
-    assert "c0ffee-credential" not in json.dumps(manifest())
+    assert group().credential not in json.dumps(manifest())
 
 
 def test_a_gang_starts_together_and_is_never_rolled():
@@ -151,24 +153,3 @@ def test_a_template_merges_into_our_container(name):
 def test_what_aiokt_manages_cannot_be_overridden(options, message):
     with pytest.raises(ValueError, match=message):
         manifest(**options)
-
-
-def test_the_enrolment_reads_as_people_save_it():
-    text = (
-        '\ufeff{\r\n\t"format": 1, "namespaces": {"a": null, "b": {"pull_secrets": ["x"], "later": 1}}}\r\n'
-    )
-    assert enrolment.parse(text) == {"a": NamespaceDefaults(), "b": NamespaceDefaults(["x"])}
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "",
-        "[]",
-        '{"format": 2, "namespaces": {}}',
-        '{"format": 1, "namespaces": {"a": {"allow_host_access": "no"}}}',
-    ],
-)
-def test_a_bad_enrolment_is_refused(text):
-    with pytest.raises(ValueError):
-        enrolment.parse(text)

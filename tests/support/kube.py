@@ -25,9 +25,9 @@ def objects_of(installation, service, *kinds):
     ]
 
 
-def delete_pod(installation, name, *, grace=None):
-    query = "" if grace is None else f"?gracePeriodSeconds={grace}"
-    installation.api.delete(path_to("Pod", installation.namespace, name) + query)
+def delete_pod(installation, name):
+    """With no grace period."""
+    installation.api.delete(path_to("Pod", installation.namespace, name) + "?gracePeriodSeconds=0")
 
 
 @contextlib.contextmanager
