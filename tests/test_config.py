@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -9,8 +8,6 @@ from aiokt._config import Config
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("AIOKT_", "KT_"))]:
-        monkeypatch.delenv(name)
     monkeypatch.setenv("AIOKT_HOME", str(tmp_path))
     return tmp_path / "config.yaml"
 
@@ -75,7 +72,7 @@ def test_a_bad_file_names_the_line_and_is_never_overwritten(config, file, line, 
     assert file.read_text() == text
 
 
-def test_bad_values_elsewhere(config, monkeypatch):
+def test_a_bad_assignment_or_variable_is_named(config, monkeypatch):
     with pytest.raises(AttributeError, match="did you mean 'username'"):
         config.user_name = "ada"
     with pytest.raises(ValueError, match="reserved"):
@@ -97,11 +94,6 @@ def test_on_kubernetes_the_namespace_comes_from_the_context(config, tmp_path):
     assert config.namespace == "default"
 
 
-def test_yaml_is_not_imported_without_a_file(file):
-    program = "import sys; from aiokt._config import config; config.listing(); print('yaml' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -114,3 +106,8 @@ def test_any_kubeconfig_that_can_connect_gives_its_namespace(config, tmp_path, t
     (tmp_path / "kube").write_text(text)
     config.backend, config.kubeconfig = "kubernetes", tmp_path / "kube"
     assert config.namespace == "team"
+
+
+def test_yaml_is_not_imported_without_a_file(file):
+    program = "import sys; from aiokt._config import config; config.listing(); print('yaml' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"

@@ -1,3 +1,5 @@
+"""How a pod turns a manifest and its blobs into a directory."""
+
 import py_compile
 
 import pytest

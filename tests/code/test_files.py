@@ -80,7 +80,7 @@ def test_links_are_followed_and_what_is_no_file_is_skipped(root):
     }
 
 
-def test_filters(root, monkeypatch):
+def test_rsync_filters_outrank_ignore_files(root, monkeypatch):
     write_tree(root, empty("a.py b.txt c.log d/e.py d/f.txt") | {".gitignore": "*.log\n.gitignore"})
     assert set(sent(root, "--include='*/' --include '*.py' --exclude=*")) == {"a.py", "d/e.py"}
     assert set(sent(root, "--include=c.log --exclude=d/")) == {"a.py", "b.txt", "c.log"}
@@ -144,7 +144,7 @@ def test_a_file_changed_within_the_clocks_tick_is_not_trusted(root, hashed, monk
         ("other", "uvicorn app:app", "app.py util.py page.html", (".",)),
     ],
 )
-def test_commands(root, marker, command, expected, paths):
+def test_a_command_brings_its_project_or_else_what_it_may_need(root, marker, command, expected, paths):
     write_tree(root, empty(f"{marker} web/util.py web/page.html") | {"web/app.py": "import util"})
     made = package_command(command.split(), port=80, health_check="/up", directory=root / "web")
     assert {entry.path for entry in parse_manifest(made.blobs[made.code.manifest])} == set(expected.split())

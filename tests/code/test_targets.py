@@ -27,7 +27,9 @@ print(getattr(obj, "__aiokt_target__", obj)())
 """
 
 
-class Deployed:
+class Packaged:
+    """What `python ARGUMENTS` packages, if its program ends with SEND."""
+
     def __init__(self, cwd, *arguments, stdin=None):
         made = pickle.loads(subprocess.check_output([sys.executable, *arguments], cwd=cwd, input=stdin))
         self.target, self.root, self.paths = made.code.target, made.root, made.code.import_paths
@@ -50,22 +52,22 @@ def test_a_module_in_a_src_layout_is_sent_even_if_ignored(project):
     files = {"src/ns/pkg/__init__.py": "", "src/ns/pkg/mod.py": HELPED, "src/ns/pkg/requirements.txt": ""}
     write_tree(project, files | {".gitignore": "pkg"})
     program = "import sys; sys.path.insert(0, 'src'); from ns.pkg.mod import f" + SEND.format("f, 'fn'")
-    deployed = Deployed(project, "-c", program)
-    assert (deployed.target.module, deployed.root, deployed.paths) == ("ns.pkg.mod", project, ("src", "."))
-    assert "src/ns/pkg/__init__.py" in deployed.files and deployed.call() == b"7"
+    packaged = Packaged(project, "-c", program)
+    assert (packaged.target.module, packaged.root, packaged.paths) == ("ns.pkg.mod", project, ("src", "."))
+    assert "src/ns/pkg/__init__.py" in packaged.files and packaged.call() == b"7"
 
 
-def test_a_script(project):
+def test_a_script_imports_from_its_own_directory_first(project):
     write_tree(project, {"bin/run": HELPED + GUARDED.format("pass", "f, 'fn'"), "bin/helper.py": "VALUE = 8"})
-    deployed = Deployed(project.parent, "project/bin/run")
-    assert (deployed.target.script, deployed.target.module, deployed.call()) == ("bin/run", None, b"8")
+    packaged = Packaged(project.parent, "project/bin/run")
+    assert (packaged.target.script, packaged.target.module, packaged.call()) == ("bin/run", None, b"8")
 
 
 def test_a_module_run_with_dash_m(project):
     source = "from . import VALUE\ndef f(): return VALUE" + GUARDED.format("pass", "f, 'fn'")
     write_tree(project, {"pkg/__init__.py": "VALUE = 9", "pkg/mod.py": source})
-    deployed = Deployed(project, "-m", "pkg.mod")
-    assert (deployed.target.script, deployed.target.module, deployed.call()) == (
+    packaged = Packaged(project, "-m", "pkg.mod")
+    assert (packaged.target.script, packaged.target.module, packaged.call()) == (
         "pkg/mod.py",
         "pkg.mod",
         b"9",
@@ -86,14 +88,14 @@ def test_a_lone_script_brings_only_what_it_imports(root):
     }
     write_tree(root, needed | dict.fromkeys(["taxes.pdf", "other.py", "ns/c.py", "logging/today.txt"], ""))
     write_tree(root, {".ktignore": "private.*", "private.py": "", "pkg/private.key": ""})
-    deployed = Deployed(root, "run.py")
-    assert set(deployed.files) == set(needed) and deployed.call() == b"3"
+    packaged = Packaged(root, "run.py")
+    assert set(packaged.files) == set(needed) and packaged.call() == b"3"
 
 
 def test_home_is_never_a_project(root, monkeypatch):
     monkeypatch.setenv("HOME", str(root))
     write_tree(root, {".git/HEAD": "", "private": "", "run.py": "def f(): ..." + SEND.format("f, 'fn'")})
-    assert set(Deployed(root, "run.py").files) == {"run.py"}
+    assert set(Packaged(root, "run.py").files) == {"run.py"}
 
 
 @pytest.mark.parametrize(
@@ -111,32 +113,32 @@ def test_home_is_never_a_project(root, monkeypatch):
     ids=["lambda", "partial", "closure", "under the guard"],
 )
 def test_what_has_no_importable_name_is_pickled(project, source, name):
-    deployed = Deployed(write_tree(project, {"run.py": source}), "run.py")
-    assert (deployed.target.name, deployed.target.python) == (name, "{}.{}".format(*sys.version_info))
-    assert deployed.call() == b"7"
+    packaged = Packaged(write_tree(project, {"run.py": source}), "run.py")
+    assert (packaged.target.name, packaged.target.python) == (name, "{}.{}".format(*sys.version_info))
+    assert packaged.call() == b"7"
 
 
 @pytest.mark.parametrize("how", ["-c", "-"])
 def test_a_session_without_a_file_brings_what_it_imported(root, how):
     write_tree(root, {"helper.py": "VALUE = 7", "other.py": ""})
     program = HELPED + SEND.format("f, 'fn'")
-    deployed = Deployed(root, how, program, stdin=program.encode())
-    assert deployed.pickled and set(deployed.files) == {"helper.py"} and deployed.call() == b"7"
+    packaged = Packaged(root, how, program, stdin=program.encode())
+    assert packaged.pickled and set(packaged.files) == {"helper.py"} and packaged.call() == b"7"
 
 
 def test_a_decorators_handle_stands_for_its_target(project):
     source = "class Handle:\n def __init__(s, f): s.__aiokt_target__ = f\n@Handle\ndef f(): return 5"
     write_tree(project, {"mod.py": source})
-    deployed = Deployed(project, "-c", "import mod" + SEND.format("mod.f.__aiokt_target__, 'fn'"))
-    assert (deployed.target.module, deployed.pickled, deployed.call()) == ("mod", None, b"5")
+    packaged = Packaged(project, "-c", "import mod" + SEND.format("mod.f.__aiokt_target__, 'fn'"))
+    assert (packaged.target.module, packaged.pickled, packaged.call()) == ("mod", None, b"5")
 
 
 def test_an_app_is_loaded_from_the_module_that_completes_it(project):
     core = "class App(list):\n def __call__(self): return len(self)\napp = App()"
     write_tree(project, {"core.py": core, "web.py": "from core import app as site\nsite.append('route')"})
-    deployed = Deployed(project, "-c", "from web import site" + SEND.format("site, 'asgi'"))
-    assert (deployed.target.module, deployed.target.qualname, deployed.call()) == ("web", "site", b"1")
-    assert Deployed(project, "-c", "import core" + SEND.format("core.App(), 'asgi'")).pickled
+    packaged = Packaged(project, "-c", "from web import site" + SEND.format("site, 'asgi'"))
+    assert (packaged.target.module, packaged.target.qualname, packaged.call()) == ("web", "site", b"1")
+    assert Packaged(project, "-c", "import core" + SEND.format("core.App(), 'asgi'")).pickled
 
 
 @pytest.mark.parametrize("target", [math.sqrt, os.path.join, pytest.approx, subprocess.Popen])
