@@ -1,5 +1,6 @@
 """The manual: its examples run, and its links lead somewhere."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -31,9 +32,10 @@ def test_a_page_runs_as_one_script(page, tmp_path):
 
 
 def test_examples_that_need_a_cluster_compile():
-    for page in PAGES:
-        for example in examples(page, " no-run"):
-            compile(example, page.name, "exec", flags=0x2000)  # allows a top-level await
+    found = [(page, example) for page in PAGES for example in examples(page, " no-run")]
+    assert found
+    for page, example in found:
+        compile(example, page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiokt import _names
@@ -34,7 +34,7 @@ def config(tmp_path, monkeypatch):
         ("x" * 41, "x{33}-[0-9a-f]{6}"),
     ],
 )
-def test_examples(name, expected):
+def test_a_python_name_becomes_a_label(name, expected):
     assert re.fullmatch(expected, service_name(name))
 
 
@@ -46,7 +46,7 @@ def test_names_that_lose_characters_stay_apart():
 def test_any_name_gives_a_label_that_is_found_again(config, prefix):
     config.prefix = prefix
 
-    @settings(derandomize=True, deadline=None, database=None)
+    @settings(derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
     @given((st.text() | st.text("ap-_.9", min_size=20, max_size=60)).filter(str.strip))
     def check(name):
         label = service_name(name)
