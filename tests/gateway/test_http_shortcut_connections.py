@@ -1,12 +1,9 @@
 """The shortcut's connections beside ASGI's, on a server whose calls the test answers itself."""
 
 import asyncio
-import contextlib
-import socket
 from types import SimpleNamespace
 
 import pytest
-import uvicorn
 
 from aiokt.wire.frames import RESULT
 from aiokt.wire.response import Response
@@ -14,6 +11,7 @@ from aiokt.wire.sides import Callee, Caller, join
 from aiokt.wire.spec import Serving
 from aiokt_gateway.http_shortcut import ShortcutProtocol
 from aiokt_gateway.routes.services import ServiceRoutes
+from support.http_server import PATIENCE, connection_to
 
 pytestmark = pytest.mark.anyio
 
@@ -38,74 +36,66 @@ class Routes(ServiceRoutes):
         await super().__call__(scope, receive, send)
 
 
-@contextlib.asynccontextmanager
-async def connection(patience=600):
-    routes = Routes()
-    options = {"timeout_keep_alive": patience, "lifespan": "off", "ws": "none", "log_config": None}
-    server = uvicorn.Server(uvicorn.Config(routes, interface="asgi3", http=ShortcutProtocol, **options))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        serving = asyncio.create_task(server.serve([listener]))
-        reader, writer = await asyncio.open_connection(*listener.getsockname())
-        try:
-            yield SimpleNamespace(routes=routes, server=server, reader=reader, write=writer.write)
-        finally:
-            writer.close()
-            server.should_exit = True
-            await serving
+@pytest.fixture
+async def routes():
+    return Routes()
 
 
-async def exchange(link, sent):
-    link.write(sent)
-    (await link.routes.calls.get()).finish(b"<3>")
+@pytest.fixture
+async def link(routes):
+    async with connection_to(routes, ShortcutProtocol) as link:
+        yield link
+
+
+async def exchange(link, routes, sent):
+    await link.send(sent)
+    (await routes.calls.get()).finish(b"<3>")
     assert (await link.reader.readuntil(b"<3>")).startswith(b"HTTP/1.1 200")
 
 
-async def test_a_small_call_takes_the_shortcut_also_after_one_that_did_not():
-    async with connection() as link:
-        for sent, asgi_requests in (SHORTCUT, 0), (SHORTCUT, 0), (ASGI, 1), (SHORTCUT, 1):
-            await exchange(link, sent)
-            assert link.routes.asgi_requests == asgi_requests
+async def test_a_small_call_takes_the_shortcut_also_after_one_that_did_not(link, routes):
+    for sent, asgi_requests in (SHORTCUT, 0), (SHORTCUT, 0), (ASGI, 1), (SHORTCUT, 1):
+        await exchange(link, routes, sent)
+        assert routes.asgi_requests == asgi_requests
 
 
-@pytest.mark.parametrize("before", [[SHORTCUT], [ASGI], [ASGI, SHORTCUT], [SHORTCUT, ASGI]], ids=len)
+@pytest.mark.parametrize(
+    "before",
+    [[SHORTCUT], [ASGI], [ASGI, SHORTCUT], [SHORTCUT, ASGI]],
+    ids=["shortcut", "asgi", "asgi then shortcut", "shortcut then asgi"],
+)
 @pytest.mark.parametrize("unfinished", [b"", SHORTCUT[:-1], SHORTCUT[:40]], ids=["idle", "body", "head"])
-async def test_a_silent_connection_is_closed(before, unfinished):
-    async with connection(patience=0.5) as link:
-        for sent in before:
-            await exchange(link, sent)
-        link.write(unfinished)
-        assert await link.reader.read() == b""
+async def test_a_silent_connection_is_closed(link, routes, before, unfinished):
+    for sent in before:
+        link.let_pass(1)
+        await exchange(link, routes, sent)
+    await link.send(unfinished)
+    assert await link.is_closed_when_patience_ends()
 
 
 @either_way
-async def test_a_call_may_take_longer_than_a_connection_may_idle(sent):
-    async with connection(patience=0.5) as link:
-        await exchange(link, sent)
-        link.write(sent)
-        call = await link.routes.calls.get()
-        idle, writer = await asyncio.open_connection(*link.server.servers[0].sockets[0].getsockname())
-        with contextlib.closing(writer):
-            await idle.read()
-        call.finish(b"<4>")
-        await link.reader.readuntil(b"<4>")
+async def test_a_call_may_take_longer_than_a_connection_may_idle(link, routes, sent):
+    await exchange(link, routes, sent)
+    await link.send(sent)
+    call = await routes.calls.get()
+    link.let_pass(2 * PATIENCE)
+    call.finish(b"<4>")
+    assert (await link.reader.readuntil(b"<4>")).startswith(b"HTTP/1.1 200")
 
 
 @either_way
-async def test_a_call_that_is_open_at_shutdown_is_answered(sent):
-    async with connection() as link:
-        link.write(sent)
-        call = await link.routes.calls.get()
-        [protocol] = link.server.server_state.connections
-        protocol.shutdown()
-        call.finish(b"<3>")
-        reply = await link.reader.read()
+async def test_a_call_that_is_open_at_shutdown_is_answered(link, routes, sent):
+    await link.send(sent)
+    call = await routes.calls.get()
+    link.protocol.shutdown()
+    call.finish(b"<3>")
+    reply = await link.reader.read()
     assert b"connection: close" in reply and reply.endswith(b"<3>")
 
 
 @either_way
-async def test_a_result_that_cannot_be_taken_in_is_explained(sent):
-    async with connection() as link:
-        link.write(sent)
-        link.routes.callee.finish([RESULT, (await link.routes.calls.get()).call, None])
-        assert b"x-aiokt-version" in await link.reader.readuntil(b"\r\n\r\n")
-        await link.reader.readuntil(b"neither a body nor chunks")
+async def test_a_result_that_cannot_be_taken_in_is_explained(link, routes, sent):
+    await link.send(sent)
+    routes.callee.finish([RESULT, (await routes.calls.get()).call, None])
+    assert b"x-aiokt-version" in await link.reader.readuntil(b"\r\n\r\n")
+    await link.reader.readuntil(b"neither a body nor chunks")

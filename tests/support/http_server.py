@@ -1,0 +1,91 @@
+"""One connection to uvicorn in this process, whose timers run only when the test lets time pass."""
+
+import asyncio
+import contextlib
+import socket
+
+import uvicorn
+
+PATIENCE = 75  # seconds for which a connection may idle
+
+
+class _StoppedLoop:
+    """The running loop as a protocol sees it, with a clock of its own."""
+
+    def __init__(self):
+        self._loop, self._now, self._timers = asyncio.get_running_loop(), 0, []
+
+    def __getattr__(self, name):
+        return getattr(self._loop, name)
+
+    def time(self):
+        return self._now
+
+    def call_at(self, when, callback):
+        handle = asyncio.Handle(callback, (), self._loop)
+        self._timers.append((when, handle, callback))
+        return handle
+
+    def call_later(self, delay, callback):
+        return self.call_at(self._now + delay, callback)
+
+    def advance(self, seconds):
+        self._now += seconds
+        timers, self._timers = self._timers, []
+        for when, handle, callback in timers:
+            if when > self._now:
+                self._timers.append((when, handle, callback))
+            elif not handle.cancelled():
+                callback()
+
+
+class Connection:
+    """`reader` is the client's end, and `protocol` the server's."""
+
+    def __init__(self):
+        self.reader = self.writer = self.protocol = None
+        self.loop, self.accepted, self.received = _StoppedLoop(), asyncio.Event(), asyncio.Queue()
+
+    async def send(self, data):
+        """Returns once the server has read it all."""
+        self.writer.write(data)
+        unread = len(data)
+        while unread:
+            unread -= await self.received.get()
+
+    def let_pass(self, seconds):
+        self.loop.advance(seconds)
+
+    async def is_closed_when_patience_ends(self):
+        self.let_pass(PATIENCE - 1)
+        was_open = not self.protocol.transport.is_closing()
+        self.let_pass(1)
+        return was_open and self.protocol.transport.is_closing() and await self.reader.read() == b""
+
+
+@contextlib.asynccontextmanager
+async def connection_to(app, protocol):
+    link = Connection()
+
+    class Observed(protocol):
+        def connection_made(self, transport):
+            self.loop, link.protocol = link.loop, self
+            super().connection_made(transport)
+            link.accepted.set()
+
+        def data_received(self, data):
+            super().data_received(data)
+            link.received.put_nowait(len(data))
+
+    options = {"timeout_keep_alive": PATIENCE, "lifespan": "off", "ws": "none", "log_config": None}
+    server = uvicorn.Server(uvicorn.Config(app, interface="asgi3", http=Observed, **options))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        link.reader, link.writer = await asyncio.open_connection(*listener.getsockname())
+        try:
+            await link.accepted.wait()
+            yield link
+        finally:
+            link.writer.close()
+            server.should_exit = True
+            await serving
