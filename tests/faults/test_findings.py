@@ -25,12 +25,12 @@ async def test_a_call_that_was_sent_again_frees_its_values_without_the_collector
             raise failures.pop()
 
     def calls_held():
-        return sum(type(each) is Call for each in gc.get_objects())
+        return {each for each in gc.get_objects() if type(each) is Call}
 
     remote = kt.testing.handle(flaky).options(retries=1)
     gc.disable()
     try:
-        before = calls_held()
+        before = calls_held()  # held, so that the end of an earlier call changes nothing
         await remote()
         assert not failures and calls_held() == before
     finally:

@@ -179,9 +179,11 @@ async def test_connections_that_never_greet_make_way_for_those_that_do(site, whi
     pid, url = site.server(which)
     with contextlib.ExitStack() as stack, growing_at_most(SLACK, pid):
         links = []
-        for _ in range(513):
-            links.append(link := (await dial(url))[0])
-            stack.callback(link.abort)
+        # In batches, since all must be there before the first is dropped for its silence.
+        for count in [1] + [64] * 8:
+            for link, _ in await asyncio.gather(*(dial(url) for _ in range(count))):
+                links.append(link)
+                stack.callback(link.abort)
         error = unpack_failure(plain.unpack(await links[0].read())["failure"])
         assert type(error) is kt.LimitExceeded and "have not greeted" in str(error)
         async with kt.AsyncClient(site.url, site.token) as newcomer:

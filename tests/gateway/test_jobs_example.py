@@ -2,6 +2,7 @@
 
 import asyncio
 import lzma
+import os
 import shutil
 import subprocess
 import sys
@@ -17,11 +18,18 @@ def test_it_resumes_after_being_killed(tmp_path):
     shutil.copytree(encodings, source / "données", ignore=shutil.ignore_patterns("__pycache__"))
     files = {path.name: path.read_bytes() for path in source.rglob("*.py")}
     command = [sys.executable, "compress.py", source, destination]
+    # Nobody reads this pipe, so the first run cannot finish before it is killed.
+    obstacle = destination / "données" / f"{max(files)}.xz.partial"
+    obstacle.parent.mkdir(parents=True)
+    os.mkfifo(obstacle)
 
     with kt.testing.gateway() as client:
         with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE, text=True) as first:
-            next(line for line in first.stdout if line.endswith(".xz\n"))
-            first.kill()
+            try:
+                assert any(line.endswith(".xz\n") for line in first.stdout)
+            finally:
+                first.kill()
+        obstacle.unlink()
         assert 0 < len(list(destination.rglob("*.xz"))) < len(files)
         subprocess.run(command, cwd=project, check=True, stdout=subprocess.DEVNULL)
         jobs = asyncio.run(client.jobs("compress", limit=1000))

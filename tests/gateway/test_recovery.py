@@ -11,7 +11,8 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.client import default_client
-from aiokt._client.local import gateway_status
+from aiokt.wire.home import LocalHome
+from aiokt.wire.processes import Process
 from support.callers import session_of
 from support.ledger import Book, Ledger, ready, status_when
 from support.ranks import Ranks
@@ -26,19 +27,19 @@ async def client():
 
 
 def gateway_process():
-    return psutil.Process(gateway_status(kt.config.home)["pid"])
+    return LocalHome(kt.config.home).gateway().process
 
 
-async def until_gone(process):
-    while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:  # noqa: ASYNC110 - not our child
+async def until_logged(text):
+    while text not in (kt.config.home / "local" / "gateway.log").read_text():  # noqa: ASYNC110
         await asyncio.sleep(0.02)
 
 
 async def kill_gateway():
     """Returns once the client has noticed, since whatever it sent before that would be lost."""
     process, session = gateway_process(), await default_client()._session()
-    process.kill()
-    await until_gone(process)
+    process.signal(signal.SIGKILL)
+    await process.exited()
     await asyncio.wait([session.task])
 
 
@@ -161,17 +162,15 @@ async def test_a_gateway_that_is_asked_to_stop_lets_running_calls_end_and_costs_
     async for _ in client.logs("waiter", follow=True):
         break
     process = gateway_process()
-    process.send_signal(signal.SIGTERM)
-    async for line in _log_of(process):
-        if "draining" in line:
-            break
+    process.signal(signal.SIGTERM)
+    await until_logged("draining")
     mapped = asyncio.ensure_future(remote.map([None] * 100))
     gate = (await session_of(remote)).gates["waiter"]
     while len(gate._pacer.held) < 100:  # noqa: ASYNC110 - those that were refused come back
         await asyncio.sleep(0.02)
     await asyncio.to_thread(pipe.write_text, "finished")
     assert await call == "finished"
-    await until_gone(process)
+    await process.exited()
     assert await mapped == [None] * 100
 
 
@@ -186,14 +185,14 @@ async def test_what_outlasts_a_polite_stop_is_lost_and_never_said_to_be_unstarte
     await asyncio.gather(anext(states), anext(lines))
     await anext(lines)
     process = gateway_process()
-    process.send_signal(signal.SIGTERM)
+    process.signal(signal.SIGTERM)
 
     async def to_its_end(items):
         async for item in items:
             assert getattr(item, "state", None) != "stopping"
 
     ends = await asyncio.gather(call, mapped, to_its_end(lines), to_its_end(states), return_exceptions=True)
-    await until_gone(process)
+    await process.exited()
     assert [type(end) for end in ends] == [kt.CallLost] * 4
 
 
@@ -203,17 +202,11 @@ async def test_items_queued_at_a_gateway_that_stops_go_to_the_next(client):
     mapped = asyncio.ensure_future(book.write.map(range(5), return_exceptions=True))
     await status_when("book", lambda status: status.queued == 5, client)
     process = gateway_process()
-    process.send_signal(signal.SIGTERM)
-    await until_gone(process)
+    process.signal(signal.SIGTERM)
+    await process.exited()
     async with kt.AsyncClient() as later:
         await later.scale("book", replicas=1)
     assert await mapped == [None] * 5
-
-
-async def _log_of(process):
-    with (kt.config.home / "local" / "gateway.log").open() as log:
-        while process.is_running():
-            yield log.readline() or await asyncio.sleep(0.02, "")
 
 
 async def test_a_record_from_a_later_release_is_left_alone(client):
@@ -250,10 +243,10 @@ async def test_no_rank_starts_again_while_an_old_one_could_be_met(client, gatewa
 
 async def test_the_next_gateway_restarts_a_gang_that_lost_a_rank_meanwhile(client):
     gang, (head, other) = await a_gang()
-    rank = psutil.Process(other["pid"])
+    rank = Process.of(other["pid"])
     await kill_gateway()
-    rank.kill()
-    await until_gone(rank)
+    rank.signal(signal.SIGKILL)
+    await rank.exited()
     await status_when(gang.service_name, lambda status: "restarting every rank" in str(status), client)
     assert await gang.all_reduce() == [1, 1]
     assert (await gang.who())[0]["pid"] != head["pid"]

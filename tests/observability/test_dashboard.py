@@ -90,6 +90,7 @@ def test_it_shows_a_service_and_follows_its_load(page, url, watched):
     expect(page.locator("#replicas tbody tr")).to_contain_text([f"{replica.name}ready1"])
     expect(page.locator("#revisions")).to_contain_text("serving")
     expect(page.locator("#events")).to_contain_text("revision 1 is serving")
+    expect(page.locator("[data-series=running]")).to_have_text("0")  # the reading that p50 counts from
     list(watched.say.map(range(20)))
     expect(page.locator("[data-series=p50]")).to_have_text(re.compile(r"[\d.]+ m?s"))
     job = watched.hold.spawn()

@@ -189,4 +189,5 @@ async def test_restarts_are_counted_and_outlast_their_replica(owner, watched, ge
     await owner.scale("watched", 0)
     found = await scraped_until(get, lambda now: "aiokt_replica_calls_running" not in now)
     assert found["aiokt_restarts_total"] == 1
-    await owner.scale("watched", 1)
+    await owner.scale("watched", 1)  # as the other tests expect to find it
+    await scraped_until(get, lambda now: now["aiokt_replicas:ready"] == 1)
