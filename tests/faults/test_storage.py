@@ -4,6 +4,7 @@ import collections
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -45,7 +46,7 @@ def write_until_killed(root, first, count):
             accepted[kind].append(int(number))
             if len(accepted) == 3 and (count := count - 1) == 0:
                 process.kill()
-    assert process.returncode == -9
+    assert process.returncode == -signal.SIGKILL
     return accepted
 
 

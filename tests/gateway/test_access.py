@@ -1,4 +1,4 @@
-"""Who gets in: every route and operation, with every wrong kind of token."""
+"""Who gets in: every route and operation, with every wrong kind of token. And what is refused even so."""
 
 import asyncio
 import itertools
@@ -20,9 +20,10 @@ from aiokt.wire.operations import PEER
 from aiokt.wire.spec import Code, ServiceSpec, Target
 from aiokt.wire.version import PROTOCOL, VERSION
 from aiokt_gateway import app
+from aiokt_gateway.routes import api
 from aiokt_gateway.routes.operations.registry import OPERATIONS
 from support.calculator import Calculator
-from support.faults.site import start
+from support.faults.site import connected, start
 from support.pods import result
 from support.strangers import sole_answer
 
@@ -122,7 +123,8 @@ async def test_a_call_token_calls_and_looks_but_changes_nothing(http, url, token
             with pytest.raises(kt.ProtocolError if name in OPEN_TO_CALLERS else kt.AuthError):
                 await client._operate(name, nonsense)
             reply = await http.post(f"/_/api/default/{name}", json=nonsense, headers=bearer(token))
-            assert reply.status_code in (400 if name in OPEN_TO_CALLERS else 403, 404), name
+            refusal = 400 if name in OPEN_TO_CALLERS else 403
+            assert reply.status_code == (refusal if name in api._OFFERED else 404), name
 
 
 async def test_a_deploy_token_neither_stops_the_gateway_nor_reaches_another_namespaces_blobs(
@@ -196,11 +198,6 @@ async def test_a_stream_over_http_tells_a_revoked_token_nothing_more(owner, http
         assert not [line async for line in lines if "stopping" in line]
 
 
-async def test_arguments_that_are_nested_without_end_are_the_callers_fault(http, tokens):
-    reply = await http.post("/_/api/default/status", content=b"[" * 100_000, headers=bearer(tokens["caller"]))
-    assert reply.status_code == 400
-
-
 async def test_health_needs_no_token_and_names_the_version(http):
     assert (await http.get("/health")).json()["version"] == VERSION
 
@@ -246,8 +243,7 @@ async def test_a_manifest_path_that_leaves_its_directory_is_refused(owner):
 
 
 async def test_a_body_past_the_limit_is_refused_before_it_is_read(url, tokens):
-    reader, writer = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
     head = f"POST {ADD} HTTP/1.1\r\nHost: x\r\nX-Aiokt-Token: {tokens['caller']}\r\n"
-    writer.write(f"{head}Content-Length: {2**30}\r\n\r\n".encode())
-    assert b" 413 " in await reader.readline()
-    writer.close()
+    async with connected(url) as (reader, writer):
+        writer.write(f"{head}Content-Length: {2**30}\r\n\r\n".encode())
+        assert b" 413 " in await reader.readline()

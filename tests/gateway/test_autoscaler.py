@@ -108,13 +108,8 @@ def test_each_gpu_counts_for_its_own_target():
         service = Simulation(replicas=len(weights), metric="rps", target={"A100": 10, "L4": 3})
         return [service.step(Sample(1, 19, None, None, weights)) for _ in range(200)][-1]
 
-    assert [settled(weights) for weights in [(10, 10, 10), (3, 3), (10, 3), (10, 3, 3, 3), ()]] == [
-        2,
-        7,
-        3,
-        4,
-        7,
-    ]
+    fleets = [(10, 10, 10), (3, 3), (10, 3), (10, 3, 3, 3), ()]
+    assert [settled(weights) for weights in fleets] == [2, 7, 3, 4, 7]
 
 
 def test_extra_samples_do_not_tilt_the_average():

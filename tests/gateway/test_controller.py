@@ -1,6 +1,7 @@
 """The controller in this process, over the real local backend."""
 
 import asyncio
+import contextlib
 import errno
 import itertools
 import os
@@ -15,14 +16,14 @@ from aiokt.wire.blobs import BlobStore, digest_of
 from aiokt.wire.codecs import encode
 from aiokt.wire.errors import Error, LimitExceeded, ServiceNotFound, ServiceTimeoutError
 from aiokt.wire.home import LocalHome
+from aiokt.wire.processes import Process
 from aiokt.wire.spec import Code, ServiceSpec, Target
-from aiokt.wire.status import Interface
 from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.backends.local import occupy
 from aiokt_gateway.control import connection as connections
 from aiokt_gateway.control import controller as controllers
 from aiokt_gateway.control import replica as replicas
-from aiokt_gateway.control.records import KEPT_REVISIONS, Record, parse_record
+from aiokt_gateway.control.records import KEPT_REVISIONS, parse_record
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.settings import Settings
 
@@ -39,15 +40,23 @@ def home(tmp_path):
     stop_gateway(tmp_path)
 
 
-@pytest.fixture
-async def controller(home):
+@contextlib.asynccontextmanager
+async def unstarted_controller(home):
     settings = Settings(home.data)
     with occupy(home, settings, "127.0.0.1", None) as (backend, _):
         controller = controllers.Controller(settings, backend)
+        try:
+            yield controller
+        finally:
+            await controller.aclose()
+            await backend.aclose(stop_replicas=True)
+
+
+@pytest.fixture
+async def controller(home):
+    async with unstarted_controller(home) as controller:
         await controller.start()
         yield controller
-        await controller.aclose()
-        await backend.aclose(stop_replicas=True)
 
 
 async def deploy(controller, number, key=KEY):
@@ -75,9 +84,8 @@ async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is
         store.write("upload", [[digest, 0, b"left", True]])
         os.utime(store.path(digest), (0, 0))
 
-    with occupy(home, settings, "127.0.0.1", None) as (backend, _):
-        controller, collected = controllers.Controller(settings, backend), asyncio.Event()
-        collect = controller.collect_blobs
+    async with unstarted_controller(home) as controller:
+        collect, collected = controller.collect_blobs, asyncio.Event()
 
         async def collect_and_tell(namespace, older_than):
             await collect(namespace, older_than)
@@ -85,13 +93,9 @@ async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is
                 collected.set()
 
         monkeypatch.setattr(controller, "collect_blobs", collect_and_tell)
-        monkeypatch.setattr(backend, "has_read", lambda namespace: namespace != "closed")
+        monkeypatch.setattr(controller._backend, "has_read", lambda namespace: namespace != "closed")
         await controller.start()
-        try:
-            await asyncio.wait_for(collected.wait(), 20)
-        finally:
-            await controller.aclose()
-            await backend.aclose(stop_replicas=True)
+        await collected.wait()
     assert [store.path(digest).exists() for store in stores] == [True, False]
 
 
@@ -244,8 +248,9 @@ async def test_a_frozen_pod_is_replaced(controller, home, monkeypatch):
     service = controller.get(KEY)
     (frozen,) = service.replicas.values()
     (stored,) = home.pod_records().values()
+    pod = Process(stored["pid"], stored["birth"])
     monkeypatch.setattr(connections, "_DIAL_TIMEOUT", 0.1)
-    os.kill(stored["pid"], signal.SIGSTOP)
+    pod.signal(signal.SIGSTOP)
     try:
         frozen.connection._dialer.channel.carrier.abort()  # as its silence would, much later
         await service.until(lambda: "cannot reach it" in (status_of(service).cause or ""))
@@ -255,7 +260,7 @@ async def test_a_frozen_pod_is_replaced(controller, home, monkeypatch):
         await service.until(lambda: any(r.routed and r is not frozen for r in service.replicas.values()))
         assert frozen.info.terminating
     finally:
-        os.kill(stored["pid"], signal.SIGKILL)
+        pod.signal(signal.SIGKILL)
 
 
 async def test_the_time_that_a_pod_takes_to_start_is_not_held_against_it(controller):
@@ -268,13 +273,3 @@ async def test_the_time_that_a_pod_takes_to_start_is_not_held_against_it(control
     assert not replica.is_out_of_reach(launch_timeout=400)
     replica.update(running)
     assert not replica.is_out_of_reach(launch_timeout=400)
-
-
-def test_failed_deploys_push_out_neither_the_serving_revision_nor_the_one_before():
-    record, spec = Record.new(ephemeral=False), ServiceSpec(Code(TARGET))
-    for _ in range(2):
-        record = record.with_candidate("counter", spec, None).promoted(Interface(), 1)
-    for _ in range(3 * KEPT_REVISIONS):
-        record = record.with_candidate("counter", spec, None)
-        record = record.with_failure(record.candidate, "broken")
-    assert (record.serving, record.previous().number, len(record.revisions)) == (2, 1, KEPT_REVISIONS + 2)

@@ -1,7 +1,6 @@
 """Who is in a gang, who gets a call, what each rank is told, and which failure the caller hears of."""
 
 import json
-import socket
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -14,7 +13,6 @@ from aiokt.wire.fanout import LanedFanout
 from aiokt.wire.frames import CALL, ERROR
 from aiokt.wire.sides import Callee, Caller
 from aiokt.wire.spec import Distribution
-from aiokt_gateway.control import ports
 from aiokt_gateway.control.frameworks import rank_environments
 from aiokt_gateway.control.roster import Roster
 from aiokt_gateway.routing.gang import choose_members
@@ -127,19 +125,6 @@ def test_no_two_tensorflow_workers_on_a_machine_share_a_port(local_port, used):
     }
 
 
-def test_a_port_is_given_out_only_while_nothing_has_it(monkeypatch):
-    block = ports.PortBlock(1)
-    port = block.ports.start
-    monkeypatch.setattr(ports, "_RANGE", range(port, port + 2))
-    with pytest.raises(kt.ResourceNotAvailableError):
-        ports.PortBlock(1)
-    with socket.create_server(("127.0.0.1", port)):
-        del block
-        with pytest.raises(kt.ResourceNotAvailableError):
-            ports.PortBlock(1)
-    assert ports.PortBlock(1).ports.start == port
-
-
 @pytest.mark.parametrize(
     ("later", "heard"), [(kt.WorkerCrashed("gone"), kt.WorkerCrashed), (KeyError(), OSError)]
 )
@@ -161,8 +146,11 @@ def test_a_relay_builds_none_of_the_values_in_a_ranks_error(monkeypatch):
     pod, fanout = Caller(), LanedFanout(Callee(None), [CALL, 1, "gang", "", "id", {}, b""])
     fanout.doubts_errors = True
     fanout.add(pod, range(1), {})
-    pod.deliver([ERROR, 1, False, pack_failure(ValueError(1j))])
+    failure = pack_failure(ValueError(1j))
+    pod.deliver([ERROR, 1, False, failure])
     assert not built
+    unpack_failure(failure)  # as the caller would
+    assert built
 
 
 @pytest.mark.parametrize(

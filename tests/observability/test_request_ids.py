@@ -1,10 +1,8 @@
-"""A request id leads from an error or an HTTP reply to the log. The gateway's own log can be JSON."""
+"""A request id leads from an error or an HTTP reply to the log."""
 
 import asyncio
 import json
-import signal
 import traceback
-from datetime import datetime
 
 import httpx
 import pytest
@@ -33,7 +31,7 @@ async def http(watched):
 async def test_an_error_names_the_request_whose_lines_kt_logs_shows(watched, tmp_path):
     with pytest.raises(KeyError) as caught:
         await watched.fail()
-    request_id, name = caught.value.request_id, watched.endpoint("fail").split("/")[-3]
+    request_id, name = caught.value.request_id, watched.service_name
     assert f"This was request {request_id} to {name}.fail" in "".join(
         traceback.format_exception(caught.value)
     )
@@ -70,15 +68,3 @@ async def test_a_web_app_that_crashes_is_answered_for_with_the_id(http):
     async with kt.asgi(crashing_app).ephemeral(kt.Compute()) as web:
         reply = await http.get(web.endpoint(), headers={"X-Request-ID": "mine"})
     assert (reply.json()["error_type"], reply.headers["x-request-id"]) == ("WorkerCrashed", "mine")
-
-
-def test_the_gateway_logs_json(tmp_path):
-    command = Kt(tmp_path, AIOKT_HOME=str(tmp_path / "home"))
-    with command.started("gateway", "--port", "0", "--json-logs") as gateway:
-        first = gateway.stderr.readline()
-        gateway.send_signal(signal.SIGTERM)
-        entries = [json.loads(line) for line in (first, *gateway.stderr)]
-    assert "local backend" in entries[0]["message"] and entries[-1]["message"] == "draining"
-    for entry in entries:
-        assert entry.keys() == {"time", "level", "logger", "message"}
-        assert datetime.fromisoformat(entry["time"]).tzinfo

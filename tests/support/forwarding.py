@@ -6,20 +6,19 @@ import functools
 import queue
 import signal
 import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import httpx
 
 from aiokt._cluster.api import Api
 from aiokt._cluster.forward import forward, gateway_destination
+from support.command import KT
 
 
 @contextlib.contextmanager
 def forwarded(installation, *arguments):
     """An HTTP client whose base URL is the one that `kt port-forward` prints."""
-    command = [Path(sys.executable).with_name("kt"), "port-forward", *arguments, "--port", "0"]
+    command = [KT, "port-forward", *arguments, "--port", "0"]
     with subprocess.Popen(
         command, env=installation.environment, stdout=subprocess.PIPE, text=True
     ) as process:

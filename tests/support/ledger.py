@@ -16,7 +16,6 @@ class Ledger:
         if broken:
             raise RuntimeError(f"version {version} is broken")
         self.version, self.book = version, book
-        self.holding, self.released = asyncio.Event(), asyncio.Event()
         self.count = 0
 
     async def run(self, number):
@@ -79,7 +78,7 @@ class Book:
 
 
 @contextlib.asynccontextmanager
-async def steady_load(ledger, book, callers=4):
+async def steady_load(ledger, book):
     """Calls without pause. On leaving, checks that none failed and that each ran exactly once."""
     numbers, answered, stopping = itertools.count(), [], False
 
@@ -92,7 +91,7 @@ async def steady_load(ledger, book, callers=4):
 
     await book.take()
     async with asyncio.TaskGroup() as tasks:
-        for _ in range(callers):
+        for _ in range(4):
             tasks.create_task(call_on())
         yield
         stopping = True

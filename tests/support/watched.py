@@ -11,9 +11,6 @@ class Frozen(Exception):
 
 
 class Watched:
-    def __init__(self):
-        self.released = asyncio.Event()
-
     def say(self, *lines):
         print(*lines, sep="\n")
 
@@ -34,7 +31,7 @@ class Watched:
         os._exit(3)
 
     async def hold(self):
-        await self.released.wait()
+        await asyncio.Event().wait()
 
 
 class Unstartable:

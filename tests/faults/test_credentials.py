@@ -39,16 +39,18 @@ async def test_no_credential_is_ever_shown(callees, tmp_path, caplog):
 
         job = await kit.fail.spawn()
         stranger = kt.AsyncClient(url=address.url, token=wrong_token)
+        insider = kt.AsyncClient(url=address.url, token=workers_token.strip())
         failing = [
             kit.fail(),
             job.result(),
             kit.crash(),
             stranger.services(),
-            kt.AsyncClient(url=address.url, token=workers_token.strip()).teardown("kit"),
+            insider.teardown("kit"),
             kt.cls(callees.Kit).to_async(compute, init_args={"unknown": 1}),
             kt.Secret("hidden", values={"PASSWORD": value + "2"}).create_async(),
         ]
-        shown = [await error_of(work) for work in failing]
+        async with stranger, insider:
+            shown = [await error_of(work) for work in failing]
         shown += map(repr, [secret, compute, kit, kit.service_config, job, stranger, address, kt.config])
 
         async with httpx.AsyncClient(base_url=address.url, trust_env=False) as http:
