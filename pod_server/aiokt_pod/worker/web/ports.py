@@ -16,11 +16,27 @@ def claimed(wanted: int) -> Iterator[int]:
     """Give `wanted` if no one listens there or is about to, else a free port."""
     # A command takes a while to listen, so replicas that start together settle it with a lock.
     path = Path(tempfile.gettempdir(), f"aiokt-{os.getuid()}-port-{wanted}.lock")
-    lock = os.open(path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o600)
-    try:
-        yield wanted if _acquire(lock) and not _listened_on(wanted) else _any_free()
-    finally:
-        os.close(lock)
+    with _locked(path) as ours:
+        yield wanted if ours and not _listened_on(wanted) else _any_free()
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    """Gives whether the lock was free. Its holder removes the file."""
+    while True:
+        lock = os.open(path, os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW, 0o600)
+        try:
+            if not _acquire(lock):
+                yield False
+                return
+            if os.fstat(lock).st_nlink:  # or else the last holder has just removed it
+                try:
+                    yield True
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+        finally:
+            os.close(lock)
 
 
 def _acquire(lock: int) -> bool:
