@@ -10,8 +10,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/kt demo
 
+# By name, the quick files come last, which leaves no core idle at the end.
 test: bytecode
-	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-cluster: bytecode
 	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
