@@ -179,7 +179,10 @@ async def test_failed_loads_of_the_serving_revision_back_off_during_an_update(co
     assert all(later - earlier >= 0.5 for earlier, later in itertools.pairwise(tries))
 
 
-async def test_a_deploy_does_not_wait_for_another_try_at_the_revision_that_it_mends(controller, monkeypatch):
+@pytest.mark.parametrize("failures", [0, 1])
+async def test_a_deploy_does_not_wait_for_a_try_at_the_revision_that_it_mends(
+    controller, monkeypatch, failures
+):
     await deploy(controller, 1)
     service, tries = controller.get(KEY), []
     broken, worker_env = service.spec, controller._backend.worker_env
@@ -187,14 +190,14 @@ async def test_a_deploy_does_not_wait_for_another_try_at_the_revision_that_it_me
     async def fail_and_then_hang(group, replica):
         if group.spec is broken:
             tries.append(replica.name)
-            if len(tries) == 1:
+            if len(tries) <= failures:
                 raise Error("its database is gone")
             await asyncio.Event().wait()
         return await worker_env(group, replica)
 
     monkeypatch.setattr(controller._backend, "worker_env", fail_and_then_hang)
     service.scale(2, "a test")
-    await service.until(lambda: len(tries) == 2)
+    await service.until(lambda: len(tries) > failures)
     launch = service.deploy(replace(broken, replicas=2), None)
     await launch.done.wait()
     assert launch.error is None

@@ -22,7 +22,9 @@ from aiokt_gateway.backends.kubernetes import launch, watch
 from aiokt_gateway.backends.kubernetes.api import Api
 from aiokt_gateway.backends.kubernetes.backend import KubernetesBackend
 from aiokt_gateway.backends.kubernetes.objects import path
+from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.settings import Settings
+from aiokt_gateway.store.jobs import JobSettings
 from support.cluster import fresh_namespaces
 from support.groups import group, pod_template
 from support.kube import delete_pod, existing, objects_of, until
@@ -342,6 +344,29 @@ async def test_a_namespace_that_leaves_loses_only_the_services_whose_records_wen
     assert backend.witness.gone == [removed]
     for place in path_to("Secret", other, "aiokt-record-kept"), *map(path_of, rights):
         site.api.delete(place)
+
+
+async def test_jobs_are_kept_where_no_record_could_be_read_until_a_new_service_takes_the_name(site, tmp_path):
+    gone, unread = ServiceKey(site.namespace, "gone"), ServiceKey(f"{site.namespace}-absent", "unread")
+    settings = Settings(tmp_path)
+    enrol(site, site.namespace, unread.namespace)
+    backend = KubernetesBackend(settings, Api.in_cluster(site.home), site.install_namespace)
+    jobs = Gateway(settings, backend).jobs
+
+    async def states():
+        return [(await jobs.store.get(key.namespace, "job")).state for key in (gone, unread)]
+
+    try:
+        for key in gone, unread:
+            await jobs.store.add(key, "job", "", JobSettings(), b"")
+        await jobs.load(backend)
+        assert await states() == ["cancelled", "queued"]
+        await jobs.forget_predecessor(unread)
+        assert await states() == ["cancelled", "cancelled"]
+    finally:
+        enrol(site, site.namespace)
+        await jobs.store.aclose()
+        await backend.aclose(stop_replicas=False)
 
 
 async def test_with_the_cluster_role_nodes_and_storage_classes_are_read(backend, site):
