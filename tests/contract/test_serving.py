@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 import aiokt as kt
-from support.ledger import Book, Gated, Ledger, Recursive, ready, small, status_when
+from support.callers import small
+from support.ledger import Book, Gated, Ledger, Recursive, ready, status_when
 from support.mischief import Fragile
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("backend")]

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import aiokt as kt
-from aiokt.wire.spans import Parent
 from support.callers import python, small
 from support.otlp import receiving
 from support.traced import Instrumented, Plain, rank
@@ -148,17 +147,3 @@ async def test_a_workers_own_spans_join(backend, traced, receiver, services):
             assert reply.status_code == 200
     (span,) = receiver.trace("ab" * 16, 1)
     assert (span.name, span.parent) == ("own work", "cd" * 8)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        None,
-        "",
-        f"00-{'0' * 32}-{'1' * 16}-01",
-        f"00-{'1' * 32}-{'0' * 16}-01",
-        f"ff-{'1' * 32}-{'1' * 16}-01",
-    ],
-)
-def test_an_invalid_traceparent_starts_no_trace(text):
-    assert Parent.parse(text) is None

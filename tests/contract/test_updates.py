@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 import aiokt as kt
-from support.ledger import Book, Gated, Ledger, ShortLived, ready, small, status_when, steady_load
+from support.callers import small
+from support.ledger import Book, Gated, Ledger, ShortLived, ready, status_when, steady_load
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("backend")]
 

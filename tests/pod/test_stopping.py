@@ -28,14 +28,14 @@ async def test_the_gateway_can_say_that_a_pod_is_draining_and_take_it_back(pod):
 
 async def test_sigterm_drains(pod, tmp_path):
     await pod.deploy(MANAGED, "Model")
-    running = pod.start("until", str(tmp_path / "go"))
+    running = pod.start("until_draining_and", str(tmp_path / "go"))
     await pod.printed("waiting")
     children = pod.children()
     pod.process.terminate()
     await pod.until(lambda: not pod.state.workers)
     assert await is_unstarted(pod.start("pid"))
     (tmp_path / "go").touch()
-    assert (await result(running))[1] is True
+    assert await result(running) == "drained"
     assert await pod.exit_code() == 0
     assert (tmp_path / "stdout").read_text() == "entered\nwaiting\nexited\n"
     await gone(*children)

@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import socket
 
 
 class Cutter:
     def __init__(self, port, tls=None):
         self.upstream = port
         self.tls = tls
-        self.port = 0
+        self._claim = socket.socket()  # so that no one else gets the port while it refuses
+        self._claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        self._claim.bind(("127.0.0.1", 0))
+        self.port = self._claim.getsockname()[1]
         self.connections = 0
         self.uploaded = 0  # bytes
         self.admitting = True  # if not, a new connection is cut at once
@@ -22,6 +26,7 @@ class Cutter:
 
     async def __aexit__(self, *_):
         self.refuse()
+        self._claim.close()
         await asyncio.gather(*self._tasks)
 
     @property
@@ -29,8 +34,9 @@ class Cutter:
         return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
 
     async def listen(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port, ssl=self.tls)
-        self.port = self._server.sockets[0].getsockname()[1]
+        self._server = await asyncio.start_server(
+            self._serve, "127.0.0.1", self.port, ssl=self.tls, reuse_port=True
+        )
 
     def refuse(self):
         self._server.close()

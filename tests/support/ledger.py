@@ -111,7 +111,3 @@ async def status_when(name, condition, client=None):
 
 def ready(status):
     return [replica for replica in status.replicas if replica.state == "ready"]
-
-
-def small(**arguments):
-    return kt.Compute(cpus="10m", **arguments)

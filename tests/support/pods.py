@@ -41,6 +41,11 @@ class Model:
         while not os.path.exists(path):
             await asyncio.sleep(0.01)
         return os.getpid(), context().draining
+    async def until_draining_and(self, path):
+        print("waiting")
+        while not (context().draining and os.path.exists(path)):
+            await asyncio.sleep(0.01)
+        return "drained"
 """
 
 
