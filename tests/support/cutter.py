@@ -33,6 +33,10 @@ class Cutter:
     def url(self):
         return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
 
+    @property
+    def descriptors(self):
+        return len([self._claim, self._server, *self._writers])
+
     async def listen(self):
         self._server = await asyncio.start_server(
             self._serve, "127.0.0.1", self.port, ssl=self.tls, reuse_port=True

@@ -248,7 +248,7 @@ class LocalStage(Stage):
     async def holdings(self):
         held = await super().holdings()
         gateway, ours = psutil.Process(self.home.gateway().pid), self.processes()
-        proxied = sum(len(proxy._writers) + 1 for proxy in self._links.values())
+        proxied = sum(proxy.descriptors for proxy in self._links.values())
         held |= await self._server_tasks() | {
             "processes": len(ours),
             "descriptors in the client": psutil.Process().num_fds() - proxied,
