@@ -1,22 +1,17 @@
 """The benchmarks still run. What they measure is not judged here."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+from support.callers import run_script
 
-def python(*arguments):
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=Path(__file__).parents[1], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+REPOSITORY = Path(__file__).parents[1]
 
 
 def test_a_run_writes_its_table_its_figures_and_its_chart(tmp_path):
     choice = "--quick --rows latency --systems aiokt,sockets"
-    python("-m", "benchmarks", "local", *choice.split(), "--out", tmp_path)
+    run_script(REPOSITORY, {}, "-m", "benchmarks", "local", *choice.split(), "--out", tmp_path)
     run = json.loads((tmp_path / "local.json").read_text())
     assert [each["system"] for each in run["summary"]["latency"]] == ["aiokt", "sockets"]
     assert "| One call at a time, p50 | aiokt |" in (tmp_path / "local.md").read_text(encoding="utf-8")
@@ -24,4 +19,4 @@ def test_a_run_writes_its_table_its_figures_and_its_chart(tmp_path):
 
 
 def test_those_that_run_by_themselves_find_the_private_names_that_they_use():
-    python("-c", "from benchmarks import batch, fanout, serving, soak")
+    run_script(REPOSITORY, {}, "-c", "from benchmarks import batch, fanout, serving, soak")

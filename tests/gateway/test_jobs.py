@@ -1,14 +1,12 @@
 """Jobs on a local gateway that is killed or stopped, loses pods, and scales."""
 
 import asyncio
-import contextlib
 import signal
 
 import psutil
 import pytest
 
 import aiokt as kt
-from aiokt._client.local import gateway_status
 from aiokt.wire.home import LocalHome
 from support.chores import gated, noted
 from support.ledger import status_when
@@ -23,11 +21,10 @@ def client():
 
 
 async def stop_gateway(number=signal.SIGKILL):
-    process = psutil.Process(gateway_status(kt.config.home)["pid"])
-    process.send_signal(number)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        while process.status() != psutil.STATUS_ZOMBIE:  # noqa: ASYNC110 - not our child
-            await asyncio.sleep(0.02)
+    process = LocalHome(kt.config.home).gateway().process
+    assert process.alive()
+    process.signal(number)
+    await process.exited()
 
 
 async def pods_of(job, ranks=1):
