@@ -1,13 +1,14 @@
 import re
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from aiokt import _names
 from aiokt._config import Config
 from aiokt._names import lookup_names, own_names, service_name
 from aiokt.wire.checks import check_name
+from support.seeded import seeded
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +47,7 @@ def test_names_that_lose_characters_stay_apart():
 def test_any_name_gives_a_label_that_is_found_again(config, prefix):
     config.prefix = prefix
 
-    @settings(derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
+    @seeded
     @given((st.text() | st.text("ap-_.9", min_size=20, max_size=60)).filter(str.strip))
     def check(name):
         label = service_name(name)

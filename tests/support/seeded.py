@@ -2,4 +2,6 @@
 
 from hypothesis import HealthCheck, settings
 
-seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+seeded = settings(
+    derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
