@@ -47,11 +47,11 @@ from aiokt.wire.version import VERSION as _VERSION
 if TYPE_CHECKING:
     from aiokt import distributed, images, testing
     from aiokt._breakpoint import deep_breakpoint
-    from aiokt._client.app import App, app, asgi
+    from aiokt._client.calls.jobs import Job
     from aiokt._client.client import AsyncClient
-    from aiokt._client.cls import Cls, cls
-    from aiokt._client.fn import Fn, fn
-    from aiokt._client.jobs import Job
+    from aiokt._client.handles.app import App, app, asgi
+    from aiokt._client.handles.cls import Cls, cls
+    from aiokt._client.handles.fn import Fn, fn
     from aiokt._config import config
     from aiokt._context import context
     from aiokt._decorators import async_, autoscale, compute, distribute
@@ -60,7 +60,7 @@ if TYPE_CHECKING:
     from aiokt._resources.secret import Secret, secret
     from aiokt._resources.volume import Volume
     from aiokt._serving import batched, multiplexed
-    from aiokt.wire.status import LogLine, ReplicaStatus, ServiceStatus
+    from aiokt.wire.schema.status import LogLine, ReplicaStatus, ServiceStatus
 
 __version__ = _VERSION
 __all__ = [
@@ -133,11 +133,11 @@ _HOMES = {
     name: module
     for module, names in {
         "_breakpoint": ("deep_breakpoint",),
-        "_client.app": ("App", "app", "asgi"),
+        "_client.handles.app": ("App", "app", "asgi"),
         "_client.client": ("AsyncClient",),
-        "_client.cls": ("Cls", "cls"),
-        "_client.fn": ("Fn", "fn"),
-        "_client.jobs": ("Job",),
+        "_client.handles.cls": ("Cls", "cls"),
+        "_client.handles.fn": ("Fn", "fn"),
+        "_client.calls.jobs": ("Job",),
         "_config": ("config",),
         "_context": ("context",),
         "_decorators": ("async_", "autoscale", "compute", "distribute"),
@@ -146,7 +146,7 @@ _HOMES = {
         "_resources.secret": ("Secret", "secret"),
         "_resources.volume": ("Volume",),
         "_serving": ("batched", "multiplexed"),
-        "wire.status": ("LogLine", "ReplicaStatus", "ServiceStatus"),
+        "wire.schema.status": ("LogLine", "ReplicaStatus", "ServiceStatus"),
     }.items()
     for name in names
 }
@@ -167,7 +167,7 @@ def __dir__() -> list[str]:
 
 
 def _load_handle(state: dict[str, Any]) -> object:
-    from aiokt._client.handle import from_state
+    from aiokt._client.handles.handle import from_state
 
     return from_state(state)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from aiokt._text import decode_text
-from aiokt.wire.atomic import write_atomically
+from aiokt.wire.storage.atomic import write_atomically
 
 FORMAT_VERSION = 1
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")  # in a pod

@@ -146,8 +146,8 @@ class Declared:
 
     @functools.cached_property
     def _handle(self) -> Any:
-        from aiokt._client.cls import cls
-        from aiokt._client.fn import fn
+        from aiokt._client.handles.cls import cls
+        from aiokt._client.handles.fn import fn
 
         target, get = self.__aiokt_target__, self._arguments.get
         make: Any = cls if isinstance(target, type) else fn

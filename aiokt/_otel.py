@@ -11,9 +11,9 @@ from opentelemetry.sdk.trace import Tracer, TracerProvider
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from aiokt.wire import shapes
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error
-from aiokt.wire.spans import Attributes, Parent, Span
+from aiokt.wire.schema.spans import Attributes, Parent, Span
 from aiokt.wire.version import VERSION
 
 
@@ -58,7 +58,7 @@ class ClientSpan:
 
     def adopt(self, data: Any) -> None:
         with contextlib.suppress(Error, TypeError, ValueError):  # no call fails over a malformed span
-            span = shapes.load(Span, data, strict=False)
+            span = dataclass_codec.load(Span, data, strict=False)
             tracer = copy.copy(self._tracer)
             tracer.id_generator = _GivenId(int(span.id, 16))
             tracer.resource = Resource(span.resource)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from aiokt._client.calls.options import Serialization, codec_name
 from aiokt._client.client import AsyncClient, default_client
-from aiokt._client.options import Serialization, codec_name
 from aiokt._config import config
 from aiokt._decorators import target_of
 
@@ -48,7 +48,7 @@ class gateway:
         self._exits: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> AsyncClient:
-        from aiokt._client.local import stop_gateway
+        from aiokt._client.connection.local import stop_gateway
 
         with contextlib.ExitStack() as stack:
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="aiokt-"))

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 import aiokt as kt
-from aiokt._client.local import gateway_status
+from aiokt._client.connection.local import gateway_status
 from benchmarks.loads import expect
 
 Figures = dict[str, float]

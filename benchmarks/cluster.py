@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from aiokt._cluster.api import Api, path_of, path_to
+from aiokt._cluster.api import ClusterApi, path_of, path_to
 from aiokt._cluster.kubeconfig import load_context
 from aiokt._cluster.rollout import is_ready
 
-_PATIENCE = 300.0
+_TIMEOUT = 300.0
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def scratch_installation(kubeconfig: Path) -> Iterator[dict[str, str]]:
         "AIOKT_INSTALL_NAMESPACE": f"{namespace}-gateway",
         "AIOKT_NAMESPACE": namespace,
     }
-    api, kt = Api(load_context(str(kubeconfig), None)), Path(sys.executable).with_name("kt")
+    api, kt = ClusterApi(load_context(str(kubeconfig), None)), Path(sys.executable).with_name("kt")
     with tempfile.TemporaryDirectory(prefix="bench-") as home:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AIOKT_")}
         env = inherited | settings | {"AIOKT_HOME": home}
@@ -40,7 +40,7 @@ def scratch_installation(kubeconfig: Path) -> Iterator[dict[str, str]]:
                 api.delete(path_to("Namespace", None, name))
 
 
-def bare_pod_seconds(api: Api, namespace: str) -> float:
+def bare_pod_seconds(api: ClusterApi, namespace: str) -> float:
     """From creating a pod of aiokt's default image, with no probe and nothing to do, until it is Ready."""
     container = {
         "name": "idle",
@@ -58,8 +58,8 @@ def bare_pod_seconds(api: Api, namespace: str) -> float:
     api.create(pod)
     try:
         while not is_ready(api.request("GET", path_of(pod))):
-            if time.perf_counter() > start + _PATIENCE:
-                raise TimeoutError(f"a bare pod was not ready in {_PATIENCE:.0f} s")
+            if time.perf_counter() > start + _TIMEOUT:
+                raise TimeoutError(f"a bare pod was not ready in {_TIMEOUT:.0f} s")
             time.sleep(0.05)
         return time.perf_counter() - start
     finally:

@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks.measure import Bench
 from benchmarks.rows import Scale
 
-ROW_PATIENCE = 600.0
+ROW_TIMEOUT = 600.0
 
 
 async def _drive(say: Callable[[dict[str, Any]], Any]) -> None:
@@ -35,7 +35,7 @@ async def _drive(say: Callable[[dict[str, Any]], Any]) -> None:
     try:
         for row in plan["rows"]:
             try:
-                async with asyncio.timeout(ROW_PATIENCE):
+                async with asyncio.timeout(ROW_TIMEOUT):
                     say({"row": row, "figures": await bench.measure(row)})
             except Exception as error:
                 traceback.print_exc()

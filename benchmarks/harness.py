@@ -15,10 +15,10 @@ from typing import Any
 
 import psutil
 
-from aiokt._client.local import stop_gateway
-from aiokt.wire.launch import log_tail
+from aiokt._client.connection.local import stop_gateway
+from aiokt.wire.host.servers import log_tail
 from benchmarks import project
-from benchmarks.driver import ROW_PATIENCE
+from benchmarks.driver import ROW_TIMEOUT
 from benchmarks.rows import CLUSTER_SYSTEMS, ROWS, SYSTEMS, Scale
 
 _REPOSITORY = Path(__file__).parent.parent
@@ -94,7 +94,7 @@ def _driver(python: str, scratch: Path, env: dict[str, str]) -> Iterator[tuple[p
             stderr=log,
             pass_fds=[theirs.fileno()],
         )
-    ours.settimeout(ROW_PATIENCE + 60)
+    ours.settimeout(ROW_TIMEOUT + 60)
     try:
         with ours, ours.makefile("rw") as lines:
             yield driver, lines

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 import aiokt as kt
-from aiokt.wire.home import LocalHome
+from aiokt.wire.host.home import LocalHome
 from benchmarks import soak_load
 
 _WARM_UP = 0.25  # of the run; the bounded logs and caches fill in it

@@ -10,11 +10,11 @@ from typing import Any
 import httpx
 
 import aiokt as kt
-from aiokt.wire.home import LocalHome
+from aiokt.wire.host.home import LocalHome
 from benchmarks.loads import expect
 from benchmarks.soak_target import Soaked
 
-_PATIENCE = 120
+_TIMEOUT = 120
 
 
 class Load:
@@ -45,7 +45,7 @@ class Load:
 
     async def repeat(self, work: Callable[[int], Awaitable[int]], pause: float) -> None:
         for turn in itertools.count():
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 count = await work(turn)
             self.done[work.__name__.replace("_", " ")] += count
             await asyncio.sleep(pause)

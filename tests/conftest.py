@@ -47,6 +47,6 @@ def scratch_home(tmp_path_factory):
         patch.setenv("KUBECONFIG", str(home / "no-kubeconfig"))
         yield home
         if (home / "local").exists():
-            from aiokt._client.local import stop_gateway
+            from aiokt._client.connection.local import stop_gateway
 
             stop_gateway(home)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from aiokt import _names
 from aiokt._config import Config
 from aiokt._names import lookup_names, own_names, service_name
-from aiokt.wire.checks import check_name
+from aiokt.wire.schema.checks import check_name
 from support.seeded import seeded
 
 

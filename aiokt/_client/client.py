@@ -9,20 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from aiokt._client.address import Locator
-from aiokt._client.launch import launch
-from aiokt._client.locators import is_local, locator_for
-from aiokt._client.options import Serialization, whole_number
+from aiokt._client.calls.options import Serialization, whole_number
+from aiokt._client.connection.address import Locator
+from aiokt._client.connection.locators import is_local, locator_for
+from aiokt._client.deploy.follow import launch
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names
-from aiokt.wire import shapes
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import ServiceNotFound
-from aiokt.wire.status import Description, LogLine, ServiceStatus
+from aiokt.wire.schema.status import Description, LogLine, ServiceStatus
 
 if TYPE_CHECKING:
-    from aiokt._client.handle import Awaited
-    from aiokt._client.jobs import Job
-    from aiokt._client.session import Session
+    from aiokt._client.calls.jobs import Job
+    from aiokt._client.connection.session import ClientSession
+    from aiokt._client.handles.handle import Awaited
 
 _defaults: dict[tuple[Locator, str], "AsyncClient"] = {}
 
@@ -37,17 +37,17 @@ def default_client() -> "AsyncClient":
 def _import_call_path() -> None:
     import encodings.idna  # noqa: F401  (for host names)
 
-    import aiokt._client.app
-    import aiokt._client.calls
-    import aiokt._client.fn
-    import aiokt._client.jobs
+    import aiokt._client.calls.call
+    import aiokt._client.calls.jobs
+    import aiokt._client.handles.app
+    import aiokt._client.handles.fn
+    import aiokt.wire.calls.job_values
+    import aiokt.wire.calls.operations
     import aiokt.wire.codecs.packed
     import aiokt.wire.codecs.text
-    import aiokt.wire.jobs
-    import aiokt.wire.operations
-    import aiokt.wire.shared_memory
+    import aiokt.wire.host.shared_memory
 
-    aiokt.wire.shared_memory.host_identity()  # reads a file once, for every greeting
+    aiokt.wire.host.shared_memory.host_identity()  # reads a file once, for every greeting
 
 
 async def load_call_path(locator: Locator | None = None, namespace: str = "") -> None:
@@ -79,7 +79,7 @@ class AsyncClient:
     async def aclose(self) -> None:
         """Disconnect. The gateway cancels this client's calls and removes its ephemeral services."""
         await load_call_path()
-        from aiokt._client.session import close_sessions
+        from aiokt._client.connection.session import close_sessions
 
         await close_sessions(self)
 
@@ -108,7 +108,7 @@ class AsyncClient:
         async with contextlib.aclosing(self._follow("logs", arguments)) as batches:
             async for batch in batches:
                 for data in batch:
-                    yield shapes.load(LogLine, data, strict=False)
+                    yield dataclass_codec.load(LogLine, data, strict=False)
 
     async def download_logs(self, name: str | None, directory: str | os.PathLike[str]) -> list[Path]:
         """Write all the lines that are kept, as one `<replica>.log` for each replica."""
@@ -147,7 +147,7 @@ class AsyncClient:
         return self._job(await self._operate("jobs.get", {"id": job_id}), serialization == "pickle")
 
     def _job(self, row: dict[str, Any], unpickle: bool = False) -> "Job[Any, Awaited]":
-        from aiokt._client.jobs import Job
+        from aiokt._client.calls.jobs import Job
 
         return Job(self, self.namespace, row, True, unpickle)
 
@@ -162,7 +162,7 @@ class AsyncClient:
         return bool(await self._operate("release", {"name": name}, namespace))
 
     async def _describe(self, name: str, namespace: str | None = None) -> Description:
-        return shapes.load(
+        return dataclass_codec.load(
             Description, await self._operate("describe", {"name": name}, namespace), strict=False
         )
 
@@ -182,13 +182,13 @@ class AsyncClient:
         )
 
     def _status(self, data: Any) -> ServiceStatus:
-        status = shapes.load(ServiceStatus, data, strict=False)
+        status = dataclass_codec.load(ServiceStatus, data, strict=False)
         return replace(status, endpoint=f"{self._public_url}{status.endpoint}")
 
-    async def _session(self, namespace: str | None = None) -> "Session":
+    async def _session(self, namespace: str | None = None) -> "ClientSession":
         """This loop's session, once it has a link."""
         await load_call_path(self._locator, namespace or self.namespace)
-        from aiokt._client.session import session_for
+        from aiokt._client.connection.session import session_for
 
         while not await (session := session_for(self, self._locator, namespace or self.namespace)).ready():
             pass
@@ -197,7 +197,7 @@ class AsyncClient:
 
     async def _operate(self, name: str, arguments: dict[str, Any], namespace: str | None = None) -> Any:
         session = await self._session(namespace)
-        from aiokt.wire.operations import operate
+        from aiokt.wire.calls.operations import operate
 
         return await operate(session.caller, name, arguments)
 
@@ -205,7 +205,7 @@ class AsyncClient:
         self, name: str, arguments: dict[str, Any], namespace: str | None = None
     ) -> AsyncGenerator[Any, None]:
         session = await self._session(namespace)
-        from aiokt.wire.operations import follow
+        from aiokt.wire.calls.operations import follow
 
         async with contextlib.aclosing(follow(session.caller, name, arguments)) as items:
             async for item in items:

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 from aiokt._client.client import AsyncClient, default_client, load_call_path
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names, service_name
-from aiokt.wire import shapes
-from aiokt.wire.spec import ServiceSpec
-from aiokt.wire.status import Interface, Method, ServiceInfo
+from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.schema.spec import ServiceSpec
+from aiokt.wire.schema.status import Interface, MethodInfo, ServiceInfo
 
 if TYPE_CHECKING:
     from aiokt._resources.compute import Compute
 
-_UNKNOWN = Method()
+_UNKNOWN = MethodInfo()
 
 
 @dataclass(frozen=True)
-class Command:
+class CommandTarget:
     words: Sequence[str]
     port: int | None
     health_check: str | None
@@ -30,7 +30,7 @@ class Command:
 
 
 @dataclass(eq=False)
-class Service:
+class ServiceRef:
     kind: str
     target: Any = None  # None if it is known only by its name
     given_name: str | None = None
@@ -65,9 +65,9 @@ class Service:
         wanted = self.compute.namespace if self.compute else None
         return self.namespace or wanted or (self.client.namespace if self.client else None)
 
-    def renamed(self, name: str, reload_prefixes: Sequence[str] = ()) -> "Service":
+    def renamed(self, name: str, reload_prefixes: Sequence[str] = ()) -> "ServiceRef":
         """Another service, of the same target."""
-        return Service(self.kind, self.target, name, self.namespace, reload_prefixes, self.serialization)
+        return ServiceRef(self.kind, self.target, name, self.namespace, reload_prefixes, self.serialization)
 
     def own_name(self, prefixes: Sequence[str] = ()) -> str:
         """The name that a deploy gives it. Blocks."""
@@ -83,7 +83,7 @@ class Service:
             self.expected = interface_of(self.target, self.kind)
         return self.expected
 
-    def signature(self, method: str) -> Method:
+    def signature(self, method: str) -> MethodInfo:
         return self.interface.methods.get(method, _UNKNOWN)
 
     def candidates(self, prefixes: Sequence[str] = ()) -> list[str]:
@@ -127,7 +127,7 @@ class Service:
     ) -> ServiceInfo:
         names = await asyncio.to_thread(self.candidates, prefixes)
         namespace = namespace or self.place
-        return shapes.load(
+        return dataclass_codec.load(
             ServiceInfo, await client._operate("lookup", {"names": names}, namespace), strict=False
         )
 
@@ -158,7 +158,7 @@ class Service:
 
 
 def _name_of(target: Any, kind: str) -> str:
-    if isinstance(target, Command):
+    if isinstance(target, CommandTarget):
         return Path(next((word for word in target.words if word.endswith(".py")), target.words[0])).stem
     if kind == "asgi":
         from aiokt._code.locate import locate
@@ -178,12 +178,12 @@ def interface_of(target: Any, kind: str) -> Interface:
     return Interface({name: _method_of(member) for name, member in members if callable(member)})
 
 
-def _method_of(function: Any) -> Method:
+def _method_of(function: Any) -> MethodInfo:
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         parameters = []
-    return Method(
+    return MethodInfo(
         streams=inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function),
         parameters=tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)),
     )

@@ -8,13 +8,13 @@ from typing import Any
 from urllib.parse import unquote, urlencode, urlsplit
 
 from aiokt._cluster.credentials import Credential, Credentials
-from aiokt._cluster.kubeconfig import Context, load_context
+from aiokt._cluster.kubeconfig import KubeContext, load_context
 from aiokt._config import config
 from aiokt.wire.errors import Error, GatewayUnavailable, KubernetesCredentialsError
 
 Object = dict[str, Any]
 
-PATIENCE = 20.0
+TIMEOUT = 20.0
 _FIELD_MANAGER = "aiokt-install"
 _RBAC = "rbac.authorization.k8s.io/v1"
 API_VERSIONS = {"Deployment": "apps/v1", "StatefulSet": "apps/v1"} | dict.fromkeys(
@@ -36,13 +36,13 @@ def path_of(item: Object) -> str:
     return path_to(item["kind"], item["metadata"].get("namespace"), item["metadata"]["name"])
 
 
-class Api:
-    def __init__(self, context: Context) -> None:
+class ClusterApi:
+    def __init__(self, context: KubeContext) -> None:
         self.context = context
         self.credentials = Credentials(context)
 
     @classmethod
-    def configured(cls) -> "Api":
+    def configured(cls) -> "ClusterApi":
         return cls(load_context(config.kubeconfig, config.kube_context))
 
     def find(self, path: str) -> Object | None:
@@ -99,7 +99,7 @@ class Api:
             "subprotocols": ["v4.channel.k8s.io"],
             "compression": None,
             "max_size": None,
-            "open_timeout": PATIENCE,
+            "open_timeout": TIMEOUT,
             "ping_timeout": None,  # a busy stream holds up the pong
         }
         if credential.tls:
@@ -137,11 +137,11 @@ class Api:
         server = urlsplit(self.context.server)
         host, port = server.hostname or "", server.port or (443 if server.scheme == "https" else 80)
         if not self.context.proxy:
-            return http.client.HTTPConnection(host, port, timeout=PATIENCE)
+            return http.client.HTTPConnection(host, port, timeout=TIMEOUT)
         proxy, headers = urlsplit(self.context.proxy), {}
         if proxy.username:
             login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
             headers["Proxy-Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
-        connection = http.client.HTTPConnection(proxy.hostname or "", proxy.port or 80, timeout=PATIENCE)
+        connection = http.client.HTTPConnection(proxy.hostname or "", proxy.port or 80, timeout=TIMEOUT)
         connection.set_tunnel(host, port, headers)
         return connection

@@ -8,45 +8,45 @@ from dataclasses import dataclass
 from aiokt._client.blocking import run
 from aiokt._client.client import default_client
 from aiokt._cluster import manifests
-from aiokt._cluster.api import Api, Refused, path_of, path_to
+from aiokt._cluster.api import ClusterApi, Refused, path_of, path_to
 from aiokt._cluster.locator import gateway_scheme, namespace_token
 from aiokt._cluster.plan import installed_plan
 from aiokt._cluster.rollout import find_obstacle
 from aiokt._config import config
-from aiokt.wire.cluster import CONFIG_NAME, NAMESPACE_RULES
 from aiokt.wire.errors import AuthError, Error, GatewayUnavailable
+from aiokt.wire.schema.cluster import CONFIG_NAME, NAMESPACE_RULES
 from aiokt.wire.version import VERSION
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
     state: str  # "ok", "failed", or "unknown" when this user may not look
     detail: str
 
 
-def findings() -> Iterator[Finding]:
+def findings() -> Iterator[CheckResult]:
     """Each step needs those before it, so they end with the first failure."""
     on_cluster = config.backend == "kubernetes" and not config.api_url
     steps = _ClusterChecks().steps() if on_cluster else {}
     for name, step in (steps | {"connection": connection}).items():
         try:
-            yield Finding(name, "ok", step())
+            yield CheckResult(name, "ok", step())
         except Refused as error:
-            yield Finding(name, "unknown", f"only an administrator can tell: {error}")
+            yield CheckResult(name, "unknown", f"only an administrator can tell: {error}")
         except (Error, ValueError) as error:
-            yield Finding(name, "failed", str(error))
+            yield CheckResult(name, "failed", str(error))
             return
 
 
 def connection(namespace: str | None = None) -> str:
     namespace = namespace or config.namespace
     try:
-        services = run(asyncio.wait_for(default_client()._operate("services", {}, namespace), _PATIENCE))
+        services = run(asyncio.wait_for(default_client()._operate("services", {}, namespace), _TIMEOUT))
     except TimeoutError:
-        raise GatewayUnavailable(f"the gateway gave no answer in {_PATIENCE:.0f} s") from None
+        raise GatewayUnavailable(f"the gateway gave no answer in {_TIMEOUT:.0f} s") from None
     where = config.api_url or f"the {config.backend} gateway"
     return f"{where} takes your token for {namespace!r}; services there: {len(services)}"
 
@@ -64,7 +64,7 @@ def await_enrolment(namespace: str) -> None:
 
 
 class _ClusterChecks:
-    api: Api
+    api: ClusterApi
 
     def __init__(self) -> None:
         self.home, self.namespace = config.install_namespace, config.namespace
@@ -75,7 +75,7 @@ class _ClusterChecks:
         return {step.__name__: step for step in steps}
 
     def cluster(self) -> str:
-        self.api = Api.configured()
+        self.api = ClusterApi.configured()
         version = self.api.request("GET", "/version").get("gitVersion")
         context = self.api.context
         return f"Kubernetes {version} at {context.server}, context {context.name or 'of this pod'}"

@@ -13,12 +13,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from aiokt._cluster.kubeconfig import Context, embedded
+from aiokt._cluster.kubeconfig import KubeContext, embedded
 from aiokt.wire.errors import KubernetesCredentialsError
 
 _FILE_LIFETIME = 60.0  # token files and certificates are rewritten without notice
 _MARGIN = 10.0
-_PLUGIN_PATIENCE = 300.0  # it may be waiting for a login in a browser
+_PLUGIN_TIMEOUT = 300.0  # it may be waiting for a login in a browser
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Credential:
 class Credentials:
     """Safe in any thread. Callers who find the credential wanting at once share one renewal."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: KubeContext) -> None:
         self._context = context
         self._lock = threading.Lock()
         self._current: Credential | None = None
@@ -50,7 +50,7 @@ class Credentials:
             return current
 
 
-def _obtain(context: Context) -> Credential:
+def _obtain(context: KubeContext) -> Credential:
     user = context.user
     token = (embedded(user, "tokenFile") or b"").decode() or user.get("token")
     certificate, key = embedded(user, "client-certificate"), embedded(user, "client-key")
@@ -70,7 +70,7 @@ def _obtain(context: Context) -> Credential:
     return Credential(tls, headers, time.monotonic(), time.time() + lifetime)
 
 
-def _tls(context: Context, certificate: bytes | None, key: bytes | None) -> ssl.SSLContext:
+def _tls(context: KubeContext, certificate: bytes | None, key: bytes | None) -> ssl.SSLContext:
     # Not create_default_context: from Python 3.13 its strict checks refuse CAs that kubectl accepts.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -92,7 +92,7 @@ def _tls(context: Context, certificate: bytes | None, key: bytes | None) -> ssl.
     return tls
 
 
-def _run_plugin(context: Context) -> tuple[str | None, bytes, bytes, float]:
+def _run_plugin(context: KubeContext) -> tuple[str | None, bytes, bytes, float]:
     """The token, certificate, key and time of expiry that the context's exec plugin gives."""
     plugin = context.user["exec"]
     command = [str(word) for word in (plugin["command"], *(plugin.get("args") or ()))]
@@ -107,13 +107,13 @@ def _run_plugin(context: Context) -> tuple[str | None, bytes, bytes, float]:
             stdin=None if interactive else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=None if interactive else subprocess.PIPE,
-            timeout=_PLUGIN_PATIENCE,
+            timeout=_PLUGIN_TIMEOUT,
         )
     except OSError as error:
         hint = plugin.get("installHint") or "Install it, or put it on PATH."
         raise KubernetesCredentialsError(f"{who} cannot be run: {error.strerror}. {hint}") from None
     except subprocess.TimeoutExpired:
-        raise KubernetesCredentialsError(f"{who} gave no answer in {_PLUGIN_PATIENCE:.0f} s") from None
+        raise KubernetesCredentialsError(f"{who} gave no answer in {_PLUGIN_TIMEOUT:.0f} s") from None
     if done.returncode:
         said = (done.stderr or b"").decode(errors="replace").strip()[-1000:]
         raise KubernetesCredentialsError(f"{who} exited with {done.returncode}. Log in again. {said}".strip())
@@ -130,7 +130,7 @@ def _run_plugin(context: Context) -> tuple[str | None, bytes, bytes, float]:
         raise KubernetesCredentialsError(f"{who} did not print an ExecCredential") from None
 
 
-def _plugin_request(context: Context, interactive: bool) -> dict[str, Any]:
+def _plugin_request(context: KubeContext, interactive: bool) -> dict[str, Any]:
     plugin, spec = context.user["exec"], dict[str, Any](interactive=interactive)
     if plugin.get("provideClusterInfo"):
         extensions = {item["name"]: item["extension"] for item in context.cluster.get("extensions") or ()}

@@ -10,25 +10,25 @@ from typing import NamedTuple
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from aiokt._cluster.api import Api, Refused, path_to
+from aiokt._cluster.api import ClusterApi, Refused, path_to
 from aiokt._cluster.locator import lacking_right, not_installed
 from aiokt._cluster.manifests import GATEWAY_SELECTOR
 from aiokt._cluster.rollout import is_ready
-from aiokt.wire.cluster import GATEWAY_PORT
 from aiokt.wire.errors import Error, GatewayUnavailable
+from aiokt.wire.schema.cluster import GATEWAY_PORT
 
 _DATA = b"\0"  # the first byte of a message names its stream; the other stream is for errors
 _CHUNK = 2**16
 
 
-class Destination(NamedTuple):
+class ForwardTarget(NamedTuple):
     namespace: str
     pod: str
     port: int
     tls: bool = False  # the tunnel's own end speaks it, so that the local address is plain
 
 
-def gateway_destination(api: Api, namespace: str) -> Destination:
+def gateway_destination(api: ClusterApi, namespace: str) -> ForwardTarget:
     try:
         pods = api.items("Pod", namespace, labelSelector=GATEWAY_SELECTOR)
     except Refused:
@@ -38,12 +38,12 @@ def gateway_destination(api: Api, namespace: str) -> Destination:
     if (pod := next(filter(is_ready, pods), None)) is None:
         raise GatewayUnavailable("the gateway's pod is not ready. `kt check` says why.")
     tls = pod["spec"]["containers"][0]["ports"][0]["name"] == "https"
-    return Destination(namespace, pod["metadata"]["name"], GATEWAY_PORT, tls)
+    return ForwardTarget(namespace, pod["metadata"]["name"], GATEWAY_PORT, tls)
 
 
 async def forward(
-    api: Api,
-    find: Callable[[], Destination],
+    api: ClusterApi,
+    find: Callable[[], ForwardTarget],
     port: int,
     on_listening: Callable[[int], None],
     on_error: Callable[[object], None],
@@ -90,7 +90,7 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 @contextlib.asynccontextmanager
 async def _tunnel(
-    api: Api, to: Destination
+    api: ClusterApi, to: ForwardTarget
 ) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
     path = f"{path_to('Pod', to.namespace, to.pod)}/portforward?ports={to.port}"
     url, options = await asyncio.to_thread(api.websocket, path)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from aiokt._cluster import manifests
-from aiokt._cluster.api import Api, Refused, path_of, path_to
+from aiokt._cluster.api import ClusterApi, Refused, path_of, path_to
 from aiokt._cluster.locator import DEFAULT_TOKEN
-from aiokt._cluster.plan import Plan, installed_plan
+from aiokt._cluster.plan import InstallPlan, installed_plan
 from aiokt._cluster.rollout import is_ready
-from aiokt.wire import cluster
-from aiokt.wire.cluster import GATEWAY_NAME, KIND_LABEL
 from aiokt.wire.errors import KubernetesCredentialsError
+from aiokt.wire.schema import cluster
+from aiokt.wire.schema.cluster import GATEWAY_NAME, KIND_LABEL
 
 Say = Callable[[str], None]
 
@@ -29,7 +29,7 @@ _OWN_KINDS = [
 ]
 
 
-def install(api: Api, plan: Plan, say: Say) -> None:
+def install(api: ClusterApi, plan: InstallPlan, say: Say) -> None:
     home = plan.install_namespace
     if plan.gateway.tls_secret:
         _require_certificate(api, home, plan.gateway.tls_secret)
@@ -67,14 +67,14 @@ def install(api: Api, plan: Plan, say: Say) -> None:
                 api.delete(path_to("Pod", home, pod["metadata"]["name"]))
 
 
-def enrolled_with(api: Api, namespace: str) -> str | None:
+def enrolled_with(api: ClusterApi, namespace: str) -> str | None:
     """The install namespace of the gateway that has rights in `namespace`."""
     with as_administrator():
         binding = api.find(path_to("RoleBinding", namespace, GATEWAY_NAME))
     return str(binding["subjects"][0]["namespace"]) if binding else None
 
 
-def _ensure_token(api: Api, namespace: str) -> None:
+def _ensure_token(api: ClusterApi, namespace: str) -> None:
     if api.find(path_to("Secret", namespace, DEFAULT_TOKEN)) is not None:
         return
     values = {"token": secrets.token_urlsafe(32), "scope": "deploy"}
@@ -86,7 +86,7 @@ def _ensure_token(api: Api, namespace: str) -> None:
             raise
 
 
-def ensure_token_if_enrolled(api: Api, install_namespace: str, namespace: str) -> bool:
+def ensure_token_if_enrolled(api: ClusterApi, install_namespace: str, namespace: str) -> bool:
     """Printed manifests hold no token, so the first administrator to connect makes it."""
     try:
         plan = installed_plan(api, install_namespace)
@@ -98,7 +98,7 @@ def ensure_token_if_enrolled(api: Api, install_namespace: str, namespace: str) -
     return True
 
 
-def withdraw(api: Api, plan: Plan, namespaces: list[str]) -> None:
+def withdraw(api: ClusterApi, plan: InstallPlan, namespaces: list[str]) -> None:
     """Remove these namespaces' services, tokens and enrolment. Users' secrets and volumes stay."""
     home = plan.install_namespace
     remaining = {name: each for name, each in plan.namespaces.items() if name not in namespaces}
@@ -114,7 +114,7 @@ def withdraw(api: Api, plan: Plan, namespaces: list[str]) -> None:
         api.apply(manifests.configuration(replace(plan, namespaces=remaining)))
 
 
-def uninstall(api: Api, plan: Plan) -> None:
+def uninstall(api: ClusterApi, plan: InstallPlan) -> None:
     home = plan.install_namespace
     withdraw(api, plan, list(plan.namespaces))
     with contextlib.suppress(Refused):  # whoever may not delete them could not make them
@@ -125,7 +125,7 @@ def uninstall(api: Api, plan: Plan) -> None:
             _delete_all(api, kind, home, f"{KIND_LABEL} in (gateway,source)")
 
 
-def _delete_all(api: Api, kind: str, namespace: str, selector: str) -> None:
+def _delete_all(api: ClusterApi, kind: str, namespace: str, selector: str) -> None:
     for item in api.items(kind, namespace, labelSelector=selector):
         api.delete(path_to(kind, namespace, item["metadata"]["name"]))
 
@@ -134,14 +134,14 @@ def _plain_namespace(name: str) -> dict[str, object]:
     return manifests.manifest("Namespace", None, name, {})
 
 
-def _is_missing(api: Api, path: str) -> bool:
+def _is_missing(api: ClusterApi, path: str) -> bool:
     try:
         return api.find(path) is None
     except Refused:  # the administrator of a namespace need not be able to see it
         return False
 
 
-def _require_certificate(api: Api, namespace: str, name: str) -> None:
+def _require_certificate(api: ClusterApi, namespace: str, name: str) -> None:
     with as_administrator():
         secret = api.find(path_to("Secret", namespace, name))
     if secret is None or not {"tls.crt", "tls.key"} <= secret.get("data", {}).keys():

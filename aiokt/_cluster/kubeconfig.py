@@ -22,7 +22,7 @@ Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Context:
+class KubeContext:
     """`cluster` and `user` are as in a kubeconfig, with absolute paths."""
 
     name: str | None  # None in a pod with no kubeconfig
@@ -62,7 +62,7 @@ def embedded(entry: Entry, key: str) -> bytes | None:
         raise KubernetesCredentialsError(f"cannot read the kubeconfig's {key}: {error}") from None
 
 
-def load_context(kubeconfig: str | None, name: str | None) -> Context:
+def load_context(kubeconfig: str | None, name: str | None) -> KubeContext:
     """That context, or the current one. Of several files, the first to define something wins."""
     paths = kubeconfig_files(kubeconfig)
     listed = os.pathsep.join(paths)
@@ -98,7 +98,7 @@ def load_context(kubeconfig: str | None, name: str | None) -> Context:
             f"the context {name!r} in {listed} uses {unsupported[0]!r}, which aiokt does not support. "
             "Use a client certificate, a token or an exec plugin."
         )
-    return Context(str(name), cluster, user)
+    return KubeContext(str(name), cluster, user)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def _anchored(entry: Entry, directory: Path) -> Entry:
     return entry
 
 
-def _pod_context() -> Context | None:
+def _pod_context() -> KubeContext | None:
     host = os.environ.get("KUBERNETES_SERVICE_HOST")
     if not host or not (SERVICE_ACCOUNT / "token").exists():
         return None
@@ -137,7 +137,7 @@ def _pod_context() -> Context | None:
         "server": f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
         "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt"),
     }
-    return Context(None, cluster, {"tokenFile": str(SERVICE_ACCOUNT / "token")})
+    return KubeContext(None, cluster, {"tokenFile": str(SERVICE_ACCOUNT / "token")})
 
 
 def _environment_proxy(server: str) -> str | None:

@@ -6,14 +6,14 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from aiokt._client.address import Address
-from aiokt._client.locators import trusting
-from aiokt._cluster.api import Api, Refused, path_to
+from aiokt._client.connection.address import Address
+from aiokt._client.connection.locators import trusting
+from aiokt._cluster.api import ClusterApi, Refused, path_to
 from aiokt._cluster.kubeconfig import load_context
 from aiokt._config import config
-from aiokt.wire.cluster import GATEWAY_NAME, GATEWAY_PORT, TOKEN_PREFIX
-from aiokt.wire.dial import Rejected
 from aiokt.wire.errors import AuthError, Error, GatewayUnavailable, KubernetesCredentialsError
+from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT, TOKEN_PREFIX
+from aiokt.wire.transport.dial import Rejected
 
 DEFAULT_TOKEN = TOKEN_PREFIX + "default"
 USER_ROLE = "aiokt-user"
@@ -30,14 +30,14 @@ def lacking_right(what: str, namespace: str) -> KubernetesCredentialsError:
     )
 
 
-def not_installed(api: Api, install_namespace: str) -> Error:
+def not_installed(api: ClusterApi, install_namespace: str) -> Error:
     return GatewayUnavailable(
         f"there is no aiokt gateway in the namespace {install_namespace!r} at {api.context.server}. "
         "Run `kt install`, or `kt connect --install-namespace NAME` if it is in another."
     )
 
 
-def gateway_scheme(api: Api, install_namespace: str) -> str:
+def gateway_scheme(api: ClusterApi, install_namespace: str) -> str:
     """The name of the Service's port: "http" or "https"."""
     try:
         service = api.find(path_to("Service", install_namespace, GATEWAY_NAME))
@@ -48,7 +48,7 @@ def gateway_scheme(api: Api, install_namespace: str) -> str:
     return str(service["spec"]["ports"][0]["name"])
 
 
-def namespace_token(api: Api, namespace: str) -> str:
+def namespace_token(api: ClusterApi, namespace: str) -> str:
     try:
         secret = api.find(path_to("Secret", namespace, DEFAULT_TOKEN))
     except Refused:
@@ -64,7 +64,7 @@ def namespace_token(api: Api, namespace: str) -> str:
 
 @dataclass(frozen=True)
 class _Found:
-    api: Api
+    api: ClusterApi
     scheme: str
     token: str = field(repr=False)
     time: float
@@ -78,7 +78,7 @@ class ClusterLocator:
         self._install_namespace = config.install_namespace
         self._token, self._ca_file = config.token, config.ca_file
         self._lock = threading.Lock()
-        self._api: Api | None = None
+        self._api: ClusterApi | None = None
         self._found: dict[str, _Found] = {}
 
     async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
@@ -113,7 +113,7 @@ class ClusterLocator:
         """These requests also renew a credential that the API server has stopped taking."""
         context = load_context(*self._source)  # logging in again may have rewritten the file
         if self._api is None or self._api.context != context:
-            self._api = Api(context)
+            self._api = ClusterApi(context)
         if self._source[1] is None:  # `kubectl config use-context` must not move a running program
             self._source = self._source[0], context.name
         scheme = gateway_scheme(self._api, self._install_namespace)

@@ -6,10 +6,10 @@ from typing import Any
 
 from aiokt._cluster.api import API_VERSIONS, Object
 from aiokt._cluster.locator import DEFAULT_TOKEN, USER_ROLE
-from aiokt._cluster.plan import Plan
+from aiokt._cluster.plan import InstallPlan
 from aiokt._cluster.source import bootstrap_script, source_parts
-from aiokt.wire import cluster
-from aiokt.wire.cluster import GATEWAY_NAME, GATEWAY_PORT, KIND_LABEL
+from aiokt.wire.schema import cluster
+from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT, KIND_LABEL
 
 GATEWAY_SELECTOR = f"{KIND_LABEL}=gateway"
 SOURCE_SELECTOR = f"{KIND_LABEL}=source"
@@ -22,7 +22,7 @@ def manifest(kind: str, namespace: str | None, name: str, labels: Object = _LABE
     return {"apiVersion": API_VERSIONS.get(kind, "v1"), "kind": kind, "metadata": metadata, **body}
 
 
-def everything(plan: Plan) -> list[Object]:
+def everything(plan: InstallPlan) -> list[Object]:
     home = plan.install_namespace
     enrolments = [item for name in sorted(plan.namespaces) for item in enrolment(home, name)]
     return [own_namespace(home), *cluster_rights(home), *enrolments, *gateway(plan)]
@@ -48,11 +48,11 @@ def enrolment(install_namespace: str, namespace: str) -> list[Object]:
     ]
 
 
-def configuration(plan: Plan) -> Object:
+def configuration(plan: InstallPlan) -> Object:
     return manifest("ConfigMap", plan.install_namespace, cluster.CONFIG_NAME, data=plan.config_data())
 
 
-def gateway(plan: Plan) -> list[Object]:
+def gateway(plan: InstallPlan) -> list[Object]:
     """What goes into the install namespace. The Deployment is last."""
     home, options = plan.install_namespace, plan.gateway
     scheme = "https" if options.tls_secret else "http"
@@ -122,7 +122,7 @@ def _sources(namespace: str) -> list[Object]:
     ]
 
 
-def _pod(plan: Plan, scheme: str, sources: list[Object]) -> Object:
+def _pod(plan: InstallPlan, scheme: str, sources: list[Object]) -> Object:
     options = plan.gateway
     volumes: dict[str, Object] = {
         "data": {"persistentVolumeClaim": {"claimName": GATEWAY_NAME}},

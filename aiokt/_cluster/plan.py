@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from aiokt._cluster.api import Api, path_to
-from aiokt.wire.cluster import CONFIG_FORMAT, CONFIG_KEY, CONFIG_NAME, NamespaceDefaults
+from aiokt._cluster.api import ClusterApi, path_to
 from aiokt.wire.errors import VersionMismatchError
+from aiokt.wire.schema.cluster import CONFIG_FORMAT, CONFIG_KEY, CONFIG_NAME, NamespaceDefaults
 from aiokt.wire.version import VERSION
 
 _OPTIONS_KEY = "install.json"
@@ -42,7 +42,7 @@ def amended(options: Options, **given: Any) -> Options:
 
 
 @dataclass(frozen=True)
-class Plan:
+class InstallPlan:
     install_namespace: str
     gateway: GatewayOptions = field(default_factory=GatewayOptions)
     namespaces: dict[str, NamespaceDefaults] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class Plan:
         return {key: json.dumps(value, indent=2, sort_keys=True) + "\n" for key, value in documents.items()}
 
 
-def installed_plan(api: Api, install_namespace: str) -> Plan | None:
+def installed_plan(api: ClusterApi, install_namespace: str) -> InstallPlan | None:
     stored = api.find(path_to("ConfigMap", install_namespace, CONFIG_NAME))
     if stored is None:
         return None
@@ -92,7 +92,7 @@ def installed_plan(api: Api, install_namespace: str) -> Plan | None:
             )
         namespaces = {name: _known(NamespaceDefaults, each) for name, each in enrolment["namespaces"].items()}
         gateway = _known(GatewayOptions, options.get("gateway", {}))
-        return Plan(install_namespace, gateway, namespaces, options.get("version", "unknown"))
+        return InstallPlan(install_namespace, gateway, namespaces, options.get("version", "unknown"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"the ConfigMap {CONFIG_NAME} in {install_namespace!r} is damaged ({error!r}). Mend it, or "

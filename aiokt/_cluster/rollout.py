@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from aiokt._cluster.api import Api, Object, path_to
+from aiokt._cluster.api import ClusterApi, Object, path_to
 from aiokt._cluster.locator import not_installed
 from aiokt._cluster.manifests import GATEWAY_SELECTOR
-from aiokt.wire.cluster import GATEWAY_NAME
 from aiokt.wire.errors import GatewayUnavailable
+from aiokt.wire.schema.cluster import GATEWAY_NAME
 
 _PULL_FAILURES = "ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"
 _INTERVAL = 0.5
@@ -19,7 +19,7 @@ class Obstacle(NamedTuple):
     lasting: bool = False  # waiting will not help
 
 
-def wait_for_gateway(api: Api, namespace: str, timeout: float, say: Callable[[str], None]) -> None:
+def wait_for_gateway(api: ClusterApi, namespace: str, timeout: float, say: Callable[[str], None]) -> None:
     deadline, said = time.monotonic() + timeout, set()
     while obstacle := find_obstacle(api, namespace):
         if obstacle.lasting:
@@ -32,7 +32,7 @@ def wait_for_gateway(api: Api, namespace: str, timeout: float, say: Callable[[st
         time.sleep(_INTERVAL)
 
 
-def find_obstacle(api: Api, namespace: str) -> Obstacle | None:
+def find_obstacle(api: ClusterApi, namespace: str) -> Obstacle | None:
     deployment = api.find(path_to("Deployment", namespace, GATEWAY_NAME))
     if deployment is None:
         raise not_installed(api, namespace)
@@ -58,7 +58,7 @@ def is_ready(pod: Object) -> bool:
     return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
 
 
-def _pod_obstacle(api: Api, pod: Object) -> Obstacle | None:
+def _pod_obstacle(api: ClusterApi, pod: Object) -> Obstacle | None:
     if is_ready(pod):
         return None
     for container in pod["status"].get("containerStatuses", ()):
@@ -87,7 +87,7 @@ def _pod_obstacle(api: Api, pod: Object) -> Obstacle | None:
     return Obstacle("its pod is being made")
 
 
-def _last_warning(api: Api, item: Object) -> str | None:
+def _last_warning(api: ClusterApi, item: Object) -> str | None:
     selector = f"type=Warning,involvedObject.uid={item['metadata']['uid']}"
     events = api.items("Event", item["metadata"]["namespace"], fieldSelector=selector)
     return str(events[-1]["message"]) if events else None

@@ -14,10 +14,10 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from aiokt._client.client import AsyncClient
-from aiokt._cluster.api import Api, path_to
+from aiokt._cluster.api import ClusterApi, path_to
 from aiokt._cluster.locator import lacking_right
-from aiokt.wire.cluster import CONTAINER_NAME
 from aiokt.wire.errors import Error, GatewayUnavailable
+from aiokt.wire.schema.cluster import CONTAINER_NAME
 
 # The environment holds secrets, so it is left in a private file and never crosses a command line.
 _SAVE = 'file=$(mktemp) && unset TERM && AIOKT_SHELL_DIR=$PWD sh -c "export -p" >"$file" && echo "$file"'
@@ -42,10 +42,10 @@ async def open_shell(client: AsyncClient, namespace: str, service: str, replica:
     command = ["sh", "-c", _ENTER, "sh", saved, os.environ.get("TERM", "xterm")]
     if local:
         return await (await asyncio.create_subprocess_exec(*command)).wait()
-    return await _exec(await asyncio.to_thread(Api.configured), namespace, replica, command)
+    return await _exec(await asyncio.to_thread(ClusterApi.configured), namespace, replica, command)
 
 
-async def _exec(api: Api, namespace: str, pod: str, command: list[str]) -> int:
+async def _exec(api: ClusterApi, namespace: str, pod: str, command: list[str]) -> int:
     terminal = os.isatty(0) and os.isatty(1)
     streams = dict.fromkeys(["stdin", "stdout", "tty" if terminal else "stderr"], "true")
     query = urlencode({"container": CONTAINER_NAME, "command": command, **streams}, doseq=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from aiokt._code.scan import Files, unreadable
 from aiokt._config import config
-from aiokt.wire.atomic import write_atomically
-from aiokt.wire.blobs import digest_of, digest_of_file
-from aiokt.wire.manifest import Entry
+from aiokt.wire.storage.atomic import write_atomically
+from aiokt.wire.storage.blobs import digest_of, digest_of_file
+from aiokt.wire.storage.manifest import Entry
 
 FORMAT_VERSION = 1
 _MAX_CACHED_ROOTS = 64

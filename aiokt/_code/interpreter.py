@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from aiokt._code.project import relative_to_project
-from aiokt.wire.spec import Host
+from aiokt.wire.schema.spec import Host
 
 
 def host(root: Path | None) -> Host:

@@ -13,9 +13,9 @@ from aiokt._code.locate import Source, locate, real_name
 from aiokt._code.project import find_root, import_paths, is_shared, is_within, modules_loaded_from
 from aiokt._code.scan import Scan, advice
 from aiokt._decorators import target_of
-from aiokt.wire.blobs import digest_of
-from aiokt.wire.manifest import pack_manifest
-from aiokt.wire.spec import Code, Target
+from aiokt.wire.schema.spec import Code, Target
+from aiokt.wire.storage.blobs import digest_of
+from aiokt.wire.storage.manifest import pack_manifest
 
 BIG_PROJECT_BYTES = 100 << 20
 BIG_PROJECT_FILES = 20_000

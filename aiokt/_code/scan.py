@@ -9,7 +9,7 @@ from aiokt._code.ignore import DEFAULTS, Rules, parse_filter_options
 from aiokt._code.project import is_within
 from aiokt._config import config
 from aiokt.wire.errors import Error, LimitExceeded
-from aiokt.wire.manifest import check_limits
+from aiokt.wire.storage.manifest import check_limits
 
 Files = dict[str, os.stat_result]  # by path relative to the root
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from aiokt.wire import shapes
-from aiokt.wire.spec import ServiceSpec
+from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.schema.spec import ServiceSpec
 
 _DIGESTS = ("manifest", "init_args", "pickled")
 _SHORT_DIGEST = 12
@@ -21,7 +21,7 @@ class Change:
 
 def flatten(spec: ServiceSpec) -> dict[str, str]:
     """Each field that is not at its default, under a dotted key."""
-    return dict(_leaves("", shapes.dump(spec)))
+    return dict(_leaves("", dataclass_codec.dump(spec)))
 
 
 def changes(old: ServiceSpec | None, new: ServiceSpec) -> list[Change]:

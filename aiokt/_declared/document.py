@@ -49,7 +49,7 @@ _Loader.add_implicit_resolver(
 
 
 @dataclass(frozen=True)
-class Entry:
+class YamlEntry:
     """A value in the file. `place` is its keys, such as "services.embed.compute"."""
 
     file: str
@@ -85,18 +85,18 @@ class Entry:
             raise self.mistake("must be text")
         return str(self.node.value)
 
-    def items(self) -> list["Entry"]:
+    def items(self) -> list["YamlEntry"]:
         """The items of a list. Anything else counts as a list of one."""
         if not self.is_list:
             return [] if self.is_empty else [self]
-        return [Entry(self.file, self.place, _line(node), node) for node in self.node.value]
+        return [YamlEntry(self.file, self.place, _line(node), node) for node in self.node.value]
 
-    def mapping(self) -> dict[str, "Entry"]:
+    def mapping(self) -> dict[str, "YamlEntry"]:
         if not (self.is_mapping or self.is_empty):
             raise self.mistake("must be lines of 'key: value'")
         pairs = [] if self.is_empty else self.node.value
         merged = [self._child("", key, node) for key, node in pairs if key.tag == _MERGE]
-        entries: dict[str, Entry] = {}
+        entries: dict[str, YamlEntry] = {}
         for source in reversed([item for entry in merged for item in entry.items()]):
             entries |= source.mapping()
         for key, node in pairs:
@@ -105,9 +105,9 @@ class Entry:
                 entries[name] = self._child(name, key, node)
         return entries
 
-    def options(self, known: Collection[str]) -> dict[str, "Entry"]:
+    def options(self, known: Collection[str]) -> dict[str, "YamlEntry"]:
         """A mapping with keys of ours, in any letter case. Empty values and keys like x-base are left out."""
-        entries: dict[str, Entry] = {}
+        entries: dict[str, YamlEntry] = {}
         for typed, entry in self.mapping().items():
             if (key := typed.lower().replace("-", "_")).startswith("x_"):
                 continue
@@ -118,11 +118,11 @@ class Entry:
             entries[key] = entry
         return {key: entry for key, entry in entries.items() if not entry.is_empty}
 
-    def _child(self, name: str, key: yaml.Node, node: yaml.Node) -> "Entry":
-        return Entry(self.file, f"{self.place}.{name}".strip("."), _line(key), node)
+    def _child(self, name: str, key: yaml.Node, node: yaml.Node) -> "YamlEntry":
+        return YamlEntry(self.file, f"{self.place}.{name}".strip("."), _line(key), node)
 
 
-def read(file: Path) -> Entry:
+def read(file: Path) -> YamlEntry:
     with file.open("rb") as stream:
         data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -135,7 +135,7 @@ def read(file: Path) -> Entry:
         return parse(_without_tabs(text, file), str(file))
 
 
-def parse(text: str, file: str) -> Entry:
+def parse(text: str, file: str) -> YamlEntry:
     try:
         with _naming_lines(file):
             node = yaml.compose(text, _Loader)
@@ -147,7 +147,7 @@ def parse(text: str, file: str) -> Entry:
         raise Mistake(f"{file}, line {line}: unreadable character; save the file as UTF-8") from None
     except RecursionError:
         raise Mistake(f"{file} is nested too deeply") from None
-    return Entry(file, "", _line(node), node)
+    return YamlEntry(file, "", _line(node), node)
 
 
 def suggestion(typed: str, known: Collection[str]) -> str:

@@ -8,20 +8,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from aiokt._client.app import App, asgi, declarations
-from aiokt._client.cls import cls
-from aiokt._client.deployable import Deployable
-from aiokt._client.fn import fn
+from aiokt._client.handles.app import App, asgi, declarations
+from aiokt._client.handles.cls import cls
+from aiokt._client.handles.deployable import Deployable
+from aiokt._client.handles.fn import fn
 from aiokt._code.imports import parse_source
 from aiokt._declared import targets
-from aiokt._declared.document import Entry
+from aiokt._declared.document import YamlEntry
 from aiokt._declared.sections import configure
 from aiokt._declared.service import Packaged, check_init_args, occurrences
 from aiokt._decorators import Declared, pass_on_prefix
 from aiokt._resources.compute import Compute
 
 
-def services(reference: str, flags: Mapping[str, Entry], name: str | None = None) -> list[Packaged]:
+def services(reference: str, flags: Mapping[str, YamlEntry], name: str | None = None) -> list[Packaged]:
     """Package what FILE or FILE:NAME declares. `flags` are sections that apply on top, and init_args."""
     where, attribute = targets.split(reference)
     with targets.imported(where) as module:
@@ -100,7 +100,7 @@ def _is_asgi(found: Any) -> bool:
     return not inspect.isclass(found) and parameters == ["scope", "receive", "send"]
 
 
-def _package(found: Any, flags: Mapping[str, Entry], name: str | None) -> Packaged:
+def _package(found: Any, flags: Mapping[str, YamlEntry], name: str | None) -> Packaged:
     try:
         handle = _handle(found)
         if name:

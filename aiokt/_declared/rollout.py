@@ -12,8 +12,8 @@ from aiokt._declared.service import Packaged
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
 from aiokt.wire.errors import SecretNotFound, ServiceNotFound
-from aiokt.wire.spec import SecretRef, ServiceSpec, VolumeRef
-from aiokt.wire.status import Description
+from aiokt.wire.schema.spec import SecretRef, ServiceSpec, VolumeRef
+from aiokt.wire.schema.status import Description
 
 _HOPELESS = ("unavailable", "stopping")
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from aiokt._declared.document import Entry, Mistake
+from aiokt._declared.document import Mistake, YamlEntry
 from aiokt._resources.compute import Compute
 from aiokt._resources.image import Image
 from aiokt._resources.secret import Secret
@@ -26,7 +26,7 @@ _IMAGE_STEPS = ("pip_install", "run_bash", "set_env_vars", "copy", "rsync", "syn
 _NOT_IN_FILES = ("values", "namespace", "kubeconfig_path")
 
 
-def configure(compute: Compute, sections: Mapping[str, Entry]) -> Compute:
+def configure(compute: Compute, sections: Mapping[str, YamlEntry]) -> Compute:
     """Apply those of SECTIONS that are there. Relative paths start from the working directory."""
 
     def update(**options: Any) -> None:
@@ -48,7 +48,7 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
     return [name for name in inspect.signature(function).parameters if name not in _NOT_IN_FILES]
 
 
-def _call(function: Callable[..., Any], entry: Entry, like: Callable[..., Any] | None = None) -> Any:
+def _call(function: Callable[..., Any], entry: YamlEntry, like: Callable[..., Any] | None = None) -> Any:
     """Call `function` with a mapping's keys. A complaint goes to the line of the key that it names."""
     options = entry.options(_parameters(like or function))
     arguments = {key: _argument(key, option) for key, option in options.items()}
@@ -59,7 +59,7 @@ def _call(function: Callable[..., Any], entry: Entry, like: Callable[..., Any] |
         raise next(named, entry).mistake(str(error)) from None
 
 
-def checked(entry: Entry, function: Callable[..., T], *arguments: Any) -> T:
+def checked(entry: YamlEntry, function: Callable[..., T], *arguments: Any) -> T:
     """Call `function`, and lay what it finds wrong at the line of `entry`."""
     try:
         return function(*arguments)
@@ -69,7 +69,7 @@ def checked(entry: Entry, function: Callable[..., T], *arguments: Any) -> T:
         raise entry.mistake(str(error)) from None
 
 
-def _argument(key: str, entry: Entry) -> Any:
+def _argument(key: str, entry: YamlEntry) -> Any:
     if key in _TEXT_MAPS and entry.is_mapping:
         return _text_map(entry)
     if key == "image":
@@ -81,15 +81,15 @@ def _argument(key: str, entry: Entry) -> Any:
     return entry.value()
 
 
-def _text_map(entry: Entry) -> dict[str, str]:
+def _text_map(entry: YamlEntry) -> dict[str, str]:
     return {name: item.text() for name, item in entry.mapping().items()}
 
 
-def _resource(kind: type[Secret] | type[Volume], entry: Entry) -> Any:
+def _resource(kind: type[Secret] | type[Volume], entry: YamlEntry) -> Any:
     return _call(kind, entry) if entry.is_mapping else checked(entry, kind._coerce, entry.text())
 
 
-def _image(entry: Entry) -> Image:
+def _image(entry: YamlEntry) -> Image:
     """An image's name, a mapping of steps in the order they run, or a list of such mappings."""
     if not (entry.is_mapping or entry.is_list):
         return checked(entry, Image().from_docker, entry.text())

@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from aiokt._client.deploy import Order, Parcel, destination
-from aiokt._client.service import Service
+from aiokt._client.deploy.submit import DeployBundle, DeployOptions, destination
+from aiokt._client.service import ServiceRef
 from aiokt._declared.document import suggestion
 from aiokt._resources.compute import Compute
 
 
 @dataclass(frozen=True)
-class Packaged(Parcel):
+class Packaged(DeployBundle):
     needs: frozenset[str] = frozenset()  # the services whose handles its constructor is given
     stand_ins: tuple[str, ...] = ()  # if one of these services exists, it is used as it is
 
     @classmethod
-    def of(cls, service: Service, compute: Compute, init_args: dict[str, Any] | None = None) -> "Packaged":
-        order = Order(compute, init_args)
+    def of(cls, service: ServiceRef, compute: Compute, init_args: dict[str, Any] | None = None) -> "Packaged":
+        order = DeployOptions(compute, init_args)
         _, namespace = destination(service, order)
         return cls.pack(service, order, namespace)
 

@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from aiokt._client.app import App
-from aiokt._client.handle import handle_on
-from aiokt._client.options import codec_name
-from aiokt._client.service import Service
+from aiokt._client.calls.options import codec_name
+from aiokt._client.handles.app import App
+from aiokt._client.handles.handle import handle_on
+from aiokt._client.service import ServiceRef
 from aiokt._code import Package
 from aiokt._code.project import find_root
 from aiokt._config import config
 from aiokt._declared import document, targets
-from aiokt._declared.document import Entry, Reference, suggestion
+from aiokt._declared.document import Reference, YamlEntry, suggestion
 from aiokt._declared.sections import SECTIONS, checked, configure
 from aiokt._declared.service import Packaged, check_init_args, occurrences, substitute
 from aiokt._decorators import target_of
 from aiokt._names import service_name
 from aiokt._resources.compute import Compute
-from aiokt.wire.blobs import digest_of
-from aiokt.wire.manifest import pack_manifest, parse_manifest
+from aiokt.wire.storage.blobs import digest_of
+from aiokt.wire.storage.manifest import pack_manifest, parse_manifest
 
 FORMAT_VERSION = "1"
 
@@ -42,9 +42,9 @@ def is_services_file(path: str) -> bool:
 
 @dataclass(frozen=True)
 class _Declaration:
-    entry: Entry
+    entry: YamlEntry
     kind: str
-    options: dict[str, Entry]
+    options: dict[str, YamlEntry]
 
     @property
     def init_args(self) -> dict[str, Any] | None:
@@ -74,7 +74,7 @@ class ServicesFile:
             self._declared[name] = _outline(entry)
         self._needs = {name: self._needs_of(each) for name, each in self._declared.items()}
         self._order = self._needed_first()
-        self._services: dict[str, Service] = {}
+        self._services: dict[str, ServiceRef] = {}
 
     @property
     def names(self) -> list[str]:
@@ -121,7 +121,9 @@ class ServicesFile:
             target = checked(declared.options[declared.kind], _target, declared, imports)
             if declared.kind == "cls":
                 checked(declared.options.get("init_args", declared.entry), check_init_args, target, init_args)
-            service = self._services[name] = Service(declared.kind, target, name, None, (), codec, exact=True)
+            service = self._services[name] = ServiceRef(
+                declared.kind, target, name, None, (), codec, exact=True
+            )
             packaged = checked(declared.entry, Packaged.of, service, compute, init_args)
         package = self._without_this_file(packaged.package)
         return replace(packaged, package=package, needs=self._needs[name], owner=self.owner)
@@ -141,7 +143,7 @@ class ServicesFile:
         return replace(packaged, code=replace(packaged.code, manifest=digest), blobs=blobs)
 
 
-def _outline(entry: Entry) -> _Declaration:
+def _outline(entry: YamlEntry) -> _Declaration:
     options = entry.options((*_KINDS, *_ONLY_FOR, *SECTIONS))
     kinds = [kind for kind in _KINDS if kind in options]
     if len(kinds) != 1:
@@ -167,7 +169,7 @@ def _target(declared: _Declaration, imports: contextlib.ExitStack) -> Any:
     return target
 
 
-def _command(options: dict[str, Entry]) -> Any:
+def _command(options: dict[str, YamlEntry]) -> Any:
     app, port, health_check = options["app"], options.get("port"), options.get("health_check")
     words = [item.text() for item in app.items()] if app.is_list else shlex.split(app.text())
     if port and not port.text().isdecimal():

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from aiokt._client.local import stop_gateway
+from aiokt._client.connection.local import stop_gateway
 from aiokt._demo.tour import Tour
 
 

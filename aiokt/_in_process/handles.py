@@ -8,52 +8,53 @@ import itertools
 import math
 from typing import Any, NoReturn
 
-from aiokt._client.address import Address
 from aiokt._client.client import AsyncClient
-from aiokt._client.handle import from_state, handle_on
-from aiokt._client.service import Service, interface_of
-from aiokt._client.session import Session
-from aiokt._in_process.replica import Replica
+from aiokt._client.connection.address import Address
+from aiokt._client.connection.session import ClientSession
+from aiokt._client.handles.handle import from_state, handle_on
+from aiokt._client.service import ServiceRef, interface_of
+from aiokt._in_process.replica import InProcessReplica
 from aiokt._names import service_name
-from aiokt.wire import hooks, plain
+from aiokt.wire import hooks
+from aiokt.wire.calls.fanout import Fanout
+from aiokt.wire.calls.operations import PEER, OperationRunner
+from aiokt.wire.codecs import plain
 from aiokt.wire.errors import Error, ServiceNotFound
-from aiokt.wire.fanout import Fanout
-from aiokt.wire.frames import Frame
-from aiokt.wire.operations import PEER, Performer
-from aiokt.wire.sides import Callee, Caller, Side, join
-from aiokt.wire.status import ServiceInfo
+from aiokt.wire.protocol.endpoints import Callee, Caller, Endpoint, join
+from aiokt.wire.protocol.frames import Frame
+from aiokt.wire.schema.status import ServiceInfo
 
 _NAMESPACE = "kt.testing"  # no real namespace has a dot
 _numbers = itertools.count(1)
-_replicas: dict[str, Replica] = {}
+_replicas: dict[str, InProcessReplica] = {}
 
 
-class _Session(Session):
+class _Session(ClientSession):
     first_room = math.inf
 
     async def _run(self) -> None:
-        self._performer = Performer(_operate)
+        self._operation_runner = OperationRunner(_operate)
         callee = Callee(self._route)
         self.caller.send = functools.partial(self._carry_to, callee)
         callee.send = functools.partial(self._carry_to, self.caller)
         self.address = Address("", "", "in-process:/")
         self.trusted_until = math.inf
         self._linked.set()
-        for gate in self.gates.values():
-            gate.drain()
+        for limiter in self.limiters.values():
+            limiter.drain()
         try:
             await asyncio.Event().wait()
         finally:
             callee.close(Error("the loop has ended"))
 
-    def _carry_to(self, side: Side, frame: Frame) -> None:
+    def _carry_to(self, side: Endpoint, frame: Frame) -> None:
         """A turn of the loop later, as over a socket, and with none of the sender's context."""
         self.loop.call_soon(side.deliver, frame, context=contextvars.Context())
 
     def _route(self, callee: Callee, frame: Frame) -> None:
         name, options = frame[2], frame[5]
         if name == PEER:
-            self._performer.start(callee, frame)
+            self._operation_runner.start(callee, frame)
         elif name not in _replicas:
             callee.fail(frame[1], _gone(name))
         elif options.get("broadcast"):
@@ -98,8 +99,8 @@ def make_handle(target: Any, init_args: dict[str, Any], codec: str, awaitable: b
     declared = target if is_function or isinstance(target, type) else type(target)
     kind, title = "fn" if is_function else "cls", getattr(declared, "__name__", "partial")
     name = service_name(f"{title}-{next(_numbers)}", prefixed=False)
-    _replicas[name] = Replica(name, target, is_function, init_args, codec)
-    service = Service(kind, given_name=name, exact=True, stream_logs=False)
+    _replicas[name] = InProcessReplica(name, target, is_function, init_args, codec)
+    service = ServiceRef(kind, given_name=name, exact=True, stream_logs=False)
     service.settle(
         _client, ServiceInfo(name, _NAMESPACE, 1, kind, title, interface_of(declared, kind), codec)
     )

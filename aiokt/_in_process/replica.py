@@ -12,12 +12,12 @@ from typing import Any
 
 from aiokt._context import current
 from aiokt.wire import codecs
+from aiokt.wire.calls.response import CANCELLED, Response
 from aiokt.wire.codecs import Payload, declared
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import MethodNotFound, SerializationError, StartupError
-from aiokt.wire.failures import pack_failure
-from aiokt.wire.frames import Frame
-from aiokt.wire.response import CANCELLED, Response
-from aiokt.wire.sides import Callee
+from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.protocol.frames import Frame
 
 _END = object()
 
@@ -44,7 +44,7 @@ class _Call:
             callback()
 
 
-class Replica:
+class InProcessReplica:
     def __init__(
         self, name: str, target: Any, is_function: bool, init_args: dict[str, Any], codec: str
     ) -> None:

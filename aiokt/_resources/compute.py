@@ -16,9 +16,9 @@ from aiokt._resources.secret import Secret
 from aiokt._resources.settings import PARSERS, Settings
 from aiokt._resources.values import Duration, Scalars
 from aiokt._resources.volume import Volume
-from aiokt.wire.checks import check_spec
-from aiokt.wire.rules import check_choice, require
-from aiokt.wire.spec import Autoscaling, Code, Distribution, ServiceSpec, Serving
+from aiokt.wire.schema.checks import check_spec
+from aiokt.wire.schema.rules import check_choice, require
+from aiokt.wire.schema.spec import Autoscaling, Code, Distribution, ServiceSpec, Serving
 
 if TYPE_CHECKING:
     from aiokt._client.client import AsyncClient

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from aiokt._resources import values
-from aiokt.wire.checks import check_image
-from aiokt.wire.rules import require
-from aiokt.wire.spec import ImageSpec, ImageStep
+from aiokt.wire.schema.checks import check_image
+from aiokt.wire.schema.rules import require
+from aiokt.wire.schema.spec import ImageSpec, ImageStep
 
 Blobs = dict[str, Path | bytes]
 

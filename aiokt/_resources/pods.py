@@ -13,10 +13,10 @@ from aiokt._resources import values
 from aiokt._resources.access import blocking, client_or_default
 from aiokt._resources.image import Image
 from aiokt._resources.settings import Settings
-from aiokt.wire import shapes
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, ServiceNotFound
-from aiokt.wire.rules import require
-from aiokt.wire.status import ReplicaStatus, ServiceStatus
+from aiokt.wire.schema.rules import require
+from aiokt.wire.schema.status import ReplicaStatus, ServiceStatus
 
 if TYPE_CHECKING:
     from aiokt._client.client import AsyncClient
@@ -142,7 +142,7 @@ class Pods:
 
     async def _status(self) -> ServiceStatus | None:
         try:
-            return shapes.load(ServiceStatus, await self._deployed().operate("status"), strict=False)
+            return dataclass_codec.load(ServiceStatus, await self._deployed().operate("status"), strict=False)
         except ServiceNotFound:
             return None
 
@@ -158,8 +158,8 @@ class Pods:
 
     async def _extend(self, add_step: Callable[[Image], Image], node: None) -> None:
         """Through the image, so that a pod that replaces one of today's has the change too."""
-        from aiokt._client.launch import launch
-        from aiokt.wire.blobs import push
+        from aiokt._client.deploy.follow import launch
+        from aiokt.wire.storage.blobs import push
 
         require(node is None, "node is not supported: every pod of a service has the same image")
         known, namespace, name = self._deployed()
@@ -167,7 +167,9 @@ class Pods:
         addition = await asyncio.to_thread(add_step, Image())
         spec, blobs = await asyncio.to_thread(addition._package)
         await push(functools.partial(client._operate, namespace=namespace), blobs)
-        events = client._follow("image.extend", {"name": name, "steps": shapes.dump(spec.steps)}, namespace)
+        events = client._follow(
+            "image.extend", {"name": name, "steps": dataclass_codec.dump(spec.steps)}, namespace
+        )
         await launch(events, name, logs=config.stream_logs)
         image = copy.copy(self._settings.options.get("image") or Image())
         image._steps += addition._steps

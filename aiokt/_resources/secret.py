@@ -14,8 +14,15 @@ from aiokt._resources.access import blocking, client_or_default
 from aiokt._resources.providers import PROVIDERS
 from aiokt._text import decode_text
 from aiokt.wire.errors import Error, SecretNotFound
-from aiokt.wire.rules import MAX_SECRET_BYTES, check_choice, check_name, check_path, check_secret, require
-from aiokt.wire.spec import SecretRef
+from aiokt.wire.schema.rules import (
+    MAX_SECRET_BYTES,
+    check_choice,
+    check_name,
+    check_path,
+    check_secret,
+    require,
+)
+from aiokt.wire.schema.spec import SecretRef
 
 if TYPE_CHECKING:
     from aiokt._client.client import AsyncClient

@@ -10,9 +10,18 @@ from aiokt._resources import values
 from aiokt._resources.image import Image
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
-from aiokt.wire.checks import check_spec
-from aiokt.wire.rules import check_name, require
-from aiokt.wire.spec import Autoscaling, Code, Distribution, ImageSpec, PodSpec, ServiceSpec, Serving, Target
+from aiokt.wire.schema.checks import check_spec
+from aiokt.wire.schema.rules import check_name, require
+from aiokt.wire.schema.spec import (
+    Autoscaling,
+    Code,
+    Distribution,
+    ImageSpec,
+    PodSpec,
+    ServiceSpec,
+    Serving,
+    Target,
+)
 
 _NO_CODE = Code(Target("fn", ""))
 _ALWAYS_ALLOWED = ("msgpack", "json")

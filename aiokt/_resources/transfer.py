@@ -13,7 +13,7 @@ from aiokt._resources.access import client_or_default
 from aiokt._resources.compute import Compute
 from aiokt._resources.trees import Piece, TreeWriter, inside, read_tree
 from aiokt._resources.volume import Volume
-from aiokt.wire.rules import require
+from aiokt.wire.schema.rules import require
 
 
 class VolumeFiles:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from aiokt.wire.atomic import replacing
+from aiokt.wire.storage.atomic import replacing
 
 BATCH_BYTES = 2 << 20
 _PIECE_OVERHEAD = 64

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from aiokt.wire.rules import check_amount, require
+from aiokt.wire.schema.rules import check_amount, require
 
 Duration = float | str
 Scalars = Mapping[str, str | float | os.PathLike[str]]

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 from aiokt._resources import values
 from aiokt._resources.access import blocking, client_or_default
 from aiokt.wire.errors import Error, VolumeNotFound
-from aiokt.wire.rules import check_name, check_volume, require
-from aiokt.wire.spec import VolumeRef
+from aiokt.wire.schema.rules import check_name, check_volume, require
+from aiokt.wire.schema.spec import VolumeRef
 
 if TYPE_CHECKING:
     from aiokt._client.client import AsyncClient

@@ -36,7 +36,7 @@ async def call(
 
     A generator's items come one to a line. What the service prints goes to stderr.
     """
-    from aiokt._client.streams import Stream
+    from aiokt._client.calls.streams import Stream
 
     positional = [*map(_value, words or ()), *_document("--args", args, list, "[1, 2]")]
     keywords = _document("--kwargs", kwargs, dict, '{"size": 10}')
@@ -66,7 +66,7 @@ class _Notes(io.StringIO):
 
 
 async def _callable(target: str) -> Any:
-    from aiokt._client.handle import find
+    from aiokt._client.handles.handle import find
 
     name, _, method = target.partition(".")
     handle = await find(name)

@@ -10,7 +10,7 @@ from aiokt._config import config
 from aiokt.cli import options, output
 
 if TYPE_CHECKING:
-    from aiokt._cluster.api import Api
+    from aiokt._cluster.api import ClusterApi
 
 
 def register(app: typer.Typer) -> None:
@@ -75,18 +75,18 @@ def install(
     one restores the default.
     """
     from aiokt._cluster import install as installer
-    from aiokt._cluster.api import Api
+    from aiokt._cluster.api import ClusterApi
     from aiokt._cluster.check import await_enrolment
     from aiokt._cluster.manifests import everything
-    from aiokt._cluster.plan import Plan, amended, installed_plan
+    from aiokt._cluster.plan import InstallPlan, amended, installed_plan
     from aiokt._cluster.rollout import wait_for_gateway
-    from aiokt.wire.cluster import NamespaceDefaults
+    from aiokt.wire.schema.cluster import NamespaceDefaults
 
     _use_cluster()
     home = config.install_namespace
-    api = None if print_only else Api.configured()
+    api = None if print_only else ClusterApi.configured()
     with installer.as_administrator():
-        before = (api and installed_plan(api, home)) or Plan(home)
+        before = (api and installed_plan(api, home)) or InstallPlan(home)
     defaults = {
         "pull_secrets": pull_secrets,
         "package_index": package_index,
@@ -108,7 +108,7 @@ def install(
         storage_class=storage_class,
         json_logs=json_logs,
     )
-    plan = Plan(home, gateway, before.namespaces | enrolled)
+    plan = InstallPlan(home, gateway, before.namespaces | enrolled)
     plan.validate()
     if api is None:
         import yaml
@@ -139,10 +139,10 @@ def uninstall(
 ) -> None:
     """Remove the gateway with its services, jobs and tokens. Namespaces, secrets and volumes stay."""
     from aiokt._cluster import install as installer
-    from aiokt._cluster.api import Api
+    from aiokt._cluster.api import ClusterApi
     from aiokt._cluster.plan import installed_plan
 
-    api, home = Api.configured(), config.install_namespace
+    api, home = ClusterApi.configured(), config.install_namespace
     with installer.as_administrator():
         plan = installed_plan(api, home)
     if plan is None:
@@ -173,7 +173,7 @@ def connect(
     context: KubeContext = None,
 ) -> None:
     """Use a gateway that is already installed. Nothing is saved unless it answers."""
-    from aiokt._cluster.api import Api
+    from aiokt._cluster.api import ClusterApi
     from aiokt._cluster.check import await_enrolment, connection
     from aiokt._cluster.install import ensure_token_if_enrolled
 
@@ -186,7 +186,7 @@ def connect(
         _use_cluster()
         if context is None:
             config.unset("kube_context")  # connecting anew means the context that is current now
-        api = Api.configured()
+        api = ClusterApi.configured()
         if ensure_token_if_enrolled(api, config.install_namespace, config.namespace):
             await_enrolment(config.namespace)
         connection()
@@ -214,7 +214,7 @@ def _use_cluster() -> None:
     config.api_url = config.token = None
 
 
-def _remember(api: "Api") -> None:
+def _remember(api: "ClusterApi") -> None:
     config.write({"kube_context": api.context.name, "install_namespace": config.install_namespace})
 
 

@@ -54,10 +54,10 @@ async def dashboard(
         announce(address.public_url)
         return
 
-    from aiokt._cluster.api import Api
+    from aiokt._cluster.api import ClusterApi
     from aiokt._cluster.forward import forward, gateway_destination
 
-    api = await asyncio.to_thread(Api.configured)
+    api = await asyncio.to_thread(ClusterApi.configured)
     find = functools.partial(gateway_destination, api, config.install_namespace)
     await forward(api, find, port or 0, lambda bound: announce(f"http://127.0.0.1:{bound}"), output.warn)
 
@@ -68,7 +68,7 @@ def _browse(url: str, *, wait: bool) -> None:
     import threading
     import webbrowser
 
-    from aiokt.wire.atomic import write_atomically
+    from aiokt.wire.storage.atomic import write_atomically
 
     def open_page() -> None:
         page = config.home / "dashboard.html"

@@ -33,7 +33,7 @@ def gateway(
 
     Other options go to `python -m aiokt_gateway`, whose --help lists them.
     """
-    from aiokt.wire.launch import command
+    from aiokt.wire.host.servers import command
 
     given = {"--host": host, "--port": port, "--tls-cert": tls_cert, "--tls-key": tls_key}
     words = [f"{flag}={value}" for flag, value in given.items() if value is not None]
@@ -42,7 +42,7 @@ def gateway(
 
 def local_status(as_json: Json = False) -> None:
     """Say whether it is running, and where. The exit code is 5 if it is not."""
-    from aiokt._client.local import gateway_status
+    from aiokt._client.connection.local import gateway_status
 
     found = gateway_status(config.home)
     if as_json:
@@ -56,7 +56,7 @@ def local_status(as_json: Json = False) -> None:
 
 def local_stop() -> None:
     """Tear down every local service and stop the gateway. Secrets and volumes stay."""
-    from aiokt._client.local import gateway_status, stop_gateway
+    from aiokt._client.connection.local import gateway_status, stop_gateway
 
     was_running = gateway_status(config.home)
     stop_gateway(config.home)

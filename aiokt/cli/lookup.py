@@ -7,7 +7,7 @@ from aiokt.wire.errors import ServiceHealthError, ServiceNotFound
 
 if TYPE_CHECKING:
     from aiokt._client.client import AsyncClient
-    from aiokt.wire.status import ServiceStatus
+    from aiokt.wire.schema.status import ServiceStatus
 
 _COMPLETION_SECONDS = 3
 
@@ -48,7 +48,7 @@ def service_names(incomplete: str) -> list[str]:
     import asyncio
 
     from aiokt._client.blocking import run
-    from aiokt._client.local import gateway_status
+    from aiokt._client.connection.local import gateway_status
 
     try:
         if config.backend == "local" and not config.api_url and not gateway_status(config.home):

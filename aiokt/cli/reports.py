@@ -15,7 +15,7 @@ from aiokt.cli.options import Json, Namespace, OptionalService, Service, add_com
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from aiokt.wire.status import LogLine, ReplicaStatus, ServiceStatus
+    from aiokt.wire.schema.status import LogLine, ReplicaStatus, ServiceStatus
 
 _REPLICA_HEADERS = ("replica", "state", "revision", "in flight", "restarts", "cpu", "memory", "note")
 _RECENT_EVENTS = 5
@@ -70,7 +70,7 @@ async def status(
 async def describe(name: Service, namespace: Namespace = None, as_json: Json = False) -> None:
     """Show how a service was deployed, its revisions and its events."""
     from aiokt._declared.difference import flatten
-    from aiokt.wire.status import Description
+    from aiokt.wire.schema.status import Description
 
     current = await client().status(name)
     spec = (await client()._describe(current.name)).spec

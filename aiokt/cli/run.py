@@ -43,7 +43,7 @@ def run(
     Without --async, the service ends when the command or kt does.
     """
     from aiokt._client import blocking
-    from aiokt._client.app import App
+    from aiokt._client.handles.app import App
     from aiokt._declared import document, python_file
     from aiokt._declared.sections import configure
     from aiokt._declared.service import Packaged
@@ -91,8 +91,8 @@ async def _start(service: "Packaged") -> int:
 async def _attend(service: "Packaged") -> int:
     import asyncio
 
-    from aiokt._client.cls import Method
-    from aiokt._client.service import Service
+    from aiokt._client.handles.cls import Method
+    from aiokt._client.service import ServiceRef
     from aiokt._declared.rollout import launch
 
     name, namespace = service.name, service.namespace
@@ -104,7 +104,7 @@ async def _attend(service: "Packaged") -> int:
         following = asyncio.create_task(_show(service, events))
         try:
             await _announce(service)
-            wait: Any = Method._of(Service("app", None, name, namespace, exact=True), True, method="wait")
+            wait: Any = Method._of(ServiceRef("app", None, name, namespace, exact=True), True, method="wait")
             codes = await wait.options(stream_logs=False).broadcast()
         finally:
             try:

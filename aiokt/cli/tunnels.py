@@ -29,20 +29,20 @@ async def port_forward(
     import asyncio
     import functools
 
-    from aiokt._cluster.api import Api
-    from aiokt._cluster.forward import Destination, forward, gateway_destination
+    from aiokt._cluster.api import ClusterApi
+    from aiokt._cluster.forward import ForwardTarget, forward, gateway_destination
     from aiokt._cluster.locator import FORWARDED_PORT
 
     if config.backend == "local":
         raise ValueError("the local backend needs no forwarding: `kt status NAME` shows a service's address")
     if pod and not remote:
         raise ValueError("--pod needs the pod's port: kt port-forward NAME LOCAL REMOTE --pod POD")
-    api = await asyncio.to_thread(Api.configured)
+    api = await asyncio.to_thread(ClusterApi.configured)
     find, path = functools.partial(gateway_destination, api, config.install_namespace), ""
     if name:
         status = await client().status(name)
         if remote:
-            find = functools.partial(Destination, status.namespace, choose_replica(status, pod), remote)
+            find = functools.partial(ForwardTarget, status.namespace, choose_replica(status, pod), remote)
         else:
             path = "/" + status.endpoint.split("/", 3)[3]
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from aiokt._cluster.api import Api
+from aiokt._cluster.api import ClusterApi
 from aiokt._config import config
 from benchmarks.cluster import bare_pod_seconds
 from benchmarks.systems import System
@@ -10,7 +10,7 @@ from benchmarks.systems import System
 
 class BarePod(System):
     async def start(self) -> None:
-        self.api = Api.configured()
+        self.api = ClusterApi.configured()
         self.version = self.api.request("GET", "/version")["gitVersion"]
 
     async def cold_start(self, number: int) -> float:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import aiokt as kt
-from aiokt._client.local import gateway_status, stop_gateway
-from aiokt.wire.home import LocalHome
+from aiokt._client.connection.local import gateway_status, stop_gateway
+from aiokt.wire.host.home import LocalHome
 from benchmarks.loads import Call, expect
 from benchmarks.systems import Endpoint, System
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aiokt_gateway.settings import Settings
+from aiokt_gateway.settings import GatewaySettings
 
 if TYPE_CHECKING:
     from aiokt_gateway.backends.base import Backend
@@ -54,7 +54,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--session-linger",
         type=_seconds,
         metavar="SECONDS",
-        default=os.environ.get("AIOKT_SESSION_LINGER") or Settings.session_linger,
+        default=os.environ.get("AIOKT_SESSION_LINGER") or GatewaySettings.session_linger,
         help="how long a dropped connection's calls wait for it; default: $AIOKT_SESSION_LINGER, or 30",
     )
     add("--json-logs", action="store_true", help="log one JSON object a line")
@@ -98,7 +98,7 @@ async def _run(options: argparse.Namespace, held: contextlib.ExitStack) -> None:
     else:
         settings, backend, listener = await _kubernetes(options, held)
 
-    from aiokt_gateway.server import serve
+    from aiokt_gateway.http.server import serve
 
     def on_ready() -> None:
         if options.ready_fd is not None:
@@ -110,8 +110,8 @@ async def _run(options: argparse.Namespace, held: contextlib.ExitStack) -> None:
     await serve(settings, backend, listener, on_ready)
 
 
-def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None) -> Settings:
-    return Settings(
+def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None) -> GatewaySettings:
+    return GatewaySettings(
         data=data.absolute(),
         tls_cert=options.tls_cert and options.tls_cert.absolute(),
         tls_key=options.tls_key and options.tls_key.absolute(),
@@ -124,8 +124,8 @@ def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None
 
 def _local(
     options: argparse.Namespace, held: contextlib.ExitStack
-) -> "tuple[Settings, Backend, socket.socket]":
-    from aiokt.wire.home import LocalHome
+) -> "tuple[GatewaySettings, Backend, socket.socket]":
+    from aiokt.wire.host.home import LocalHome
     from aiokt_gateway.backends.local import occupy
 
     home = LocalHome(Path(os.environ.get("AIOKT_HOME") or "~/.aiokt").expanduser())
@@ -135,8 +135,8 @@ def _local(
 
 async def _kubernetes(
     options: argparse.Namespace, held: contextlib.ExitStack
-) -> "tuple[Settings, Backend, socket.socket]":
-    from aiokt.wire.launch import listen
+) -> "tuple[GatewaySettings, Backend, socket.socket]":
+    from aiokt.wire.host.servers import listen
     from aiokt_gateway.backends.kubernetes import create
 
     settings = _settings(options, options.data, None)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Settings:
+class GatewaySettings:
     data: Path  # blobs and jobs
     tls_cert: Path | None = None
     tls_key: Path | None = None

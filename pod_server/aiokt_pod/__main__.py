@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from aiokt_pod.settings import Settings
+    from aiokt_pod.settings import PodSettings
 
 
 def main() -> None:
@@ -19,31 +19,31 @@ def main() -> None:
     gc.disable()  # importing makes much to scan, and no garbage
     # Late, so that the init process stays small.
     from aiokt_pod.loops import new_loop
-    from aiokt_pod.settings import Settings
+    from aiokt_pod.settings import PodSettings
 
     logging.basicConfig(format="%(asctime)s | %(levelname)s | %(message)s")
     try:
-        settings = Settings.take_from(os.environ)
+        settings = PodSettings.take_from(os.environ)
     except ValueError as error:
         sys.exit(f"aiokt_pod: {error}")
     with asyncio.Runner(loop_factory=new_loop) as runner:
         runner.run(_serve(settings))
 
 
-async def _serve(settings: "Settings") -> None:
-    from aiokt_pod.journal import Journal
-    from aiokt_pod.process import Interpreter, Nursery
+async def _serve(settings: "PodSettings") -> None:
+    from aiokt_pod.logs.publisher import LogPublisher
+    from aiokt_pod.supervisor.process import Interpreter, WorkerSpawner
 
-    journal = Journal()
-    nursery = Nursery(journal, settings.name)
+    logs = LogPublisher()
+    spawner = WorkerSpawner(logs, settings.name)
     # Most services need no other interpreter, and this one starts while the server is imported.
-    nursery.keep_spare(Interpreter(sys.executable, settings.likeliest_worker_env(os.environ)))
+    spawner.keep_spare(Interpreter(sys.executable, settings.likeliest_worker_env(os.environ)))
 
     from aiokt_pod.server import Server
 
     gc.freeze()
     gc.enable()
-    await Server(settings, journal, nursery).run()
+    await Server(settings, logs, spawner).run()
 
 
 def _act_as_init(server: int) -> int:

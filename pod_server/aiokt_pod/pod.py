@@ -4,44 +4,44 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from aiokt.wire import shapes
-from aiokt.wire.blobs import BlobStore
+from aiokt.wire.calls.operations import PEER, OperationRunner
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import DeploySuperseded, PodTerminatedError, ProtocolError, ServiceHealthError
-from aiokt.wire.frames import Frame
-from aiokt.wire.loading import Load, PodState
-from aiokt.wire.operations import PEER, Performer
-from aiokt.wire.sides import Callee
+from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.protocol.frames import Frame
+from aiokt.wire.schema.loading import Load, PodState
+from aiokt.wire.storage.blobs import BlobStore
+from aiokt_pod.calls.jobs import Jobs
 from aiokt_pod.children import run_shell
-from aiokt_pod.crew import Crew
-from aiokt_pod.jobs import Jobs
-from aiokt_pod.journal import Journal
-from aiokt_pod.launch import Launcher
-from aiokt_pod.process import Nursery
-from aiokt_pod.seat import Surroundings
-from aiokt_pod.settings import Settings
-from aiokt_pod.stock import Stock
+from aiokt_pod.code.blob_cache import BlobCache
+from aiokt_pod.logs.publisher import LogPublisher
+from aiokt_pod.settings import PodSettings
+from aiokt_pod.supervisor.environment import EnvironmentBuilder
+from aiokt_pod.supervisor.process import WorkerSpawner
+from aiokt_pod.supervisor.worker_group import WorkerGroup
+from aiokt_pod.supervisor.worker_supervisor import PodContext
 
 
 class Pod:
     def __init__(
-        self, settings: Settings, journal: Journal, nursery: Nursery, on_change: Callable[[], None]
+        self, settings: PodSettings, logs: LogPublisher, spawner: WorkerSpawner, on_change: Callable[[], None]
     ) -> None:
-        self.nursery = nursery
+        self.spawner = spawner
         self.jobs = Jobs(settings.name, self.take_call)
-        self.active: Crew | None = None
-        self._staged: Crew | None = None
+        self.active: WorkerGroup | None = None
+        self._staged: WorkerGroup | None = None
         self._loading: asyncio.Task[None] | None = None
-        self._leaving: dict[asyncio.Task[None], Crew] = {}
+        self._leaving: dict[asyncio.Task[None], WorkerGroup] = {}
         self._closing = False
         self._name = settings.name
         self._on_change = on_change
-        self._around = Surroundings(self.nursery, journal, on_change)
-        stock = Stock(BlobStore(settings.blobs, durable=False))
-        self._launcher = Launcher(settings, stock, journal)
-        self._performer = Performer(self._perform)
+        self._context = PodContext(self.spawner, logs, on_change)
+        blob_cache = BlobCache(BlobStore(settings.blobs, durable=False))
+        self._environments = EnvironmentBuilder(settings, blob_cache, logs)
+        self._operation_runner = OperationRunner(self._perform)
         self.operations: dict[str, Callable[..., Coroutine[Any, Any, Any]]] = {
-            "blobs.missing": stock.missing,
-            "blobs.write": stock.write,
+            "blobs.missing": blob_cache.missing,
+            "blobs.write": blob_cache.write,
             "load": self._load,
             "activate": self._activate,
             "discard": self._discard,
@@ -53,35 +53,35 @@ class Pod:
 
     def state(self) -> PodState:
         active, staged = self.active, self._staged
-        seats = active.seats if active else []
-        causes = [seat.cause for seat in seats if seat.cause]
+        supervisors = active.supervisors if active else []
+        causes = [supervisor.cause for supervisor in supervisors if supervisor.cause]
         described = staged or active
         return PodState(
             active=active.load.key if active else None,
             staged=staged.load.key if staged else None,
             leaving=bool(self._leaving),
-            interface=described.seats[0].interface if described else None,
-            workers=0 if self._closing else len(seats) - len(causes),
+            interface=described.supervisors[0].interface if described else None,
+            workers=0 if self._closing else len(supervisors) - len(causes),
             cause="The pod is shutting down" if self._closing else next(iter(causes), None),
-            crashed=not self._closing and any(seat.crashed for seat in seats),
-            halted=not self._closing and any(seat.halted for seat in seats),
-            restarts=self._around.restarts,
-            faults=sum(seat.faults for seat in seats),
-            models=tuple(dict.fromkeys(model for seat in seats for model in seat.models)),
+            crashed=not self._closing and any(supervisor.crashed for supervisor in supervisors),
+            halted=not self._closing and any(supervisor.halted for supervisor in supervisors),
+            restarts=self._context.restarts,
+            faults=sum(supervisor.faults for supervisor in supervisors),
+            models=tuple(dict.fromkeys(model for supervisor in supervisors for model in supervisor.models)),
         )
 
     def take_call(self, gateway: Callee, frame: Frame) -> None:
-        crew = self.active
+        group = self.active
         if frame[2] == PEER:
-            self._performer.start(gateway, frame)
+            self._operation_runner.start(gateway, frame)
         elif "job" in frame[5]:
             self.jobs.reserve(gateway, frame)
-        elif crew is not None and (refusal := crew.refusal(frame[5])) is not None:
+        elif group is not None and (refusal := group.refusal(frame[5])) is not None:
             refusal.pod_name = self._name
             gateway.fail(frame[1], refusal)
-        elif crew is None or self._closing or not crew.forward(gateway, frame):
+        elif group is None or self._closing or not group.forward(gateway, frame):
             state = self.state()
-            gateway.note("state", shapes.dump(state))
+            gateway.note("state", dataclass_codec.dump(state))
             error = ServiceHealthError(
                 f"{self._name} cannot take calls. {state.cause or 'Nothing is loaded'}"
             )
@@ -89,25 +89,25 @@ class Pod:
 
     def take_note(self, topic: str, data: Any) -> None:
         if topic == "ending":
-            self._around.ending = str(data)
+            self._context.ending = str(data)
         elif topic == "draining" and self.active is not None and not self._closing:
-            for worker in filter(None, (seat.worker for seat in self.active.seats)):
+            for worker in filter(None, (supervisor.worker for supervisor in self.active.supervisors)):
                 worker.note("draining", bool(data))
 
     async def aclose(self) -> None:
         self._closing = True
-        self._around.ending = self._around.ending or "Terminated"
-        self.nursery.drop_spare()
+        self._context.ending = self._context.ending or "Terminated"
+        self.spawner.drop_spare()
         await self._discard()
         if self.active is not None:
             self._see_out(self.active)
         await self._wait_for_leavers()
         await self.jobs.aclose()
-        await self._performer.aclose()
-        await self.nursery.aclose()
+        await self._operation_runner.aclose()
+        await self.spawner.aclose()
 
     def _terminated(self) -> PodTerminatedError:
-        return PodTerminatedError(self._name, self._around.ending or "Terminated")
+        return PodTerminatedError(self._name, self._context.ending or "Terminated")
 
     def _perform(self, name: str, arguments: dict[str, Any]) -> Any:
         if name.startswith("jobs."):
@@ -119,7 +119,7 @@ class Pod:
         return self.operations[name](**arguments)
 
     async def _load(self, load: Any) -> None:
-        wanted = shapes.load(Load, load, strict=False)
+        wanted = dataclass_codec.load(Load, load, strict=False)
         previous = self._loading
         self._drop_candidate()
         self._loading = loading = asyncio.create_task(self._stage(wanted, previous))
@@ -135,22 +135,22 @@ class Pod:
     async def _stage(self, load: Load, previous: "asyncio.Task[None] | None") -> None:
         if previous is not None:
             await asyncio.wait([previous])
-        crew = Crew(self._around, load, await self._launcher.prepare(load))
+        group = WorkerGroup(self._context, load, await self._environments.prepare(load))
         if self.active is None and load.spec.pod.image.steps:
-            self.nursery.drop_spare()  # it started before the steps had run
+            self.spawner.drop_spare()  # it started before the steps had run
         try:
             if load.exclusive:
                 await self._stop_active()
-            await crew.start()
+            await group.start()
         except BaseException:
-            self._see_out(crew)
+            self._see_out(group)
             raise
         else:
-            self._staged = crew
+            self._staged = group
             self._on_change()
         finally:
             if not self._closing:
-                self.nursery.keep_spare(crew.seats[0].interpreter)
+                self.spawner.keep_spare(group.supervisors[0].interpreter)
 
     async def _activate(self, key: str) -> None:
         if (staged := self._staged) is not None and staged.load.key == key:
@@ -171,8 +171,8 @@ class Pod:
     async def _stop_active(self) -> None:
         self._replace_active(None)
         # The gateway has drained the pod, so what still runs is stuck.
-        for seat in [seat for old in self._leaving.values() for seat in old.seats]:
-            seat.kill_if_busy()
+        for supervisor in [supervisor for old in self._leaving.values() for supervisor in old.supervisors]:
+            supervisor.kill_if_busy()
         await self._wait_for_leavers()
 
     async def _halt(self) -> None:
@@ -185,12 +185,12 @@ class Pod:
         await self.active.start()
 
     async def _exec(self, command: str) -> tuple[int, str, str]:
-        if (crew := self.active or self._staged) is None:
+        if (group := self.active or self._staged) is None:
             return await run_shell(command, None, None)
         try:
-            return await run_shell(command, crew.launch.env, crew.launch.assignments[0].directory)
+            return await run_shell(command, group.launch.env, group.launch.assignments[0].directory)
         finally:
-            self.nursery.drop_spare()  # the command may have installed what Python reads as it starts
+            self.spawner.drop_spare()  # the command may have installed what Python reads as it starts
 
     def _drop_candidate(self) -> None:
         if self._loading is not None:
@@ -200,19 +200,19 @@ class Pod:
             self._staged = None
         self._on_change()
 
-    def _replace_active(self, crew: Crew | None) -> None:
+    def _replace_active(self, group: WorkerGroup | None) -> None:
         if self.active is not None:
             self._see_out(self.active)
-        self.active = crew
+        self.active = group
         self._on_change()
 
-    def _see_out(self, crew: Crew) -> None:
+    def _see_out(self, group: WorkerGroup) -> None:
         async def leave() -> None:
-            await crew.stop()
-            await self._launcher.clear(crew.launch)
+            await group.stop()
+            await self._environments.clear(group.launch)
 
         task = asyncio.create_task(leave())
-        self._leaving[task] = crew
+        self._leaving[task] = group
         task.add_done_callback(self._leaving.pop)
         task.add_done_callback(lambda _: self._on_change())
         self._on_change()

@@ -10,33 +10,33 @@ from http import HTTPStatus
 from websockets.http11 import Request, Response
 from websockets.server import ServerProtocol
 
-from aiokt.wire import shapes
-from aiokt.wire.accept import Handshake
-from aiokt.wire.dial import CHANNEL_PATH
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError
-from aiokt.wire.loading import POD_PORT, PodState
-from aiokt.wire.sessions import CHALLENGE_HEADER, Greeting, Lobby, Session, proof
-from aiokt.wire.sides import Callee
-from aiokt_pod.journal import Journal
+from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.schema.loading import POD_PORT, PodState
+from aiokt.wire.transport.accept import Handshake
+from aiokt.wire.transport.dial import CHANNEL_PATH
+from aiokt.wire.transport.sessions import CHALLENGE_HEADER, AcceptedSession, Greeting, SessionServer, proof
+from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.pod import Pod
-from aiokt_pod.process import Nursery
-from aiokt_pod.settings import Settings
+from aiokt_pod.settings import PodSettings
+from aiokt_pod.supervisor.process import WorkerSpawner
 from aiokt_pod.usage import Meter
 
 ROUTES = (CHANNEL_PATH, "/health", "/ready")
-_GATEWAY_PATIENCE = 30.0
+_GATEWAY_TIMEOUT = 30.0
 _USAGE_INTERVAL = 5.0
 _ORPHAN_BEAT = 1.0
-_FAREWELL_PATIENCE = 2.0
+_FAREWELL_TIMEOUT = 2.0
 
 
 class Server:
-    def __init__(self, settings: Settings, journal: Journal, nursery: Nursery) -> None:
+    def __init__(self, settings: PodSettings, logs: LogPublisher, spawner: WorkerSpawner) -> None:
         self._settings = settings
-        self._journal = journal
-        self._pod = Pod(settings, journal, nursery, self._report)
-        self._lobby = Lobby(self._admit, patience=_GATEWAY_PATIENCE)
-        self._session: Session | None = None
+        self._logs = logs
+        self._pod = Pod(settings, logs, spawner, self._report)
+        self._session_server = SessionServer(self._admit, silence_timeout=_GATEWAY_TIMEOUT)
+        self._session: AcceptedSession | None = None
         self._reported: PodState | None = None
         self._stop = asyncio.Event()
 
@@ -54,14 +54,15 @@ class Server:
                 chore.cancel()
         listener.close()
         link = self._session.link if self._session else None
-        await self._lobby.aclose()
+        await self._session_server.aclose()
         if link is not None:
-            await asyncio.wait([link.closed], timeout=_FAREWELL_PATIENCE)
-        await asyncio.to_thread(self._journal.close)
+            await asyncio.wait([link.closed], timeout=_FAREWELL_TIMEOUT)
+        await asyncio.to_thread(self._logs.close)
 
     def _handshake(self) -> Handshake:
         return Handshake(
-            self._respond, lambda link, reply: self._lobby.enter(link, reply.headers[CHALLENGE_HEADER])
+            self._respond,
+            lambda link, reply: self._session_server.enter(link, reply.headers[CHALLENGE_HEADER]),
         )
 
     def _respond(self, protocol: ServerProtocol, request: Request) -> Response:
@@ -81,52 +82,52 @@ class Server:
         return protocol.reject(HTTPStatus.SERVICE_UNAVAILABLE, "not ready\n")
 
     async def _admit(
-        self, hello: Greeting, challenge: str, known: Session | None
-    ) -> tuple[Session, Greeting]:
+        self, hello: Greeting, challenge: str, known: AcceptedSession | None
+    ) -> tuple[AcceptedSession, Greeting]:
         name, credential = self._settings.name, self._settings.credential
         given, theirs = hello.get("proof"), hello.get("challenge")
         expected = proof(credential, f"gateway:{name}", challenge)
         is_well_formed = all(isinstance(text, str) and text.isascii() for text in (given, theirs))
         if not (is_well_formed and hmac.compare_digest(str(given), expected)):
             raise AuthError(f"This is the pod {name}, and the gateway does not hold its service's credential")
-        asyncio.get_running_loop().call_soon(self._journal.flush)  # by then the link carries the session
+        asyncio.get_running_loop().call_soon(self._logs.flush)  # by then the link carries the session
         return known or self._open_session(), {"proof": proof(credential, f"pod:{name}", str(theirs))}
 
-    def _open_session(self) -> Session:
+    def _open_session(self) -> AcceptedSession:
         if self._session is not None:
-            self._lobby.end(self._session)
-        self._session = session = Session(
+            self._session_server.end(self._session)
+        self._session = session = AcceptedSession(
             Callee(self._pod.take_call, trusting=True), self._pod.take_note, self._forget_session
         )
         self._reported = None
         self._report()
-        self._journal.send_to(session.channel)
+        self._logs.send_to(session.channel)
         return session
 
     def _forget_session(self) -> None:
         self._session = None
-        self._journal.send_to(None)
+        self._logs.send_to(None)
 
     def _report(self) -> None:
         if self._session is not None and (state := self._pod.state()) != self._reported:
             self._reported = state
-            self._session.callee.note("state", shapes.dump(state))
+            self._session.callee.note("state", dataclass_codec.dump(state))
 
     async def _report_usage(self) -> None:
         meter = Meter()
         while True:
             await asyncio.sleep(_USAGE_INTERVAL)
-            self._journal.flush()
-            workers = [process.pid for process in self._pod.nursery.processes]
+            self._logs.flush()
+            workers = [process.pid for process in self._pod.spawner.processes]
             usage = await asyncio.to_thread(meter.read, workers, self._gpus())
             if self._session is not None:
-                self._session.callee.note("usage", shapes.dump(usage))
+                self._session.callee.note("usage", dataclass_codec.dump(usage))
 
     def _gpus(self) -> str | None:
-        crew = self._pod.active
-        if crew is None or not ((pod := crew.load.spec.pod).gpus or pod.gpu_fraction or pod.gpu_memory):
+        group = self._pod.active
+        if group is None or not ((pod := group.load.spec.pod).gpus or pod.gpu_fraction or pod.gpu_memory):
             return None
-        return crew.launch.env.get("CUDA_VISIBLE_DEVICES", "")
+        return group.launch.env.get("CUDA_VISIBLE_DEVICES", "")
 
     async def _stop_if_orphaned(self) -> None:
         if (timeout := self._settings.orphan_timeout) is None:
@@ -136,7 +137,7 @@ class Server:
             await asyncio.sleep(_ORPHAN_BEAT)
             alone = 0.0 if self._session and self._session.link else alone + _ORPHAN_BEAT
         if self._session is not None and self._session.link is None:
-            self._lobby.end(self._session)
+            self._session_server.end(self._session)
         self._stop.set()
 
 

@@ -10,7 +10,7 @@ _PREFIX = "AIOKT_POD_"
 
 
 @dataclass(frozen=True)
-class Settings:
+class PodSettings:
     name: str
     service: str
     identity: dict[str, str]  # the variables that workers see too

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from aiokt.wire.status import Usage
+from aiokt.wire.schema.status import Usage
 from aiokt_pod import cgroup
 
 _COMMAND_TIMEOUT = 4.0

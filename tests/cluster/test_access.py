@@ -8,7 +8,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._cluster.locator import ClusterLocator, namespace_token
-from aiokt.wire.dial import Rejected, dial
+from aiokt.wire.transport.dial import Rejected, dial
 from support.kubeconfigs import ExecPlugin, service_account_token, write_kubeconfig
 
 pytestmark = [pytest.mark.cluster, pytest.mark.anyio]

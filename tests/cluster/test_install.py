@@ -11,7 +11,7 @@ import aiokt as kt
 from aiokt._cluster.api import path_to
 from aiokt._cluster.install import install
 from aiokt._cluster.locator import namespace_token
-from aiokt._cluster.plan import Plan, installed_plan
+from aiokt._cluster.plan import InstallPlan, installed_plan
 from aiokt._cluster.rollout import wait_for_gateway
 from support.cluster import default_client_at, fresh_namespaces
 from support.forwarding import forwarded
@@ -62,7 +62,7 @@ def test_a_namespace_has_one_gateway(installation):
 
 
 def test_no_gateway_is_installed_where_anothers_services_run(installation):
-    plan = Plan(installation.namespace)
+    plan = InstallPlan(installation.namespace)
     with pytest.raises(ValueError, match=f"enrolled with the gateway in '{installation.install_namespace}'"):
         install(installation.api, plan, print)
 

@@ -1,7 +1,7 @@
 """How a second `kt install` amends the first, which needs no cluster."""
 
 from aiokt._cluster.plan import GatewayOptions, amended
-from aiokt.wire.cluster import NamespaceDefaults
+from aiokt.wire.schema.cluster import NamespaceDefaults
 
 
 def test_an_option_left_out_is_kept_and_an_empty_one_is_reset():

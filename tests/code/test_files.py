@@ -9,9 +9,9 @@ import time
 import pytest
 
 from aiokt._code import hashes, package_command, package_path
-from aiokt.wire.blobs import digest_of
 from aiokt.wire.errors import LimitExceeded
-from aiokt.wire.manifest import MAX_TOTAL_BYTES, parse_manifest
+from aiokt.wire.storage.blobs import digest_of
+from aiokt.wire.storage.manifest import MAX_TOTAL_BYTES, parse_manifest
 from support.trees import write_tree
 
 

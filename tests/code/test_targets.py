@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from aiokt._code import host, package
-from aiokt.wire.manifest import parse_manifest
+from aiokt.wire.storage.manifest import parse_manifest
 from support.trees import write_tree
 
 SEND = "\nimport pickle, sys, aiokt._code as c; sys.stdout.buffer.write(pickle.dumps(c.package({})))\n"

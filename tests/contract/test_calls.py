@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import aiokt as kt
-from aiokt._client.gate import Attempt
+from aiokt._client.connection.limiter import Attempt
 from support.callers import in_mode, session_of, small
 
 pytestmark = pytest.mark.anyio
@@ -198,7 +198,7 @@ async def test_mixed_calls_leave_every_table_empty_and_no_task(kit):
         assert (await client.status("calls")).queued == 0
     await kit.tasks()  # behind the last cancellation
     assert await kit.tasks() == workers_tasks
-    gate = session.gates["calls"]
+    gate = session.limiters["calls"]
     assert (gate.open, len(gate.waiting), gate._inline_bytes, gate._reported) == (0, 0, 0, 0)
     assert asyncio.all_tasks() <= tasks
     gc.collect()
@@ -206,7 +206,7 @@ async def test_mixed_calls_leave_every_table_empty_and_no_task(kit):
 
 
 async def test_calls_beyond_the_limit_wait_in_the_client_in_order(kit):
-    gate = (await session_of(kit)).gates["calls"]
+    gate = (await session_of(kit)).limiters["calls"]
     holders = [asyncio.create_task(kit.hold("full")) for _ in range(gate._limit)]
     marks = [asyncio.create_task(kit.flaky("in order", 0)) for _ in range(100)]
     await asyncio.sleep(0)

@@ -13,7 +13,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.client import default_client
-from aiokt.wire.quantities import parse_quantity
+from aiokt.wire.schema.quantities import parse_quantity
 from support.cutter import Cutter
 from support.ledger import status_when
 from support.ranks import Ranks

@@ -3,7 +3,7 @@
 import pytest
 
 import aiokt as kt
-from aiokt.wire.sessions import HEARTBEAT, PATIENCE
+from aiokt.wire.transport.sessions import HEARTBEAT, SILENCE_TIMEOUT
 from support.ledger import status_when
 from support.mischief import Checked, Fragile
 
@@ -17,7 +17,7 @@ def with_cause(text):
 async def test_traffic_avoids_a_blocked_replica_which_is_not_restarted():
     remote = await kt.cls(Fragile).to_async(kt.Compute(cpus="10m", replicas=2).serving(balance="round_robin"))
     pids = dict([await remote.who() for _ in range(2)])
-    async with remote.block(PATIENCE + HEARTBEAT) as call:
+    async with remote.block(SILENCE_TIMEOUT + HEARTBEAT) as call:
         blocked = await anext(call)
         status = await status_when(remote.service_name, with_cause("blocking its event loop"))
         assert {replica.name for replica in status.replicas if replica.state == "unhealthy"} == {blocked}

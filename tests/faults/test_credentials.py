@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import aiokt as kt
-from aiokt.wire.home import LocalHome
+from aiokt.wire.host.home import LocalHome
 from support.command import Kt
 
 pytestmark = pytest.mark.anyio

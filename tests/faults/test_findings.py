@@ -6,14 +6,14 @@ import weakref
 import pytest
 
 import aiokt as kt
-from aiokt._client.calls import Call
-from aiokt.wire import shapes
-from aiokt.wire.spec import Autoscaling
+from aiokt._client.calls.call import CallState
+from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.schema.spec import Autoscaling
 
 
 def test_a_number_too_large_for_a_float_is_named():
     with pytest.raises(ValueError, match=r"Autoscaling\.window is too large"):
-        shapes.load(Autoscaling, {"window": 10**400})
+        dataclass_codec.load(Autoscaling, {"window": 10**400})
 
 
 @pytest.mark.anyio
@@ -25,7 +25,7 @@ async def test_a_call_that_was_sent_again_frees_its_values_without_the_collector
             raise failures.pop()
 
     def calls_held():
-        return {each for each in gc.get_objects() if type(each) is Call}
+        return {each for each in gc.get_objects() if type(each) is CallState}
 
     remote = kt.testing.handle(flaky).options(retries=1)
     gc.disable()

@@ -15,14 +15,15 @@ import pytest
 
 import aiokt as kt
 from aiokt._code.packages import package_path
-from aiokt.wire import codecs, plain, shapes
-from aiokt.wire.blobs import digest_of, push
-from aiokt.wire.dial import dial
-from aiokt.wire.failures import unpack_failure
-from aiokt.wire.frames import ITEM
-from aiokt.wire.operations import PEER, operate
-from aiokt.wire.request import Failed
-from aiokt.wire.spec import Code, ServiceSpec, Target
+from aiokt.wire import codecs
+from aiokt.wire.calls.operations import PEER, operate
+from aiokt.wire.calls.request import Failed
+from aiokt.wire.codecs import dataclass_codec, plain
+from aiokt.wire.codecs.failures import unpack_failure
+from aiokt.wire.protocol.frames import ITEM
+from aiokt.wire.schema.spec import Code, ServiceSpec, Target
+from aiokt.wire.storage.blobs import digest_of, push
+from aiokt.wire.transport.dial import dial
 from support.faults.memory import MIB, growing_at_most
 from support.faults.site import connected, start
 
@@ -209,7 +210,7 @@ async def test_the_gateway_holds_a_manifest_to_the_limits_too(site, limit):
     await push(site.client._operate, {digest: manifest})
     if limit == "64 MiB":
         os.truncate(next(site.home.root.rglob(digest)), GIB // 2)  # quicker than sending that much
-    spec = shapes.dump(ServiceSpec(Code(Target("fn", "f", module="m", qualname="f"), digest)))
+    spec = dataclass_codec.dump(ServiceSpec(Code(Target("fn", "f", module="m", qualname="f"), digest)))
     with growing_at_most(64 + SLACK, site.gateway), pytest.raises(kt.LimitExceeded, match=limit):
         await anext(site.client._follow("deploy", {"name": "large", "spec": spec}))
 

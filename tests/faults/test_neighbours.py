@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 import aiokt as kt
-from aiokt.wire import codecs, plain
-from aiokt.wire.operations import PEER
+from aiokt.wire import codecs
+from aiokt.wire.calls.operations import PEER
+from aiokt.wire.codecs import plain
 from support.faults.memory import MIB, growing_at_most
 from support.faults.site import connected, start
 

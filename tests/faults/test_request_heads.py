@@ -4,7 +4,7 @@ import pytest
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
-from aiokt_gateway.http_protocol import BoundedProtocol
+from aiokt_gateway.http.protocol import BoundedProtocol
 from support.http_server import connection_to
 
 pytestmark = pytest.mark.anyio

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from aiokt.wire.blobs import BlobStore, digest_of
+from aiokt.wire.storage.blobs import BlobStore, digest_of
 from aiokt_gateway.store.jobs import JobStore
 from support.faults import full_disk, writer
 

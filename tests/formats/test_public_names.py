@@ -86,7 +86,7 @@ def _commands(name, command):
 
 
 def present():
-    from aiokt._client.remote import Remote
+    from aiokt._client.handles.remote import Remote
 
     roots = {f"aiokt.{name}": getattr(kt, name) for name in kt.__all__}
     roots |= {"a remote method": Remote, "aiokt.context()": type(kt.context())}

@@ -16,8 +16,8 @@ import pytest
 
 import aiokt as kt
 from aiokt._cluster.plan import GatewayOptions, installed_plan
-from aiokt.wire.cluster import NamespaceDefaults
-from aiokt.wire.manifest import parse_manifest
+from aiokt.wire.schema.cluster import NamespaceDefaults
+from aiokt.wire.storage.manifest import parse_manifest
 from aiokt_gateway.backends.kubernetes import enrolment
 from aiokt_gateway.control.records import group_name, pack_record, parse_record
 

@@ -3,16 +3,16 @@
 import httpx
 import pytest
 
-from aiokt.wire.dial import CHANNEL_PATH, dial
+from aiokt.wire.calls.operations import PEER
 from aiokt.wire.errors import AuthError
-from aiokt.wire.operations import PEER
-from aiokt.wire.sessions import CHALLENGE_HEADER, proof
+from aiokt.wire.transport.dial import CHANNEL_PATH, dial
+from aiokt.wire.transport.sessions import CHALLENGE_HEADER, proof
 from aiokt_gateway.control.loader import service_token
-from aiokt_pod.journal import Journal
+from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.pod import Pod
-from aiokt_pod.process import Nursery
 from aiokt_pod.server import ROUTES
-from aiokt_pod.settings import Settings
+from aiokt_pod.settings import PodSettings
+from aiokt_pod.supervisor.process import WorkerSpawner
 from support.pods import CREDENTIAL, NAME, running_pod
 from support.strangers import sole_answer
 
@@ -45,9 +45,11 @@ async def pod(tmp_path_factory):
 @pytest.fixture(scope="module")
 async def operations(tmp_path_factory):
     directory = str(tmp_path_factory.mktemp("idle"))
-    settings = Settings.take_from({"POD_NAME": "x", "AIOKT_POD_CREDENTIAL": "x", "AIOKT_POD_DIR": directory})
-    idle = Pod(settings, journal := Journal(), Nursery(journal, "idle"), lambda: None)
-    journal.close()
+    settings = PodSettings.take_from(
+        {"POD_NAME": "x", "AIOKT_POD_CREDENTIAL": "x", "AIOKT_POD_DIR": directory}
+    )
+    idle = Pod(settings, logs := LogPublisher(), WorkerSpawner(logs, "idle"), lambda: None)
+    logs.close()
     return [*idle.operations, *idle.jobs.operations]
 
 

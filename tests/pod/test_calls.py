@@ -7,8 +7,8 @@ import pytest
 from aiokt._context import context
 from aiokt.wire import codecs
 from aiokt.wire.errors import CallLost, CallTimeout, MethodNotFound, SerializationError
-from aiokt.wire.frames import ITEM_COST, WINDOW
-from aiokt.wire.status import Method
+from aiokt.wire.protocol.frames import ITEM_COST, WINDOW
+from aiokt.wire.schema.status import MethodInfo
 from support.pods import NAME, result, running_pod
 
 pytestmark = pytest.mark.anyio
@@ -96,9 +96,9 @@ async def test_an_http_call_is_answered_in_one_part(pod):
 
 async def test_the_interface(pod):
     methods = pod.state.interface.methods
-    assert methods["echo"] == Method(parameters=("value",))
-    assert methods["echo_async"] == Method(is_async=True, parameters=("unused",))
-    assert methods["count_async"] == Method(streams=True, is_async=True)
+    assert methods["echo"] == MethodInfo(parameters=("value",))
+    assert methods["echo_async"] == MethodInfo(is_async=True, parameters=("unused",))
+    assert methods["count_async"] == MethodInfo(streams=True, is_async=True)
     assert "static" in methods
     assert not {"costly", "_private", ""} & methods.keys()
 

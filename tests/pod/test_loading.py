@@ -6,12 +6,8 @@ import dataclasses
 import pytest
 
 from aiokt._code import host
-from aiokt.wire.errors import (
-    DeploySuperseded,
-    StartupError,
-    WorkerCrashed,
-)
-from aiokt.wire.spec import ImageSpec, ImageStep, PodSpec
+from aiokt.wire.errors import DeploySuperseded, StartupError, WorkerCrashed
+from aiokt.wire.schema.spec import ImageSpec, ImageStep, PodSpec
 from support.pods import MANAGED, gone, is_unstarted, result
 
 pytestmark = pytest.mark.anyio

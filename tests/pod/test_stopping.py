@@ -8,12 +8,9 @@ import sys
 
 import pytest
 
-from aiokt.wire.errors import (
-    CallLost,
-    PodTerminatedError,
-)
-from aiokt.wire.request import Failed
-from aiokt.wire.spec import Serving
+from aiokt.wire.calls.request import Failed
+from aiokt.wire.errors import CallLost, PodTerminatedError
+from aiokt.wire.schema.spec import Serving
 from support.pods import MANAGED, gone, is_unstarted, result, running_pod
 
 pytestmark = pytest.mark.anyio

@@ -10,8 +10,9 @@ from aiokt._resources.compute import Compute
 from aiokt._resources.image import Image
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
-from aiokt.wire import shapes, spec
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, ServiceNotFound
+from aiokt.wire.schema import spec
 
 CODE = spec.Code(spec.Target("fn", "f", module="m", qualname="f"))
 EVERYTHING = {
@@ -44,7 +45,7 @@ EVERYTHING = {
 
 def test_every_option_reads_back_and_survives_the_wire():
     compute = Compute(**EVERYTHING).serving(concurrency=4, balance="round_robin", drain_timeout="1m")
-    sent = shapes.load(spec.ServiceSpec, shapes.dump(compute._spec(CODE)))
+    sent = dataclass_codec.load(spec.ServiceSpec, dataclass_codec.dump(compute._spec(CODE)))
     found = Compute._from_spec(sent, "team")
     for each in (compute, found, pickle.loads(pickle.dumps(compute))):
         assert {name: getattr(each, name) for name in EVERYTHING} == EVERYTHING

@@ -14,7 +14,7 @@ class Stale(KeyError):
 class Chores:
     def __init__(self):
         self.runs = collections.Counter()
-        self.gates = collections.defaultdict(asyncio.Event)
+        self.limiters = collections.defaultdict(asyncio.Event)
 
     async def echo(self, value):
         return value
@@ -26,15 +26,15 @@ class Chores:
         self.runs[gate] += 1
         print(f"waiting at {gate}")
         try:
-            await self.gates[gate].wait()
+            await self.limiters[gate].wait()
         except asyncio.CancelledError:
-            self.gates[f"{gate} cancelled"].set()
+            self.limiters[f"{gate} cancelled"].set()
             raise
         print(f"through {gate}")
         return self.runs[gate]
 
     async def open(self, gate):
-        self.gates[gate].set()
+        self.limiters[gate].set()
 
     async def count(self, name):
         return self.runs[name]

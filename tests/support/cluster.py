@@ -28,10 +28,10 @@ class Installation:
 
     @property
     def api(self):
-        from aiokt._cluster.api import Api
+        from aiokt._cluster.api import ClusterApi
         from aiokt._cluster.kubeconfig import load_context
 
-        return Api(load_context(self.kubeconfig, None))
+        return ClusterApi(load_context(self.kubeconfig, None))
 
     @property
     def settings(self):

@@ -10,7 +10,7 @@ import threading
 
 import httpx
 
-from aiokt._cluster.api import Api
+from aiokt._cluster.api import ClusterApi
 from aiokt._cluster.forward import forward, gateway_destination
 from support.command import KT
 
@@ -33,7 +33,7 @@ def forwarded(installation, *arguments):
 @functools.cache
 def forwarded_url(install_namespace):
     """A plain address for the configured cluster's gateway, for as long as this process lives."""
-    api, port = Api.configured(), queue.Queue()
+    api, port = ClusterApi.configured(), queue.Queue()
     serving = forward(api, lambda: gateway_destination(api, install_namespace), 0, port.put, print)
     threading.Thread(target=asyncio.run, args=[serving], daemon=True).start()
     return f"http://127.0.0.1:{port.get(timeout=60)}"

@@ -1,7 +1,7 @@
 """Groups for the Kubernetes backend, and their manifests."""
 
-from aiokt.wire.cluster import NamespaceDefaults
-from aiokt.wire.spec import Code, Distribution, PodSpec, ServiceSpec, Serving, Target
+from aiokt.wire.schema.cluster import NamespaceDefaults
+from aiokt.wire.schema.spec import Code, Distribution, PodSpec, ServiceSpec, Serving, Target
 from aiokt_gateway.backends.base import Group, ServiceKey
 from aiokt_gateway.backends.kubernetes import templates
 
@@ -17,7 +17,7 @@ def group(name="model", namespace="team", *, gang=False, drain_timeout=300, **po
 
 
 def manifest(defaults=None, **options):
-    site = templates.Site("gateway:8080", defaults or NamespaceDefaults())
+    site = templates.TemplateContext("gateway:8080", defaults or NamespaceDefaults())
     return templates.workload(group(**options), 2, site)
 
 

@@ -6,7 +6,7 @@ import socket
 
 import uvicorn
 
-PATIENCE = 75  # seconds for which a connection may idle
+TIMEOUT = 75  # seconds for which a connection may idle
 
 
 class _StoppedLoop:
@@ -57,7 +57,7 @@ class Connection:
         self.loop.advance(seconds)
 
     async def is_closed_when_patience_ends(self):
-        self.let_pass(PATIENCE - 1)
+        self.let_pass(TIMEOUT - 1)
         was_open = not self.protocol.transport.is_closing()
         self.let_pass(1)
         return was_open and self.protocol.transport.is_closing() and await self.reader.read() == b""
@@ -77,7 +77,7 @@ async def connection_to(app, protocol):
             super().data_received(data)
             link.received.put_nowait(len(data))
 
-    options = {"timeout_keep_alive": PATIENCE, "lifespan": "off", "ws": "none", "log_config": None}
+    options = {"timeout_keep_alive": TIMEOUT, "lifespan": "off", "ws": "none", "log_config": None}
     server = uvicorn.Server(uvicorn.Config(app, interface="asgi3", http=Observed, **options))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         serving = asyncio.create_task(server.serve([listener]))

@@ -52,7 +52,7 @@ class Recursive(Ledger):
 
 class Book:
     def __init__(self):
-        self.entries, self.gates, self.waiting = [], {}, {}
+        self.entries, self.limiters, self.waiting = [], {}, {}
         self.changed = asyncio.Condition()
 
     async def write(self, number):
@@ -66,7 +66,7 @@ class Book:
         async with self.changed:
             self.waiting[gate] = self.waiting.get(gate, 0) + 1
             self.changed.notify_all()
-        await self.gates.setdefault(gate, asyncio.Event()).wait()
+        await self.limiters.setdefault(gate, asyncio.Event()).wait()
 
     async def until_waiting(self, gate, count=1):
         async with self.changed:
@@ -74,7 +74,7 @@ class Book:
             return self.waiting[gate]
 
     async def open(self, gate):
-        self.gates.setdefault(gate, asyncio.Event()).set()
+        self.limiters.setdefault(gate, asyncio.Event()).set()
 
 
 @contextlib.asynccontextmanager

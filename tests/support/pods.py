@@ -15,15 +15,16 @@ import psutil
 
 from aiokt._code import host
 from aiokt._code.packages import package_path
-from aiokt.wire import codecs, shapes
-from aiokt.wire.blobs import digest_of, push
-from aiokt.wire.dial import dial
+from aiokt.wire import codecs
+from aiokt.wire.calls.operations import operate
+from aiokt.wire.calls.request import Failed, Request
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import CallLost
-from aiokt.wire.loading import Load, PodState
-from aiokt.wire.operations import operate
-from aiokt.wire.request import Failed, Request
-from aiokt.wire.sessions import CHALLENGE_HEADER, Dialer, proof
-from aiokt.wire.spec import Code, ServiceSpec, Target
+from aiokt.wire.schema.loading import Load, PodState
+from aiokt.wire.schema.spec import Code, ServiceSpec, Target
+from aiokt.wire.storage.blobs import digest_of, push
+from aiokt.wire.transport.dial import dial
+from aiokt.wire.transport.sessions import CHALLENGE_HEADER, Dialer, proof
 from support.trees import write_tree
 
 NAME, CREDENTIAL = "pod-0", "open sesame"
@@ -104,7 +105,7 @@ class Pod:
 
     def _take_note(self, topic, data):
         if topic == "state":
-            self.states.append(shapes.load(PodState, data))
+            self.states.append(dataclass_codec.load(PodState, data))
         elif topic == "lines":
             self.lines += data
         else:
@@ -139,7 +140,7 @@ class Pod:
         code = Code(Target("cls" if name[0].isupper() else "fn", name, **where), manifest, (".",), init_args)
         options.setdefault("host", host(None))
         load = Load(f"key-{revision}", revision, ServiceSpec(code, **dict(spec)), **options)
-        await self.operate("load", load=shapes.dump(load))
+        await self.operate("load", load=dataclass_codec.dump(load))
         return load.key
 
     async def deploy(self, source, name, **options):

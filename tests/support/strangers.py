@@ -1,8 +1,8 @@
 """A peer that asks for everything without waiting to be let in."""
 
-from aiokt.wire import plain
-from aiokt.wire.failures import unpack_failure
-from aiokt.wire.frames import CALL
+from aiokt.wire.codecs import plain
+from aiokt.wire.codecs.failures import unpack_failure
+from aiokt.wire.protocol.frames import CALL
 from aiokt.wire.version import PROTOCOL
 
 

@@ -3,9 +3,9 @@
 import asyncio
 from collections import deque
 
-from aiokt.wire.channel import Channel
-from aiokt.wire.request import Request
-from aiokt.wire.sides import Callee, Caller
+from aiokt.wire.calls.request import Request
+from aiokt.wire.protocol.channel import Channel
+from aiokt.wire.protocol.endpoints import Callee, Caller
 
 
 class Pipe(deque):

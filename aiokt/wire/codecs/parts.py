@@ -1,8 +1,8 @@
 """Payloads: a document, and the big buffers that travel beside it uncopied."""
 
-from aiokt.wire.buffers import Buffer as Buffer
 from aiokt.wire.errors import SerializationError
 
+Buffer = bytes | memoryview
 Payload = bytes | list[Buffer]
 
 BIG_BYTES = 64 * 1024

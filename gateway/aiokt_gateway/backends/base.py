@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple, Protocol
 from starlette.routing import BaseRoute
 
 from aiokt.wire.errors import PodTerminatedError
-from aiokt.wire.loading import POD_PORT
-from aiokt.wire.spec import ServiceSpec
+from aiokt.wire.schema.loading import POD_PORT
+from aiokt.wire.schema.spec import ServiceSpec
 
 EVERY_NAMESPACE = "*"
 

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from aiokt.wire.spec import Autoscaling
+from aiokt.wire.schema.spec import Autoscaling
 from aiokt_gateway.routing.balancers import weight_of
 
 DEFAULT_MAX_SCALE = 100

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from aiokt.wire.dial import dial
 from aiokt.wire.errors import AuthError, PodTerminatedError
-from aiokt.wire.link import Link
-from aiokt.wire.sessions import CHALLENGE_HEADER, LINGER, Dialer, SessionExpired, proof
+from aiokt.wire.transport.dial import dial
+from aiokt.wire.transport.link import Link
+from aiokt.wire.transport.sessions import CHALLENGE_HEADER, LINGER, Dialer, SessionExpired, proof
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _VERDICT_WAIT = 3.0

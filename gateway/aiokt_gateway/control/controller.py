@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from aiokt.wire.blobs import BlobStore
 from aiokt.wire.errors import (
     CallLost,
     Error,
@@ -15,14 +14,15 @@ from aiokt.wire.errors import (
     PodTerminatedError,
     ServiceNotFound,
 )
-from aiokt.wire.sides import ignore
-from aiokt.wire.spec import Host, ServiceSpec
+from aiokt.wire.protocol.endpoints import ignore
+from aiokt.wire.schema.spec import Host, ServiceSpec
+from aiokt.wire.storage.blobs import BlobStore
 from aiokt_gateway.backends.base import Backend, Group, ReplicaInfo, ServiceKey
-from aiokt_gateway.control.launch import Launch
+from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Record, group_name, parse_record
 from aiokt_gateway.control.service import Service
-from aiokt_gateway.routing.pool import Pool
-from aiokt_gateway.settings import Settings
+from aiokt_gateway.routing.router import ServiceRouter
+from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -34,14 +34,14 @@ _BLOB_GRACE = 3600.0  # between an upload and the deploy that names it
 
 
 class Controller:
-    def __init__(self, settings: Settings, backend: Backend) -> None:
+    def __init__(self, settings: GatewaySettings, backend: Backend) -> None:
         self.services: dict[ServiceKey, Service] = {}
         self.on_tokens_changed: Callable[[], None] = ignore
         self.on_first_deploy: list[Callable[[ServiceKey], Awaitable[None]]] = []
         self.on_teardown: list[Callable[[ServiceKey], Awaitable[None]]] = []
         self._settings = settings
         self._backend = backend
-        self._pools: dict[str, dict[str, Pool]] = {}
+        self._routers: dict[str, dict[str, ServiceRouter]] = {}
         self._stores: dict[str, BlobStore] = {}
         self._unreadable: dict[ServiceKey, str] = {}
         self._removals: dict[ServiceKey, asyncio.Task[None]] = {}
@@ -72,9 +72,9 @@ class Controller:
         lost = CallLost("the gateway stopped before this had ended; try again once it is back")
         await asyncio.gather(*(service.aclose(why, lost=lost) for service in self.services.values()))
 
-    def pools(self, namespace: str) -> dict[str, Pool]:
+    def routers(self, namespace: str) -> dict[str, ServiceRouter]:
         """The namespace's services by name. The same table every time, kept up to date."""
-        return self._pools.setdefault(namespace, {})
+        return self._routers.setdefault(namespace, {})
 
     def services_in(self, namespace: str) -> list[Service]:
         """In order of name, with those that are being torn down."""
@@ -93,7 +93,7 @@ class Controller:
     def not_found(self, key: ServiceKey) -> ServiceNotFound:
         if key in self._unreadable:
             return ServiceNotFound(f"the record of {key} cannot be read: {self._unreadable[key]}")
-        nearest = difflib.get_close_matches(key.name[:100], self.pools(key.namespace), n=1)
+        nearest = difflib.get_close_matches(key.name[:100], self.routers(key.namespace), n=1)
         hint = f"did you mean {nearest[0]!r}?" if nearest else "`kt list` shows those that there are"
         return ServiceNotFound(
             f"there is no service {key.name!r:.100} in namespace {key.namespace!r}; {hint}"
@@ -101,7 +101,7 @@ class Controller:
 
     async def deploy(
         self, key: ServiceKey, spec: ServiceSpec, host: Host | None, *, ephemeral: bool | None = False
-    ) -> tuple[Service, Launch, list[str]]:
+    ) -> tuple[Service, PendingDeploy, list[str]]:
         """Begin a deploy. Gives the backend's warnings too, unless they were given before.
 
         `ephemeral=False` makes an ephemeral service last, if the deploy succeeds. None leaves it as it is.
@@ -122,7 +122,7 @@ class Controller:
         if service is not None and service.stopping:
             raise Error(f"{key.name} could not be cleaned up ({service.trouble}); tear it down again first")
         if service is None:
-            if len(self.pools(key.namespace)) >= SERVICES_PER_NAMESPACE:
+            if len(self.routers(key.namespace)) >= SERVICES_PER_NAMESPACE:
                 raise LimitExceeded(
                     f"a namespace holds at most {SERVICES_PER_NAMESPACE} services; tear some down"
                 )
@@ -143,7 +143,7 @@ class Controller:
         service = self.services[key] = Service(
             key, record, self._backend, self.blobs(key.namespace), stored=stored
         )
-        self.pools(key.namespace)[key.name] = service.pool
+        self.routers(key.namespace)[key.name] = service.router
         return service
 
     async def teardown(self, key: ServiceKey, *, purge: bool = False) -> None:
@@ -171,7 +171,7 @@ class Controller:
         """Begin a teardown, which goes on even if whoever asked for it leaves."""
         key = service.key
         if key not in self._removals:
-            self.pools(key.namespace).pop(key.name, None)
+            self.routers(key.namespace).pop(key.name, None)
             self._removals[key] = self._tasks.start(self._remove(service, purge))
         return self._removals[key]
 
@@ -207,10 +207,10 @@ class Controller:
                     service.wake()
 
     def _has_expired(self, service: Service) -> bool:
-        if service.launching or (service.serving and service.pool.demand):
+        if service.launching or (service.serving and service.router.demand):
             return False
         ttl = service.spec.inactivity_ttl or self._settings.default_ttl
-        idle = time.monotonic() - service.pool.tally.last_active
+        idle = time.monotonic() - service.router.stats.last_active
         return service.serving is None or (ttl is not None and idle > ttl)
 
     async def _collect_blobs(self) -> None:

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from aiokt.wire.status import ReplicaStatus
+from aiokt.wire.schema.status import ReplicaStatus
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.control.service import Service
 
@@ -27,16 +27,16 @@ class Figures:
 
 
 def figures_of(service: Service) -> Figures:
-    status, tally = status_of(service), service.pool.tally
+    status, stats = status_of(service), service.router.stats
     return Figures(
         namespace=status.namespace,
         name=status.name,
         revision=status.revision,
-        calls=tally.ended,
-        errors=tally.failed,
-        latency_sum=tally.latency_sum,
-        latency_counts=tuple(itertools.accumulate(tally.latency_counts)),
-        running=tally.open - service.pool.waiting,
+        calls=stats.ended,
+        errors=stats.failed,
+        latency_sum=stats.latency_sum,
+        latency_counts=tuple(itertools.accumulate(stats.latency_counts)),
+        running=stats.open - service.router.waiting,
         queued=status.queued,
         desired_replicas=status.desired_replicas,
         restarts=service.restarts + sum(replica.restarts for replica in status.replicas),

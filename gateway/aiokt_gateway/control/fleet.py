@@ -3,30 +3,32 @@
 from collections.abc import Callable
 from functools import partial
 
-from aiokt.wire.status import Interface
-from aiokt_gateway.control.gangs import Gangs
-from aiokt_gateway.control.launch import Launch
+from aiokt.wire.schema.status import Interface
+from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.loader import Loader, concurrency_of
+from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
-from aiokt_gateway.control.rollout import UNKNOWN, Goal, Plan, Slot, plan
+from aiokt_gateway.control.rollout import UNKNOWN, Goal, RolloutPlan, Slot, plan
 from aiokt_gateway.routing.balancers import weight_of
 from aiokt_gateway.routing.destination import Destination
-from aiokt_gateway.routing.pool import Pool
+from aiokt_gateway.routing.router import ServiceRouter
 
 
 class Fleet:
-    def __init__(self, record: Callable[[], Record], pool: Pool, gangs: Gangs, loader: Loader) -> None:
+    def __init__(
+        self, record: Callable[[], Record], router: ServiceRouter, gangs: GangCoordinator, loader: Loader
+    ) -> None:
         self.replicas: dict[str, Replica] = {}
         self._record = record
-        self._pool = pool
+        self._router = router
         self._gangs = gangs
         self._loader = loader
 
     def key_of(self, revision: Revision) -> str:
         """The name that a pod knows this revision's workers by."""
-        roster = self._gangs.rosters.get(revision.group)
-        return revision.uid if roster is None else f"{revision.uid}/{roster.digest}"
+        membership = self._gangs.memberships.get(revision.group)
+        return revision.uid if membership is None else f"{revision.uid}/{membership.digest}"
 
     def revision_on(self, replica: Replica) -> Revision | None:
         uid = ((replica.state and replica.state.active) or "").partition("/")[0]
@@ -49,7 +51,7 @@ class Fleet:
             if replica.routed or not (replica.leaving or replica.destination.draining)
         )
 
-    def plan(self, launch: Launch | None, now: float) -> Plan:
+    def plan(self, launch: PendingDeploy | None, now: float) -> RolloutPlan:
         record = self._record()
         serving, candidate = record.revision(record.serving), record.revision(record.candidate)
         numbers = {self.key_of(revision): revision.number for revision in record.current()}
@@ -65,18 +67,18 @@ class Fleet:
         )
 
     def _goal(self, revision: Revision, size: int, added: int = 0) -> Goal:
-        spec, roster = revision.spec, self._gangs.rosters.get(revision.group)
+        spec, membership = revision.spec, self._gangs.memberships.get(revision.group)
         usages = (replica.usage for replica in self.replicas.values() if replica.usage)
         exclusive = (
             bool(spec.pod.gpus or spec.pod.gpu_fraction or spec.pod.gpu_memory or spec.distribution)
             or spec.code.target.kind == "app"
             or any(usage.memory_limit and 2 * usage.memory > usage.memory_limit for usage in usages)
         )
-        quorum = None if roster is None else len(roster.members) or size
+        quorum = None if membership is None else len(membership.members) or size
         return Goal(revision.number, revision.group, size, spec.serving.update, exclusive, quorum, added)
 
     def _slot(self, replica: Replica, numbers: dict[str, int], to_load: str, now: float) -> Slot:
-        state, roster = replica.state, self._gangs.rosters.get(replica.info.group)
+        state, membership = replica.state, self._gangs.memberships.get(replica.info.group)
         active, staged = (
             None if key is None else numbers.get(key, UNKNOWN)
             for key in ((state.active, state.staged) if state else (None, None))
@@ -84,7 +86,7 @@ class Fleet:
         return Slot(
             name=replica.name,
             group=replica.info.group,
-            connected=replica.connected and (roster is None or replica in roster.members),
+            connected=replica.connected and (membership is None or replica in membership.members),
             active=active,
             staged=staged,
             healthy=replica.healthy,
@@ -98,16 +100,16 @@ class Fleet:
         revision = self.revision_on(replica)
         if revision is None or replica.draining_since is None:
             return replica.destination.in_flight
-        roster = self._gangs.rosters.get(revision.group)
+        membership = self._gangs.memberships.get(revision.group)
         # The calls of a gang that has lost a member would wait for it for ever.
-        broken = roster is not None and replica.state and replica.state.active != self.key_of(revision)
+        broken = membership is not None and replica.state and replica.state.active != self.key_of(revision)
         record = self._record()
         patient = broken or (replica.destination.jobs and revision.number == record.serving)
         hurried = not patient or replica.evicting or record.candidate is not None
         overdue = hurried and now - replica.draining_since > revision.spec.serving.drain_timeout
         return 0 if overdue or (broken and self._gangs.is_interrupted) else replica.destination.in_flight
 
-    def carry_out(self, plan: Plan, now: float) -> dict[str, str]:
+    def carry_out(self, plan: RolloutPlan, now: float) -> dict[str, str]:
         """Start the plan's steps. Gives the replicas that are to be removed, each with its group."""
         wanted = {self.key_of(revision) for revision in self._record().current()}
         remove = {}
@@ -126,9 +128,9 @@ class Fleet:
     def _begin_step(self, replica: Replica, step: str, number: int, now: float) -> None:
         revision = self._record().revision(number)
         assert revision is not None
-        key, roster = self.key_of(revision), self._gangs.rosters.get(revision.group)
+        key, membership = self.key_of(revision), self._gangs.memberships.get(revision.group)
         if step in ("load", "swap"):
-            members = list(roster.members) if roster else []
+            members = list(membership.members) if membership else []
             # New ranks would meet old ones at the same port, so all of those go before any of these starts.
             if not any(member.has_workers_besides(key) for member in members):
                 load = partial(self._loader.load, replica, revision, key, members, exclusive=step == "swap")
@@ -140,7 +142,7 @@ class Fleet:
         else:
             replica.begin(key, partial(replica.operate, step, {"key": key} if step == "activate" else {}))
 
-    def route(self, plan: Plan) -> None:
+    def route(self, plan: RolloutPlan) -> None:
         destinations = []
         for name, replica in self.replicas.items():
             destination = self._destination(replica) if name in plan.route else None
@@ -150,7 +152,7 @@ class Fleet:
         record = self._record()
         serving = record.revision(record.serving)
         gang = self._gangs.formation(serving, self.key_of(serving)) if serving else None
-        self._pool.configure((serving or record.revisions[-1]).spec.serving, destinations, gang)
+        self._router.configure((serving or record.revisions[-1]).spec.serving, destinations, gang)
 
     def _destination(self, replica: Replica) -> Destination | None:
         revision, state, destination = self.revision_on(replica), replica.state, replica.destination

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from aiokt.wire import shapes
-from aiokt.wire.blobs import BlobStore, push
-from aiokt.wire.loading import Load
-from aiokt.wire.spec import Distribution, ServiceSpec
-from aiokt.wire.status import Interface
+from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.schema.loading import Load
+from aiokt.wire.schema.spec import Distribution, ServiceSpec
+from aiokt.wire.schema.status import Interface
+from aiokt.wire.storage.blobs import BlobStore, push
 from aiokt_gateway.backends.base import Backend, Group, ServiceKey
-from aiokt_gateway.control.frameworks import FRAMEWORKS, rank_environments
-from aiokt_gateway.control.ports import PortBlock
+from aiokt_gateway.control.gang.frameworks import FRAMEWORKS, rank_environments
+from aiokt_gateway.control.gang.ports import PortBlock
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
 
@@ -78,7 +78,7 @@ class Loader:
             threads=concurrency_of(spec, None),
             exclusive=exclusive,
         )
-        await replica.operate("load", {"load": shapes.dump(load)})
+        await replica.operate("load", {"load": dataclass_codec.dump(load)})
 
     def _sources(self, spec: ServiceSpec) -> dict[str, Path]:
         return {digest: self._store.path(digest) for digest in self._store.needed_by(spec)}

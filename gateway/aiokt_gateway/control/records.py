@@ -6,9 +6,9 @@ import secrets
 import time
 from dataclasses import dataclass, field, replace
 
-from aiokt.wire import shapes
-from aiokt.wire.spec import Host, ServiceSpec
-from aiokt.wire.status import Interface
+from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.schema.spec import Host, ServiceSpec
+from aiokt.wire.schema.status import Interface
 
 FORMAT = 1
 KEPT_REVISIONS = 10
@@ -81,16 +81,16 @@ class Record:
 def group_name(service: str, spec: ServiceSpec) -> str:
     """Equal for two specs exactly when the same pods can run both."""
     gang_size = spec.distribution.workers if spec.distribution else None
-    shape = json.dumps([shapes.dump(spec.pod), gang_size], sort_keys=True)
+    shape = json.dumps([dataclass_codec.dump(spec.pod), gang_size], sort_keys=True)
     return f"{service}-{hashlib.sha256(shape.encode()).hexdigest()[:8]}"
 
 
 def pack_record(record: Record) -> bytes:
-    return json.dumps({"format": FORMAT, "record": shapes.dump(record)}).encode()
+    return json.dumps({"format": FORMAT, "record": dataclass_codec.dump(record)}).encode()
 
 
 def parse_record(data: bytes) -> Record:
     document = json.loads(data)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"the record is not in format {FORMAT}; a later release may have written it")
-    return shapes.load(Record, document.get("record"))
+    return dataclass_codec.load(Record, document.get("record"))

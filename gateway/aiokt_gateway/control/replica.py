@@ -5,19 +5,19 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
-from aiokt.wire import shapes
+from aiokt.wire.calls.operations import operate
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import PodTerminatedError, ProtocolError, ServiceTimeoutError
-from aiokt.wire.loading import PodState
-from aiokt.wire.operations import operate
-from aiokt.wire.status import LogLine, Usage
+from aiokt.wire.schema.loading import PodState
+from aiokt.wire.schema.status import LogLine, Usage
 from aiokt_gateway.backends.base import ReplicaInfo
 from aiokt_gateway.control.connection import PodConnection
-from aiokt_gateway.control.journal import Journal
+from aiokt_gateway.control.log_buffer import LogBuffer
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.tasks import Tasks
 
 _LONGEST_BACKOFF = 30.0
-_REACH_PATIENCE = 60.0  # twice a session's linger: its calls are given up on well before its state is
+_REACH_TIMEOUT = 60.0  # twice a session's linger: its calls are given up on well before its state is
 
 
 def _should_answer(info: ReplicaInfo) -> bool:
@@ -29,7 +29,7 @@ class Replica:
         self,
         info: ReplicaInfo,
         credential: str,
-        journal: Journal,
+        log_buffer: LogBuffer,
         tasks: Tasks,
         on_change: Callable[["Replica"], None],
     ) -> None:
@@ -45,7 +45,7 @@ class Replica:
         self.failures: dict[str, Exception] = {}  # by key: why they did not load
         self.failed_steps = 0
         self.worker_restarts = 0  # as last reported, in this session or an earlier one
-        self._journal = journal
+        self._log_buffer = log_buffer
         self._tasks = tasks
         self._on_change = on_change
         self._earlier_end = str(info.ended)
@@ -66,8 +66,8 @@ class Replica:
 
     def is_out_of_reach(self, launch_timeout: float) -> bool:
         """Whether it has not answered for too long, though the backend knows of nothing wrong with it."""
-        patience = _REACH_PATIENCE if self.connection.was_reached else max(_REACH_PATIENCE, launch_timeout)
-        return _should_answer(self.info) and self.connection.out_of_reach > patience
+        timeout = _REACH_TIMEOUT if self.connection.was_reached else max(_REACH_TIMEOUT, launch_timeout)
+        return _should_answer(self.info) and self.connection.out_of_reach > timeout
 
     def busy_for(self, key: str) -> bool:
         """Whether a step is under way, or workers with this key failed too recently to try again."""
@@ -129,7 +129,7 @@ class Replica:
             self._not_before = time.monotonic() + min(
                 0.25 * 2 ** min(self.failed_steps, 10), _LONGEST_BACKOFF
             )
-            self._journal.event(f"{self.name} could not start its workers: {self.failures[key]}")
+            self._log_buffer.event(f"{self.name} could not start its workers: {self.failures[key]}")
         else:
             self.failures, self.failed_steps = {}, 0
 
@@ -169,17 +169,17 @@ class Replica:
                 lines = [
                     LogLine(str(text), self.name, float(at), rank, call) for at, rank, call, text in data
                 ]
-                self._journal.write(self.name, lines)
+                self._log_buffer.write(self.name, lines)
             elif topic == "usage":
-                self.usage = shapes.load(Usage, data, strict=False)
+                self.usage = dataclass_codec.load(Usage, data, strict=False)
             elif topic == "state":
-                self._take_state(shapes.load(PodState, data, strict=False))
+                self._take_state(dataclass_codec.load(PodState, data, strict=False))
         except (TypeError, ValueError) as error:
             raise ProtocolError(f"the note {topic!r} is malformed: {error}") from None
 
     def _take_state(self, state: PodState) -> None:
         if state.cause and state.cause != (self.state and self.state.cause):
-            self._journal.event(f"{self.name}: {state.cause}")
+            self._log_buffer.event(f"{self.name}: {state.cause}")
         if self.state is None:  # an earlier session, or an earlier gateway, may have told it otherwise
             self.connection.caller.note("draining", self.destination.draining)
         self.state, self.worker_restarts = state, state.restarts

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from aiokt.wire.status import ReplicaStatus, RevisionStatus, ServiceStatus
+from aiokt.wire.schema.status import ReplicaStatus, RevisionStatus, ServiceStatus
 from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
 
@@ -37,10 +37,10 @@ def _replica_state(replica: Replica) -> str:
 
 def _replica_status(replica: Replica, service: "Service") -> ReplicaStatus:
     revision = service.fleet.revision_on(replica)
-    roster = service.gangs.rosters.get(replica.info.group)
+    membership = service.gangs.memberships.get(replica.info.group)
     ranks: tuple[int, ...] = ()
-    if roster and replica in roster.members and revision and revision.spec.distribution:
-        per_node, node = revision.spec.distribution.num_proc, roster.members.index(replica)
+    if membership and replica in membership.members and revision and revision.spec.distribution:
+        per_node, node = revision.spec.distribution.num_proc, membership.members.index(replica)
         ranks = tuple(range(node * per_node, (node + 1) * per_node))
     return ReplicaStatus(
         name=replica.name,
@@ -63,7 +63,7 @@ def _revision_status(revision: Revision, record: Record) -> RevisionStatus:
 
 
 def service_state(service: "Service") -> str:
-    record, ready = service.record, len(service.pool.destinations)
+    record, ready = service.record, len(service.router.destinations)
     if service.stopping:
         return "stopping"
     if record.serving is None or (service.launching and len(record.revisions) == 1):
@@ -102,10 +102,10 @@ def status_of(service: "Service") -> ServiceStatus:
         cause=service_cause(service),
         kind=target.kind,
         desired_replicas=record.replicas,
-        queued=service.pool.waiting + sum(service.pool.backlogs.values()),
+        queued=service.router.waiting + sum(service.router.backlogs.values()),
         created=record.created,
         owner=spec.owner,
         revisions=tuple(_revision_status(revision, record) for revision in record.revisions),
-        events=tuple(service.journal.events),
+        events=tuple(service.log_buffer.events),
         autoscaler=service.scaler.report if spec.autoscaling else None,
     )

@@ -52,7 +52,7 @@ class Slot:
 
 
 @dataclass
-class Plan:
+class RolloutPlan:
     sizes: dict[str, int] = field(default_factory=dict)  # a group that is not here is deleted
     remove: set[str] = field(default_factory=set)
     route: set[str] = field(default_factory=set)
@@ -61,8 +61,8 @@ class Plan:
     promote: bool = False
 
 
-def plan(serving: Goal | None, candidate: Goal | None, slots: Sequence[Slot]) -> Plan:
-    result = Plan()
+def plan(serving: Goal | None, candidate: Goal | None, slots: Sequence[Slot]) -> RolloutPlan:
+    result = RolloutPlan()
     if serving and candidate and serving.group == candidate.group:
         _keep_pods(result, serving, candidate, slots)
     elif candidate:
@@ -76,7 +76,7 @@ def plan(serving: Goal | None, candidate: Goal | None, slots: Sequence[Slot]) ->
     return result
 
 
-def _resize(result: Plan, group: str, size: int, slots: Sequence[Slot]) -> list[Slot]:
+def _resize(result: RolloutPlan, group: str, size: int, slots: Sequence[Slot]) -> list[Slot]:
     """Choose the replicas that stay, and drain the others. Idle and unready ones go first."""
     members = sorted(
         (slot for slot in slots if slot.group == group),
@@ -90,7 +90,7 @@ def _resize(result: Plan, group: str, size: int, slots: Sequence[Slot]) -> list[
     return kept
 
 
-def _hold(result: Plan, goal: Goal, size: int, slots: Sequence[Slot], *, route: bool = True) -> None:
+def _hold(result: RolloutPlan, goal: Goal, size: int, slots: Sequence[Slot], *, route: bool = True) -> None:
     for slot in _resize(result, goal.group, size, slots):
         if slot.active != goal.revision:
             _bring_to(result, goal, slot)
@@ -100,7 +100,7 @@ def _hold(result: Plan, goal: Goal, size: int, slots: Sequence[Slot], *, route: 
             result.route.add(slot.name)
 
 
-def _bring_to(result: Plan, goal: Goal, slot: Slot) -> None:
+def _bring_to(result: RolloutPlan, goal: Goal, slot: Slot) -> None:
     step: Step = "load"
     if slot.staged == goal.revision:
         step = "activate"
@@ -111,7 +111,7 @@ def _bring_to(result: Plan, goal: Goal, slot: Slot) -> None:
         result.steps[slot.name] = (step, goal.revision)
 
 
-def _keep_pods(result: Plan, serving: Goal, candidate: Goal, slots: Sequence[Slot]) -> None:
+def _keep_pods(result: RolloutPlan, serving: Goal, candidate: Goal, slots: Sequence[Slot]) -> None:
     size = max(serving.size - serving.added, candidate.size) + serving.added
     kept = _resize(result, serving.group, size, slots)
     if candidate.exclusive:
@@ -134,7 +134,7 @@ def _can_take_up(serving: Goal, slot: Slot) -> bool:
     return slot.active is None and slot.staged in (None, serving.revision) and slot.failed != serving.revision
 
 
-def _stage_in_place(result: Plan, serving: Goal, candidate: Goal, kept: list[Slot]) -> None:
+def _stage_in_place(result: RolloutPlan, serving: Goal, candidate: Goal, kept: list[Slot]) -> None:
     """Every replica loads the candidate beside its old workers. None switches until all can."""
     for slot in kept:
         if slot.connected and not slot.busy and candidate.revision not in (slot.active, slot.staged):
@@ -143,7 +143,7 @@ def _stage_in_place(result: Plan, serving: Goal, candidate: Goal, kept: list[Slo
             result.route.add(slot.name)
 
 
-def _swap_in_place(result: Plan, serving: Goal, candidate: Goal, kept: list[Slot]) -> None:
+def _swap_in_place(result: RolloutPlan, serving: Goal, candidate: Goal, kept: list[Slot]) -> None:
     old = [slot for slot in kept if slot.active == serving.revision]
     others = [slot for slot in kept if slot.active != serving.revision]
     if candidate.quorum is not None:
@@ -159,7 +159,7 @@ def _swap_in_place(result: Plan, serving: Goal, candidate: Goal, kept: list[Slot
     result.route |= {slot.name for slot in others if slot.active == candidate.revision}
 
 
-def _replace_pods(result: Plan, serving: Goal | None, candidate: Goal, slots: Sequence[Slot]) -> None:
+def _replace_pods(result: RolloutPlan, serving: Goal | None, candidate: Goal, slots: Sequence[Slot]) -> None:
     ready = sum(slot.runs(candidate) for slot in slots if slot.group == candidate.group)
     result.promote = ready >= candidate.needed
     if serving is None:

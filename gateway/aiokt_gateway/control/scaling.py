@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
-from aiokt.wire.quantities import parse_quantity
-from aiokt.wire.spec import ServiceSpec
+from aiokt.wire.schema.quantities import parse_quantity
+from aiokt.wire.schema.spec import ServiceSpec
 from aiokt_gateway.control.autoscaler import Decision, Sample, ScalerState, decide
 from aiokt_gateway.control.replica import Replica
-from aiokt_gateway.routing.pool import Pool
+from aiokt_gateway.routing.router import ServiceRouter
 
 _SHORTEST_INTERVAL = 0.5
 
@@ -24,30 +24,32 @@ def launch_size(spec: ServiceSpec, current: int | None) -> int:
 
 
 class Scaler:
-    def __init__(self, pool: Pool, replicas: int, now: float) -> None:
+    def __init__(self, router: ServiceRouter, replicas: int, now: float) -> None:
         self.report: dict[str, Any] | None = None
-        self._pool = pool
+        self._router = router
         self._state = ScalerState.initial(replicas, now)
         self._sampled_at = now
-        self._arrived = pool.tally.arrived
+        self._arrived = router.stats.arrived
 
     def decide(
         self, spec: ServiceSpec, replicas: Collection[Replica], current: int, now: float
     ) -> Decision | None:
         """None if the service is not autoscaled, or was sampled a moment ago."""
         elapsed = now - self._sampled_at
-        if spec.autoscaling is None or (elapsed < _SHORTEST_INTERVAL and (current or not self._pool.demand)):
+        if spec.autoscaling is None or (
+            elapsed < _SHORTEST_INTERVAL and (current or not self._router.demand)
+        ):
             return None
         ready = [replica for replica in replicas if replica.routed]
         usages = [replica.usage for replica in ready if replica.usage is not None]
         sample = Sample(
-            concurrency=self._pool.demand,
-            rps=(self._pool.tally.arrived - self._arrived) / max(elapsed, _SHORTEST_INTERVAL),
+            concurrency=self._router.demand,
+            rps=(self._router.stats.arrived - self._arrived) / max(elapsed, _SHORTEST_INTERVAL),
             cpu=_percent([usage.cpu for usage in usages], spec.pod.cpus or "1"),
             memory=_percent([usage.memory for usage in usages], spec.pod.memory),
             weights=tuple(replica.destination.weight for replica in ready),
         )
-        self._sampled_at, self._arrived = now, self._pool.tally.arrived
+        self._sampled_at, self._arrived = now, self._router.stats.arrived
         self._state, decision = decide(spec.autoscaling, self._state, sample, now)
         self.report = {**decision.inputs, "replicas": decision.replicas, "reason": decision.reason}
         return decision

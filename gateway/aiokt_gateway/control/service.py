@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from aiokt.wire.blobs import BlobStore
 from aiokt.wire.errors import (
     DeploySuperseded,
     Error,
@@ -17,24 +16,25 @@ from aiokt.wire.errors import (
     ServiceNotFound,
     ServiceTimeoutError,
 )
-from aiokt.wire.spec import Host, ServiceSpec
+from aiokt.wire.schema.spec import Host, ServiceSpec
+from aiokt.wire.storage.blobs import BlobStore
 from aiokt_gateway.backends.base import Backend, ReplicaInfo, ServiceKey
 from aiokt_gateway.control.fleet import Fleet
-from aiokt_gateway.control.gangs import Gangs
-from aiokt_gateway.control.journal import Journal
-from aiokt_gateway.control.launch import Launch
+from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.loader import Loader
+from aiokt_gateway.control.log_buffer import LogBuffer
+from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.provisioner import Provisioner
 from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.report import replica_cause, service_cause
 from aiokt_gateway.control.scaling import Scaler, launch_size
-from aiokt_gateway.routing.pool import Pool
+from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.tasks import Tasks
 
 _PROBATION = 60.0  # a revision that keeps failing by itself this soon gives way to the one before
 _PROBATION_FAULTS = 2
-_ADOPTION_PATIENCE = 5.0
+_ADOPTION_TIMEOUT = 5.0
 _HOPELESS_AFTER = 3  # failed loads on every replica, before waiting calls are given the error
 
 
@@ -44,8 +44,8 @@ class Service:
     ) -> None:
         self.key = key
         self.record = record
-        self.pool = Pool(key.name)
-        self.journal = Journal()
+        self.router = ServiceRouter(key.name)
+        self.log_buffer = LogBuffer()
         self.stopping = False
         self.released = False  # by the owner of an ephemeral service
         self.trouble: str | None = None
@@ -53,20 +53,20 @@ class Service:
         self.restarts = 0  # of replicas that are gone, so that the total never falls
         self.changed = asyncio.Event()  # set, and replaced, after every pass
         self._tasks = Tasks()
-        self.gangs = Gangs(self.pool, self.journal, self._tasks, self.wake)
-        self.scaler = Scaler(self.pool, record.replicas, time.monotonic())
+        self.gangs = GangCoordinator(self.router, self.log_buffer, self._tasks, self.wake)
+        self.scaler = Scaler(self.router, record.replicas, time.monotonic())
         self.fleet = Fleet(
-            lambda: self.record, self.pool, self.gangs, Loader(backend, store, key, record.credential)
+            lambda: self.record, self.router, self.gangs, Loader(backend, store, key, record.credential)
         )
         self.replicas = self.fleet.replicas
         self._provisioner = Provisioner(backend, key, record if stored else None, self.wake, self.refused)
         self._provisioning = self._tasks.start(self._provisioner.run())
-        self._launch: Launch | None = None
+        self._launch: PendingDeploy | None = None
         self._lost: Exception | None = None
         self._probation_ends = 0.0
-        self._adoption_ends = time.monotonic() + _ADOPTION_PATIENCE if stored else 0.0
+        self._adoption_ends = time.monotonic() + _ADOPTION_TIMEOUT if stored else 0.0
         self._due = False
-        self.pool.on_starved = self.wake
+        self.router.on_starved = self.wake
         if candidate := record.revision(record.candidate):
             self._begin_launch(candidate)
 
@@ -105,11 +105,11 @@ class Service:
 
     # What users ask for
 
-    def deploy(self, spec: ServiceSpec, host: Host | None) -> Launch:
+    def deploy(self, spec: ServiceSpec, host: Host | None) -> PendingDeploy:
         if self._launch is not None:
             self._end_launch(DeploySuperseded(f"a later deploy of {self.key.name} has replaced this one"))
         self.record = self.record.with_candidate(self.key.name, spec, host)
-        self.fell_back, self.pool.tally.last_active = False, time.monotonic()
+        self.fell_back, self.router.stats.last_active = False, time.monotonic()
         candidate = self.record.revisions[-1]
         for replica in self.replicas.values():
             # This deploy may be the cure, and must not wait for one more try, or for a first that hangs.
@@ -118,13 +118,13 @@ class Service:
                 replica.abandon_step()
         return self._begin_launch(candidate)
 
-    def abandon(self, launch: Launch, why: Exception) -> None:
+    def abandon(self, launch: PendingDeploy, why: Exception) -> None:
         if launch is self._launch and self.record.candidate is not None:
             self._end_launch(why)
 
     def scale(self, replicas: int, why: str) -> None:
         if replicas != self.record.replicas:
-            self.journal.event(f"scaling from {self.record.replicas} to {replicas} replicas: {why}")
+            self.log_buffer.event(f"scaling from {self.record.replicas} to {replicas} replicas: {why}")
             self.record = replace(self.record, replicas=replicas)
             self.wake()
 
@@ -136,11 +136,11 @@ class Service:
         self.stopping, self._lost = True, lost
         if self._launch is not None:
             self._launch.end(why)
-        self.pool.configure(self.spec.serving, (), None)
-        self.pool.fail_waiting(why)
+        self.router.configure(self.spec.serving, (), None)
+        self.router.fail_waiting(why)
         for replica in self.replicas.values():
             replica.close(lost or why)
-        self.journal.close()
+        self.log_buffer.close()
         self._announce()
         self._provisioner.stop()
         await asyncio.wait([self._provisioning])
@@ -156,7 +156,7 @@ class Service:
         if known is not None:
             self._lose(known, info.ended or PodTerminatedError(info.name, "Restarted"))
         self.replicas[info.name] = Replica(
-            info, self.record.credential, self.journal, self._tasks, self._stirred
+            info, self.record.credential, self.log_buffer, self._tasks, self._stirred
         )
         self._provisioner.suspect([info.group])
         self.wake()
@@ -167,11 +167,11 @@ class Service:
             if not known.leaving:
                 self._provisioner.doubt(info.group)
             self._lose(known, info.ended or PodTerminatedError(info.name, "Deleted"))
-            self.journal.bury(info.name)
+            self.log_buffer.bury(info.name)
 
     def refused(self, error: Exception, group: str | None) -> None:
         self.trouble = str(error)
-        self.journal.event(self.trouble)
+        self.log_buffer.event(self.trouble)
         if self._launch and self._launch.added(self.record) and self.serving and group == self.serving.group:
             return  # it is the autoscaler that asks for too much
         if self._launch and self.record.candidate and group in (None, self._launch.revision.group):
@@ -183,7 +183,7 @@ class Service:
     def _lose(self, replica: Replica, how: PodTerminatedError) -> None:
         self.restarts += replica.worker_restarts
         if replica.state is not None and not replica.leaving:
-            self.journal.event(str(how))
+            self.log_buffer.event(str(how))
             if self._launch is not None:
                 self._launch.pod_lost(replica, how)
         replica.leaving = True
@@ -211,7 +211,7 @@ class Service:
         if self.stopping:
             return
         now = time.monotonic()
-        self.gangs.muster(self.record.current(), self.serving, self.replicas.values(), now)
+        self.gangs.update_memberships(self.record.current(), self.serving, self.replicas.values(), now)
         self._evict_the_unreachable()
         self._judge(now)
         self._autoscale(now)
@@ -222,7 +222,7 @@ class Service:
         if not self._is_adopting(now):
             self._provisioner.want(self.record, plan.sizes, self.fleet.carry_out(plan, now))
         self.fleet.route(plan)
-        if self.saved and len(self.pool.destinations) >= self.record.replicas:
+        if self.saved and len(self.router.destinations) >= self.record.replicas:
             self.trouble = None
         self._finish_launch()
         self._fail_hopeless_calls(now)
@@ -245,7 +245,7 @@ class Service:
         for replica in self.replicas.values():
             if not (replica.evicting or replica.leaving) and replica.is_out_of_reach(timeout):
                 replica.evicting = True
-                self.journal.event(f"replacing {replica.name}: the gateway cannot reach it")
+                self.log_buffer.event(f"replacing {replica.name}: the gateway cannot reach it")
 
     def _judge(self, now: float) -> None:
         launch, serving, replicas = self._launch, self.serving, self.replicas.values()
@@ -273,7 +273,7 @@ class Service:
             failing = replica.state and replica.state.faults >= _PROBATION_FAULTS
             if previous and failing and self.fleet.revision_on(replica) is serving:
                 cause = replica_cause(replica) or "its workers keep failing"
-                self.journal.event(f"revision {serving.number} gives way to {previous.number}: {cause}")
+                self.log_buffer.event(f"revision {serving.number} gives way to {previous.number}: {cause}")
                 self.record = self.record.with_failure(serving.number, cause)
                 self.deploy(previous.spec, previous.host)
                 self.fell_back, self._probation_ends = True, 0.0
@@ -281,27 +281,27 @@ class Service:
 
     def _fail_hopeless_calls(self, now: float) -> None:
         serving, replicas = self.serving, self.replicas.values()
-        if not self.pool.waiting or serving is None or self._launch is not None:
+        if not self.router.waiting or serving is None or self._launch is not None:
             return
         if missed := self.gangs.missed_quorum(serving, replicas, now):
-            self.pool.fail_waiting(missed)
-        elif self.pool.destinations and not self.gangs.is_short:
+            self.router.fail_waiting(missed)
+        elif self.router.destinations and not self.gangs.is_short:
             return
         elif replicas and all(replica.failed_steps >= _HOPELESS_AFTER for replica in replicas):
-            self.pool.fail_waiting(next(error for r in replicas for error in r.failures.values()))
+            self.router.fail_waiting(next(error for r in replicas for error in r.failures.values()))
         else:
             timeout = serving.spec.launch_timeout
             why = service_cause(self) or ("none has started" if self.record.replicas else "it is scaled to 0")
             error = ServiceTimeoutError(f"{self.key.name} had no ready replica for {timeout:g} s: {why}")
             if not any(replica.destination.in_flight for replica in replicas):
-                self.pool.fail_waiting(error, arrived_before=now - timeout)
+                self.router.fail_waiting(error, arrived_before=now - timeout)
 
     # A launch, from first to last
 
-    def _begin_launch(self, revision: Revision) -> Launch:
+    def _begin_launch(self, revision: Revision) -> PendingDeploy:
         current = None if self.record.serving is None else self.record.replicas
-        self._launch = Launch(revision, launch_size(revision.spec, current), self.record.replicas)
-        self.journal.event(f"deploying revision {revision.number}")
+        self._launch = PendingDeploy(revision, launch_size(revision.spec, current), self.record.replicas)
+        self.log_buffer.event(f"deploying revision {revision.number}")
         self.wake()
         return self._launch
 
@@ -314,10 +314,10 @@ class Service:
         self.record = self.record.promoted(self.fleet.interface_of(self._launch.revision), size)
         if self._launch.lasting:
             self.record = replace(self.record, ephemeral=False)
-        self.scaler = Scaler(self.pool, size, now)
+        self.scaler = Scaler(self.router, size, now)
         self._probation_ends = 0.0 if self.fell_back else now + _PROBATION
-        self.pool.tally.last_active = now
-        self.journal.event(f"revision {self.record.serving} is serving")
+        self.router.stats.last_active = now
+        self.log_buffer.event(f"revision {self.record.serving} is serving")
 
     def _finish_launch(self) -> None:
         """A deploy returns once its revision is stored, and no call can reach older code."""
@@ -330,6 +330,6 @@ class Service:
         assert launch is not None
         if error is not None and self.record.candidate is not None:
             self.record = self.record.with_failure(launch.revision.number, str(error))
-            self.journal.event(f"revision {launch.revision.number} failed: {error}")
+            self.log_buffer.event(f"revision {launch.revision.number} failed: {error}")
         launch.end(error)
         self.wake()

@@ -1,1 +1,1 @@
-"""Durable jobs: taken from the store, placed by the pool, and held by pods until they are settled."""
+"""Durable jobs: taken from the store, placed by the router, and held by pods until they are settled."""

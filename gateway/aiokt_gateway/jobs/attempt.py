@@ -13,17 +13,17 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from aiokt.wire import plain
+from aiokt.wire.calls.operations import follow
+from aiokt.wire.calls.request import Failed
+from aiokt.wire.codecs import plain
+from aiokt.wire.codecs.failures import failure_is, pack_failure
 from aiokt.wire.errors import CallLost, CallTimeout, PodTerminatedError
-from aiokt.wire.failures import failure_is, pack_failure
-from aiokt.wire.operations import follow
-from aiokt.wire.request import Failed
-from aiokt.wire.sides import Caller
+from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.reservation import Reservation
 from aiokt_gateway.store.database import StoreError
-from aiokt_gateway.store.jobs import Job, JobStore
+from aiokt_gateway.store.jobs import JobStore, StoredJob
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -33,19 +33,19 @@ _PAUSE = 1.0
 _STUCK_AFTER = 5.0
 _LOSS_SHOWS_WITHIN = 1.0  # of the errors that it causes in other ranks
 _TRANSIENT = "aiokt:TransientError"
-_ADOPTION_PATIENCE = 60.0
+_ADOPTION_TIMEOUT = 60.0
 _COLLECTION_GRACE = 10.0  # a job may have ended in time while no gateway was there to see it
 
 
-class Attempt:
-    def __init__(self, job: Job, service: Service, store: JobStore, entrance: Caller) -> None:
+class JobAttempt:
+    def __init__(self, job: StoredJob, service: Service, store: JobStore, ingress: Caller) -> None:
         self.job = job
         self.adopted = job.state == "running"
         self.key = job.key if self.adopted and job.key else secrets.token_hex(12)
         self.reservation: Reservation | None = None
         self._service = service
         self._store = store
-        self._entrance = entrance
+        self._ingress = ingress
         self._holders: dict[str, str] = {}
         self._replicas: dict[str, Replica] = {}
         self._limit: asyncio.Timeout | None = None
@@ -88,7 +88,7 @@ class Attempt:
             replica.destination.in_flight += self.adopted  # or else its reservation counts
 
     async def _start(self) -> bool:
-        self.reservation = reservation = Reservation(self._entrance, self.job, self.key)
+        self.reservation = reservation = Reservation(self._ingress, self.job, self.key)
         await reservation.decided.wait()
         if reservation.failure is not None:
             if failure_is(reservation.failure, ["builtins:ValueError"]):
@@ -109,15 +109,15 @@ class Attempt:
         """Gives each pod's results, or raises a failure: the loss of a process before any other."""
         watches = [asyncio.create_task(self._watch_pod(name)) for name in self._holders]
         try:
-            pending, patience = set(watches), None
+            pending, timeout = set(watches), None
             while pending:
-                done, pending = await asyncio.wait(pending, timeout=patience, return_when="FIRST_COMPLETED")
+                done, pending = await asyncio.wait(pending, timeout=timeout, return_when="FIRST_COMPLETED")
                 if not done:
                     break
                 if any(watch.exception() for watch in done):
-                    patience = _LOSS_SHOWS_WITHIN
-                elif patience is None and None in [watch.result() for watch in done]:
-                    patience = _COLLECTION_GRACE  # ranks that did start would wait for that one for ever
+                    timeout = _LOSS_SHOWS_WITHIN
+                elif timeout is None and None in [watch.result() for watch in done]:
+                    timeout = _COLLECTION_GRACE  # ranks that did start would wait for that one for ever
         finally:
             for watch in watches:
                 watch.cancel()
@@ -152,7 +152,7 @@ class Attempt:
     async def _reach(self, name: str) -> Caller:
         replica, service = self._replicas.get(name), self._service
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_ADOPTION_PATIENCE):
+            async with asyncio.timeout(_ADOPTION_TIMEOUT):
                 while replica is not None and service.replicas.get(name) is replica and not service.stopping:
                     if replica.connected:
                         return replica.connection.caller
@@ -176,7 +176,7 @@ class Attempt:
             await _insist(lambda: store.end(job, "failed", failed.failure))
 
     async def _release(self, *, may_be_stuck: bool) -> None:
-        replicas, pool = self._replicas.values(), self._service.pool
+        replicas, router = self._replicas.values(), self._service.router
         for replica in replicas:
             replica.destination.jobs -= 1
         # A pod that cannot be told now is swept when it connects.
@@ -188,15 +188,15 @@ class Attempt:
             await asyncio.wait([releases], timeout=_STUCK_AFTER if may_be_stuck else None)
             if self.reservation is not None:
                 self.reservation.cancel()  # a gang that is stuck restarts when its call is cancelled
-            elif not releases.done() and pool.gang is not None:
-                pool.gang.restart()
+            elif not releases.done() and router.gang is not None:
+                router.gang.restart()
             await releases
         finally:
             releases.cancel()
         for replica in replicas if self.adopted else ():
-            pool.tally.last_active = time.monotonic()
+            router.stats.last_active = time.monotonic()
             replica.destination.release()
-            pool.refill(replica.destination)
+            router.refill(replica.destination)
 
 
 async def _insist(write: Callable[[], Awaitable[T]]) -> T:

@@ -5,16 +5,16 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, JobCancelled
-from aiokt.wire.failures import pack_failure
-from aiokt.wire.sides import Caller
+from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.backends.base import Backend, ServiceKey
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.runner import Runner
-from aiokt_gateway.settings import Settings
+from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.database import StoreError
-from aiokt_gateway.store.jobs import Job, JobSettings, JobStore
+from aiokt_gateway.store.jobs import JobSettings, JobStore, StoredJob
 from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -24,12 +24,14 @@ _OVERDUE = pack_failure(CallTimeout("the job's timeout passed while it was queue
 
 
 class Dispatcher:
-    def __init__(self, settings: Settings, controller: Controller, entrance: Callable[[str], Caller]) -> None:
+    def __init__(
+        self, settings: GatewaySettings, controller: Controller, ingress: Callable[[str], Caller]
+    ) -> None:
         self.store = JobStore(settings.data / "jobs.sqlite")
         self._controller = controller
-        self._entrance = entrance
+        self._ingress = ingress
         self._runners: dict[ServiceKey, Runner] = {}
-        self._running: list[Job] = []
+        self._running: list[StoredJob] = []
         self._stranded: set[ServiceKey] = set()  # have jobs, in a namespace that could not be read
         self._unloaded: StoreError | None = None  # if so, what pods hold is left alone, and nothing is added
         self._tasks = Tasks()
@@ -55,7 +57,7 @@ class Dispatcher:
         running, self._running = self._running, []
         for key, service in self._controller.services.items():
             own = [job for job in running if (job.namespace, job.service) == (key.namespace, key.name)]
-            self._runners[key] = Runner(service, self.store, self._entrance(key.namespace), own)
+            self._runners[key] = Runner(service, self.store, self._ingress(key.namespace), own)
         self._tasks.start(self._keep_time())
 
     async def aclose(self) -> None:
@@ -67,14 +69,16 @@ class Dispatcher:
 
     async def spawn(
         self, key: ServiceKey, id: str, method: str, settings: JobSettings, arguments: bytes
-    ) -> Job:
+    ) -> StoredJob:
         if self._unloaded is not None:
             raise StoreError(f"{self._unloaded}. Restart the gateway once that is mended")
         service = self._controller.running(key)
-        if service is None or key.name not in self._controller.pools(key.namespace):  # it is being torn down
+        if service is None or key.name not in self._controller.routers(
+            key.namespace
+        ):  # it is being torn down
             raise self._controller.not_found(key)
         if (runner := self._runners.get(key)) is None:
-            runner = self._runners[key] = Runner(service, self.store, self._entrance(key.namespace), [])
+            runner = self._runners[key] = Runner(service, self.store, self._ingress(key.namespace), [])
         try:
             job = await self.store.add(key, id, method, settings, arguments)
         finally:
@@ -84,11 +88,11 @@ class Dispatcher:
             raise ValueError(f"the job id {id!r:.100} is taken by a job of {owner}; choose another")
         return job
 
-    async def cancel(self, job: Job) -> None:
+    async def cancel(self, job: StoredJob) -> None:
         # In a task of ours: once it is on disk, the job must stop even if whoever asked has left.
         await asyncio.shield(self._tasks.start(self._cancel(job)))
 
-    async def _cancel(self, job: Job) -> None:
+    async def _cancel(self, job: StoredJob) -> None:
         failure = pack_failure(JobCancelled(f"the job {job.id} was cancelled"))
         ended_now = await self.store.end(job, "cancelled", failure)
         if ended_now and (runner := self._runners.get(ServiceKey(job.namespace, job.service))):

@@ -3,32 +3,32 @@
 import asyncio
 from collections.abc import Callable
 
-from aiokt.wire import plain
-from aiokt.wire.flow import Outflow
-from aiokt.wire.frames import CALL, CANCEL, CREDIT, ERROR, ITEM, NOTE, RESULT, Frame
-from aiokt.wire.sides import Caller, ignore
-from aiokt_gateway.store.jobs import Job
+from aiokt.wire.calls.credit import Outflow
+from aiokt.wire.codecs import plain
+from aiokt.wire.protocol.endpoints import Caller, ignore
+from aiokt.wire.protocol.frames import CALL, CANCEL, CREDIT, ERROR, ITEM, NOTE, RESULT, Frame
+from aiokt_gateway.store.jobs import StoredJob
 
 
 class Reservation:
-    def __init__(self, entrance: Caller, job: Job, key: str) -> None:
+    def __init__(self, ingress: Caller, job: StoredJob, key: str) -> None:
         self.holders: dict[str, str] = {}
         self.failure: bytes | None = None
         self.ended = False
         self.on_failure: Callable[[bytes], None] = ignore
         self.decided = asyncio.Event()  # every holder is known, or it has failed
-        self._entrance = entrance
-        self._call = call = entrance.open(self)
-        self._outflow = Outflow(entrance.send, call, 0, same_host=False)
+        self._ingress = ingress
+        self._call = call = ingress.open(self)
+        self._outflow = Outflow(ingress.send, call, 0, same_host=False)
         options = {**job.settings.options, "job": key}
-        entrance.send([CALL, call, job.service, job.method, job.settings.request_id, options, None])
+        ingress.send([CALL, call, job.service, job.method, job.settings.request_id, options, None])
 
     def start(self, timeout: float | None, arguments: bytes) -> None:
         self._outflow.push(ITEM, plain.pack([timeout, arguments]))
 
     def cancel(self) -> None:
         if not self.ended:
-            self._entrance.send([CANCEL, self._call])
+            self._ingress.send([CANCEL, self._call])
 
     def on_reply(self, frame: Frame) -> None:
         kind = frame[0]

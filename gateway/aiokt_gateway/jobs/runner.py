@@ -5,27 +5,27 @@ import contextlib
 import logging
 from weakref import WeakSet
 
+from aiokt.wire.calls.operations import operate
 from aiokt.wire.errors import Error
-from aiokt.wire.operations import operate
-from aiokt.wire.sides import Caller
+from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.control.service import Service
-from aiokt_gateway.jobs.attempt import Attempt
+from aiokt_gateway.jobs.attempt import JobAttempt
 from aiokt_gateway.store.database import StoreError
-from aiokt_gateway.store.jobs import Job, JobStore
+from aiokt_gateway.store.jobs import JobStore, StoredJob
 from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
 _OPEN_LIMIT = 2000  # each takes up to two of the operations that a pod runs at once
-_POD_PATIENCE = 3.0
+_POD_TIMEOUT = 3.0
 
 
 class Runner:
-    def __init__(self, service: Service, store: JobStore, entrance: Caller, running: list[Job]) -> None:
-        self.attempts: dict[int, Attempt] = {}  # by the job's number
+    def __init__(self, service: Service, store: JobStore, ingress: Caller, running: list[StoredJob]) -> None:
+        self.attempts: dict[int, JobAttempt] = {}  # by the job's number
         self._service = service
         self._store = store
-        self._entrance = entrance
+        self._ingress = ingress
         self._tasks = Tasks()
         self._due = asyncio.Event()
         self._unfinished = len(running)
@@ -39,7 +39,7 @@ class Runner:
 
     @property
     def reservations(self) -> int:
-        """How many of the pool's open calls are ours."""
+        """How many of the router's open calls are ours."""
         return sum(bool(each.reservation and not each.reservation.ended) for each in self.attempts.values())
 
     def wake(self) -> None:
@@ -54,7 +54,7 @@ class Runner:
         await self.aclose()
         pods = [replica for replica in self._service.replicas.values() if had_jobs and replica.connected]
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_POD_PATIENCE):
+            async with asyncio.timeout(_POD_TIMEOUT):
                 await asyncio.gather(*(pod.operate("jobs.drop", {}) for pod in pods), return_exceptions=True)
 
     async def _feed(self) -> None:
@@ -72,23 +72,23 @@ class Runner:
             await self._due.wait()
 
     def _capacity(self) -> int:
-        pool = self._service.pool
-        each = [destination.capacity for destination in pool.destinations]
-        return min(sum(each) if pool.gang is None else max(each, default=0), _OPEN_LIMIT)
+        router = self._service.router
+        each = [destination.capacity for destination in router.destinations]
+        return min(sum(each) if router.gang is None else max(each, default=0), _OPEN_LIMIT)
 
     def _report_backlog(self) -> None:
-        in_pool = sum(not attempt.adopted for attempt in self.attempts.values())
-        self._entrance.note("backlog", [self._service.key.name, max(self._unfinished - in_pool, 0)])
+        in_router = sum(not attempt.adopted for attempt in self.attempts.values())
+        self._ingress.note("backlog", [self._service.key.name, max(self._unfinished - in_router, 0)])
         if self._unfinished and not self._had_work:
             self._service.wake()  # from zero, without waiting for the next tick
         self._had_work = bool(self._unfinished)
 
-    def _begin(self, job: Job) -> None:
+    def _begin(self, job: StoredJob) -> None:
         def ended(_: object) -> None:
             del self.attempts[job.number]
             self.wake()
 
-        attempt = self.attempts[job.number] = Attempt(job, self._service, self._store, self._entrance)
+        attempt = self.attempts[job.number] = JobAttempt(job, self._service, self._store, self._ingress)
         self._tasks.start(attempt.run()).add_done_callback(ended)
 
     async def _follow_service(self) -> None:

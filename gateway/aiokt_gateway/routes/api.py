@@ -9,11 +9,11 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from aiokt.wire.checks import check_name
+from aiokt.wire.codecs.failures import http_failure, pack_failure
 from aiokt.wire.errors import ProtocolError
-from aiokt.wire.failures import http_failure, pack_failure
+from aiokt.wire.schema.checks import check_name
 from aiokt_gateway.routes.auth import credentials
-from aiokt_gateway.routes.operations.registry import Context, perform
+from aiokt_gateway.routes.operations.registry import OperationContext, perform
 from aiokt_gateway.routes.replies import read_body
 
 _BODY_LIMIT = 4 * 1024**2
@@ -30,7 +30,7 @@ async def operate(request: Request) -> Response:
     check_name(namespace, "namespace")
     if name not in _OFFERED:
         raise ProtocolError(f"the operations over HTTP are {', '.join(sorted(_OFFERED))}", status_code=404)
-    work = perform(Context(gateway, principal, namespace), name, await _arguments(request))
+    work = perform(OperationContext(gateway, principal, namespace), name, await _arguments(request))
     if not isinstance(work, AsyncGenerator):
         return Response(json.dumps(await work), media_type="application/json")
     first = await _first(work, request)  # so that a failure sets the status

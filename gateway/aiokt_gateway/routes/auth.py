@@ -8,8 +8,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+from aiokt.wire.calls.web import Headers
 from aiokt.wire.errors import AuthError, Error
-from aiokt.wire.web import Headers
 from aiokt_gateway.backends.base import EVERY_NAMESPACE, Backend, ServiceKey, Token
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.loader import SERVICE_TOKEN_PREFIX, service_token

@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator
 
 from starlette.types import Receive, Scope, Send
 
+from aiokt.wire.calls.request import Failed, Request
+from aiokt.wire.calls.web import Headers, as_bytes
+from aiokt.wire.codecs.failures import http_failure
 from aiokt.wire.errors import SerializationError
-from aiokt.wire.failures import http_failure
-from aiokt.wire.frames import Options
-from aiokt.wire.request import Failed, Request
-from aiokt.wire.sides import Caller
-from aiokt.wire.web import Headers, as_bytes
+from aiokt.wire.protocol.endpoints import Caller
+from aiokt.wire.protocol.frames import Options
 from aiokt_gateway.routes.proxy import OPTION_HEADERS, WATCH_AFTER
 from aiokt_gateway.routes.replies import JSON, MARK, describing, read_body, reply_failure
 

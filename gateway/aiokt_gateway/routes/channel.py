@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from aiokt.wire.accept import Handshake
-from aiokt.wire.checks import check_name
 from aiokt.wire.errors import AuthError, ProtocolError
-from aiokt.wire.sessions import Greeting, Lobby, Session, new_session_name
-from aiokt.wire.shared_memory import host_identity
-from aiokt_gateway.routes.entrance import Entrance
-from aiokt_gateway.routes.operations.registry import Context
+from aiokt.wire.host.shared_memory import host_identity
+from aiokt.wire.schema.checks import check_name
+from aiokt.wire.transport.accept import Handshake
+from aiokt.wire.transport.sessions import AcceptedSession, Greeting, SessionServer, new_session_name
+from aiokt_gateway.routes.ingress import CallIngress
+from aiokt_gateway.routes.operations.registry import OperationContext
 
 if TYPE_CHECKING:
     from aiokt_gateway.control.service import Service
@@ -20,14 +20,16 @@ if TYPE_CHECKING:
 _CHANNEL_REQUEST = (b"GET /_/channel ", b"GET /_/channel?")
 # A client's loop may stand still for long, in a notebook or a debugger. Its kernel's keep-alives
 # vouch for it meanwhile.
-_PATIENCE = 3600.0
+_SILENCE_TIMEOUT = 3600.0
 
 
 class Clients:
     def __init__(self, gateway: "Gateway") -> None:
-        self.lobby = Lobby(self._admit, patience=_PATIENCE, linger=gateway.settings.session_linger)
+        self.session_server = SessionServer(
+            self._admit, silence_timeout=_SILENCE_TIMEOUT, linger=gateway.settings.session_linger
+        )
         self._gateway = gateway
-        self._entrances: dict[str, Entrance] = {}
+        self._ingresses: dict[str, CallIngress] = {}
         self._ephemeral: dict[str, list[Service]] = {}
 
     def bind(self, session: str, service: "Service") -> None:
@@ -36,15 +38,17 @@ class Clients:
         self._ephemeral[session] = kept if service in kept else [*kept, service]
 
     def expel_revoked(self) -> None:
-        for name, entrance in list(self._entrances.items()):
-            context = entrance.context
+        for name, ingress in list(self._ingresses.items()):
+            context = ingress.context
             revoked = (
                 self._gateway.auth.recognise(context.principal.token, context.namespace) != context.principal
             )
-            if revoked and name in self.lobby.sessions:
-                self.lobby.end(self.lobby.sessions[name])
+            if revoked and name in self.session_server.sessions:
+                self.session_server.end(self.session_server.sessions[name])
 
-    async def _admit(self, hello: Greeting, _: str, known: Session | None) -> tuple[Session, Greeting]:
+    async def _admit(
+        self, hello: Greeting, _: str, known: AcceptedSession | None
+    ) -> tuple[AcceptedSession, Greeting]:
         namespace = hello.get("namespace", "default")
         try:
             check_name(namespace if isinstance(namespace, str) else "", "namespace")
@@ -57,25 +61,25 @@ class Clients:
         )
         extras = {"backend": backend, "scope": principal.scope, "same_host": same_host}
         if known is not None:
-            if known.name in self._entrances and self._entrances[known.name].context.principal != principal:
+            if known.name in self._ingresses and self._ingresses[known.name].context.principal != principal:
                 raise AuthError(
                     "a session can be resumed only with the token that opened it", status_code=403
                 )
             return known, extras
         name = new_session_name()
-        entrance = self._entrances[name] = Entrance(
-            Context(self._gateway, principal, namespace, name), same_host
+        ingress = self._ingresses[name] = CallIngress(
+            OperationContext(self._gateway, principal, namespace, name), same_host
         )
-        return Session(entrance.callee, entrance.on_note, lambda: self._on_end(name), name), extras
+        return AcceptedSession(ingress.callee, ingress.on_note, lambda: self._on_end(name), name), extras
 
     def _on_end(self, session: str) -> None:
-        self._entrances.pop(session).close()
+        self._ingresses.pop(session).close()
         for service in self._ephemeral.pop(session, ()):
             self._gateway.controller.release(service)
 
     def websocket_protocol(self) -> type[asyncio.Protocol]:
         """For uvicorn's `ws` setting. The channel bypasses ASGI, and its queue and task per message."""
-        lobby = self.lobby
+        session_server = self.session_server
 
         class Switch(asyncio.Protocol):
             def __init__(self, **uvicorn_arguments: Any) -> None:
@@ -88,7 +92,8 @@ class Clients:
                 chosen: asyncio.Protocol
                 if data.startswith(_CHANNEL_REQUEST):
                     chosen = Handshake(
-                        lambda server, request: server.accept(request), lambda link, _: lobby.enter(link)
+                        lambda server, request: server.accept(request),
+                        lambda link, _: session_server.enter(link),
                     )
                 else:
                     chosen = WebSocketsSansIOProtocol(**self._arguments)

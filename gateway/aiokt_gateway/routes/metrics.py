@@ -35,6 +35,6 @@ def _namespaces_of(token: str, gateway: "Gateway") -> set[str]:
 
 
 def _exposition(figures: list[Figures], tasks: int) -> Response:
-    from aiokt_gateway import prometheus  # only a gateway that is scraped pays for the library
+    from aiokt_gateway.routes import prometheus  # only a gateway that is scraped pays for the library
 
     return Response(prometheus.render(figures, tasks), media_type=prometheus.CONTENT_TYPE)

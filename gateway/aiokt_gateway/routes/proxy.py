@@ -5,12 +5,13 @@ import contextlib
 import random
 from urllib.parse import unquote
 
-from aiokt.wire import plain, web
+from aiokt.wire.calls import web
+from aiokt.wire.calls.request import Failed, Request
+from aiokt.wire.calls.web import Headers, Message, Receive, Scope, Send, WebRequest, WebResponse
+from aiokt.wire.codecs import plain
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
-from aiokt.wire.failures import pack_failure
-from aiokt.wire.request import Failed, Request
-from aiokt.wire.sides import Caller
-from aiokt.wire.web import Headers, Message, Receive, Scope, Send, WebRequest, WebResponse
+from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.routes.replies import reply_failure
 
 _FORWARDED = (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-prefix")

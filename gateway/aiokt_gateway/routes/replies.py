@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from starlette.types import Message, Receive, Scope, Send
 
+from aiokt.wire.codecs.failures import http_failure
 from aiokt.wire.errors import LimitExceeded, Overloaded
-from aiokt.wire.failures import http_failure
-from aiokt.wire.frames import INLINE_LIMIT
+from aiokt.wire.protocol.frames import INLINE_LIMIT
 from aiokt.wire.version import VERSION
 
 Headers = Iterable[tuple[bytes, bytes]]

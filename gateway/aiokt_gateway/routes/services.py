@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from aiokt.wire.calls.web import Headers
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, MethodNotFound, ServiceNotFound
-from aiokt.wire.failures import pack_failure
-from aiokt.wire.web import Headers
 from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.control.report import service_state
 from aiokt_gateway.control.service import Service
@@ -94,7 +94,7 @@ class ServiceRoutes:
 
 async def _report_health(service: Service, send: Send) -> None:
     state = service_state(service)
-    healthy = bool(service.pool.destinations) or state == "idle"
+    healthy = bool(service.router.destinations) or state == "idle"
     body = {
         "status": "healthy" if healthy else "unhealthy",
         "state": state,

@@ -1,10 +1,11 @@
 """The gateway's span of each traced call, from its arrival to its end, sent back ahead of that end."""
 
-from aiokt.wire import plain, spans
-from aiokt.wire.frames import ERROR, NOTE, RESULT, Frame
-from aiokt.wire.response import CANCELLED
-from aiokt.wire.sides import Callee
-from aiokt.wire.spans import Parent, Span
+from aiokt.wire.calls.response import CANCELLED
+from aiokt.wire.codecs import plain
+from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.protocol.frames import ERROR, NOTE, RESULT, Frame
+from aiokt.wire.schema import spans
+from aiokt.wire.schema.spans import Parent, Span
 from aiokt.wire.version import VERSION
 
 _RESOURCE: spans.Attributes = {"service.name": "aiokt-gateway", "service.version": VERSION}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from aiokt.wire.spec import Autoscaling
+from aiokt.wire.schema.spec import Autoscaling
 
 DEFAULT_TARGET = 10.0
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from aiokt.wire.sides import Caller, ignore
+from aiokt.wire.protocol.endpoints import Caller, ignore
 
 if TYPE_CHECKING:
-    from aiokt_gateway.routing.pool import Call
+    from aiokt_gateway.routing.router import RoutedCall
 
 
 @dataclass(eq=False, slots=True)
@@ -22,7 +22,9 @@ class Destination:
     weight: float = 1.0
     processes: int = 1
     models: tuple[str, ...] = ()
-    pinned: "OrderedDict[Call, None]" = field(default_factory=OrderedDict)  # waiting for this replica alone
+    pinned: "OrderedDict[RoutedCall, None]" = field(
+        default_factory=OrderedDict
+    )  # waiting for this replica alone
     draining: bool = False
     on_drained: Callable[[], None] = ignore
 

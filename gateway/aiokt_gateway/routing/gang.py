@@ -5,12 +5,12 @@ import json
 from collections.abc import Callable, Sequence
 from weakref import WeakSet
 
-from aiokt.wire.failures import pack_failure
-from aiokt.wire.fanout import LanedFanout
-from aiokt.wire.frames import Options
-from aiokt.wire.spec import Distribution
+from aiokt.wire.calls.fanout import LanedFanout
+from aiokt.wire.codecs.failures import pack_failure
+from aiokt.wire.protocol.frames import Options
+from aiokt.wire.schema.spec import Distribution
 from aiokt_gateway.routing.destination import Destination
-from aiokt_gateway.routing.pool import Call, Pool
+from aiokt_gateway.routing.router import RoutedCall, ServiceRouter
 
 _STUCK_AFTER = 5.0  # how long the other ranks have to end after one fails, or after a cancel
 _LOSS_SHOWS_WITHIN = 0.5  # of the "connection closed" that it causes in other ranks
@@ -53,22 +53,24 @@ def _invalid(item: object, addresses: Sequence[str]) -> ValueError:
 class Gang:
     """`members` are in rank order, and empty while the gang is not formed."""
 
-    def __init__(self, pool: Pool, restart: Callable[[], None], is_in_touch: Callable[[], bool]) -> None:
+    def __init__(
+        self, router: ServiceRouter, restart: Callable[[], None], is_in_touch: Callable[[], bool]
+    ) -> None:
         self.members: Sequence[Destination] = ()
         self.distribution = Distribution("spmd", 1)
         self.has_collectives = False
-        self._pool = pool
+        self._router = router
         self._is_in_touch = is_in_touch  # with every member
         self.restart = restart
         self._fanouts: WeakSet[LanedFanout] = WeakSet()  # their branches keep them alive
-        self._restarted_for: Call | None = None
+        self._restarted_for: RoutedCall | None = None
 
     @property
     def is_interrupted(self) -> bool:
         """Whether ranks are still running a call that has already failed."""
         return any(fanout.failure and fanout.branches for fanout in self._fanouts)
 
-    def place(self, call: Call) -> bool:
+    def place(self, call: RoutedCall) -> bool:
         members = self.members
         if not members or self.is_interrupted:
             return False
@@ -80,8 +82,8 @@ class Gang:
             call.fail(error)
             return True
         if workers == "ready":
-            chosen = [member for member in chosen if member in self._pool.destinations]
-        if not chosen or any(m.in_flight >= m.capacity or m not in self._pool.destinations for m in chosen):
+            chosen = [member for member in chosen if member in self._router.destinations]
+        if not chosen or any(m.in_flight >= m.capacity or m not in self._router.destinations for m in chosen):
             return False
         if (
             call.options.get("restart_procs", self.distribution.restart_procs)
@@ -96,7 +98,7 @@ class Gang:
         return True
 
     def _check(self, options: Options) -> None:
-        name = self._pool.name
+        name = self._router.name
         if "affinity" in options:
             raise ValueError(
                 f"affinity picks a replica, but {name} is distributed; choose pods with workers="
@@ -106,10 +108,10 @@ class Gang:
                 f"a call to {name} runs once, on Ray's head, so it takes no workers= or broadcast"
             )
 
-    def _start(self, call: Call, chosen: Sequence[Destination]) -> None:
+    def _start(self, call: RoutedCall, chosen: Sequence[Destination]) -> None:
         if self.distribution.kind == "ray":
-            self._pool.send(call, self.members[0])
-        elif fanout := self._pool.fan_out(call, chosen, self.members):
+            self._router.send(call, self.members[0])
+        elif fanout := self._router.fan_out(call, chosen, self.members):
             self._fanouts.add(fanout)
             fanout.doubts_errors = self.has_collectives
             fanout.on_abort = lambda: self._watch(fanout)

@@ -15,7 +15,7 @@ from sqlite3 import Connection, Row
 from typing import Any
 from weakref import WeakValueDictionary
 
-from aiokt.wire import plain
+from aiokt.wire.codecs import plain
 from aiokt.wire.errors import JobNotFound, LimitExceeded
 from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.store.database import Database
@@ -90,7 +90,7 @@ class JobSettings:
 
 
 @dataclass(frozen=True)
-class Job:
+class StoredJob:
     number: int
     namespace: str
     id: str
@@ -116,16 +116,16 @@ class JobStore:
     async def aclose(self) -> None:
         await self._database.aclose()
 
-    def next_change(self, job: Job) -> asyncio.Event:
+    def next_change(self, job: StoredJob) -> asyncio.Event:
         """Set when the job ends or has more output. Take it before reading."""
         return self._watched.setdefault(job.number, asyncio.Event())
 
     async def add(
         self, key: ServiceKey, id: str, method: str, settings: JobSettings, arguments: bytes
-    ) -> Job:
+    ) -> StoredJob:
         """Gives the job that has this id, if there is one."""
 
-        def add(db: Connection) -> Job:
+        def add(db: Connection) -> StoredJob:
             if known := _jobs(db, "namespace = ? AND id = ?", key.namespace, id):
                 return known[0]
             if _unfinished(db, key) >= QUEUE_LIMIT:
@@ -142,24 +142,26 @@ class JobStore:
 
         return await self._database.run(add)
 
-    async def get(self, namespace: str, id: str) -> Job:
+    async def get(self, namespace: str, id: str) -> StoredJob:
         if found := await self._select("namespace = ? AND id = ?", namespace, id):
             return found[0]
         raise _not_found(namespace, id)
 
-    async def newest(self, namespace: str, service: str | None, limit: int) -> list[Job]:
+    async def newest(self, namespace: str, service: str | None, limit: int) -> list[StoredJob]:
         # With the `+`, SQLite walks back from the newest row and sorts nothing.
         where = "+namespace = ? AND ? IS NULL" if service is None else "namespace = ? AND service = ?"
         return await self._select(f"{where} ORDER BY number DESC LIMIT ?", namespace, service, limit)
 
-    async def running(self) -> list[Job]:
+    async def running(self) -> list[StoredJob]:
         return await self._select("ended IS NULL AND state = 'running'")
 
     async def busy_services(self) -> list[ServiceKey]:
         query = "SELECT namespace, service FROM queues WHERE unfinished"
         return await self._database.run(lambda db: [ServiceKey(*row) for row in db.execute(query)])
 
-    async def upcoming(self, key: ServiceKey, limit: int, taken: Collection[int]) -> tuple[list[Job], int]:
+    async def upcoming(
+        self, key: ServiceKey, limit: int, taken: Collection[int]
+    ) -> tuple[list[StoredJob], int]:
         """The queued jobs whose turn it is, and how many of the service's are unfinished."""
         where = (
             "state = 'queued' AND namespace = ? AND service = ? AND due <= ? "
@@ -173,7 +175,7 @@ class JobStore:
             )
         )
 
-    async def start(self, job: Job, key: str, holders: dict[str, str]) -> bytes | None:
+    async def start(self, job: StoredJob, key: str, holders: dict[str, str]) -> bytes | None:
         """Gives its arguments, or None if it is no longer as `job` shows it."""
 
         def start(db: Connection) -> bytes | None:
@@ -186,7 +188,7 @@ class JobStore:
 
         return await self._database.run(start)
 
-    async def requeue(self, job: Job, key: str, *, delay: float, ran: bool) -> None:
+    async def requeue(self, job: StoredJob, key: str, *, delay: float, ran: bool) -> None:
         query = (
             "UPDATE jobs SET state = 'queued', started = NULL, due = max(due, ?), attempts = attempts - ? "
             "WHERE number = ? AND state = 'running' AND key = ?"
@@ -194,7 +196,7 @@ class JobStore:
         values = (delay and self._clock() + delay, not ran, job.number, key)
         await self._database.run(lambda db: db.execute(query, values).rowcount)
 
-    async def end(self, job: Job, state: str, outcome: bytes) -> bool:
+    async def end(self, job: StoredJob, state: str, outcome: bytes) -> bool:
         """False if it had ended already."""
         return bool(await self._end(state, outcome, "number = ?", job.number))
 
@@ -204,7 +206,7 @@ class JobStore:
     async def fail_overdue(self, failure: bytes) -> None:
         await self._end("failed", failure, "state = 'queued' AND deadline < ?", self._clock())
 
-    async def outcome(self, job: Job) -> bytes:
+    async def outcome(self, job: StoredJob) -> bytes:
         """Of a job that has ended: its results, or its failure."""
         return await self._database.run(lambda db: _payload(db, job))
 
@@ -214,7 +216,7 @@ class JobStore:
         await self._database.run(lambda db: db.execute(query, values).rowcount)
         await self._database.run(_make_room)
 
-    async def add_output(self, job: Job, stream: str, seen: int, output: list[Any]) -> None:
+    async def add_output(self, job: StoredJob, stream: str, seen: int, output: list[Any]) -> None:
         """`stream` is one pod's part of one attempt, and `seen` how far that has got."""
         data = plain.pack(output)
 
@@ -234,24 +236,24 @@ class JobStore:
 
         await self._change(add)
 
-    async def output_seen(self, job: Job, stream: str) -> int:
+    async def output_seen(self, job: StoredJob, stream: str) -> int:
         query = "SELECT coalesce(max(seen), 0) FROM output WHERE job = ? AND stream = ?"
         return await self._database.run(lambda db: int(db.execute(query, (job.number, stream)).fetchone()[0]))
 
-    async def output(self, job: Job, after: int) -> tuple[list[Any], int]:
+    async def output(self, job: StoredJob, after: int) -> tuple[list[Any], int]:
         """The batches that follow the place `after`, and the place where they end."""
         query = "SELECT number, data FROM output WHERE job = ? AND number > ? ORDER BY number"
         rows = await self._database.run(lambda db: db.execute(query, (job.number, after)).fetchall())
         return [batch for _, data in rows for batch in plain.unpack(data)], rows[-1][0] if rows else after
 
-    async def _select(self, where: str, *values: object) -> list[Job]:
+    async def _select(self, where: str, *values: object) -> list[StoredJob]:
         return await self._database.run(lambda db: _jobs(db, where, *values))
 
     async def _end(self, state: str, outcome: bytes, where: str, *values: object) -> list[int]:
         def end(db: Connection) -> list[int]:
             query = f"SELECT number FROM jobs WHERE +ended IS NULL AND {where}"
             numbers, now = [row[0] for row in db.execute(query, values)], self._clock()
-            # First, since the tally takes a job's size as it ends.
+            # First, since the running total takes a job's size as it ends.
             db.executemany("UPDATE payloads SET data = ? WHERE job = ?", ((outcome, n) for n in numbers))
             db.executemany(
                 "UPDATE jobs SET state = ?, ended = ? WHERE number = ?", ((state, now, n) for n in numbers)
@@ -272,18 +274,18 @@ class JobStore:
                 event.set()
 
 
-def _jobs(db: Connection, where: str, *values: object) -> list[Job]:
+def _jobs(db: Connection, where: str, *values: object) -> list[StoredJob]:
     return [_job(row) for row in db.execute(f"SELECT * FROM jobs WHERE {where}", values)]
 
 
-def _job(row: Row) -> Job:
-    fields = {name: row[name] for name in Job.__dataclass_fields__}
+def _job(row: Row) -> StoredJob:
+    fields = {name: row[name] for name in StoredJob.__dataclass_fields__}
     fields["settings"] = JobSettings(**json.loads(row["settings"]))
     fields["holders"] = json.loads(row["holders"] or "{}")
-    return Job(**fields)
+    return StoredJob(**fields)
 
 
-def _payload(db: Connection, job: Job) -> bytes:
+def _payload(db: Connection, job: StoredJob) -> bytes:
     if row := db.execute("SELECT data FROM payloads WHERE job = ?", (job.number,)).fetchone():
         return bytes(row[0])
     raise _not_found(job.namespace, job.id)

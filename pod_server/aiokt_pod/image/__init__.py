@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from aiokt.wire.blobs import BlobStore
 from aiokt.wire.errors import StartupError
-from aiokt.wire.spec import ImageSpec
+from aiokt.wire.schema.spec import ImageSpec
+from aiokt.wire.storage.blobs import BlobStore
 from aiokt_pod.image.steps import Builder, Built
 
 __all__ = ["Built", "build"]

@@ -15,17 +15,17 @@ _PRINT_SITES = (
     " *site.getsitepackages(), sep='\\n')"
 )
 _STAND_IN = "AIOKT_STAND_IN"
-_PATIENCE = 120.0  # a thread cannot be cancelled, so one that hung here would hold up every later load
+_TIMEOUT = 120.0  # a thread cannot be cancelled, so one that hung here would hold up every later load
 
 
 def _python(python: str, *arguments: str, env: dict[str, str]) -> str:
     command = [python, *arguments]
     try:
         done = subprocess.run(
-            command, env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE
+            command, env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT
         )
     except subprocess.TimeoutExpired:
-        raise StartupError(f"{python}, which image steps need, hung for {_PATIENCE:g} seconds") from None
+        raise StartupError(f"{python}, which image steps need, hung for {_TIMEOUT:g} seconds") from None
     if done.returncode:
         problem = (done.stderr or done.stdout).decode(errors="replace").strip()[-2000:]
         raise StartupError(f"{python} cannot make the virtual environment that image steps need: {problem}")

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import BinaryIO, ParamSpec, TypeVar
 
-from aiokt.wire.atomic import write_atomically
+from aiokt.wire.storage.atomic import write_atomically
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -11,11 +11,11 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from aiokt.wire import shapes
-from aiokt.wire.blobs import BlobStore
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import StartupError
-from aiokt.wire.spec import ImageSpec, ImageStep
-from aiokt_pod.checkout import unpack
+from aiokt.wire.schema.spec import ImageSpec, ImageStep
+from aiokt.wire.storage.blobs import BlobStore
+from aiokt_pod.code.checkout import unpack
 from aiokt_pod.image import commands, environments
 from aiokt_pod.image.layers import in_thread, layer_path, making
 
@@ -72,7 +72,7 @@ class Builder:
         if wanted := self._image.python_path:
             await self._choose_python(wanted)
         for number, step in enumerate(self._image.steps, 1):
-            self._mix(shapes.dump(step))
+            self._mix(dataclass_codec.dump(step))
             if step.kind == "env":
                 for name, value in step.env.items():
                     self._env[name] = expand(value, self._env)

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, cast
 
 from aiokt import _breakpoint
 from aiokt._context import current
-from aiokt_pod.worker.methods import Offer, body_of
+from aiokt_pod.worker.methods import TargetMethods, body_of
 
 if TYPE_CHECKING:
-    from aiokt_pod.worker.call import Call
+    from aiokt_pod.worker.call import WorkerCall
 
-_hatch: socket.socket
+_debug_socket: socket.socket
 
 
-def install(hatch: int) -> None:
-    global _hatch
-    os.set_inheritable(hatch, False)
-    _hatch = socket.socket(fileno=hatch)
+def install(debug_socket: int) -> None:
+    global _debug_socket
+    os.set_inheritable(debug_socket, False)
+    _debug_socket = socket.socket(fileno=debug_socket)
     sys.breakpointhook = _on_breakpoint
     _breakpoint.stop_in = _stop_in
 
@@ -33,17 +33,17 @@ def _on_breakpoint(*args: Any, **kwargs: Any) -> Any:
 
 
 def _stop_in(frame: FrameType) -> None:
-    call = cast("Call | None", current.get())
+    call = cast("WorkerCall | None", current.get())
     if obstacle := _obstacle(call):
         warn_skipped(f"the breakpoint at {frame.f_code.co_filename}:{frame.f_lineno}", obstacle)
         return
     from aiokt_pod.worker.debugger import debugger_for
 
     assert call is not None
-    debugger_for(call, _hatch).set_trace(frame)
+    debugger_for(call, _debug_socket).set_trace(frame)
 
 
-def _obstacle(call: "Call | None") -> str | None:
+def _obstacle(call: "WorkerCall | None") -> str | None:
     if call is None or call.ended:
         return "this code runs outside any one call"
     if "terminal" not in call.options:
@@ -55,7 +55,7 @@ def warn_skipped(what: str, why: str) -> None:
     print(f"aiokt: skipped {what}: {why}", file=sys.stderr)
 
 
-def stopping_at_first_line(offer: Offer, call: "Call") -> Offer:
+def stopping_at_first_line(offer: TargetMethods, call: "WorkerCall") -> TargetMethods:
     code = getattr(inspect.unwrap(body_of(offer.function)), "__code__", None)
     obstacle = _obstacle(call)
     if code is None or getattr(offer.function, "__aiokt_batched__", False):

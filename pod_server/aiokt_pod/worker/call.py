@@ -7,12 +7,12 @@ from collections.abc import Callable
 from aiokt._context import place
 from aiokt.wire import codecs
 from aiokt.wire.codecs import Payload
-from aiokt.wire.frames import Frame, Options
-from aiokt.wire.sides import ignore
-from aiokt_pod.worker.threads import Job
+from aiokt.wire.protocol.endpoints import ignore
+from aiokt.wire.protocol.frames import Frame, Options
+from aiokt_pod.worker.threads import ThreadWork
 
 
-class Call:
+class WorkerCall:
     __slots__ = (
         "_callbacks",
         "at_end",
@@ -34,7 +34,7 @@ class Call:
         self.deadline: float | None = None
         self.cancelled = self.ended = False
         self.at_end: tuple[Callable[[], object], ...] = ()
-        self.runner: asyncio.Task[None] | Job | None = None  # while it may be interrupted
+        self.runner: asyncio.Task[None] | ThreadWork | None = None  # while it may be interrupted
         self._callbacks: dict[object, Callable[[], object]] = {}
 
     @property

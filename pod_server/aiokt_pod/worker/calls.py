@@ -10,17 +10,17 @@ from typing import Any
 
 from aiokt._context import current
 from aiokt.wire import codecs
+from aiokt.wire.calls.response import CANCELLED, Response
 from aiokt.wire.codecs import Payload
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, MethodNotFound
-from aiokt.wire.failures import pack_failure
-from aiokt.wire.frames import Frame
-from aiokt.wire.response import CANCELLED, Response
-from aiokt.wire.sides import Callee
-from aiokt_pod.assignment import Assignment
+from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.protocol.frames import Frame
+from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.breakpoints import stopping_at_first_line
-from aiokt_pod.worker.call import Call
-from aiokt_pod.worker.methods import Offer
-from aiokt_pod.worker.threads import Job, Threads
+from aiokt_pod.worker.call import WorkerCall
+from aiokt_pod.worker.methods import TargetMethods
+from aiokt_pod.worker.threads import Threads, ThreadWork
 from aiokt_pod.worker.tracing import traced
 
 _PLAIN = frozenset({int, float, bool, str, bytes, list, tuple, dict, type(None)})
@@ -38,7 +38,7 @@ class Calls:
     def __init__(
         self,
         assignment: Assignment,
-        offers: dict[str, Offer],
+        offers: dict[str, TargetMethods],
         serve_web: Callable[[Response], Awaitable[None]] | None = None,
     ) -> None:
         self._assignment = assignment
@@ -46,11 +46,11 @@ class Calls:
         self._serve_web = serve_web
         self._loop = asyncio.get_running_loop()
         self._threads = Threads(assignment.threads)
-        self._running: dict[Call, asyncio.Task[None] | Job] = {}
+        self._running: dict[WorkerCall, asyncio.Task[None] | ThreadWork] = {}
         self._one_ended = asyncio.Event()
 
     def start(self, callee: Callee, frame: Frame) -> None:
-        call, response = Call(frame), Response(callee, frame)
+        call, response = WorkerCall(frame), Response(callee, frame)
         response.on_cancel = call.cancel
         offer = self._offers.get(frame[3])
         if offer and not offer.is_async and frame[6] is not None and _NEED_A_TASK.isdisjoint(call.options):
@@ -78,13 +78,13 @@ class Calls:
         else:
             response.fail(self._failure(call, response, error))
 
-    def _forget(self, call: Call) -> None:
+    def _forget(self, call: WorkerCall) -> None:
         del self._running[call]
         call.end()
         self._one_ended.set()
 
     async def _answer(
-        self, call: Call, method: str, response: Response, begun: _Unfinished | None = None
+        self, call: WorkerCall, method: str, response: Response, begun: _Unfinished | None = None
     ) -> None:
         current.set(call)
         timer = None
@@ -114,7 +114,7 @@ class Calls:
             if timer is not None:
                 timer.cancel()
 
-    def _find(self, method: str, call: Call) -> Offer:
+    def _find(self, method: str, call: WorkerCall) -> TargetMethods:
         name = self._assignment.target.name
         if call.options.get("asgi"):
             raise MethodNotFound(f"{name} is not a web app. Deploy one with kt.asgi or kt.app")
@@ -127,7 +127,7 @@ class Calls:
             f"{name} {fault}. Its methods: {', '.join(filter(None, self._offers)) or 'none'}"
         )
 
-    async def _invoke(self, call: Call, offer: Offer, response: Response) -> Payload:
+    async def _invoke(self, call: WorkerCall, offer: TargetMethods, response: Response) -> Payload:
         arguments = response.body if response.body is not None else await response.arguments()
         if offer.is_async:
             return await self._complete(call, _apply(call, offer, arguments), response)
@@ -136,7 +136,7 @@ class Calls:
             return await self._complete(call, outcome.value, response)
         return outcome
 
-    async def _complete(self, call: Call, value: Any, response: Response) -> Payload:
+    async def _complete(self, call: WorkerCall, value: Any, response: Response) -> Payload:
         while type(value) is CoroutineType or (type(value) not in _PLAIN and _must_be_awaited(value)):
             value = await value
         if type(value) is AsyncGeneratorType:
@@ -146,7 +146,7 @@ class Calls:
         return call.encode(value)
 
     def _invoke_in_thread(
-        self, call: Call, offer: Offer, arguments: Payload, response: Response
+        self, call: WorkerCall, offer: TargetMethods, arguments: Payload, response: Response
     ) -> Payload | _Unfinished:
         current.set(call)
         value = _apply(call, offer, arguments)
@@ -157,7 +157,9 @@ class Calls:
                 return _Unfinished(value)
         return call.encode(value)
 
-    def _stream_in_thread(self, call: Call, items: Generator[Any, Any, Any], response: Response) -> Payload:
+    def _stream_in_thread(
+        self, call: WorkerCall, items: Generator[Any, Any, Any], response: Response
+    ) -> Payload:
         """One thread runs all of a generator, which may hold thread-local state such as `torch.no_grad`."""
         self._loop.call_soon_threadsafe(response.open)
         with contextlib.closing(items):
@@ -172,7 +174,7 @@ class Calls:
                     break
         return b""
 
-    def _failure(self, call: Call, response: Response, error: BaseException) -> bytes:
+    def _failure(self, call: WorkerCall, response: Response, error: BaseException) -> bytes:
         if response.cancelled:
             return CANCELLED
         pod_name, rank = self._assignment.replica, self._assignment.rank
@@ -191,14 +193,14 @@ def _must_be_awaited(value: object) -> bool:
     return inspect.isawaitable(value) and not hasattr(type(value), "__aiokt_state__")  # a handle is a value
 
 
-def _apply(call: Call, offer: Offer, arguments: Payload) -> Any:
+def _apply(call: WorkerCall, offer: TargetMethods, arguments: Payload) -> Any:
     args, kwargs = codecs.decode_call(arguments, call.codec)
     if call.codec == "json" and offer.convert is not None:
         args, kwargs = offer.convert(args, kwargs)
     return offer.function(*args, **kwargs)
 
 
-async def _stream(call: Call, items: AsyncGenerator[Any, None], response: Response) -> Payload:
+async def _stream(call: WorkerCall, items: AsyncGenerator[Any, None], response: Response) -> Payload:
     # A generator need not await anything, so each frame gets a loop tick to leave in.
     async with contextlib.aclosing(items):
         response.open()

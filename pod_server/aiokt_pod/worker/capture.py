@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from aiokt._context import current
-from aiokt_pod.records import UNTAGGED, records
+from aiokt_pod.worker.records import UNTAGGED, records
 
 
 class _TaggingWriter(io.RawIOBase):

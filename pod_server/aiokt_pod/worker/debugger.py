@@ -15,22 +15,23 @@ from typing import IO, TYPE_CHECKING, Any, cast
 import msgpack
 
 from aiokt._context import current, place
-from aiokt.wire import debugging, plain
+from aiokt.wire.codecs import plain
+from aiokt.wire.schema import debugging
 from aiokt_pod.worker.breakpoints import warn_skipped
 
 if TYPE_CHECKING:
-    from aiokt_pod.worker.call import Call
+    from aiokt_pod.worker.call import WorkerCall
 
 _MACHINERY = ("aiokt", "aiokt_pod", "asyncio", "concurrent", "threading")
 _BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 
-_debuggers: dict[tuple["Call", int], "Debugger"] = {}  # by call and thread
+_debuggers: dict[tuple["WorkerCall", int], "Debugger"] = {}  # by call and thread
 
 
-def debugger_for(call: "Call", hatch: socket.socket) -> "Debugger":
+def debugger_for(call: "WorkerCall", debug_socket: socket.socket) -> "Debugger":
     key = call, threading.get_ident()
     if (debugger := _debuggers.get(key)) is None:
-        debugger = _debuggers[key] = Debugger(call, Console(call, hatch))
+        debugger = _debuggers[key] = Debugger(call, Console(call, debug_socket))
         call.at_end += (lambda: _debuggers.pop(key).close(),)
     return debugger
 
@@ -38,7 +39,7 @@ def debugger_for(call: "Call", hatch: socket.socket) -> "Debugger":
 class Console(io.TextIOBase):
     """The caller's terminal, as a file. It needs no event loop. Once the call is cancelled, input ends."""
 
-    def __init__(self, call: "Call", hatch: socket.socket) -> None:
+    def __init__(self, call: "WorkerCall", debug_socket: socket.socket) -> None:
         self._call = call
         self._log = sys.stdout
         self._unsent: list[str] = []
@@ -47,7 +48,7 @@ class Console(io.TextIOBase):
         self._near, self._far = socket.socketpair()
         self._near.settimeout(None)
         greeting = plain.pack([call.number, debugging.PREFIX + os.urandom(8).hex()])
-        socket.send_fds(hatch, [greeting], [self._far.fileno()])
+        socket.send_fds(debug_socket, [greeting], [self._far.fileno()])
 
     def write(self, text: str) -> int:
         if current.get() is not self._call:  # pdb makes this `sys.stdout` while it runs a statement
@@ -107,7 +108,7 @@ def _own_code(frame: FrameType | None) -> Iterator[CodeType]:
 class Debugger(pdb.Pdb):
     """It stops only in its own call's code, though other calls run on the same loop or thread."""
 
-    def __init__(self, call: "Call", console: Console) -> None:
+    def __init__(self, call: "WorkerCall", console: Console) -> None:
         file = cast(IO[str], console)
         super().__init__(stdin=file, stdout=file, nosigint=True, readrc=False)
         self.breaks = {}  # bdb shares them between all the debuggers of a process

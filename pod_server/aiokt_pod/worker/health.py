@@ -4,16 +4,16 @@ import asyncio
 import inspect
 from collections.abc import Callable
 
-from aiokt_pod.worker.methods import Offer
+from aiokt_pod.worker.methods import TargetMethods
 from aiokt_pod.worker.starting import describe
 from aiokt_pod.worker.threads import Threads
 
 INTERVAL = 5.0
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 
 
 class Health:
-    def __init__(self, check: Offer) -> None:
+    def __init__(self, check: TargetMethods) -> None:
         self._check = check
         self._thread = Threads(1)  # its own, so that it never waits behind calls
 
@@ -29,10 +29,10 @@ class Health:
             await asyncio.sleep(INTERVAL)
             verdict = asyncio.create_task(self._verdict())
             try:
-                patience = _PATIENCE
-                while not (await asyncio.wait([verdict], timeout=patience))[0]:
-                    report(f"The health check has not returned for over {_PATIENCE:g} seconds")
-                    patience = INTERVAL
+                timeout = _TIMEOUT
+                while not (await asyncio.wait([verdict], timeout=timeout))[0]:
+                    report(f"The health check has not returned for over {_TIMEOUT:g} seconds")
+                    timeout = INTERVAL
             finally:
                 verdict.cancel()
             report(verdict.result())

@@ -13,7 +13,7 @@ from typing import Any
 
 from aiokt._context import place
 from aiokt.wire.hooks import MAIN_ALIAS
-from aiokt_pod.assignment import Assignment
+from aiokt_pod.worker.assignment import Assignment
 
 _IMPORTING = "AIOKT_IMPORTING"
 _OUR_LIBRARIES = ("msgpack", "uvloop")

@@ -11,32 +11,33 @@ from typing import Any
 
 from aiokt._context import place
 from aiokt._serving import multiplexing
-from aiokt.wire import codecs, plain, shapes
-from aiokt.wire.channel import Channel
+from aiokt.wire import codecs
+from aiokt.wire.calls.response import Response
+from aiokt.wire.codecs import dataclass_codec, plain
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, ServiceHealthError
-from aiokt.wire.failures import pack_failure
-from aiokt.wire.frames import Frame
-from aiokt.wire.link import link_over
-from aiokt.wire.response import Response
-from aiokt.wire.sides import Callee
-from aiokt.wire.status import Interface
-from aiokt_pod.assignment import Assignment
+from aiokt.wire.protocol.channel import Channel
+from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.protocol.frames import Frame
+from aiokt.wire.schema.status import Interface
+from aiokt.wire.transport.link import link_over
 from aiokt_pod.loops import new_loop
 from aiokt_pod.worker import breakpoints, lifeline, ray_node
+from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.calls import Calls
 from aiokt_pod.worker.capture import capture_output
 from aiokt_pod.worker.health import Health
 from aiokt_pod.worker.importing import import_target, move_in
 from aiokt_pod.worker.starting import start, step
 
-_CANCEL_PATIENCE = 1.0
-_EXIT_PATIENCE = 2.0
+_CANCEL_TIMEOUT = 1.0
+_EXIT_TIMEOUT = 2.0
 
 
-def live(link: int, lifeline_end: int, hatch: int, own_path: list[str]) -> None:
+def live(link: int, lifeline_end: int, debug_socket: int, own_path: list[str]) -> None:
     lifeline.hold(lifeline_end)
     capture_output()
-    breakpoints.install(hatch)
+    breakpoints.install(debug_socket)
     loop = new_loop()
     asyncio.set_event_loop(loop)
     worker = Worker(loop)
@@ -54,7 +55,7 @@ def live(link: int, lifeline_end: int, hatch: int, own_path: list[str]) -> None:
         traceback.print_exc()
         os._exit(1)
     # Run atexit handlers, but let no thread or child of the user's keep the process.
-    timer = threading.Timer(_EXIT_PATIENCE, os._exit, [0])
+    timer = threading.Timer(_EXIT_TIMEOUT, os._exit, [0])
     timer.daemon = True
     timer.start()
 
@@ -75,7 +76,7 @@ def _warm_up(worker: "Worker") -> None:
     """Do ahead what would slow a load or a first call, or could find a user's module in place of ours."""
     for codec in "msgpack", "json":
         codecs.decode(codecs.encode(None, codec), codec)
-    shapes.load(Interface, {"methods": {"": {}}})
+    dataclass_codec.load(Interface, {"methods": {"": {}}})
     multiplexing.on_models = worker.report_models
     gc.freeze()
     gc.enable()
@@ -97,7 +98,7 @@ class Worker:
         self._channel.attach(link)
         link.deliver_to(self._channel.receive)
         answer = await self._assigned
-        return shapes.load(Assignment, plain.unpack(await answer.arguments())), answer
+        return dataclass_codec.load(Assignment, plain.unpack(await answer.arguments())), answer
 
     async def serve(self, assignment: Assignment, target: Any, answer: Response) -> None:
         stack = contextlib.AsyncExitStack()
@@ -111,10 +112,10 @@ class Worker:
                 stack.callback(watcher.cancel)
             self._calls = Calls(assignment, started.offers, started.serve_web)
             interface = Interface({name: offer.describe() for name, offer in started.offers.items()})
-            answer.finish(plain.pack(shapes.dump(interface)))
+            answer.finish(plain.pack(dataclass_codec.dump(interface)))
             await self.stop.wait()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_CANCEL_PATIENCE):
+                async with asyncio.timeout(_CANCEL_TIMEOUT):
                     await self._calls.wait_for_cancelled()  # for their `finally` blocks
         finally:
             try:

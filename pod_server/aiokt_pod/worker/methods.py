@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from aiokt.wire.codecs import declared
-from aiokt.wire.status import Method
+from aiokt.wire.schema.status import MethodInfo
 
 
-class Offer:
+class TargetMethods:
     """A function, or one method of an instance."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -22,7 +22,7 @@ class Offer:
         """Turns a JSON caller's arguments into the declared types."""
         return declared.converter(self.function, batched=getattr(self.function, "__aiokt_batched__", False))
 
-    def describe(self) -> Method:
+    def describe(self) -> MethodInfo:
         # Not by what it wraps: a decorator may collect a generator's items into one value.
         streams = inspect.isgeneratorfunction(self._body) or inspect.isasyncgenfunction(self._body)
         try:
@@ -30,7 +30,7 @@ class Offer:
         except (TypeError, ValueError):  # written in C
             parameters = []
         names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-        return Method(streams, self.is_async, names)
+        return MethodInfo(streams, self.is_async, names)
 
 
 def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,14 +41,14 @@ def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return type(function).__call__
 
 
-def offers_of(instance: object) -> dict[str, Offer]:
+def offers_of(instance: object) -> dict[str, TargetMethods]:
     """The public methods of its class. No property is evaluated."""
     cls = type(instance)
-    offers = {"": Offer(instance)} if callable(instance) else {}
+    offers = {"": TargetMethods(instance)} if callable(instance) else {}
     for name in dir(cls):
         member = inspect.getattr_static(cls, name, None)
         if not name.startswith("_") and _is_method(member) and callable(bound := getattr(instance, name)):
-            offers[name] = Offer(bound)
+            offers[name] = TargetMethods(bound)
     return offers
 
 

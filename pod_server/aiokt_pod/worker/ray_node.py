@@ -13,7 +13,7 @@ from typing import Any
 
 from aiokt.wire.errors import StartupError
 from aiokt.wire.hooks import MAIN_ALIAS
-from aiokt_pod.assignment import Assignment
+from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.importing import import_target
 
 _PAUSE = 0.1  # the launch timeout ends these waits, by ending the worker

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from aiokt.wire import codecs
+from aiokt.wire.calls.response import Response
+from aiokt.wire.codecs.failures import pack_failure, unpack_failure
 from aiokt.wire.errors import Error, StartupError, VersionMismatchError
-from aiokt.wire.failures import pack_failure, unpack_failure
-from aiokt.wire.response import Response
-from aiokt_pod.assignment import Assignment
 from aiokt_pod.worker import ray_node
-from aiokt_pod.worker.methods import Offer, offers_of
+from aiokt_pod.worker.assignment import Assignment
+from aiokt_pod.worker.methods import TargetMethods, offers_of
 
 
 @dataclass(frozen=True)
 class Started:
-    offers: dict[str, Offer]
-    check_health: Offer | None = None
+    offers: dict[str, TargetMethods]
+    check_health: TargetMethods | None = None
     serve_web: Callable[[Response], Awaitable[None]] | None = None
 
 
@@ -51,14 +51,16 @@ async def start(assignment: Assignment, target: Any, stack: contextlib.AsyncExit
     if ray_node.is_node(assignment) and assignment.rank:
         return Started({})
     if kind == "fn":
-        return Started({"": Offer(target)})
+        return Started({"": TargetMethods(target)})
     if kind != "cls":
         with step(f"Starting {name}", assignment):
             from aiokt_pod.worker.web import hosting
 
             host: Any = await stack.enter_async_context(hosting(assignment.target, target))
         return Started(
-            {"wait": Offer(host.wait)} if kind == "app" else {}, Offer(host.check_health), host.serve
+            {"wait": TargetMethods(host.wait)} if kind == "app" else {},
+            TargetMethods(host.check_health),
+            host.serve,
         )
     with step(f"Constructing {name}", assignment):
         instance = target(**_init_args(assignment))

@@ -14,7 +14,7 @@ T = TypeVar("T")
 OnDone = Callable[[tuple[Any, ...], Any, BaseException | None], None]
 
 
-class Job:
+class ThreadWork:
     __slots__ = ("_threads", "on_done", "work")
 
     def __init__(self, threads: "Threads", work: tuple[Any, ...], on_done: OnDone) -> None:
@@ -38,12 +38,12 @@ class Threads:
         self._limit = limit
         self._started = 0
         self._open = 0
-        self._queue: SimpleQueue[Job] = SimpleQueue()
-        self._finished: deque[tuple[Job, tuple[Any, ...], Any, BaseException | None]] = deque()
+        self._queue: SimpleQueue[ThreadWork] = SimpleQueue()
+        self._finished: deque[tuple[ThreadWork, tuple[Any, ...], Any, BaseException | None]] = deque()
         self._wake_due = False
 
-    def start(self, function: Callable[..., Any], arguments: tuple[Any, ...], on_done: OnDone) -> Job:
-        job = Job(self, (contextvars.copy_context(), function, arguments), on_done)
+    def start(self, function: Callable[..., Any], arguments: tuple[Any, ...], on_done: OnDone) -> ThreadWork:
+        job = ThreadWork(self, (contextvars.copy_context(), function, arguments), on_done)
         self._open += 1
         if self._started < self._open and self._started < self._limit:
             try:
@@ -83,7 +83,7 @@ class Threads:
         while True:
             self._run_one(self._queue.get())
 
-    def _run_one(self, job: Job) -> None:
+    def _run_one(self, job: ThreadWork) -> None:
         try:
             context, function, arguments = job.work.pop()
         except IndexError:
@@ -93,7 +93,9 @@ class Threads:
         except BaseException as error:
             self.report(job, arguments, None, error)
 
-    def report(self, job: Job, arguments: tuple[Any, ...], value: Any, error: BaseException | None) -> None:
+    def report(
+        self, job: ThreadWork, arguments: tuple[Any, ...], value: Any, error: BaseException | None
+    ) -> None:
         self._finished.append((job, arguments, value, error))
         if not self._wake_due:
             self._wake_due = True

@@ -8,11 +8,11 @@ import threading
 from collections.abc import Awaitable, Callable
 
 from aiokt._context import place
-from aiokt.wire import spans
+from aiokt.wire.calls.response import Response
 from aiokt.wire.codecs import Payload
-from aiokt.wire.frames import Options
-from aiokt.wire.response import Response
-from aiokt.wire.spans import Collector, Parent, Span
+from aiokt.wire.protocol.frames import Options
+from aiokt.wire.schema import spans
+from aiokt.wire.schema.spans import Collector, Parent, Span
 
 _NESTED_LIMIT = 10_000  # spans a call; notes have no credit to hold them back
 

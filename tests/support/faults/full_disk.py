@@ -86,8 +86,8 @@ def main(home):
 
 
 if __name__ == "__main__":
-    from aiokt._client.local import stop_gateway
-    from aiokt.wire.home import LocalHome
+    from aiokt._client.connection.local import stop_gateway
+    from aiokt.wire.host.home import LocalHome
 
     try:
         main(Path(os.environ["AIOKT_HOME"]))

@@ -6,14 +6,15 @@ import os
 import struct
 from pathlib import Path
 
-from aiokt.wire import frames, plain, shapes
-from aiokt.wire.channel import Channel
-from aiokt.wire.checks import check_spec
+from aiokt.wire.calls.relay import Relay
+from aiokt.wire.codecs import dataclass_codec, plain
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
-from aiokt.wire.manifest import pack_manifest, parse_manifest
-from aiokt.wire.relay import Relay
-from aiokt.wire.sides import Callee, Caller, ignore
-from aiokt.wire.spec import ServiceSpec
+from aiokt.wire.protocol import frames
+from aiokt.wire.protocol.channel import Channel
+from aiokt.wire.protocol.endpoints import Callee, Caller, ignore
+from aiokt.wire.schema.checks import check_spec
+from aiokt.wire.schema.spec import ServiceSpec
+from aiokt.wire.storage.manifest import pack_manifest, parse_manifest
 from aiokt_gateway.control.records import group_name
 from support.wire import Pipe
 
@@ -53,10 +54,12 @@ def manifest(data):
 def spec(data):
     """An accepted spec can be stored, and is the same spec with the same pods when read back."""
     try:
-        check_spec(accepted := shapes.load(ServiceSpec, plain.unpack(data)))
+        check_spec(accepted := dataclass_codec.load(ServiceSpec, plain.unpack(data)))
     except (ValueError, ProtocolError):
         return
-    stored = shapes.load(ServiceSpec, json.loads(json.dumps(shapes.dump(accepted), allow_nan=False)))
+    stored = dataclass_codec.load(
+        ServiceSpec, json.loads(json.dumps(dataclass_codec.dump(accepted), allow_nan=False))
+    )
     assert stored == accepted
     assert group_name("service", stored) == group_name("service", accepted)
 

@@ -7,11 +7,11 @@ from urllib.parse import urlsplit
 import pytest
 
 import aiokt as kt
-from aiokt.wire.dial import dial
+from aiokt.wire.calls.request import Request
 from aiokt.wire.errors import CallLost
-from aiokt.wire.home import LocalHome
-from aiokt.wire.request import Request
-from aiokt.wire.sessions import Dialer
+from aiokt.wire.host.home import LocalHome
+from aiokt.wire.transport.dial import dial
+from aiokt.wire.transport.sessions import Dialer
 
 
 class Site:

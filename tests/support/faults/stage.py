@@ -18,9 +18,9 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.client import default_client
-from aiokt.wire.cluster import GATEWAY_NAME
-from aiokt.wire.home import POD_RECORD, LocalHome, write_document
-from aiokt.wire.processes import Process
+from aiokt.wire.host.home import POD_RECORD, LocalHome, write_document
+from aiokt.wire.host.processes import Process
+from aiokt.wire.schema.cluster import GATEWAY_NAME
 from support.faults import subject
 from support.faults.proxy import Proxy, client_behind
 from support.faults.workload import HANG

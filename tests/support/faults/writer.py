@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from aiokt.wire.atomic import write_atomically
-from aiokt.wire.blobs import BlobStore, digest_of
+from aiokt.wire.storage.atomic import write_atomically
+from aiokt.wire.storage.blobs import BlobStore, digest_of
 from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.store.jobs import JobSettings, JobStore
 

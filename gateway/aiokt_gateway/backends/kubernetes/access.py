@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from aiokt.wire import cluster
+from aiokt.wire.schema import cluster
 from aiokt_gateway.backends.base import Token
-from aiokt_gateway.backends.kubernetes.api import Api
+from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import (
     Json,
     label,
@@ -21,7 +21,7 @@ from aiokt_gateway.backends.kubernetes.watch import Mirror
 
 class Access:
     def __init__(
-        self, api: Api, namespace: str, trust: bytes | None, tokens_changed: Callable[[], None]
+        self, api: KubernetesApi, namespace: str, trust: bytes | None, tokens_changed: Callable[[], None]
     ) -> None:
         """`trust` is what pods check the gateway's certificate against, if it has one."""
         self.tokens: dict[str, Token] = {}  # by the name of the Secret

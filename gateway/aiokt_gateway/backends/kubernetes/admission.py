@@ -3,17 +3,17 @@
 import asyncio
 from collections.abc import Awaitable
 
-from aiokt.wire.cluster import CREDENTIAL_PREFIX
 from aiokt.wire.errors import AuthError, ResourceNotAvailableError, SecretNotFound, VolumeNotFound
+from aiokt.wire.schema.cluster import CREDENTIAL_PREFIX
 from aiokt_gateway.backends.base import Group
 from aiokt_gateway.backends.kubernetes import policy, templates
-from aiokt_gateway.backends.kubernetes.api import Api
+from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import Json, path
 from aiokt_gateway.backends.kubernetes.overrides import at
 from aiokt_gateway.backends.kubernetes.secrets import is_off_limits
 
 
-async def check_references(api: Api, group: Group, manifest: Json) -> None:
+async def check_references(api: KubernetesApi, group: Group, manifest: Json) -> None:
     namespace, pod = group.service.namespace, group.spec.pod
     needed = {ref.name for ref in pod.secrets}
 
@@ -38,7 +38,7 @@ async def check_references(api: Api, group: Group, manifest: Json) -> None:
     )
 
 
-async def rehearse(api: Api, group: Group, manifest: Json, *, replacing: bool) -> list[str]:
+async def rehearse(api: KubernetesApi, group: Group, manifest: Json, *, replacing: bool) -> list[str]:
     """Dry-run the workload and one of its pods. `replacing` says that pods may leave and free some quota."""
     namespace = group.service.namespace
     warnings = await api.rehearse(path(templates.resource_of(group), namespace), manifest)

@@ -28,7 +28,7 @@ _APPLY = "application/apply-patch+yaml"
 _UNSAFE_IN_YAML = re.compile("[\x7f-\uffff]")
 
 
-class Api:
+class KubernetesApi:
     def __init__(self, configuration: Configuration, reload: Callable[[], None] = lambda: None) -> None:
         """`reload` gives `configuration` fresh credentials, after the server has refused its own."""
         configuration.connection_pool_maxsize = 0  # Watches must not use up the requests' connections.

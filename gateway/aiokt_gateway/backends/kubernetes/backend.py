@@ -9,13 +9,13 @@ from typing import Literal
 
 from starlette.routing import BaseRoute
 
-from aiokt.wire import cluster
-from aiokt.wire.cluster import NamespaceDefaults
 from aiokt.wire.errors import AuthError
+from aiokt.wire.schema import cluster
+from aiokt.wire.schema.cluster import NamespaceDefaults
 from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, ServiceKey, Token
 from aiokt_gateway.backends.kubernetes import enrolment
-from aiokt_gateway.backends.kubernetes.api import FAILURES, Api
-from aiokt_gateway.backends.kubernetes.entrance import Entrance
+from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi
+from aiokt_gateway.backends.kubernetes.gateway_address import GatewayAddress
 from aiokt_gateway.backends.kubernetes.namespace import (
     Namespace,
     Owners,
@@ -31,7 +31,7 @@ from aiokt_gateway.backends.kubernetes.secrets import ClusterSecrets
 from aiokt_gateway.backends.kubernetes.templates import TRUST_FILE, in_pod
 from aiokt_gateway.backends.kubernetes.volumes import ClusterVolumes
 from aiokt_gateway.backends.kubernetes.watch import Mirror
-from aiokt_gateway.settings import Settings
+from aiokt_gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +39,9 @@ logger = logging.getLogger(__name__)
 class KubernetesBackend:
     name: Literal["kubernetes"] = "kubernetes"
 
-    def __init__(self, settings: Settings, api: Api, own_namespace: str) -> None:
-        self._entrance = Entrance.of(settings, own_namespace)
-        self.gateway_url = self._entrance.url
+    def __init__(self, settings: GatewaySettings, api: KubernetesApi, own_namespace: str) -> None:
+        self._gateway_address = GatewayAddress.of(settings, own_namespace)
+        self.gateway_url = self._gateway_address.url
         self.secrets = ClusterSecrets(api, self._enrolled_name)
         self.volumes = ClusterVolumes(api, self._enrolled_name)
         self._api = api
@@ -126,7 +126,7 @@ class KubernetesBackend:
         pod = group.spec.pod
         volumes = {volume.name: in_pod(pod, volume.mount_path) for volume in pod.volumes}
         files = {ref.name: in_pod(pod, ref.mount_path) for ref in pod.secrets if ref.mount_path}
-        trust = {"AIOKT_CA_FILE": TRUST_FILE} if self._entrance.trust else {}
+        trust = {"AIOKT_CA_FILE": TRUST_FILE} if self._gateway_address.trust else {}
         return {"AIOKT_VOLUMES": json.dumps(volumes), "AIOKT_SECRET_FILES": json.dumps(files), **trust}
 
     def tokens(self) -> list[Token]:
@@ -189,7 +189,7 @@ class KubernetesBackend:
             else:
                 owners = self._owners.setdefault(name, {})
                 self._namespaces[name] = Namespace(
-                    self._api, name, defaults, self._entrance, observer, owners
+                    self._api, name, defaults, self._gateway_address, observer, owners
                 )
 
     async def _leave(self, name: str, namespace: Namespace, observer: Observer) -> None:

@@ -2,8 +2,8 @@
 
 import json
 
-from aiokt.wire import shapes
-from aiokt.wire.cluster import CONFIG_FORMAT, NamespaceDefaults
+from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.schema.cluster import CONFIG_FORMAT, NamespaceDefaults
 
 
 def parse(text: str) -> dict[str, NamespaceDefaults]:
@@ -15,5 +15,6 @@ def parse(text: str) -> dict[str, NamespaceDefaults]:
     if not isinstance(namespaces, dict):
         raise ValueError('"namespaces" must be an object')
     return {
-        name: shapes.load(NamespaceDefaults, value or {}, strict=False) for name, value in namespaces.items()
+        name: dataclass_codec.load(NamespaceDefaults, value or {}, strict=False)
+        for name, value in namespaces.items()
     }

@@ -3,14 +3,14 @@
 from collections.abc import Collection
 from contextlib import suppress
 
-from aiokt.wire import cluster
-from aiokt.wire.cluster import NamespaceDefaults
 from aiokt.wire.errors import AuthError, KnativeServiceConflictError, LimitExceeded
+from aiokt.wire.schema import cluster
+from aiokt.wire.schema.cluster import NamespaceDefaults
 from aiokt_gateway.backends.base import Group, Observer
 from aiokt_gateway.backends.kubernetes import admission, policy, status, templates
 from aiokt_gateway.backends.kubernetes.access import Access
-from aiokt_gateway.backends.kubernetes.api import Api
-from aiokt_gateway.backends.kubernetes.entrance import Entrance
+from aiokt_gateway.backends.kubernetes.api import KubernetesApi
+from aiokt_gateway.backends.kubernetes.gateway_address import GatewayAddress
 from aiokt_gateway.backends.kubernetes.objects import (
     Json,
     label,
@@ -31,7 +31,7 @@ _CONTROLLER_SECONDS = 5.0  # how long Kubernetes gets to mark pods for deletion
 Owners = dict[str, list[Json]]
 
 
-async def stored_records(api: Api, namespace: str) -> list[Json]:
+async def stored_records(api: KubernetesApi, namespace: str) -> list[Json]:
     selector = f"{cluster.KIND_LABEL}={cluster.RECORD_KIND}"
     found = await api.items(path("secrets", namespace), labelSelector=selector)
     return [item for item in found if name_of(item) == cluster.RECORD_PREFIX + service_in(item)]
@@ -48,10 +48,10 @@ def content_of(record: Json) -> bytes:
 class Namespace:
     def __init__(
         self,
-        api: Api,
+        api: KubernetesApi,
         name: str,
         defaults: NamespaceDefaults,
-        gateway: Entrance,
+        gateway: GatewayAddress,
         observer: Observer,
         owners: Owners,
     ) -> None:
@@ -155,19 +155,19 @@ class Namespace:
         service = group.service.name
         await self.access.save_credential(service, group.credential, self._owners.get(service, []))
 
-    async def _allowed_manifest(self, group: Group, size: int, site: templates.Site) -> Json:
+    async def _allowed_manifest(self, group: Group, size: int, site: templates.TemplateContext) -> Json:
         manifest = templates.workload(group, size, site)
         policy.enforce(manifest, group.service, self.defaults)
         await admission.check_references(self._api, group, manifest)
         return manifest
 
-    async def _site(self, group: Group) -> templates.Site:
+    async def _site(self, group: Group) -> templates.TemplateContext:
         nodes = []
         if group.spec.pod.gpu_types:
             with suppress(AuthError):  # The right to read nodes is optional.
                 found = await self._api.items(path("nodes"), resourceVersion="0")
                 nodes = [node["metadata"].get("labels", {}) for node in found]
-        return templates.Site(
+        return templates.TemplateContext(
             self._gateway.address, self.defaults, self._owners.get(group.service.name, ()), nodes
         )
 

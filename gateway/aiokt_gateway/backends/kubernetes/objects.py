@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from aiokt.wire.cluster import KIND_LABEL, SERVICE_LABEL
+from aiokt.wire.schema.cluster import KIND_LABEL, SERVICE_LABEL
 
 Json = dict[str, Any]
 

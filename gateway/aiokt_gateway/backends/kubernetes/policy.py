@@ -6,8 +6,8 @@ The final manifest is searched by field name at every depth, so no kind of conta
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from aiokt.wire.cluster import CREDENTIAL_PREFIX, RESERVED_PREFIXES, NamespaceDefaults
 from aiokt.wire.errors import AuthError
+from aiokt.wire.schema.cluster import CREDENTIAL_PREFIX, RESERVED_PREFIXES, NamespaceDefaults
 from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.backends.kubernetes.objects import Json
 from aiokt_gateway.backends.kubernetes.overrides import at

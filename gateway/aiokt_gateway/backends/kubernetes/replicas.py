@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
-from aiokt.wire import cluster
 from aiokt.wire.errors import ResourceNotAvailableError
+from aiokt.wire.schema import cluster
 from aiokt_gateway.backends.base import Observer, ReplicaInfo, ServiceKey
 from aiokt_gateway.backends.kubernetes import status
-from aiokt_gateway.backends.kubernetes.api import FAILURES, Api, refusal
+from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi, refusal
 from aiokt_gateway.backends.kubernetes.objects import Json, label, name_of, path
 from aiokt_gateway.backends.kubernetes.watch import Mirror, News
 
@@ -31,7 +31,9 @@ _NOISE = (
 
 
 class Replicas:
-    def __init__(self, api: Api, namespace: str, observer: Observer, managed: Callable[[str], bool]) -> None:
+    def __init__(
+        self, api: KubernetesApi, namespace: str, observer: Observer, managed: Callable[[str], bool]
+    ) -> None:
         """Only the pods of services that are `managed` are reported."""
         self.groups: dict[str, ServiceKey] = {}  # those whose refusals are of interest
         self._api = api

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from aiokt.wire import cluster
 from aiokt.wire.errors import AuthError, SecretNotFound
+from aiokt.wire.schema import cluster
 from aiokt_gateway.backends.base import SecretInfo
-from aiokt_gateway.backends.kubernetes.api import Api
+from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import (
     Json,
     annotation,
@@ -37,7 +37,7 @@ def require_ours(item: Json, kind: str) -> None:
 
 
 class ClusterSecrets:
-    def __init__(self, api: Api, enrolled: Callable[[str], str]) -> None:
+    def __init__(self, api: KubernetesApi, enrolled: Callable[[str], str]) -> None:
         self._api = api
         self._enrolled = enrolled
 

@@ -1,6 +1,5 @@
 """Reading a pod as a replica: where it is, why it waits, why it cannot run and how it ended."""
 
-from aiokt.wire import cluster
 from aiokt.wire.errors import (
     Error,
     ImagePullError,
@@ -10,10 +9,11 @@ from aiokt.wire.errors import (
     ResourceNotAvailableError,
     ServiceTimeoutError,
 )
-from aiokt.wire.quantities import parse_quantity
+from aiokt.wire.schema import cluster
+from aiokt.wire.schema.quantities import parse_quantity
 from aiokt_gateway.backends.base import ReplicaInfo, ServiceKey
 from aiokt_gateway.backends.kubernetes import gpus
-from aiokt_gateway.backends.kubernetes.launch import CANNOT_BOOT
+from aiokt_gateway.backends.kubernetes.container_command import CANNOT_BOOT
 from aiokt_gateway.backends.kubernetes.objects import Json, annotation, label, name_of
 from aiokt_gateway.backends.kubernetes.overrides import at
 from aiokt_gateway.backends.kubernetes.templates import GPU_TYPES_ANNOTATION

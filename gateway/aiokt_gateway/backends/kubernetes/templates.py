@@ -6,13 +6,13 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from aiokt.wire import cluster
-from aiokt.wire.cluster import NamespaceDefaults
-from aiokt.wire.loading import POD_PORT
-from aiokt.wire.quantities import parse_quantity
-from aiokt.wire.spec import PodSpec
+from aiokt.wire.schema import cluster
+from aiokt.wire.schema.cluster import NamespaceDefaults
+from aiokt.wire.schema.loading import POD_PORT
+from aiokt.wire.schema.quantities import parse_quantity
+from aiokt.wire.schema.spec import PodSpec
 from aiokt_gateway.backends.base import Group
-from aiokt_gateway.backends.kubernetes import gpus, launch
+from aiokt_gateway.backends.kubernetes import container_command, gpus
 from aiokt_gateway.backends.kubernetes.objects import Json, metadata, pruned
 from aiokt_gateway.backends.kubernetes.overrides import at, overridden
 
@@ -29,7 +29,7 @@ _LINKED_SECRETS = "/var/run/aiokt-secrets"
 
 
 @dataclass(frozen=True)
-class Site:
+class TemplateContext:
     """What a manifest depends on besides its group."""
 
     gateway: str  # host and port
@@ -42,7 +42,7 @@ def resource_of(group: Group) -> str:
     return "statefulsets" if group.spec.distribution else "deployments"
 
 
-def workload(group: Group, size: int, site: Site) -> Json:
+def workload(group: Group, size: int, site: TemplateContext) -> Json:
     pod = group.spec.pod
     if reserved := [key for key in (*pod.labels, *pod.annotations) if key.startswith("aiokt.dev/")]:
         raise ValueError(
@@ -73,7 +73,7 @@ def workload(group: Group, size: int, site: Site) -> Json:
     return overridden(manifest, pod.service_template)
 
 
-def headless_service(group: Group, site: Site) -> Json:
+def headless_service(group: Group, site: TemplateContext) -> Json:
     spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": _selector(group)}
     return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(group, site), "spec": spec}
 
@@ -100,7 +100,7 @@ def _selector(group: Group) -> dict[str, str]:
     return {cluster.GROUP_LABEL: group.name}
 
 
-def _metadata(group: Group, site: Site) -> Json:
+def _metadata(group: Group, site: TemplateContext) -> Json:
     meta = metadata(group.name, cluster.REPLICA_KIND, group.service.name)
     meta["labels"] |= _selector(group)
     return meta | pruned(ownerReferences=list(site.owners))
@@ -126,7 +126,7 @@ def _pod_annotations(pod: PodSpec) -> dict[str, str]:
     return annotations
 
 
-def _pod_spec(group: Group, site: Site) -> Json:
+def _pod_spec(group: Group, site: TemplateContext) -> Json:
     pod = group.spec.pod
     security = _pod_security(pod, site.defaults)
     mounts = _mounts(group, _secret_mode(pod, security))
@@ -169,7 +169,7 @@ def _pod_security(pod: PodSpec, defaults: NamespaceDefaults) -> Json:
     }
 
 
-def _affinity(pod: PodSpec, site: Site) -> Json | None:
+def _affinity(pod: PodSpec, site: TemplateContext) -> Json | None:
     if pod.gpu_types:
         terms = gpus.having(pod.gpu_types, site.nodes)
     elif pod.gpu_anti_affinity and not (pod.gpus or shares_gpu(pod)):
@@ -179,7 +179,7 @@ def _affinity(pod: PodSpec, site: Site) -> Json | None:
     return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
 
 
-def _container(group: Group, site: Site, *, root: bool) -> Json:
+def _container(group: Group, site: TemplateContext, *, root: bool) -> Json:
     pod = group.spec.pod
     limits = pruned(
         **{"memory": pod.memory, "ephemeral-storage": pod.disk_size},
@@ -189,7 +189,7 @@ def _container(group: Group, site: Site, *, root: bool) -> Json:
         name=cluster.CONTAINER_NAME,
         image=pod.image.image_id or f"python:{pod.image.python or '3.11'}-slim",
         imagePullPolicy=pod.image_pull_policy,
-        command=[_literal(word) for word in launch.command(pod.image)],
+        command=[_literal(word) for word in container_command.command(pod.image)],
         workingDir=in_pod(pod, pod.working_dir) if pod.working_dir else None,
         env=_environment(group, site),
         envFrom=[{"secretRef": {"name": ref.name}} for ref in pod.secrets if ref.mount_path is None],
@@ -212,7 +212,7 @@ def _probe(path: str, *, period: int, failures: int) -> Json:
     return {"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
 
-def _environment(group: Group, site: Site) -> list[Json]:
+def _environment(group: Group, site: TemplateContext) -> list[Json]:
     pod = group.spec.pod
     index = site.defaults.package_index
     links = {

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from aiokt.wire import cluster
 from aiokt.wire.errors import AuthError, VolumeNotFound
+from aiokt.wire.schema import cluster
 from aiokt_gateway.backends.base import VolumeInfo
-from aiokt_gateway.backends.kubernetes.api import Api
+from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import Json, annotation, metadata, name_of, path, pruned
 from aiokt_gateway.backends.kubernetes.secrets import MOUNT_PATH, require_ours
 
@@ -26,7 +26,7 @@ _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 
 
 class ClusterVolumes:
-    def __init__(self, api: Api, enrolled: Callable[[str], str]) -> None:
+    def __init__(self, api: KubernetesApi, enrolled: Callable[[str], str]) -> None:
         self._api = api
         self._enrolled = enrolled
 

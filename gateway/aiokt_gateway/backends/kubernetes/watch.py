@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-from aiokt_gateway.backends.kubernetes.api import FAILURES, Api
+from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import Json, name_of
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ Changed = Callable[[Json | None, Json | None], None]  # before, after
 class Watch:
     """Lists, then watches, and lists again whenever a change may have been missed."""
 
-    def __init__(self, api: Api, path: str, **selectors: str) -> None:
+    def __init__(self, api: KubernetesApi, path: str, **selectors: str) -> None:
         self.error: Exception | None = None  # why the last attempt failed
         self._api = api
         self._path = path
@@ -107,7 +107,7 @@ class Watch:
 class Mirror(Watch):
     """A copy of the collection, by name. `changed` hears of every difference, however it was found."""
 
-    def __init__(self, api: Api, path: str, changed: Changed, **selectors: str) -> None:
+    def __init__(self, api: KubernetesApi, path: str, changed: Changed, **selectors: str) -> None:
         super().__init__(api, path, **selectors)
         self.items: dict[str, Json] = {}
         self._changed = changed
@@ -139,7 +139,7 @@ class Mirror(Watch):
 class News(Watch):
     """Objects as they appear or change from now on. Nothing is kept, and an outage loses some."""
 
-    def __init__(self, api: Api, path: str, heard: Callable[[Json], None]) -> None:
+    def __init__(self, api: KubernetesApi, path: str, heard: Callable[[Json], None]) -> None:
         super().__init__(api, path)
         self._heard = heard
 

@@ -6,20 +6,20 @@ import socket
 from collections.abc import Iterator
 
 from aiokt.wire.errors import Error
-from aiokt.wire.home import GatewayRecord, LocalHome
-from aiokt.wire.launch import listen
-from aiokt.wire.processes import Process
+from aiokt.wire.host.home import GatewayRecord, LocalHome
+from aiokt.wire.host.processes import Process
+from aiokt.wire.host.servers import listen
 from aiokt.wire.version import VERSION
 from aiokt_gateway.backends.local.backend import LocalBackend
 from aiokt_gateway.backends.local.stores import TokenFile
-from aiokt_gateway.settings import Settings
+from aiokt_gateway.settings import GatewaySettings
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @contextlib.contextmanager
 def occupy(
-    home: LocalHome, settings: Settings, host: str, port: int | None
+    home: LocalHome, settings: GatewaySettings, host: str, port: int | None
 ) -> Iterator[tuple[LocalBackend, socket.socket]]:
     """Become the one gateway of `home`. With no `port`, the last one is kept if it is free,
     since workers and users hold URLs that name it."""

@@ -9,16 +9,16 @@ from typing import Literal
 
 from starlette.routing import BaseRoute
 
-from aiokt.wire import launch
-from aiokt.wire.atomic import write_atomically
-from aiokt.wire.home import LocalHome
-from aiokt.wire.removal import remove_tree
+from aiokt.wire.host import servers
+from aiokt.wire.host.home import LocalHome
+from aiokt.wire.storage.atomic import write_atomically
+from aiokt.wire.storage.removal import remove_tree
 from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, ServiceKey, Token
 from aiokt_gateway.backends.local import gpus
 from aiokt_gateway.backends.local.environment import Provisions, warnings_for
-from aiokt_gateway.backends.local.pods import Pod, PodRecord
+from aiokt_gateway.backends.local.pods import LocalPod, PodRecord
 from aiokt_gateway.backends.local.stores import LocalSecrets, LocalVolumes, TokenFile, inside
-from aiokt_gateway.settings import Settings
+from aiokt_gateway.settings import GatewaySettings
 
 
 @dataclass
@@ -27,9 +27,9 @@ class _Set:
 
     group: Group | None = None
     size: int = 0
-    pods: dict[str, Pod] = field(default_factory=dict)
+    pods: dict[str, LocalPod] = field(default_factory=dict)
 
-    def staying(self) -> list[Pod]:
+    def staying(self) -> list[LocalPod]:
         return [pod for pod in self.pods.values() if not pod.terminating]
 
 
@@ -37,7 +37,9 @@ class LocalBackend:
     name: Literal["local"] = "local"
     _observer: Observer
 
-    def __init__(self, home: LocalHome, settings: Settings, gateway_url: str, tokens: TokenFile) -> None:
+    def __init__(
+        self, home: LocalHome, settings: GatewaySettings, gateway_url: str, tokens: TokenFile
+    ) -> None:
         self.gateway_url = gateway_url
         self.secrets = LocalSecrets(home.secrets)
         self.volumes = LocalVolumes(home.volumes)
@@ -45,10 +47,10 @@ class LocalBackend:
         self._settings = settings
         self._tokens = tokens
         self._provisions = Provisions(self.secrets, self.volumes)
-        self._pod_env = {**launch.clean_environment(), "AIOKT_POD_CACHE": str(home.cache)}
+        self._pod_env = {**servers.clean_environment(), "AIOKT_POD_CACHE": str(home.cache)}
         self._gpus: list[gpus.Gpu] = []
         self._sets: dict[ServiceKey, dict[str, _Set]] = {}
-        self._tasks: dict[Pod, asyncio.Task[None]] = {}
+        self._tasks: dict[LocalPod, asyncio.Task[None]] = {}
         self._closed = False
 
     def routes(self) -> Sequence[BaseRoute]:
@@ -193,17 +195,17 @@ class LocalBackend:
         block, host = divmod(ordinal, 254)
         return f"127.{1 + digest[0] % 254}.{(digest[1] + block) % 256}.{1 + host}"
 
-    def _pod(self, record: PodRecord) -> Pod:
+    def _pod(self, record: PodRecord) -> LocalPod:
         env = {**self._pod_env, "AIOKT_POD_BLOBS": str(self._settings.blob_directory(record.namespace))}
         directory = inside(self._home.pods, record.namespace, record.name)
-        return Pod(record, directory, env, self._observer.replica_changed)
+        return LocalPod(record, directory, env, self._observer.replica_changed)
 
-    def _supervise(self, pod: Pod) -> None:
+    def _supervise(self, pod: LocalPod) -> None:
         self._set(pod.info.service, pod.record.group).pods[pod.record.name] = pod
         self._tasks[pod] = asyncio.create_task(self._run(pod))
         self._observer.replica_changed(pod.info)
 
-    async def _run(self, pod: Pod) -> None:
+    async def _run(self, pod: LocalPod) -> None:
         try:
             await pod.run()
         finally:
@@ -215,6 +217,6 @@ class LocalBackend:
         self._observer.replica_removed(info)
         self._fill(pods)
 
-    async def _gone(self, pods: Iterable[Pod]) -> None:
+    async def _gone(self, pods: Iterable[LocalPod]) -> None:
         if tasks := [self._tasks[pod] for pod in pods if pod in self._tasks]:
             await asyncio.wait(tasks)

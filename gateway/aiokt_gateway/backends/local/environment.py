@@ -6,8 +6,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from aiokt.wire.removal import remove_tree
-from aiokt.wire.spec import PodSpec
+from aiokt.wire.schema.spec import PodSpec
+from aiokt.wire.storage.removal import remove_tree
 from aiokt_gateway.backends.local.stores import LocalSecrets, LocalVolumes, inside
 
 # Requests for CPU and memory go unmentioned: nearly every service has them, and a machine simply shares.

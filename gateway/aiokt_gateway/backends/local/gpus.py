@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from aiokt.wire.errors import ResourceNotAvailableError
-from aiokt.wire.spec import PodSpec, ServiceSpec
+from aiokt.wire.schema.spec import PodSpec, ServiceSpec
 from aiokt_gateway.routing.balancers import is_gpu_type
 
 

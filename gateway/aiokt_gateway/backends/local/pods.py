@@ -12,11 +12,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from aiokt.wire import launch
 from aiokt.wire.errors import PodContainerError, PodTerminatedError
-from aiokt.wire.home import POD_RECORD, STOP_GRACE, write_document
-from aiokt.wire.processes import Process
-from aiokt.wire.removal import remove_tree
+from aiokt.wire.host import servers
+from aiokt.wire.host.home import POD_RECORD, STOP_GRACE, write_document
+from aiokt.wire.host.processes import Process
+from aiokt.wire.storage.removal import remove_tree
 from aiokt.wire.version import VERSION
 from aiokt_gateway.backends.base import ReplicaInfo, ServiceKey
 
@@ -51,7 +51,7 @@ class PodRecord:
     restarts: int = 0
 
 
-class Pod:
+class LocalPod:
     def __init__(
         self, record: PodRecord, directory: Path, env: dict[str, str], report: Callable[[ReplicaInfo], None]
     ) -> None:
@@ -114,7 +114,7 @@ class Pod:
             started = time.monotonic()
             try:
                 code = await self._run_once()
-                ending, detail = _describe(code), await asyncio.to_thread(launch.log_tail, self._log)
+                ending, detail = _describe(code), await asyncio.to_thread(servers.log_tail, self._log)
             except OSError as error:
                 code, ending, detail = 1, "Could not be started", str(error)
             if self.terminating:
@@ -181,7 +181,7 @@ class Pod:
                 "AIOKT_POD_ORPHAN_TIMEOUT": str(_ORPHAN_TIMEOUT),
             }
             child = subprocess.Popen(
-                launch.command("aiokt_pod"),
+                servers.command("aiokt_pod"),
                 env=self._env | identity,
                 cwd=scratch,
                 stdin=subprocess.DEVNULL,
@@ -211,9 +211,9 @@ class Pod:
 
 def _listen(record: PodRecord) -> socket.socket:
     try:
-        return launch.listen(record.address, record.port, or_any_port=True)
+        return servers.listen(record.address, record.port, or_any_port=True)
     except OSError:
-        return launch.listen(LOOPBACK, 0)  # macOS has no other loopback address
+        return servers.listen(LOOPBACK, 0)  # macOS has no other loopback address
 
 
 def _backoff(quick_exits: int) -> float:

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from aiokt.wire.errors import SecretNotFound, VolumeNotFound
-from aiokt.wire.home import OWNER, LocalHome, read_document, write_document
-from aiokt.wire.removal import remove_tree
+from aiokt.wire.host.home import OWNER, LocalHome, read_document, write_document
+from aiokt.wire.storage.removal import remove_tree
 from aiokt_gateway.backends.base import SecretInfo, Token, VolumeInfo
 
 _PLAIN_NAME = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]{1,253}")

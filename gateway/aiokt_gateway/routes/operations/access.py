@@ -4,18 +4,20 @@ import asyncio
 import secrets
 from typing import Literal
 
-from aiokt.wire.checks import check_name
 from aiokt.wire.errors import AuthError
+from aiokt.wire.schema.checks import check_name
 from aiokt_gateway.backends.base import Token
-from aiokt_gateway.routes.operations.registry import Context, operation
+from aiokt_gateway.routes.operations.registry import OperationContext, operation
 
 
-def _tokens(context: Context) -> list[Token]:
+def _tokens(context: OperationContext) -> list[Token]:
     return [token for token in context.gateway.backend.tokens() if token.namespace == context.namespace]
 
 
 @operation("tokens.create", scope="deploy")
-async def create_token(context: Context, name: str, scope: Literal["deploy", "call"] = "call") -> str:
+async def create_token(
+    context: OperationContext, name: str, scope: Literal["deploy", "call"] = "call"
+) -> str:
     check_name(name, "the token's name")
     if any(token.name == name for token in _tokens(context)):
         raise ValueError(f"there is a token named {name!r} already; revoke it, or choose another name")
@@ -26,14 +28,14 @@ async def create_token(context: Context, name: str, scope: Literal["deploy", "ca
 
 
 @operation("tokens.list", scope="deploy")
-async def list_tokens(context: Context) -> list[dict[str, str]]:
+async def list_tokens(context: OperationContext) -> list[dict[str, str]]:
     return [
         {"name": token.name, "scope": token.scope} for token in sorted(_tokens(context), key=lambda t: t.name)
     ]
 
 
 @operation("tokens.revoke", scope="deploy")
-async def revoke_token(context: Context, name: str) -> None:
+async def revoke_token(context: OperationContext, name: str) -> None:
     if not any(token.name == name for token in _tokens(context)):
         raise ValueError(f"there is no token named {name!r}; `kt token list` shows them")
     await context.gateway.backend.delete_token(context.namespace, name)
@@ -41,7 +43,7 @@ async def revoke_token(context: Context, name: str) -> None:
 
 
 @operation("shutdown", scope="deploy")
-async def shutdown(context: Context, if_idle: bool = False) -> bool:
+async def shutdown(context: OperationContext, if_idle: bool = False) -> bool:
     gateway = context.gateway
     if not context.principal.is_owner:
         raise AuthError("only the owner of a local gateway can stop it", status_code=403)

@@ -5,17 +5,17 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from aiokt.wire import shapes
-from aiokt.wire.checks import check_name, check_spec
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
-from aiokt.wire.spec import Host, ServiceSpec
-from aiokt.wire.status import Interface, LogLine, ServiceInfo
-from aiokt_gateway.control.journal import Feed
-from aiokt_gateway.control.launch import Launch
+from aiokt.wire.schema.checks import check_name, check_spec
+from aiokt.wire.schema.spec import Host, ServiceSpec
+from aiokt.wire.schema.status import Interface, LogLine, ServiceInfo
+from aiokt_gateway.control.log_buffer import Feed
+from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.report import replica_cause
 from aiokt_gateway.control.service import Service
-from aiokt_gateway.routes.operations.registry import Context, operation
+from aiokt_gateway.routes.operations.registry import OperationContext, operation
 
 _NAME_LIMIT = 40
 _PROGRESS_EVERY = 1.0
@@ -33,22 +33,22 @@ def info_of(service: Service, revision: Revision) -> Any:
         serialization=spec.serialization,
         distribution=spec.distribution.kind if spec.distribution else None,
     )
-    return shapes.dump(info)
+    return dataclass_codec.dump(info)
 
 
 @operation("blobs.missing", scope="deploy")
-async def missing_blobs(context: Context, digests: Any) -> list[str]:
+async def missing_blobs(context: OperationContext, digests: Any) -> list[str]:
     return await asyncio.to_thread(context.gateway.controller.blobs(context.namespace).missing, digests)
 
 
 @operation("blobs.write", scope="deploy")
-async def write_blobs(context: Context, upload: str, pieces: Any) -> None:
+async def write_blobs(context: OperationContext, upload: str, pieces: Any) -> None:
     await asyncio.to_thread(context.gateway.controller.blobs(context.namespace).write, upload, pieces)
 
 
 @operation("deploy", scope="deploy")
 async def deploy(
-    context: Context,
+    context: OperationContext,
     name: str,
     spec: ServiceSpec,
     host: Host | None = None,
@@ -68,7 +68,7 @@ async def deploy(
     )
     if ephemeral and context.session is not None and service.record.ephemeral:
         gateway.clients.bind(context.session, service)
-    with service.journal.following() as lines:
+    with service.log_buffer.following() as lines:
         try:
             for warning in warnings:
                 yield {"warning": warning}
@@ -88,17 +88,17 @@ async def deploy(
         yield {"done": info_of(service, service.record.revision(launch.revision.number) or launch.revision)}
         if follow:
             async for batch in lines:
-                yield {"lines": shapes.dump(batch)}
+                yield {"lines": dataclass_codec.dump(batch)}
             service.check_attended()
 
 
 def _launch_lines(batch: list[LogLine]) -> dict[str, Any] | None:
     # What the old revision prints for its callers meanwhile is no news of this deploy.
     own = [line for line in batch if line.request_id is None]
-    return {"lines": shapes.dump(own)} if own else None
+    return {"lines": dataclass_codec.dump(own)} if own else None
 
 
-async def _next_report(service: Service, launch: Launch, lines: Feed) -> dict[str, Any] | None:
+async def _next_report(service: Service, launch: PendingDeploy, lines: Feed) -> dict[str, Any] | None:
     if not lines.pending:
         waits = [asyncio.create_task(event.wait()) for event in (launch.done, lines)]
         try:
@@ -115,7 +115,9 @@ async def _next_report(service: Service, launch: Launch, lines: Feed) -> dict[st
 
 
 @operation("rollback", scope="deploy")
-async def rollback(context: Context, name: str, revision: int | None = None) -> AsyncGenerator[Any, None]:
+async def rollback(
+    context: OperationContext, name: str, revision: int | None = None
+) -> AsyncGenerator[Any, None]:
     record = context.service(name).record
     wanted = record.previous() if revision is None else record.revision(revision)
     if wanted is None:

@@ -4,11 +4,11 @@ import math
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from aiokt.wire.calls.job_values import check_value
 from aiokt.wire.errors import ProtocolError
-from aiokt.wire.frames import CALL, REQUESTS, TEXT_LIMIT, fault
-from aiokt.wire.jobs import check_value
-from aiokt_gateway.routes.operations.registry import Context, operation
-from aiokt_gateway.store.jobs import Job, JobSettings
+from aiokt.wire.protocol.frames import CALL, REQUESTS, TEXT_LIMIT, fault
+from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.store.jobs import JobSettings, StoredJob
 
 _LIST_LIMIT = 100_000
 _OPTIONS = frozenset({"codec", "affinity", "model_id", "workers", "restart_procs", "trace"})
@@ -17,7 +17,7 @@ _SHOWN = ("id", "service", "method", "state", "created", "started", "ended", "at
 
 @operation("jobs.spawn", scope="call")
 async def spawn(
-    context: Context, name: str, id: str, method: str, settings: JobSettings, arguments: bytes
+    context: OperationContext, name: str, id: str, method: str, settings: JobSettings, arguments: bytes
 ) -> Any:
     check_value("arguments", len(arguments))
     if not 0 < len(id) <= TEXT_LIMIT or not id.isprintable():
@@ -32,25 +32,25 @@ async def spawn(
 
 
 @operation("jobs.get", scope="call")
-async def get(context: Context, id: str) -> Any:
+async def get(context: OperationContext, id: str) -> Any:
     return _row(await context.gateway.jobs.store.get(context.namespace, id))
 
 
 @operation("jobs.list", scope="deploy")
-async def newest(context: Context, name: str | None = None, limit: int = 100) -> Any:
+async def newest(context: OperationContext, name: str | None = None, limit: int = 100) -> Any:
     if not 0 <= limit <= _LIST_LIMIT:
         raise ValueError(f"limit must be from 0 to {_LIST_LIMIT}, not {limit}")
     return [_row(job) for job in await context.gateway.jobs.store.newest(context.namespace, name, limit)]
 
 
 @operation("jobs.cancel", scope="call")
-async def cancel(context: Context, id: str) -> None:
+async def cancel(context: OperationContext, id: str) -> None:
     jobs = context.gateway.jobs
     await jobs.cancel(await jobs.store.get(context.namespace, id))
 
 
 @operation("jobs.result", scope="call")
-async def result(context: Context, id: str) -> Any:
+async def result(context: OperationContext, id: str) -> Any:
     """The job's failure is part of the answer, so that it is never taken for a failure to ask."""
     store = context.gateway.jobs.store
     job = await store.get(context.namespace, id)
@@ -63,7 +63,9 @@ async def result(context: Context, id: str) -> Any:
 
 
 @operation("jobs.logs", scope="call")
-async def logs(context: Context, id: str, after: int = 0, follow: bool = False) -> AsyncGenerator[Any, None]:
+async def logs(
+    context: OperationContext, id: str, after: int = 0, follow: bool = False
+) -> AsyncGenerator[Any, None]:
     store = context.gateway.jobs.store
     job = await store.get(context.namespace, id)
     while True:
@@ -77,5 +79,5 @@ async def logs(context: Context, id: str, after: int = 0, follow: bool = False) 
         await changed.wait()
 
 
-def _row(job: Job) -> dict[str, Any]:
+def _row(job: StoredJob) -> dict[str, Any]:
     return {name: getattr(job, name) for name in _SHOWN}

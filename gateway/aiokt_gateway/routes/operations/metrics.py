@@ -5,12 +5,12 @@ import time
 from typing import Any
 
 from aiokt_gateway.control.figures import figures_of
-from aiokt_gateway.routes.operations.registry import Context, operation
-from aiokt_gateway.routing.tally import LATENCY_BOUNDS
+from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routing.stats import LATENCY_BOUNDS
 
 
 @operation("metrics", scope="call")
-async def metrics(context: Context, name: str | None = None) -> Any:
+async def metrics(context: OperationContext, name: str | None = None) -> Any:
     services = context.services() if name is None else [context.service(name)]
     return {
         "time": time.time(),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from aiokt.wire import shapes
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError, ProtocolError
 from aiokt.wire.version import VERSION
 from aiokt_gateway.backends.base import ServiceKey
@@ -21,7 +21,7 @@ Scope = Literal["call", "deploy"]
 
 
 @dataclass(frozen=True)
-class Context:
+class OperationContext:
     gateway: "Gateway"
     principal: "Principal"
     namespace: str
@@ -60,7 +60,7 @@ def operation(name: str, *, scope: Scope) -> Callable[[F], F]:
     return register
 
 
-def perform(context: Context, name: str, arguments: dict[str, Any]) -> Any:
+def perform(context: OperationContext, name: str, arguments: dict[str, Any]) -> Any:
     found = OPERATIONS.get(name)
     if found is None:
         raise ProtocolError(f"this gateway (aiokt {VERSION}) has no operation {name!r:.60}", status_code=404)
@@ -70,7 +70,9 @@ def perform(context: Context, name: str, arguments: dict[str, Any]) -> Any:
         )
     try:
         found.signature.bind(context, **arguments)
-        checked = {key: shapes.load(found.annotations[key], value) for key, value in arguments.items()}
+        checked = {
+            key: dataclass_codec.load(found.annotations[key], value) for key, value in arguments.items()
+        }
     except (TypeError, ValueError) as error:
         raise ProtocolError(f"bad arguments for {name!r}: {error}") from None
     return found.function(context, **checked)

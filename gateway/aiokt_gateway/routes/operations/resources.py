@@ -5,18 +5,18 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
-from aiokt.wire import shapes
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, SecretNotFound
-from aiokt.wire.rules import check_name, check_secret, check_volume
-from aiokt.wire.spec import ImageStep
+from aiokt.wire.schema.rules import check_name, check_secret, check_volume
+from aiokt.wire.schema.spec import ImageStep
 from aiokt_gateway.backends.base import VolumeInfo
 from aiokt_gateway.routes.operations.deploys import deploy
-from aiokt_gateway.routes.operations.registry import Context, operation
+from aiokt_gateway.routes.operations.registry import OperationContext, operation
 
 
 @operation("secrets.put", scope="deploy")
 async def put_secret(
-    context: Context,
+    context: OperationContext,
     name: str,
     values: dict[str, bytes | str],
     mount_path: str | None = None,
@@ -36,33 +36,33 @@ async def put_secret(
         with contextlib.suppress(SecretNotFound):
             stored, stored_values = await secrets.get(context.namespace, name)
             if stored_values == encoded:
-                return shapes.dump(stored)
+                return dataclass_codec.dump(stored)
             raise ValueError(f"the secret {name!r} exists with other values; to replace them, use override")
-    return shapes.dump(await secrets.put(context.namespace, name, encoded, mount_path, provider))
+    return dataclass_codec.dump(await secrets.put(context.namespace, name, encoded, mount_path, provider))
 
 
 @operation("secrets.get", scope="deploy")
-async def get_secret(context: Context, name: str, reveal: bool = False) -> Any:
+async def get_secret(context: OperationContext, name: str, reveal: bool = False) -> Any:
     check_name(name, "a secret's name")
     info, values = await context.gateway.backend.secrets.get(context.namespace, name)
     shown = {key: value.decode(errors="backslashreplace") for key, value in values.items()}
-    return shapes.dump(info) | ({"values": shown} if reveal else {})
+    return dataclass_codec.dump(info) | ({"values": shown} if reveal else {})
 
 
 @operation("secrets.list", scope="deploy")
-async def list_secrets(context: Context) -> Any:
-    return shapes.dump(await context.gateway.backend.secrets.all(context.namespace))
+async def list_secrets(context: OperationContext) -> Any:
+    return dataclass_codec.dump(await context.gateway.backend.secrets.all(context.namespace))
 
 
 @operation("secrets.delete", scope="deploy")
-async def delete_secret(context: Context, name: str) -> None:
+async def delete_secret(context: OperationContext, name: str) -> None:
     check_name(name, "a secret's name")
     await context.gateway.backend.secrets.delete(context.namespace, name)
 
 
 @operation("volumes.create", scope="deploy")
 async def create_volume(
-    context: Context,
+    context: OperationContext,
     name: str,
     size: str,
     mount_path: str,
@@ -72,22 +72,22 @@ async def create_volume(
     check_name(name, "a volume's name")
     check_volume(size, mount_path, access_mode, storage_class)
     volume = VolumeInfo(name, size, mount_path, access_mode, storage_class)
-    return shapes.dump(await context.gateway.backend.volumes.create(context.namespace, volume))
+    return dataclass_codec.dump(await context.gateway.backend.volumes.create(context.namespace, volume))
 
 
 @operation("volumes.get", scope="deploy")
-async def get_volume(context: Context, name: str) -> Any:
+async def get_volume(context: OperationContext, name: str) -> Any:
     check_name(name, "a volume's name")
-    return shapes.dump(await context.gateway.backend.volumes.get(context.namespace, name))
+    return dataclass_codec.dump(await context.gateway.backend.volumes.get(context.namespace, name))
 
 
 @operation("volumes.list", scope="deploy")
-async def list_volumes(context: Context) -> Any:
-    return shapes.dump(await context.gateway.backend.volumes.all(context.namespace))
+async def list_volumes(context: OperationContext) -> Any:
+    return dataclass_codec.dump(await context.gateway.backend.volumes.all(context.namespace))
 
 
 @operation("volumes.delete", scope="deploy")
-async def delete_volume(context: Context, name: str) -> None:
+async def delete_volume(context: OperationContext, name: str) -> None:
     check_name(name, "a volume's name")
     users = [
         service.key.name
@@ -103,7 +103,7 @@ async def delete_volume(context: Context, name: str) -> None:
 
 @operation("image.extend", scope="deploy")
 async def extend_image(
-    context: Context, name: str, steps: tuple[ImageStep, ...]
+    context: OperationContext, name: str, steps: tuple[ImageStep, ...]
 ) -> AsyncGenerator[Any, None]:
     service = context.service(name)
     if (serving := service.serving) is None:

@@ -5,19 +5,19 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
-from aiokt.wire import shapes
-from aiokt.wire.checks import check_spec
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import ServiceTimeoutError
-from aiokt.wire.status import Description, ServiceStatus
+from aiokt.wire.schema.checks import check_spec
+from aiokt.wire.schema.status import Description, ServiceStatus
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.report import service_cause, status_of
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.deploys import info_of
-from aiokt_gateway.routes.operations.registry import Context, operation
+from aiokt_gateway.routes.operations.registry import OperationContext, operation
 
 
 @operation("lookup", scope="call")
-async def lookup(context: Context, names: list[str]) -> Any:
+async def lookup(context: OperationContext, names: list[str]) -> Any:
     for name in names:
         if service := context.gateway.controller.running(context.key(name)):
             await service.until(lambda: service.serving is not None)
@@ -27,24 +27,24 @@ async def lookup(context: Context, names: list[str]) -> Any:
 
 
 @operation("services", scope="call")
-async def services(context: Context) -> Any:
-    return [shapes.dump(status_of(service)) for service in context.services()]
+async def services(context: OperationContext) -> Any:
+    return [dataclass_codec.dump(status_of(service)) for service in context.services()]
 
 
 @operation("status", scope="call")
-async def status(context: Context, name: str) -> Any:
-    return shapes.dump(status_of(context.service(name)))
+async def status(context: OperationContext, name: str) -> Any:
+    return dataclass_codec.dump(status_of(context.service(name)))
 
 
 @operation("watch", scope="call")
-async def watch(context: Context, name: str) -> AsyncGenerator[Any, None]:
+async def watch(context: OperationContext, name: str) -> AsyncGenerator[Any, None]:
     service, told = context.service(name), None
     while True:
         service.check_attended()
         changed, current = service.changed, status_of(service)
         if _health(current) != told:
             told = _health(current)
-            yield shapes.dump(current)
+            yield dataclass_codec.dump(current)
         if current.state == "stopping":
             return
         await changed.wait()
@@ -57,35 +57,35 @@ def _health(status: ServiceStatus) -> ServiceStatus:
 
 
 @operation("describe", scope="deploy")
-async def describe(context: Context, name: str) -> Any:
+async def describe(context: OperationContext, name: str) -> Any:
     service = context.service(name)
-    return shapes.dump(Description(status_of(service), service.spec))
+    return dataclass_codec.dump(Description(status_of(service), service.spec))
 
 
 @operation("logs", scope="deploy")
 async def logs(
-    context: Context,
+    context: OperationContext,
     name: str | None = None,
     follow: bool = False,
     tail: int | None = None,
     replica: str | None = None,
 ) -> AsyncGenerator[Any, None]:
     service = None if name is None else context.service(name)
-    journal = service.journal if service else context.gateway.log_for(context.principal)
-    if service and replica is not None and not journal.knows(replica):
+    log_buffer = service.log_buffer if service else context.gateway.log_for(context.principal)
+    if service and replica is not None and not log_buffer.knows(replica):
         _replica(service, replica)
-    with journal.following(replica) as feed:
-        async for lines in journal.tail(tail, replica):
-            yield shapes.dump(lines)
+    with log_buffer.following(replica) as feed:
+        async for lines in log_buffer.tail(tail, replica):
+            yield dataclass_codec.dump(lines)
         if follow:
             async for lines in feed:
-                yield shapes.dump(lines)
+                yield dataclass_codec.dump(lines)
             if service:
                 service.check_attended()
 
 
 @operation("scale", scope="deploy")
-async def scale(context: Context, name: str, replicas: int) -> None:
+async def scale(context: OperationContext, name: str, replicas: int) -> None:
     service = context.service(name)
     await service.until(lambda: not service.launching)
     spec = service.spec
@@ -97,7 +97,7 @@ async def scale(context: Context, name: str, replicas: int) -> None:
 
     def settled() -> bool:
         return service.record.replicas != replicas or (
-            service.saved and len(service.pool.destinations) == replicas
+            service.saved and len(service.router.destinations) == replicas
         )
 
     try:
@@ -110,22 +110,22 @@ async def scale(context: Context, name: str, replicas: int) -> None:
 
 
 @operation("terminate_replica", scope="deploy")
-async def terminate_replica(context: Context, name: str, replica: str) -> None:
+async def terminate_replica(context: OperationContext, name: str, replica: str) -> None:
     service = context.service(name)
     chosen = _replica(service, replica)
     chosen.evicting = True
-    service.journal.event(f"terminating {replica}: {context.principal.name} asked")
+    service.log_buffer.event(f"terminating {replica}: {context.principal.name} asked")
     service.reconcile()
     await service.until(lambda: service.replicas.get(replica) is not chosen or chosen.info.terminating)
 
 
 @operation("teardown", scope="deploy")
-async def teardown(context: Context, name: str, purge: bool = False) -> None:
+async def teardown(context: OperationContext, name: str, purge: bool = False) -> None:
     await context.gateway.controller.teardown(context.key(name), purge=purge)
 
 
 @operation("release", scope="deploy")
-async def release(context: Context, name: str) -> bool:
+async def release(context: OperationContext, name: str) -> bool:
     controller = context.gateway.controller
     if ends := controller.release(context.service(name)):
         await controller.teardown(context.key(name))
@@ -133,7 +133,7 @@ async def release(context: Context, name: str) -> bool:
 
 
 @operation("exec", scope="deploy")
-async def execute(context: Context, name: str, replica: str, command: str) -> Any:
+async def execute(context: OperationContext, name: str, replica: str, command: str) -> Any:
     return await _replica(context.service(name), replica).operate("exec", {"command": command})
 
 

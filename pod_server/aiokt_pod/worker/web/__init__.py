@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import cast
 
+from aiokt.wire.calls.web import App
 from aiokt.wire.errors import StartupError
-from aiokt.wire.spec import Target
-from aiokt.wire.web import App
+from aiokt.wire.schema.spec import Target
 from aiokt_pod.worker.web.lifespan import lifespan
-from aiokt_pod.worker.web.site import Site
+from aiokt_pod.worker.web.site import AsgiHost
 
 
 @contextlib.asynccontextmanager
-async def hosting(target: Target, app: object | None) -> AsyncIterator[Site]:
+async def hosting(target: Target, app: object | None) -> AsyncIterator[AsgiHost]:
     """Entered once the app is ready for requests. Leaving lets those that still run end first."""
     if target.kind == "app":
         from aiokt_pod.worker.web.command import running
@@ -23,6 +23,6 @@ async def hosting(target: Target, app: object | None) -> AsyncIterator[Site]:
     if not callable(app):
         raise StartupError(f"{target.name} is a {type(app).__name__}, not an ASGI app")
     async with lifespan(cast(App, app)) as state:
-        site = Site(cast(App, app), state)
+        site = AsgiHost(cast(App, app), state)
         yield site
         await site.drain()

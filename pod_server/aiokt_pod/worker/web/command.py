@@ -8,21 +8,21 @@ import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from aiokt.wire.calls.web import Receive, Scope, Send
 from aiokt.wire.errors import Error, MethodNotFound, ServiceHealthError, StartupError
-from aiokt.wire.spec import Target
-from aiokt.wire.web import Receive, Scope, Send
+from aiokt.wire.schema.spec import Target
 from aiokt_pod.worker.web import ports
-from aiokt_pod.worker.web.connections import Pool
+from aiokt_pod.worker.web.connections import ConnectionPool
 from aiokt_pod.worker.web.exchange import Exchange
 from aiokt_pod.worker.web.hop import Hop
-from aiokt_pod.worker.web.site import Site
+from aiokt_pod.worker.web.site import AsgiHost
 
 _SHIM = Path(__file__).with_name("shim")
 _PROBE_SECONDS = 10.0
 _STOP_SECONDS = 10.0
 
 
-class Command(Site):
+class CommandProcess(AsgiHost):
     def __init__(self, target: Target, process: asyncio.subprocess.Process) -> None:
         super().__init__(self._pass_on, {})
         self._target = target
@@ -47,7 +47,7 @@ class Command(Site):
 
     async def reach(self, port: int) -> None:
         """Wait until the server answers. The deploy's `launch_timeout` bounds this."""
-        hops = [Hop(Pool(host, port)) for host in ports.LOOPBACK]
+        hops = [Hop(ConnectionPool(host, port)) for host in ports.LOOPBACK]
         pause = 0.01
         while self._process.returncode is None:  # nothing announces that a port has opened
             for hop in hops:
@@ -94,12 +94,12 @@ class Command(Site):
 
 
 @contextlib.asynccontextmanager
-async def running(target: Target) -> AsyncIterator[Command]:
+async def running(target: Target) -> AsyncIterator[CommandProcess]:
     async with contextlib.AsyncExitStack() as stack:
         port = None if target.port is None else stack.enter_context(ports.claimed(target.port))
         if port is not None and port != target.port:
             print(_moved(target, port), file=sys.stderr, flush=True)
-        command = Command(target, await _spawn(target, port))
+        command = CommandProcess(target, await _spawn(target, port))
         stack.push_async_callback(command.stop)
         if port is not None:
             await command.reach(port)

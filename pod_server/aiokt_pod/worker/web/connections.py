@@ -59,7 +59,7 @@ class Connection:
         self._writer.transport.abort()
 
 
-class Pool:
+class ConnectionPool:
     """It holds at most as many connections as the worker runs calls."""
 
     def __init__(self, host: str, port: int) -> None:

@@ -5,12 +5,13 @@ import sys
 from typing import Any
 from urllib.parse import quote, unquote
 
-from aiokt.wire import plain, web
+from aiokt.wire.calls import web
+from aiokt.wire.calls.response import Response
+from aiokt.wire.calls.web import Headers, Message, Scope, WebRequest, WebResponse
+from aiokt.wire.codecs import plain
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallLost, Error
-from aiokt.wire.failures import pack_failure
-from aiokt.wire.frames import INLINE_LIMIT
-from aiokt.wire.response import Response
-from aiokt.wire.web import Headers, Message, Scope, WebRequest, WebResponse
+from aiokt.wire.protocol.frames import INLINE_LIMIT
 
 
 class Exchange:

@@ -6,14 +6,14 @@ from urllib.parse import quote, urlsplit
 
 import h11
 
-from aiokt.wire import web
+from aiokt.wire.calls import web
+from aiokt.wire.calls.web import Headers, Receive, Scope, Send
 from aiokt.wire.errors import Error, ProtocolError, ServiceHealthError
-from aiokt.wire.web import Headers, Receive, Scope, Send
-from aiokt_pod.worker.web.connections import Connection, Pool
+from aiokt_pod.worker.web.connections import Connection, ConnectionPool
 
 
 class Hop:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -7,8 +7,8 @@ import traceback
 from collections.abc import AsyncIterator
 from typing import Any
 
+from aiokt.wire.calls.web import App, Message
 from aiokt.wire.errors import StartupError
-from aiokt.wire.web import App, Message
 
 
 @contextlib.asynccontextmanager

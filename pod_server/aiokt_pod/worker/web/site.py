@@ -4,14 +4,14 @@ import asyncio
 import traceback
 from typing import Any
 
-from aiokt.wire import plain
+from aiokt.wire.calls.response import Response
+from aiokt.wire.calls.web import App, WebRequest
+from aiokt.wire.codecs import plain
 from aiokt.wire.errors import ProtocolError
-from aiokt.wire.response import Response
-from aiokt.wire.web import App, WebRequest
 from aiokt_pod.worker.web.exchange import Exchange, HttpExchange, SocketExchange
 
 
-class Site:
+class AsgiHost:
     def __init__(self, app: App, state: dict[str, Any]) -> None:
         self._app = app
         self._state = state

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from aiokt.wire import web
+from aiokt.wire.calls import web
+from aiokt.wire.calls.web import Headers, Receive, Scope, Send
 from aiokt.wire.errors import Error
-from aiokt.wire.web import Headers, Receive, Scope, Send
-from aiokt_pod.worker.web.connections import Pool
+from aiokt_pod.worker.web.connections import ConnectionPool
 
 _MESSAGE_LIMIT = 16 * 1024 * 1024
 _HANDSHAKE = frozenset({b"host", b"sec-websocket-protocol", b"sec-websocket-accept", b"content-length"})
@@ -22,7 +22,7 @@ class _Dial(connect):
         return exc  # a redirect is for the client to follow
 
 
-async def carry(pool: Pool, target: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+async def carry(pool: ConnectionPool, target: bytes, scope: Scope, receive: Receive, send: Send) -> None:
     await receive()
     try:
         server = await _dial(pool, target, scope)
@@ -52,7 +52,7 @@ async def carry(pool: Pool, target: bytes, scope: Scope, receive: Receive, send:
         server.transport.close()
 
 
-async def _dial(pool: Pool, target: bytes, scope: Scope) -> ClientConnection:
+async def _dial(pool: ConnectionPool, target: bytes, scope: Scope) -> ClientConnection:
     host = web.header(scope["headers"], b"host") or b"localhost"
     headers = web.end_to_end(scope["headers"], _HANDSHAKE)
     return await _Dial(

@@ -1,0 +1,1 @@
+"""One call, stream or job, from its arguments to its answer."""

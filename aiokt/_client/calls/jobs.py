@@ -1,0 +1,197 @@
+"""`kt.Job`: a call that the gateway keeps on disk, and that outlives whoever spawned it."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, Coroutine, Generator
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
+from weakref import WeakKeyDictionary
+
+from aiokt._client.blocking import iterate, run
+from aiokt._client.client import AsyncClient
+from aiokt._client.handles.handle import Awaited, Blocking, Mode
+from aiokt.wire.errors import CallLost, CallTimeout, GatewayUnavailable, SerializationError
+from aiokt.wire.schema.status import LogLine
+
+if TYPE_CHECKING:
+    from aiokt._client.calls.plan import CallPlan
+    from aiokt._client.connection.session import ClientSession
+
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+_TIMEOUT = 60.0  # for a gateway that is restarting
+_RETRY_PAUSE = 0.2
+# A session may have only so many operations open. Those that wait long leave room for the rest.
+_turns: WeakKeyDictionary["ClientSession", dict[bool, asyncio.Semaphore]] = WeakKeyDictionary()
+
+
+class Job(Generic[R, Mode]):
+    """Its attributes are as of the last `status()`. Times are seconds since the epoch."""
+
+    id: str
+    service: str
+    method: str
+    state: State
+    created: float
+    started: float | None
+    ended: float | None
+    attempts: int
+
+    def __init__(
+        self, client: AsyncClient, namespace: str, row: dict[str, Any], awaitable: bool, unpickle: bool
+    ) -> None:
+        vars(self).update(row)
+        self.async_ = awaitable
+        self._client = client
+        self._namespace = namespace
+        self._unpickle = unpickle
+
+    def __repr__(self) -> str:
+        return f"<aiokt.Job {self.id} of {self.service}{self.method and '.'}{self.method}>"
+
+    @overload
+    def status(self: "Job[Any, Awaited]") -> Coroutine[Any, Any, State]: ...
+    @overload
+    def status(self: "Job[Any, Blocking]") -> State: ...
+    def status(self) -> Any:
+        return self._in_mode(self._status())
+
+    @overload
+    def result(self: "Job[T, Awaited]", timeout: float | None = None) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def result(self: "Job[T, Blocking]", timeout: float | None = None) -> T: ...
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for its value, or raise its error. Giving up does not cancel it."""
+        return self._in_mode(self._result(timeout))
+
+    @overload
+    def cancel(self: "Job[Any, Awaited]") -> Coroutine[Any, Any, None]: ...
+    @overload
+    def cancel(self: "Job[Any, Blocking]") -> None: ...
+    def cancel(self) -> Any:
+        """Harmless once it has ended."""
+        return self._in_mode(self._ask("jobs.cancel"))
+
+    @overload
+    def logs(self: "Job[Any, Awaited]", *, follow: bool = True) -> AsyncGenerator[LogLine, None]: ...
+    @overload
+    def logs(self: "Job[Any, Blocking]", *, follow: bool = True) -> Generator[LogLine, None, None]: ...
+    def logs(self, *, follow: bool = True) -> Any:
+        """Its output from the start: until it ends, or without `follow`, until now."""
+        return self._logs(follow) if self.async_ else iterate(self._logs(follow))
+
+    def _in_mode(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return coroutine if self.async_ else run(coroutine)
+
+    async def _ask(self, operation: str) -> Any:
+        return await _ask(self._client, self._namespace, operation, {"id": self.id})
+
+    async def _status(self) -> State:
+        vars(self).update(await self._ask("jobs.get"))
+        return self.state
+
+    async def _result(self, limit: float | None) -> Any:
+        if limit == 0 and await self._status() not in ("queued", "running"):
+            limit = None  # a poll: no answer could arrive in no time
+        try:
+            async with asyncio.timeout(limit) as timeout:
+                answer = await self._ask("jobs.result")
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise CallTimeout(f"the job {self.id} has not ended after {limit:g} s, and goes on") from None
+        from aiokt.wire import codecs
+        from aiokt.wire.calls import job_values
+        from aiokt.wire.calls.request import Failed
+        from aiokt.wire.codecs import plain
+
+        if answer["state"] != "succeeded":
+            Failed(answer["outcome"], False).reraise()
+        if answer["codec"].startswith("pickle") and not self._unpickle:
+            raise SerializationError(
+                f"the result of the job {self.id} is a pickle, and loading one runs code. "
+                'If you trust its service, use client.job(id, serialization="pickle")'
+            )
+        values = {
+            rank: codecs.decode(payload, answer["codec"])
+            for sealed in plain.unpack(answer["outcome"])
+            for rank, payload in job_values.unseal(sealed).items()
+        }
+        return values[None] if None in values else [value for _, value in sorted(values.items())]
+
+    async def _logs(self, follow: bool) -> AsyncGenerator[LogLine, None]:
+        arguments, patience = {"id": self.id, "follow": follow, "after": 0}, _Patience()
+        while True:
+            try:
+                reports = self._client._follow("jobs.logs", arguments, self._namespace)
+                async with contextlib.aclosing(reports):
+                    async for report in reports:
+                        arguments["after"] = report["after"]
+                        for at, source, text in report["output"]:
+                            replica, _, rank = source.partition(" rank ")
+                            for line in text.decode(errors="replace").split("\n"):
+                                yield LogLine(line, replica, at, int(rank) if rank else None)
+                return
+            except (CallLost, GatewayUnavailable) as error:
+                await patience.bear(error)
+
+
+class _Patience:
+    def __init__(self) -> None:
+        self._away_since: float | None = None
+
+    async def bear(self, error: Exception) -> None:
+        """Wait before asking again, or raise `error` if the gateway has been away too long."""
+        if self._away_since is None or isinstance(error, CallLost):  # it was there until now
+            self._away_since = time.monotonic()
+        if time.monotonic() - self._away_since > _TIMEOUT:
+            raise error
+        await asyncio.sleep(_RETRY_PAUSE)
+
+
+async def _ask(client: AsyncClient, namespace: str, operation: str, arguments: dict[str, Any]) -> Any:
+    """Every operation on a job is safe to repeat, so a restart of the gateway is only a delay."""
+    patience = _Patience()
+    while True:
+        try:
+            session = await client._session(namespace)
+            from aiokt.wire.calls.operations import operate
+
+            if session not in _turns:
+                _turns[session] = {True: asyncio.Semaphore(2048), False: asyncio.Semaphore(512)}
+            async with _turns[session][operation == "jobs.result"]:
+                return await operate(session.caller, operation, arguments)
+        except (CallLost, GatewayUnavailable) as error:
+            await patience.bear(error)
+
+
+async def spawn(
+    plan: "CallPlan", args: tuple[Any, ...], kwargs: dict[str, Any], awaitable: bool
+) -> Job[Any, Any]:
+    from aiokt._client.console.output import notice
+    from aiokt.wire import codecs
+    from aiokt.wire.calls import job_values
+    from aiokt.wire.codecs import failures
+
+    options, info = plan.options, plan.info
+    if "pdb" in plan.attended:
+        notice(f"skipped pdb=True for {plan.label}: a job has no terminal")
+    job_id = options.job_id or uuid.uuid4().hex
+    arguments = {
+        "name": info.name,
+        "id": job_id,
+        "method": plan.method,
+        "arguments": job_values.seal("arguments", {None: codecs.encode_call(args, kwargs, plan.codec)}),
+        "settings": {
+            "options": {name: value for name, value in plan.wire.items() if name != "logs"},
+            "request_id": options.request_id or job_id,
+            "retries": options.retries,
+            "retry_on": [failures.kind_name(kind) for kind in options.retry_on],
+            "timeout": options.timeout,
+        },
+    }
+    row = await _ask(plan.client, info.namespace, "jobs.spawn", arguments)
+    return Job(plan.client, info.namespace, row, awaitable, plan.codec == "pickle")

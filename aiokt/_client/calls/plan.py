@@ -1,0 +1,59 @@
+"""All that the calls of one handle have in common, worked out once."""
+
+import json
+import os
+
+from aiokt._client.calls.options import CallOptions
+from aiokt._client.console.output import notice
+from aiokt._client.console.terminal import has_terminal
+from aiokt._client.service import ServiceRef
+from aiokt.wire.protocol.frames import Options
+
+_LISTENER = int.from_bytes(os.urandom(6)) + 1
+
+
+class CallPlan:
+    """`patient` calls wait for a gateway that is away, as a map's do."""
+
+    def __init__(
+        self,
+        service: ServiceRef,
+        method: str,
+        options: CallOptions,
+        *,
+        broadcast: bool = False,
+        patient: bool = False,
+    ) -> None:
+        assert service.info is not None and service.client is not None
+        self.info = info = service.info
+        self.client = service.client
+        self.method = method
+        self.label = f"{info.name}.{method}" if method else info.name
+        self.streams = service.signature(method).streams
+        self.options = options
+        self.broadcast = broadcast
+        self.patient = patient
+        self.codec = options.serialization or info.serialization
+        if not info.distribution and (options.workers or options.restart_procs):
+            raise ValueError(
+                f"workers and restart_procs are for distributed services, and {info.name} is not one; "
+                "see Compute.distribute"
+            )
+        logs = service.stream_logs if options.stream_logs is None else options.stream_logs
+        self.metered = service.stream_metrics if options.stream_metrics is None else options.stream_metrics
+        chosen = {
+            "codec": self.codec != "msgpack" and self.codec,
+            "logs": logs and _LISTENER,
+            "affinity": options.affinity,
+            "model_id": options.model_id,
+            "workers": options.workers and json.dumps(options.workers, separators=(",", ":")),
+            "broadcast": broadcast,
+        }
+        self.wire: Options = {name: value for name, value in chosen.items() if value}
+        if info.distribution and options.restart_procs is not None:  # False overrides the service's own
+            self.wire["restart_procs"] = options.restart_procs
+        self.attended = self.wire  # for a call that someone waits on, which a job is not
+        if has_terminal():
+            self.attended = self.wire | {"terminal": True} | ({"pdb": True} if options.pdb else {})
+        elif options.pdb:
+            notice(f"skipped pdb=True for {self.label}: this process has no terminal")

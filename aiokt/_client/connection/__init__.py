@@ -1,0 +1,1 @@
+"""Finding a gateway, and keeping a session with it."""

@@ -1,0 +1,109 @@
+"""Which gateway the settings name, and how to reach one at a URL."""
+
+import asyncio
+import functools
+import importlib
+import ipaddress
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from aiokt._client.connection.address import Address, Locator
+from aiokt._config import config
+from aiokt.wire.errors import AuthError
+
+if TYPE_CHECKING:
+    import ssl
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def locator_for(url: str | None = None, token: str | None = None) -> Locator:
+    """Locators for the same gateway are equal."""
+    if url is None or url.rstrip("/") == config.api_url:
+        url = config.api_url
+        token = token or (config.token if url else None)  # the configured token goes to no other gateway
+    if url is not None:
+        return _Direct(_http_url(url), token, config.ca_file)
+    if config.backend == "kubernetes":
+        cluster = (config.kubeconfig or os.environ.get("KUBECONFIG"), config.kube_context, config.ca_file)
+        place = (*cluster, config.install_namespace)
+        return _Deferred("_cluster.locator", "ClusterLocator", (), token or config.token, place)
+    return _Deferred("_client.connection.local", "LocalLocator", (config.home,), token)
+
+
+def is_local(locator: Locator) -> bool:
+    return isinstance(locator, _Deferred) and locator.name == "LocalLocator"
+
+
+def trusting(ca_file: str | None) -> "ssl.SSLContext":
+    """For a gateway with a certificate from that file or issued by one, or else from a public CA. Blocks."""
+    import ssl
+
+    try:
+        tls = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ValueError(f"ca_file {ca_file} must hold certificates as PEM: {error}") from None
+    if ca_file:
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # it may be the gateway's own certificate
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # from 3.13 it refuses the CAs that `openssl req` makes
+    return tls
+
+
+def _http_url(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() not in ("http", "https", "ws", "wss") or not urlsplit(url).hostname:
+        raise ValueError(f"a gateway's url must look like https://gateway.example.com, not {url!r}")
+    return f"{scheme.lower().replace('ws', 'http')}://{rest.rstrip('/')}"
+
+
+@dataclass(frozen=True)
+class _Direct:
+    url: str
+    token: str | None = field(repr=False)
+    ca_file: str | None
+
+    async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
+        if not self.token:
+            raise AuthError(
+                f"the gateway at {self.url} needs a token: set AIOKT_TOKEN (`kt token` prints one). "
+                "A service has one unless its token_scope is None"
+            )
+        tls = await asyncio.to_thread(lambda: self._tls) if self.url.startswith("https") else None
+        proxy = not is_loopback(self.url) and "KT_SERVICE_NAME" not in os.environ
+        return Address(self.url, self.token, self.url, tls=tls, proxy=proxy)
+
+    @functools.cached_property
+    def _tls(self) -> "ssl.SSLContext":
+        return trusting(self.ca_file)
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """A backend's locator, imported off the loop when first needed."""
+
+    module: str
+    name: str
+    arguments: tuple[Path, ...]
+    token: str | None = field(repr=False)
+    place: tuple[str | None, ...] = ()  # what else tells two such gateways apart
+
+    async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
+        locator = await asyncio.to_thread(lambda: self._locator)
+        address = await locator.locate(namespace, failed=failed)
+        return replace(address, token=self.token) if self.token else address
+
+    @functools.cached_property
+    def _locator(self) -> Locator:
+        locator: Locator = getattr(importlib.import_module(f"aiokt.{self.module}"), self.name)(
+            *self.arguments
+        )
+        return locator

@@ -1,0 +1,60 @@
+"""Keeps a map's items in the client until the service is nearly ready for them.
+
+An item that is queued at a gateway when it dies cannot be told from one that was running, and is lost.
+One that is still here waits for the next gateway.
+"""
+
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from aiokt._client.connection.limiter import Attempt
+
+# Beyond the service's room, so that no replica waits on the network: a few, and as many as ended lately.
+_SPARE = 8
+_LATELY = 0.25  # seconds
+_MOST_COUNTED = 1024
+
+
+class MapThrottle:
+    def __init__(self, room: float, submit: Callable[["Attempt"], None]) -> None:
+        self.room = room
+        self.paused = False
+        self.held: OrderedDict[Attempt, None] = OrderedDict()
+        self._submit = submit
+        self._out = 0
+        self._ends: deque[float] = deque(maxlen=_MOST_COUNTED)
+
+    def add(self, attempt: "Attempt") -> None:
+        if not self.held and self._has_room():
+            self._let_through(attempt)
+        else:
+            self.held[attempt] = None
+            self.drain()
+
+    def drain(self) -> None:
+        while self.held and self._has_room():
+            attempt, _ = self.held.popitem(last=False)
+            if not attempt.answer.done():  # a cancelled task withdraws its attempt only a tick later
+                self._let_through(attempt)
+
+    def _has_room(self) -> bool:
+        beyond = self._out - self.room - _SPARE
+        if beyond >= 0:
+            since = time.monotonic() - _LATELY
+            while self._ends and self._ends[0] < since:
+                self._ends.popleft()
+        return beyond < len(self._ends) and not self.paused
+
+    def _let_through(self, attempt: "Attempt") -> None:
+        self._out += 1
+        attempt.at_end(self._release)
+        self._submit(attempt)
+
+    def _release(self) -> None:
+        self._out -= 1
+        self._ends.append(time.monotonic())
+        if self.held:
+            self.drain()

@@ -1,0 +1,1 @@
+"""What the client shows on, and reads from, this process's terminal."""

@@ -1,0 +1,1 @@
+"""From a target and a Compute to a service that is ready."""

@@ -1,0 +1,184 @@
+"""Deploying: package the target while the gateway starts, send what it lacks, and follow the launch."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from aiokt._client.client import AsyncClient
+from aiokt._client.connection.locators import is_loopback
+from aiokt._client.console.output import notice
+from aiokt._client.deploy.follow import launch
+from aiokt._client.service import CommandTarget, ServiceRef
+from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError
+from aiokt.wire.host.servers import essentials
+from aiokt.wire.schema.checks import check_spec
+from aiokt.wire.schema.spec import Host, ServiceSpec
+
+if TYPE_CHECKING:
+    from aiokt._code import Package
+    from aiokt._resources.compute import Compute
+
+
+class DeployOptions(NamedTuple):
+    """The arguments of `to`."""
+
+    compute: "Compute"
+    init_args: dict[str, Any] | None = None
+    stream_logs: bool | None = None
+    get_if_exists: bool = False
+    reload_prefixes: Sequence[str] = ()
+    dryrun: bool = False
+    client: AsyncClient | None = None
+
+
+@dataclass(frozen=True)
+class DeployBundle:
+    """All that a deploy sends, put together with no word to the gateway."""
+
+    name: str
+    namespace: str
+    compute: "Compute"
+    serialization: str
+    package: "Package"
+    host: Host
+    owner: str | None = None  # the services file that declares it
+
+    @classmethod
+    def pack(cls, service: ServiceRef, order: DeployOptions, namespace: str) -> Self:
+        """All that reads files or imports libraries. Blocks."""
+        from aiokt import _code
+        from aiokt.wire.codecs import encode
+
+        target: Any = service.target
+        if isinstance(target, CommandTarget):
+            package = _code.package_command(
+                target.words, port=target.port, health_check=target.health_check, directory=target.directory
+            )
+        else:
+            kind: Any = service.kind
+            package = _code.package(target, kind, freeze=order.compute.freeze)
+        if order.init_args:
+            package = _with_init_args(package, service, order)
+        if service.serialization == "pickle":
+            encode(None, "pickle")  # imports the codec
+        name = service.own_name(order.reload_prefixes)
+        return cls(name, namespace, order.compute, service.serialization, package, _code.host(package.root))
+
+    def draft(self) -> ServiceSpec:
+        """The spec, with secrets and volumes as this process knows them. Blocks."""
+        return self._completed(self.compute._spec(self.package.code))
+
+    async def submit(
+        self, client: AsyncClient, *, ephemeral: bool = False, follow: bool = False
+    ) -> tuple[ServiceSpec, AsyncGenerator[Any, None]]:
+        """Upload, and give the spec and the gateway's reports up to `{"done": ...}`. Reading them deploys.
+
+        With `follow`, the service's lines go on from there until it ends.
+        """
+        from aiokt.wire.storage.blobs import push
+
+        spec, blobs = await self.compute._prepare(client, self.namespace, self.package.code)
+        spec = self._completed(spec)
+        await push(functools.partial(client._operate, namespace=self.namespace), self.package.blobs | blobs)
+        arguments = {
+            "name": self.name,
+            "spec": dataclass_codec.dump(spec),
+            "ephemeral": ephemeral,
+            "follow": follow,
+        }
+        session = await client._session(self.namespace)
+        if session.welcome.get("backend") == "local":
+            # The environment holds the user's keys, which stay on this machine.
+            env = self.host.env if is_loopback(session.address.url) else essentials(self.host.env)
+            arguments["host"] = dataclass_codec.dump(replace(self.host, env=env))
+        return spec, client._follow("deploy", arguments, self.namespace)
+
+    def _completed(self, spec: ServiceSpec) -> ServiceSpec:
+        codec = self.serialization
+        allowed = tuple(dict.fromkeys([*spec.allowed_serialization, codec]))
+        spec = replace(spec, serialization=codec, allowed_serialization=allowed, owner=self.owner)
+        check_spec(spec)
+        return spec
+
+
+async def deploy(service: ServiceRef, order: DeployOptions) -> None:
+    client, namespace = await asyncio.to_thread(destination, service, order)
+    if order.dryrun:
+        spec = await asyncio.to_thread(lambda: DeployBundle.pack(service, order, namespace).draft())
+        service.compute, service.spec, service.init_args = order.compute, spec, order.init_args
+        return
+    if order.get_if_exists:
+        with contextlib.suppress(ServiceNotFound):
+            await service.find(client, namespace, order.reload_prefixes)
+            service.compute = service.spec = service.deployed = None
+            service.reload_prefixes = order.reload_prefixes or service.reload_prefixes
+            return
+
+    connecting = asyncio.create_task(client._session(namespace))
+    try:
+        bundle = await asyncio.to_thread(DeployBundle.pack, service, order, namespace)
+        await connecting
+    finally:
+        connecting.cancel()
+        connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
+    name = bundle.name
+    for warning in bundle.package.warnings:
+        notice(f"warning: {name}: {warning}")
+    spec, events = await bundle.submit(client, ephemeral=service.ephemeral)
+    logs = service.stream_logs if order.stream_logs is None else order.stream_logs
+    if not service.resolved:  # even a launch that fails may leave something to tear down
+        service.client, service.namespace, service.deployed = client, namespace, name
+    service.settle(client, await launch(events, name, logs=logs))
+    service.compute = order.compute._bound(client, namespace, name)
+    service.spec, service.init_args, service.deployed = spec, order.init_args, name
+
+
+def destination(service: ServiceRef, order: DeployOptions) -> tuple[AsyncClient, str]:
+    """Check an order, and give the client and the namespace that it goes to. Blocks."""
+    _check(service, order)
+    order.compute._check_kubeconfig()
+    client = service.read_settings(order.client)
+    return client, order.compute.namespace or service.namespace or client.namespace
+
+
+def _check(service: ServiceRef, order: DeployOptions) -> None:
+    if os.environ.get("AIOKT_IMPORTING"):
+        raise StartupError(
+            "this module deploys a service while a worker is importing it, which would never end. "
+            'Move the deploy under `if __name__ == "__main__":`'
+        )
+    if service.target is None:
+        raise ValueError(
+            f"this handle has only the name of {service.name}; to deploy, make one from the object"
+        )
+    if not hasattr(order.compute, "_prepare"):
+        raise TypeError(f"a deploy needs a kt.Compute, as in .to(kt.Compute(cpus=1)), not {order.compute!r}")
+    if order.init_args is None:
+        return
+    if not isinstance(order.init_args, dict) or not all(isinstance(key, str) for key in order.init_args):
+        raise TypeError(f"init_args must be a dict of keyword arguments, not {order.init_args!r:.80}")
+    if order.init_args and service.kind != "cls":
+        raise TypeError("init_args go to a class's constructor, so only kt.cls takes them")
+
+
+def _with_init_args(package: "Package", service: ServiceRef, order: DeployOptions) -> "Package":
+    from aiokt.wire.codecs import encode
+    from aiokt.wire.storage.blobs import digest_of
+
+    codec = "pickle" if service.serialization == "pickle" else "msgpack"
+    try:
+        blob = encode(order.init_args, codec, root="init_args", inline=True)
+    except SerializationError:
+        if codec == "pickle" or "pickle" not in order.compute._spec(package.code).allowed_serialization:
+            raise
+        codec = "pickle"
+        blob = encode(order.init_args, codec, root="init_args", inline=True)
+    assert isinstance(blob, bytes)
+    digest = digest_of(blob)
+    code = replace(package.code, init_args=digest, init_codec=codec)
+    return replace(package, code=code, blobs=package.blobs | {digest: blob})

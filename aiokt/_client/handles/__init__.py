@@ -1,0 +1,1 @@
+"""What `kt.fn`, `kt.cls`, `kt.asgi` and `kt.app` give."""

@@ -1,0 +1,147 @@
+"""What every handle has: a service, a mode and call options. A handle can travel as a value."""
+
+from collections.abc import Coroutine, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, Unpack
+
+from aiokt._client.blocking import run
+from aiokt._client.calls.options import CallOptions, Given
+from aiokt._client.client import AsyncClient
+from aiokt._client.service import ServiceRef
+from aiokt.wire import hooks
+from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.schema.status import Interface, ServiceInfo
+
+if TYPE_CHECKING:
+    from aiokt._client.calls.plan import CallPlan
+
+Awaited = Literal[True]
+Blocking = Literal[False]
+Mode = TypeVar("Mode", bound=bool, covariant=True)
+Prefixes = str | Iterable[str] | None
+
+_NO_OPTIONS = CallOptions()
+
+
+class Handle(Generic[Mode]):
+    _kinds: ClassVar[tuple[str, ...]]
+
+    _service: ServiceRef
+    _options: CallOptions
+    _async: bool
+    _mode_is_set: bool  # by the user, so that no deploy changes it
+    _method = ""
+    _plan: "CallPlan | None" = None
+
+    @classmethod
+    def _of(
+        cls,
+        service: ServiceRef,
+        awaitable: bool = False,
+        options: CallOptions = _NO_OPTIONS,
+        method: str = "",
+    ) -> Self:
+        handle = cls.__new__(cls)
+        handle._attach(service, awaitable, options)
+        handle._method = method
+        return handle
+
+    def _attach(
+        self, service: ServiceRef, awaitable: bool = False, options: CallOptions = _NO_OPTIONS
+    ) -> None:
+        self._service, self._async, self._options, self._mode_is_set = service, awaitable, options, False
+
+    def _copy(self) -> Self:
+        copy = self._of(self._service, self._async, self._options, self._method)
+        copy._mode_is_set = self._mode_is_set
+        return copy
+
+    def _changed(self) -> None:
+        """Forget what was worked out from the mode and the options."""
+        self._plan = None
+
+    def _in_mode(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return coroutine if self._async else run(coroutine)
+
+    @property
+    def async_(self) -> bool:
+        """Whether all that this handle does is awaited. If not, it blocks."""
+        return self._async
+
+    @async_.setter
+    def async_(self, value: bool) -> None:
+        self._async, self._mode_is_set = bool(value), True
+        self._changed()
+
+    def options(self, **options: Unpack[Given]) -> Self:
+        """A handle whose calls have these options, on top of this one's."""
+        copy = self._copy()
+        copy._options = self._options.updated(dict(options))
+        return copy
+
+    def __repr__(self) -> str:
+        service = self._service
+        name = service.info.name if service.info else service.name
+        mode = "awaitable" if self._async else "blocking"
+        return f"<aiokt.{type(self).__name__} {name}{self._method and '.'}{self._method}, {mode}>"
+
+    def __aiokt_state__(self) -> dict[str, Any]:
+        service = self._service
+        state = {
+            "kind": service.kind,
+            "name": service.info.name if service.info else service.name,
+            "namespace": service.place,
+            "method": self._method,
+            "async": self._async,
+            "options": self._options.dump(),
+        }
+        if service.info is not None:
+            # Calls name no revision, and with one every redeploy would change the state.
+            return state | {"info": dataclass_codec.dump(replace(service.info, revision=0))}
+        # The receiver lacks our settings, so it gets the names that they lead to.
+        return state | {"names": service.candidates(), "interface": dataclass_codec.dump(service.interface)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return hooks.load_handle, (self.__aiokt_state__(),)
+
+    def __copy__(self) -> Self:
+        return self._copy()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self._copy()
+
+
+def prefixes_of(given: Prefixes) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def handle_on(
+    service: ServiceRef, awaitable: bool, options: CallOptions = _NO_OPTIONS, method: str = ""
+) -> Handle[Any]:
+    """Of the class that suits the service's kind."""
+    from aiokt._client.handles.app import App
+    from aiokt._client.handles.cls import Cls, Method
+    from aiokt._client.handles.fn import Fn
+
+    kind = service.kind
+    suited: type[Handle[Any]] = Method if method else Fn if kind == "fn" else Cls if kind == "cls" else App
+    return suited._of(service, awaitable, options, method)
+
+
+def from_state(state: dict[str, Any]) -> Handle[Any]:
+    service = ServiceRef(state["kind"], given_name=state["name"], namespace=state["namespace"])
+    if "info" in state:
+        service.info, service.exact = dataclass_codec.load(ServiceInfo, state["info"], strict=False), True
+    else:
+        service.names = dataclass_codec.load(list[str], state["names"])
+        service.expected = dataclass_codec.load(Interface, state["interface"], strict=False)
+    return handle_on(service, bool(state["async"]), CallOptions.load(state["options"]), str(state["method"]))
+
+
+async def find(
+    name: str, namespace: str | None = None, reload_prefixes: Prefixes = (), client: AsyncClient | None = None
+) -> Any:
+    """An awaitable handle on the service, of whichever kind that is."""
+    service = ServiceRef("", None, name, namespace, prefixes_of(reload_prefixes), client=client)
+    service.kind = (await service.resolve()).kind
+    return handle_on(service, True)

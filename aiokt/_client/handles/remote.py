@@ -1,0 +1,168 @@
+"""What a function's handle and a method can do: call, map, spawn and broadcast."""
+
+import asyncio
+import functools
+import time
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
+
+from aiokt._client.blocking import run
+from aiokt._client.calls.options import RESERVED
+from aiokt._client.calls.streams import BlockingStream, Stream
+from aiokt._client.handles.handle import Awaited, Blocking, Handle, Mode
+from aiokt._client.map.mapping import Map, MapOptions, MapSettings
+from aiokt.wire.errors import CallTimeout
+
+if TYPE_CHECKING:
+    from collections.abc import Generator
+
+    from aiokt._client.calls.call import Sent
+    from aiokt._client.calls.jobs import Job
+    from aiokt._client.calls.plan import CallPlan
+
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
+Source = Iterable[Any] | AsyncIterable[Any]
+Arguments = tuple[Any, ...]
+
+_make_call: Callable[..., Coroutine[Any, Any, Any]]  # `calls.call`, once there is a plan
+
+
+class Remote(Handle[Mode], Generic[R, Mode]):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and not RESERVED.isdisjoint(kwargs):
+            return self._taking_reserved(kwargs)._start(args, kwargs)
+        plan = self._plan
+        if plan is not None and self._async and not plan.streams and plan.info is self._service.info:
+            return _make_call(plan, args, kwargs)
+        return self._start(args, kwargs)
+
+    def _start(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        if self._service.signature(self._method).streams:
+            answer = Stream[Any](lambda: self._call(args, kwargs))
+        elif self._async:
+            return self._call(args, kwargs)
+        else:
+            answer = run(self._call(args, kwargs))
+        return BlockingStream(answer) if isinstance(answer, Stream) and not self._async else answer
+
+    def _taking_reserved(self, kwargs: dict[str, Any]) -> "Remote[R, Any]":
+        """Move kubetorch's keywords from `kwargs` to a copy of this handle."""
+        declared = self._service.signature(self._method).parameters
+        taken = {name: kwargs.pop(name) for name in RESERVED.intersection(kwargs).difference(declared)}
+        given = {
+            "pdb" if name == "debug" else name: value for name, value in taken.items() if value is not None
+        }
+        if not given:
+            return self
+        awaitable = given.pop("async_", self._async)
+        copy = self.options(**given)
+        copy._async = bool(awaitable)
+        return copy
+
+    async def _call(self, args: Arguments, kwargs: dict[str, Any], *, broadcast: bool = False) -> Any:
+        started = time.monotonic()
+        if not self._service.resolved:
+            await self._resolve_in_time()
+        if broadcast:
+            plan = self._new_plan(broadcast=True)
+        elif self._plan is not None and self._plan.info is self._service.info:
+            plan = self._plan
+        else:
+            plan = self._plan = self._new_plan()
+        return await _make_call(plan, args, kwargs, time.monotonic() - started)
+
+    async def _resolve_in_time(self) -> None:
+        try:
+            async with asyncio.timeout(self._options.timeout) as timeout:
+                await self._service.resolve()
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise CallTimeout(f"the timeout passed while looking up {self._service.name}") from None
+
+    def _new_plan(self, *, broadcast: bool = False, patient: bool = False, job: bool = False) -> "CallPlan":
+        global _make_call
+        from aiokt._client.calls import call, plan
+
+        if self._options.job_id is not None and not job:
+            raise ValueError("job_id names a job, so it goes only with spawn()")
+        _make_call = call.call
+        return plan.CallPlan(self._service, self._method, self._options, broadcast=broadcast, patient=patient)
+
+    def _refuse_generator(self, verb: str) -> None:
+        if self._service.signature(self._method).streams:
+            raise TypeError(f"{verb} needs a target that returns a value, and {self!r} is a generator")
+
+    @overload
+    def broadcast(
+        self: "Remote[T, Awaited]", /, *args: Any, **kwargs: Any
+    ) -> Coroutine[Any, Any, dict[str, T]]: ...
+    @overload
+    def broadcast(self: "Remote[T, Blocking]", /, *args: Any, **kwargs: Any) -> dict[str, T]: ...
+    def broadcast(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call every ready replica. Gives `{replica: result}`."""
+        self._refuse_generator("broadcast")
+        handle = self._taking_reserved(kwargs)
+        return handle._in_mode(handle._call(args, kwargs, broadcast=True))
+
+    @overload
+    def spawn(
+        self: "Remote[T, Awaited]", /, *args: Any, **kwargs: Any
+    ) -> "Coroutine[Any, Any, Job[T, Awaited]]": ...
+    @overload
+    def spawn(self: "Remote[T, Blocking]", /, *args: Any, **kwargs: Any) -> "Job[T, Blocking]": ...
+    def spawn(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Queue a call as a job. It is on the gateway's disk before this returns."""
+        handle = self._taking_reserved(kwargs)
+        return handle._in_mode(handle._spawn(args, kwargs))
+
+    async def _spawn(self, args: Arguments, kwargs: dict[str, Any]) -> "Job[Any, Any]":
+        await self._resolve_in_time()
+        self._refuse_generator("spawn")
+        from aiokt._client.calls.jobs import spawn
+
+        return await spawn(self._new_plan(job=True), args, kwargs, self._async)
+
+    @overload
+    def map(self: "Remote[Any, Awaited]", *inputs: Source, **options: Unpack[MapOptions]) -> Map[Any]: ...
+    @overload
+    def map(
+        self: "Remote[Any, Blocking]", *inputs: Source, **options: Unpack[MapOptions]
+    ) -> "Generator[Any, None, None]": ...
+    def map(self, *inputs: Source, **options: Unpack[MapOptions]) -> Any:
+        """Call once for each input, with one argument from each iterable."""
+        return self._map(inputs, False, options)
+
+    @overload
+    def starmap(
+        self: "Remote[Any, Awaited]", inputs: Source, /, **options: Unpack[MapOptions]
+    ) -> Map[Any]: ...
+    @overload
+    def starmap(
+        self: "Remote[Any, Blocking]", inputs: Source, /, **options: Unpack[MapOptions]
+    ) -> "Generator[Any, None, None]": ...
+    def starmap(self, inputs: Source, /, **options: Unpack[MapOptions]) -> Any:
+        """Call once for each input, which is a tuple of arguments."""
+        return self._map((inputs,), True, options)
+
+    def _map(self, inputs: tuple[Source, ...], spread: bool, options: MapOptions) -> Any:
+        self._refuse_generator("map")
+        if unknown := options.keys() - MapOptions.__optional_keys__:
+            raise TypeError(
+                f"map has no option {min(unknown)!r}; it takes {', '.join(MapOptions.__annotations__)}. "
+                "Call options go in options(...), and the target's arguments in the inputs"
+            )
+        settings = MapSettings(**options)
+        handle = self if settings.retries is None else self.options(retries=settings.retries)
+
+        async def prepare() -> Callable[[Arguments], "Sent"]:
+            await handle._service.resolve()
+            handle._refuse_generator("map")
+            plan = handle._new_plan(patient=True)
+            from aiokt._client.calls.call import Sent
+
+            return functools.partial(Sent, plan)
+
+        mapping = Map[Any](prepare, inputs, spread, settings, self._method or self._service.name)
+        return mapping if self._async else mapping._blocking()

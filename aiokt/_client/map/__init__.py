@@ -1,0 +1,1 @@
+"""Many calls over lazy inputs."""

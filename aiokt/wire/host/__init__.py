@@ -1,0 +1,1 @@
+"""This machine: its processes, its shared memory and aiokt's home."""

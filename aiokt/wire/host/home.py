@@ -1,0 +1,132 @@
+"""The files under `$AIOKT_HOME/local`, which only their owner can read.
+
+gateway.json               which process the gateway is, and where it listens
+gateway.lock, start.lock   held by the running gateway, and by a client that starts or stops it
+gateway.log, tokens.json
+services/<namespace>/<service>
+pods/<namespace>/<pod>/    pod.json, stderr.log, its file secrets, and run/ for the pod itself
+secrets/<namespace>/<name>/, volumes/<namespace>/<name>/
+data/                      blobs and jobs
+cache/                     finished image steps
+"""
+
+import contextlib
+import fcntl
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from aiokt.wire.errors import VersionMismatchError
+from aiokt.wire.host.processes import Process
+from aiokt.wire.storage.atomic import write_atomically
+
+FORMAT = 1
+OWNER = {"name": "owner", "namespace": "*", "scope": "deploy"}
+POD_RECORD = "pod.json"
+STOP_GRACE = 10.0  # between a pod's SIGTERM and its SIGKILL
+
+
+@dataclass(frozen=True)
+class GatewayRecord:
+    pid: int
+    birth: str | None
+    host: str
+    port: int
+    version: str
+    certificate: str | None = None
+
+    @property
+    def process(self) -> Process:
+        return Process(self.pid, self.birth)
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.certificate else 'http'}://{host}:{self.port}"
+
+
+class LocalHome:
+    def __init__(self, home: Path) -> None:
+        self.root = home.absolute() / "local"
+        self.log = self.root / "gateway.log"
+        self.services = self.root / "services"
+        self.pods = self.root / "pods"
+        self.secrets = self.root / "secrets"
+        self.volumes = self.root / "volumes"
+        self.data = self.root / "data"
+        self.cache = self.root / "cache"
+
+    def gateway(self) -> GatewayRecord | None:
+        """The last gateway to start, which may be dead."""
+        with contextlib.suppress(ValueError, KeyError):  # a damaged record is only a lost hint
+            if stored := read_document(self.root / "gateway.json"):
+                return GatewayRecord(**{name: stored[name] for name in GatewayRecord.__annotations__})
+        return None
+
+    def save_gateway(self, record: GatewayRecord) -> None:
+        write_document(self.root / "gateway.json", asdict(record), durable=False)
+
+    def tokens(self) -> list[dict[str, Any]]:
+        path = self.root / "tokens.json"
+        stored = read_document(path)
+        tokens = [] if stored is None else stored.get("tokens")
+        if not isinstance(tokens, list) or not all(map(_is_token, tokens)):
+            raise ValueError(f"{path} holds a malformed token; repair it, or delete it to revoke them all")
+        return tokens
+
+    def save_tokens(self, tokens: list[dict[str, Any]]) -> None:
+        write_document(self.root / "tokens.json", {"tokens": tokens})
+
+    def owner_token(self) -> str | None:
+        return next((token["value"] for token in self.tokens() if OWNER.items() <= token.items()), None)
+
+    def pod_records(self) -> dict[Path, dict[str, Any] | None]:
+        """Every pod's directory, with its record if it has a sound one."""
+        records: dict[Path, dict[str, Any] | None] = dict.fromkeys(sorted(self.pods.glob("*/*/")))
+        for directory in records:
+            with contextlib.suppress(ValueError):
+                records[directory] = read_document(directory / POD_RECORD)
+        return records
+
+    @contextlib.contextmanager
+    def lock(self, name: str, *, wait: bool = True) -> Iterator[None]:
+        """Raises BlockingIOError if it is held and `wait` is false."""
+        self.root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.root.mkdir(mode=0o700, exist_ok=True)
+        self.root.chmod(0o700)
+        with open(self.root / f"{name}.lock", "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it to a child forked meanwhile
+
+
+def _is_token(stored: Any) -> bool:
+    return (
+        isinstance(stored, dict)
+        and stored.keys() == {*OWNER, "value"}
+        and all(value and isinstance(value, str) for value in stored.values())
+        and stored["scope"] in ("deploy", "call")
+    )
+
+
+def read_document(path: Path) -> dict[str, Any] | None:
+    """None if there is no such file. Raises ValueError if it is damaged."""
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}); repair or delete it") from None
+    if not isinstance(document, dict) or not isinstance(document.get("format"), int):
+        raise ValueError(f"{path} was not written by aiokt; delete it")
+    if document.pop("format") > FORMAT:
+        raise VersionMismatchError(f"{path} was written by a later aiokt; upgrade, or use another AIOKT_HOME")
+    return document
+
+
+def write_document(path: Path, fields: dict[str, Any], *, durable: bool = True) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **fields}, indent=1).encode(), durable=durable)

@@ -1,0 +1,226 @@
+"""Large values between processes of one user on one Linux machine, with a single copy.
+
+The sender fills an anonymous memory file, and the receiver maps it through /proc. The file has no
+name on any disk, so the kernel frees it when both have let go, however they end.
+"""
+
+import concurrent.futures
+import contextlib
+import ctypes
+import fcntl
+import functools
+import hashlib
+import mmap
+import os
+import re
+import secrets
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from aiokt.wire.errors import CallLost, ProtocolError
+
+SHARE_FROM = 4 * 1024 * 1024
+_SPARE_FILES = 4
+_SPARE_SIZE = 256 * 1024 * 1024
+_SPARE_SECONDS = 2.0
+_PIECE = 512 * 1024
+_MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+_POPULATE_READ = 22  # for madvise, since Linux 5.14
+_POPULATED = 128 * 1024 * 1024  # about 3 ms of work
+_TICKET = re.compile(r"(\d+):(\d+):([0-9a-f]{32})")
+
+
+@functools.cache
+def host_identity() -> str | None:
+    """Equal in two processes exactly when they can share memory. None if this one cannot."""
+    if sys.platform == "linux" and os.environ.get("AIOKT_SHARED_MEMORY") != "0":
+        with contextlib.suppress(OSError, CallLost), open("/proc/sys/kernel/random/boot_id") as boot:
+            # A process that has changed its user is closed to others, which shows in this owner.
+            if os.stat("/proc/self/fd").st_uid == os.getuid() and _mappings_hold_locks():
+                spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "user")]
+                return hashlib.sha256(
+                    f"{boot.read()}{spaces}{os.getuid()}:{os.getgid()}".encode()
+                ).hexdigest()
+    return None
+
+
+def _mappings_hold_locks() -> bool:
+    """True of Linux. Under a sandbox that only imitates it, a value in use might be overwritten."""
+    file = _MemoryFile()
+    file.fill([memoryview(b"?")])
+    held = claim(file.ticket, [1])
+    return bool(held) and file.is_mapped()
+
+
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    """Where each part starts, on a page of its own, and then where the last one ends."""
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + -(-size // mmap.PAGESIZE) * mmap.PAGESIZE)
+    return offsets
+
+
+class _MemoryFile:
+    def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise OSError("memory files need Linux")
+        secret = secrets.token_hex(16)
+        self.descriptor: int = os.memfd_create(f"aiokt-{secret}")
+        weakref.finalize(self, os.close, self.descriptor)
+        self.ticket: str = f"{os.getpid()}:{self.descriptor}:{secret}"
+        self.size: int = 0
+        self._mapping: mmap.mmap | None = None
+
+    def fill(self, parts: Sequence[memoryview]) -> None:
+        *offsets, size = _offsets([len(part) for part in parts])
+        # A mapping is the faster way in, but only to pages that exist: with no memory for more, it kills.
+        write = self._overwrite if size == self.size else self._write
+        if size != self.size:
+            self._mapping, self.size = None, size
+            os.ftruncate(self.descriptor, size)
+        for part, offset in zip(parts, offsets, strict=True):
+            written = 0
+            while written < len(part):
+                written += write(part[written:], offset + written)
+
+    def _write(self, data: memoryview, offset: int) -> int:
+        return os.pwrite(self.descriptor, data, offset)
+
+    def _overwrite(self, data: memoryview, offset: int) -> int:
+        if self._mapping is None:
+            self._mapping = mmap.mmap(self.descriptor, self.size, mmap.MAP_SHARED | _MAP_POPULATE)
+        piece = data[:_PIECE]
+        self._mapping[offset : offset + len(piece)] = piece
+        os.sched_yield()  # the copy holds the GIL, and the event loop may be waiting for it
+        return len(piece)
+
+    def is_mapped(self) -> bool:
+        """A receiver's lock lasts as long as its mapping, also in the processes that it forks."""
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return True
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        return False
+
+
+class _Spares:
+    """Files that have been claimed. To fill one again is faster than to fill a new one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._files: deque[_MemoryFile] = deque(maxlen=_SPARE_FILES)
+        self._expiring = False
+
+    def add(self, file: _MemoryFile) -> None:
+        with self._lock:
+            if not self._expiring:  # by a thread, since the event loop may stop at any time
+                timer = threading.Timer(_SPARE_SECONDS, self._expire)
+                timer.name, timer.daemon = "aiokt-spares", True
+                try:
+                    timer.start()
+                except RuntimeError:  # Python is exiting, or the system allows no more threads
+                    return
+                self._expiring = True
+            self._files.append(file)
+
+    def take(self, size: int) -> _MemoryFile | None:
+        with self._lock:
+            free = (file for file in self._files if not file.is_mapped())
+            if closest := min(free, key=lambda file: abs(file.size - size), default=None):
+                self._files.remove(closest)
+        return closest
+
+    def _expire(self) -> None:
+        with self._lock:
+            expired, self._files, self._expiring = self._files, deque(maxlen=_SPARE_FILES), False
+        expired.clear()
+
+
+_spares = _Spares()
+os.register_at_fork(after_in_child=_spares.__init__)  # type: ignore[misc]
+
+
+class SharedCopy:
+    """A copy of `parts`, which `ticket` opens for as long as this object lives. Making one blocks."""
+
+    def __init__(self, parts: Sequence[memoryview]) -> None:
+        self._file = _spares.take(sum(map(len, parts))) or _MemoryFile()
+        self._file.fill(parts)
+        self.ticket = self._file.ticket
+
+    def claimed(self) -> None:
+        """All who were sent the ticket have used it, so once they let go the file may hold another value."""
+        if self._file.size <= _SPARE_SIZE:
+            _spares.add(self._file)
+
+
+def offer_soon(parts: Sequence[memoryview]) -> "concurrent.futures.Future[SharedCopy]":
+    """Make an offer in another thread. It fails if there is no memory or no thread for it."""
+    try:
+        return _copiers().submit(SharedCopy, parts)
+    except RuntimeError as error:
+        refused: concurrent.futures.Future[SharedCopy] = concurrent.futures.Future()
+        refused.set_exception(OSError(str(error)))
+        return refused
+
+
+@functools.cache
+def _copiers() -> concurrent.futures.Executor:
+    """Not the loop's own executor: the program may have filled that with work that waits for this value."""
+    return concurrent.futures.ThreadPoolExecutor(thread_name_prefix="aiokt-copy")
+
+
+os.register_at_fork(after_in_child=_copiers.cache_clear)
+
+
+def claim(ticket: str, sizes: Sequence[int]) -> list[bytes | memoryview]:
+    """The parts that a ticket stands for. They are writable, and what is written stays private."""
+    found, offsets = _TICKET.fullmatch(ticket), _offsets(sizes)
+    if found is None or not offsets[-1]:
+        raise ProtocolError("a ticket for shared memory is malformed")
+    path, name = f"/proc/{found[1]}/fd/{found[2]}", f"/memfd:aiokt-{found[3]} (deleted)"
+    try:
+        # The secret in the name keeps a ticket from opening any other file.
+        if os.readlink(path) != name:
+            raise FileNotFoundError(path)
+        with open(path, "rb", buffering=0) as file:
+            if (
+                os.readlink(f"/proc/self/fd/{file.fileno()}") != name
+                or file.seek(0, os.SEEK_END) != offsets[-1]
+            ):
+                raise FileNotFoundError(path)
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            memory = _map(file.fileno(), offsets[-1])
+    except OSError as error:
+        raise CallLost(
+            f"a value in shared memory cannot be opened ({error.strerror or 'its sender has gone'}); "
+            "AIOKT_SHARED_MEMORY=0 sends values over sockets"
+        ) from None
+    return [memory[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
+
+
+def _map(descriptor: int, size: int) -> memoryview:
+    # mmap.mmap would keep a descriptor open for every value that the user holds on to.
+    library = _c_library()
+    address = library.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    library.madvise(address, min(size, _POPULATED), _POPULATE_READ)  # far cheaper than a fault at a time
+    region = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(region, library.munmap, address, size).atexit = False
+    return memoryview(region).cast("B")
+
+
+@functools.cache
+def _c_library() -> Any:
+    library, number = ctypes.CDLL(None, use_errno=True), ctypes.c_int
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, number, number, number, ctypes.c_long]
+    library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, number]
+    return library

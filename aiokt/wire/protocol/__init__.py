@@ -1,0 +1,1 @@
+"""Frames, and the channel that carries them. No I/O."""

@@ -1,0 +1,1 @@
+"""The data that processes exchange and store, and the checks on it."""

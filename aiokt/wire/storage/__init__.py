@@ -1,0 +1,1 @@
+"""Files on disk: blobs, manifests, and writes that a crash cannot tear."""

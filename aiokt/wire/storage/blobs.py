@@ -1,0 +1,188 @@
+"""Files kept under the hash of their content, and sending a peer the ones it lacks."""
+
+import asyncio
+import contextlib
+import fcntl
+import hashlib
+import io
+import os
+import re
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from aiokt.wire.errors import Error, LimitExceeded
+from aiokt.wire.schema.rules import check_digest
+from aiokt.wire.schema.spec import ServiceSpec
+from aiokt.wire.storage.atomic import flush_to_disk
+from aiokt.wire.storage.manifest import MAX_MANIFEST_BYTES, MAX_TOTAL_BYTES, Entry, parse_manifest
+
+BATCH_BYTES = 1 << 20
+_PIECE_OVERHEAD = 100  # the digest and framing, so that tiny files also fill a batch
+_DIGESTS_PER_QUESTION = 10_000
+_FLUSHING_THREADS = 16
+_UPLOAD_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digest_of_file(path: str | Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb", buffering=0) as file:
+        while data := file.read(1 << 16):
+            digest.update(data)
+    return digest.hexdigest()
+
+
+class BlobStore:
+    """A directory of blobs. Every method blocks, and may run in several threads or processes at once.
+
+    A blob gets its name only once it is whole, checked and (if `durable`) on the disk. Its
+    modification time says when it was last wanted.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], *, durable: bool = True) -> None:
+        self._directory = Path(directory)
+        # The directory's name is the format's version.
+        self._whole = os.path.join(directory, "sha256")
+        self._partial = os.path.join(directory, "partial")
+        self._durable = durable
+
+    def path(self, digest: str) -> Path:
+        return Path(self._whole, check_digest(digest))
+
+    def manifest(self, digest: str) -> list[Entry]:
+        try:
+            with self.path(digest).open("rb") as file:
+                # Any blob can be named as a manifest, so read only enough to know that it is too large.
+                data = file.read(min(os.fstat(file.fileno()).st_size, MAX_MANIFEST_BYTES + 1))
+        except FileNotFoundError:
+            raise FileNotFoundError(f"blob {digest} was never uploaded, or has expired") from None
+        return parse_manifest(data)
+
+    def needed_by(self, spec: ServiceSpec) -> set[str]:
+        """Raises ValueError for a bad manifest."""
+        return spec.blobs() | {entry.digest for each in spec.manifests() for entry in self.manifest(each)}
+
+    def missing(self, digests: Iterable[str]) -> list[str]:
+        """Those not stored. The others count as new again, so that `collect` spares them."""
+        absent = []
+        with self._locked(fcntl.LOCK_SH):
+            for digest in dict.fromkeys(map(check_digest, digests)):
+                try:
+                    os.utime(f"{self._whole}/{digest}")
+                except FileNotFoundError:
+                    absent.append(digest)
+        return absent
+
+    def write(self, upload: str, pieces: Iterable[Sequence[Any]]) -> None:
+        """Take `[digest, offset, data, last]` pieces; those of one blob come in order."""
+        if not isinstance(upload, str) or not _UPLOAD_ID.fullmatch(upload):
+            raise ValueError(f"{upload!r:.100} is not an upload id: use up to 64 letters, digits, - and _")
+        finished: dict[str, str] = {}
+        with self._locked(fcntl.LOCK_SH):
+            for digest, offset, data, last in map(_checked_piece, pieces):
+                if digest in finished:
+                    continue  # a piece too many must not change what was verified
+                draft = f"{self._partial}/{upload}.{digest}"
+                try:
+                    _extend(draft, offset, data)
+                    if last:
+                        if (digest_of_file(draft) if offset else digest_of(data)) != digest:
+                            raise ValueError(f"the data uploaded as blob {digest} has another hash")
+                        finished[digest] = draft
+                except BaseException:
+                    Path(draft).unlink(missing_ok=True)
+                    raise
+            self._publish(finished)
+
+    def collect(self, keep: set[str], older_than: float) -> None:
+        """Delete partial uploads, and blobs not in `keep`, that nobody wanted for `older_than` seconds."""
+        cutoff = time.time() - older_than  # before the wait for the lock, during which more may be wanted
+        with self._locked(fcntl.LOCK_EX):
+            for directory in (self._whole, self._partial):
+                for name in set(os.listdir(directory)) - keep:
+                    if os.stat(path := f"{directory}/{name}").st_mtime <= cutoff:
+                        os.unlink(path)
+
+    def _publish(self, drafts: dict[str, str]) -> None:
+        flush = self._durable and drafts
+        if flush:
+            # A journal commits concurrent flushes together, where serial ones each wait for the disk.
+            with ThreadPoolExecutor(_FLUSHING_THREADS) as pool:
+                list(pool.map(flush_to_disk, drafts.values()))
+        for digest, draft in drafts.items():
+            os.replace(draft, f"{self._whole}/{digest}")
+        if flush:
+            flush_to_disk(self._whole)
+
+    @contextlib.contextmanager
+    def _locked(self, how: int) -> Iterator[None]:
+        for directory in (self._directory, self._whole, self._partial):
+            os.makedirs(directory, mode=0o700, exist_ok=True)
+        with open(self._directory / "lock", "a+b") as lock:
+            fcntl.flock(lock, how)
+            yield
+
+
+def _checked_piece(piece: object) -> tuple[str, int, bytes, bool]:
+    match piece:
+        case [digest, int(offset), bytes() | bytearray() | memoryview() as data, bool(last)] if offset >= 0:
+            if offset + len(data) > MAX_TOTAL_BYTES:
+                raise LimitExceeded(f"a file may take {MAX_TOTAL_BYTES >> 30} GiB at most")
+            return check_digest(digest), offset, bytes(data), last
+    raise ValueError("a piece of a blob must be [digest, offset, data, last]")
+
+
+def _extend(draft: str, offset: int, data: bytes) -> None:
+    with open(draft, "ab" if offset else "wb") as file:
+        if (received := file.tell()) != offset:
+            raise ValueError(f"an upload resumed at byte {offset}, but {received} had arrived; send it again")
+        file.write(data)
+
+
+async def push(
+    operate: Callable[[str, dict[str, Any]], Awaitable[Any]], sources: Mapping[str, Path | bytes]
+) -> None:
+    """Give a peer the blobs it lacks. `operate(name, arguments)` performs an operation there."""
+    digests = list(sources)
+    lacking: list[str] = []
+    for start in range(0, len(digests), _DIGESTS_PER_QUESTION):
+        lacking += await operate("blobs.missing", {"digests": digests[start : start + _DIGESTS_PER_QUESTION]})
+    if not lacking:
+        return
+    upload = os.urandom(12).hex()
+    pieces = (piece for digest in lacking for piece in _pieces(digest, sources[digest]))
+    while batch := await asyncio.to_thread(_next_batch, pieces):
+        await operate("blobs.write", {"upload": upload, "pieces": batch})
+
+
+def _next_batch(pieces: Iterator[list[Any]]) -> list[list[Any]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece[2]) + _PIECE_OVERHEAD
+        if size >= BATCH_BYTES:
+            break
+    return batch
+
+
+def _pieces(digest: str, source: Path | bytes) -> Iterator[list[Any]]:
+    name = source if isinstance(source, Path) else f"blob {digest}"
+    seen, offset, last = hashlib.sha256(), 0, False
+    try:
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            while not last:
+                data = file.read(BATCH_BYTES)
+                seen.update(data)
+                last = len(data) < BATCH_BYTES
+                if last and seen.hexdigest() != digest:
+                    raise Error(f"{name} changed while it was being sent. Try again, or list it in .ktignore")
+                yield [digest, offset, data, last]
+                offset += len(data)
+    except OSError as error:
+        raise Error(f"{name} could not be read while it was being sent: {error.strerror}") from error

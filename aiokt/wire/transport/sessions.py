@@ -1,0 +1,230 @@
+"""Sessions: how a channel is opened on a link, watched for silence, and resumed on the next link."""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiokt.wire.codecs import plain
+from aiokt.wire.codecs.failures import pack_failure, unpack_failure
+from aiokt.wire.errors import CallLost, Error, LimitExceeded, ProtocolError, VersionMismatchError
+from aiokt.wire.host.shared_memory import host_identity
+from aiokt.wire.protocol.channel import Channel
+from aiokt.wire.protocol.endpoints import Callee, Caller, ignore
+from aiokt.wire.transport.link import Link
+from aiokt.wire.version import PROTOCOL, VERSION
+
+HEARTBEAT = 3.0
+SILENCE_TIMEOUT = 15.0
+LINGER = 30.0
+CHALLENGE_HEADER = "X-Aiokt-Challenge"
+_GREETING_TIMEOUT = 10.0
+_STRANGER_LIMIT = 512
+_BACKLOG_LIMIT = 1024**3
+
+Greeting = dict[str, Any]
+
+
+class SessionExpired(Exception):
+    """The peer no longer has the session that was to be resumed."""
+
+
+def proof(credential: str, role: str, challenge: str) -> str:
+    """Shows that the gateway or a pod holds a service's credential, without sending it."""
+    return hmac.new(credential.encode(), f"{role}:{challenge}".encode(), "sha256").hexdigest()
+
+
+async def carry(
+    channel: Channel, link: Link, received: int = 0, silence_timeout: float | None = SILENCE_TIMEOUT
+) -> None:
+    """Run `channel` over `link` until that closes, or is silent for `silence_timeout` seconds."""
+    try:
+        channel.attach(link, received)
+        link.deliver_to(channel.receive)
+        silence = 0.0
+        while not (await asyncio.wait([link.closed], timeout=HEARTBEAT))[0]:
+            # Counted in beats, not by the clock: a stall of our own loop says nothing of the peer.
+            silence = 0.0 if link.heard else silence + HEARTBEAT
+            link.heard = False
+            channel.acknowledge()
+            if channel.backlog > _BACKLOG_LIMIT:
+                link.fault = ProtocolError("the peer does not read what it is sent")
+            if link.fault or (silence_timeout is not None and silence >= silence_timeout):
+                link.abort()
+    finally:
+        if channel.carrier is link:
+            channel.flush()
+            channel.detach()
+        link.close()
+    if link.fault is not None:
+        raise link.fault
+
+
+class Dialer:
+    """The calling end of a session. After `greet`, `carry` it; when that returns, greet on a new link."""
+
+    def __init__(self) -> None:
+        self.caller = Caller()
+        self.channel = Channel(self.caller, asyncio.get_running_loop().call_soon)
+        self._session: str | None = None
+        self._peer_received = 0
+
+    async def greet(self, link: Link, hello: Greeting) -> Greeting:
+        """Raises the peer's refusal, SessionExpired, or OSError if the link fails."""
+        resume = {"session": self._session, "received": self.channel.received, "host": host_identity()}
+        link.write(plain.pack({"protocol": PROTOCOL, "version": VERSION, **resume, **hello}))
+        try:
+            welcome = await _read_greeting(link)
+            if isinstance(welcome.get("failure"), bytes):
+                raise unpack_failure(welcome["failure"])
+            if not isinstance(welcome.get("session"), str):
+                raise SessionExpired
+        except BaseException:
+            link.close()
+            raise
+        self._session, self._peer_received = welcome["session"], welcome.get("received", 0)
+        self.caller.same_host = welcome.get("same_host") is True
+        return welcome
+
+    async def carry(self, link: Link, silence_timeout: float = SILENCE_TIMEOUT) -> None:
+        await carry(self.channel, link, self._peer_received, silence_timeout)
+
+    def close(self, error: Exception) -> None:
+        """End the session now, so that the peer does not keep it for a return."""
+        link = self.channel.carrier
+        self.caller.note("bye", None)
+        self.channel.flush()
+        self.channel.close(error)
+        if isinstance(link, Link):
+            link.close()
+
+
+def new_session_name() -> str:
+    return secrets.token_urlsafe(18)
+
+
+@dataclass(eq=False)
+class AcceptedSession:
+    """The answering end. Whoever admits it sets the callbacks."""
+
+    callee: Callee
+    on_note: Callable[[str, Any], None] = ignore
+    on_end: Callable[[], None] = ignore
+    name: str = field(default_factory=new_session_name)
+    link: Link | None = None
+    expiry: asyncio.TimerHandle | None = None
+
+    def __post_init__(self) -> None:
+        self.channel = Channel(self.callee, asyncio.get_running_loop().call_soon)
+
+
+# Given the hello, the link's challenge and the session to resume, if any. Raises to refuse;
+# else gives the session and what to add to the welcome.
+Admit = Callable[[Greeting, str, AcceptedSession | None], Awaitable[tuple[AcceptedSession, Greeting]]]
+
+
+class SessionServer:
+    """Greets new links, and keeps each session for `linger` seconds after its link drops."""
+
+    def __init__(self, admit: Admit, *, silence_timeout: float, linger: float = LINGER) -> None:
+        self.sessions: dict[str, AcceptedSession] = {}
+        self._admit = admit
+        self._silence_timeout = silence_timeout
+        self._linger = linger
+        self._strangers: dict[Link, None] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def enter(self, link: Link, challenge: str = "") -> None:
+        if len(self._strangers) >= _STRANGER_LIMIT:
+            # Honest peers greet at once, so the oldest is the one least likely to be missed.
+            self._turn_away(
+                next(iter(self._strangers)), LimitExceeded("too many connections have not greeted")
+            )
+        self._strangers[link] = None
+        task = asyncio.create_task(self._host(link, challenge))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def end(self, session: AcceptedSession) -> None:
+        if self.sessions.pop(session.name, None) is None:
+            return
+        if session.expiry is not None:
+            session.expiry.cancel()
+        session.channel.flush()
+        session.channel.close(CallLost("the session ended"))
+        if session.link is not None:
+            session.link.close()
+        session.on_end()
+
+    async def aclose(self) -> None:
+        for session in list(self.sessions.values()):
+            self.end(session)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _host(self, link: Link, challenge: str) -> None:
+        try:
+            hello = await _read_greeting(link)
+            session = await self._welcome(link, hello, challenge)
+            self._strangers.pop(link, None)
+            if session is not None:
+                await self._serve(session, link, hello.get("received", 0))
+        except (Error, OSError) as error:
+            self._turn_away(link, error)
+        finally:
+            self._strangers.pop(link, None)
+            link.close()
+
+    def _turn_away(self, link: Link, error: Exception) -> None:
+        self._strangers.pop(link, None)
+        link.write(plain.pack({"failure": pack_failure(error)}))
+        link.close()
+
+    async def _welcome(self, link: Link, hello: Greeting, challenge: str) -> AcceptedSession | None:
+        if hello.get("protocol") != PROTOCOL:
+            raise VersionMismatchError(
+                f"aiokt {hello.get('version')!s:.40} cannot talk to aiokt {VERSION} at the other end; "
+                "install the same release on both (`kt install` upgrades a cluster's gateway)"
+            )
+        wanted = hello.get("session")
+        known = self.sessions.get(wanted) if isinstance(wanted, str) else None
+        session, extras = await self._admit(hello, challenge, known) if known or not wanted else (None, {})
+        if session is None or (known and known.name not in self.sessions):
+            link.write(plain.pack({"session": None}))
+            return None
+        if session.link is not None:
+            session.link.abort()  # before counting, so that nothing more arrives on the old link
+        if session.expiry is not None:
+            session.expiry.cancel()
+        session.link = link
+        self.sessions[session.name] = session
+        session.callee.on_note = lambda topic, data: self._take_note(session, topic, data)
+        counts = {"session": session.name, "received": session.channel.received}
+        link.write(plain.pack({"protocol": PROTOCOL, "version": VERSION, **counts, **extras}))
+        return session
+
+    def _take_note(self, session: AcceptedSession, topic: str, data: Any) -> None:
+        if topic == "bye":
+            self.end(session)
+        else:
+            session.on_note(topic, data)
+
+    async def _serve(self, session: AcceptedSession, link: Link, received: int) -> None:
+        try:
+            await carry(session.channel, link, received, self._silence_timeout)
+        except ProtocolError:
+            self.end(session)
+        if session.link is link and session.name in self.sessions:
+            session.link = None
+            session.expiry = asyncio.get_running_loop().call_later(self._linger, self.end, session)
+
+
+async def _read_greeting(link: Link) -> Greeting:
+    async with asyncio.timeout(_GREETING_TIMEOUT):
+        greeting = plain.unpack(await link.read())
+    if not isinstance(greeting, dict):
+        raise ProtocolError("the first message must be a map")
+    return greeting

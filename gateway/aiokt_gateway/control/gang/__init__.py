@@ -1,0 +1,1 @@
+"""What only distributed services need: members, ranks and restarts."""

@@ -1,0 +1,107 @@
+"""The variables that each kind of distributed service gives its processes."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from aiokt.wire.schema.spec import Distribution
+
+
+@dataclass(frozen=True)
+class RankPosition:
+    """Where one process stands in its gang."""
+
+    addresses: Sequence[str]
+    per_node: int
+    node: int
+    local_rank: int
+    port: int
+    one_machine: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.node * self.per_node + self.local_rank
+
+    @property
+    def world_size(self) -> int:
+        return len(self.addresses) * self.per_node
+
+
+@dataclass(frozen=True)
+class Framework:
+    port: int  # where its ranks meet; 0 if they do not
+    env: Callable[[RankPosition], dict[str, str]]
+    collectives: bool = True  # its ranks wait for one another, so they run one call at a time
+    port_per_rank: bool = False
+
+
+def _socket_address(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def _pytorch(place: RankPosition) -> dict[str, str]:
+    return {"MASTER_ADDR": place.addresses[0], "MASTER_PORT": str(place.port)}
+
+
+def _jax(place: RankPosition) -> dict[str, str]:
+    return {
+        "JAX_COORDINATOR_ADDRESS": _socket_address(place.addresses[0], place.port),
+        "JAX_PROCESS_ID": str(place.rank),
+        "JAX_NUM_PROCESSES": str(place.world_size),
+        "JAX_LOCAL_DEVICE_IDS": str(place.local_rank),
+    }
+
+
+def _tensorflow(place: RankPosition) -> dict[str, str]:
+    # Every process is a TensorFlow worker, with a port of its own.
+    stride = place.per_node if place.one_machine else 0
+    workers = [
+        _socket_address(address, place.port + node * stride + local_rank)
+        for node, address in enumerate(place.addresses)
+        for local_rank in range(place.per_node)
+    ]
+    return {
+        "TF_CONFIG": json.dumps(
+            {"cluster": {"worker": workers}, "task": {"type": "worker", "index": place.rank}}
+        ),
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "TF_GPU_THREAD_MODE": "gpu_private",
+    }
+
+
+def _ray(place: RankPosition) -> dict[str, str]:
+    head = place.addresses[0]
+    return {"RAY_HEAD_NODE_IP": head, "RAY_ADDRESS": _socket_address(head, place.port)}
+
+
+FRAMEWORKS = {
+    "spmd": Framework(0, lambda _: {}, collectives=False),
+    "pytorch": Framework(12345, _pytorch),
+    "jax": Framework(1234, _jax),
+    "tensorflow": Framework(2222, _tensorflow, port_per_rank=True),
+    "ray": Framework(6379, _ray, collectives=False),
+}
+
+
+def rank_environments(
+    distribution: Distribution, addresses: Sequence[str], node: int, local_port: int | None = None
+) -> tuple[dict[str, str], ...]:
+    """The variables of each process on one node. A gang on one machine has a `local_port`."""
+    framework = FRAMEWORKS[distribution.kind]
+    port = distribution.port or local_port or framework.port
+    places = (
+        RankPosition(addresses, distribution.num_proc, node, local_rank, port, local_port is not None)
+        for local_rank in range(distribution.num_proc)
+    )
+    return tuple(
+        {
+            "WORLD_SIZE": str(place.world_size),
+            "RANK": str(place.rank),
+            "LOCAL_RANK": str(place.local_rank),
+            "LOCAL_WORLD_SIZE": str(place.per_node),
+            "NODE_RANK": str(node),
+            "POD_IPS": ",".join(addresses),
+            **framework.env(place),
+        }
+        for place in places
+    )

@@ -1,0 +1,82 @@
+"""Runs a gateway under uvicorn until it is told to stop."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+
+from aiokt.wire.version import VERSION
+from aiokt_gateway.backends.base import Backend
+from aiokt_gateway.gateway import Gateway
+from aiokt_gateway.http.app import create_app
+from aiokt_gateway.http.shortcut import ShortcutProtocol
+from aiokt_gateway.logs import log_to_stderr
+from aiokt_gateway.settings import GatewaySettings
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE = 75  # longer than any client's, so that the client is the one to close
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn would close connections at once; we drain first.
+        yield
+
+
+async def serve(
+    settings: GatewaySettings, backend: Backend, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
+    """After SIGTERM the replicas stay, for the next gateway to adopt. Ctrl-C stops local ones too."""
+    log_to_stderr(as_json=settings.json_logs)
+    gateway = Gateway(settings, backend)
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, lambda: gateway.stop(stop_replicas=False))
+    loop.add_signal_handler(signal.SIGINT, lambda: gateway.stop(stop_replicas=backend.name == "local"))
+    server = _Server(_configuration(gateway))
+    async with asyncio.TaskGroup() as tasks, gateway.running():
+        tasks.create_task(server.serve([listener]))
+        logger.info("aiokt %s gateway, %s backend, port %d", VERSION, backend.name, listener.getsockname()[1])
+        on_ready()
+        await _until_stopped(gateway)
+        await gateway.drain()
+        server.should_exit = True
+
+
+def _configuration(gateway: Gateway) -> uvicorn.Config:
+    return uvicorn.Config(
+        create_app(gateway),
+        interface="asgi3",
+        http=ShortcutProtocol,
+        ws=gateway.clients.websocket_protocol(),
+        ws_per_message_deflate=False,
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_graceful_shutdown=2,
+        ssl_certfile=gateway.settings.tls_cert,
+        ssl_keyfile=gateway.settings.tls_key,
+    )
+
+
+async def _until_stopped(gateway: Gateway) -> None:
+    limit, was_idle = gateway.settings.idle_exit, False
+    while True:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if limit is None else max(limit / 2, 0.1)):
+                await gateway.stop_requested.wait()
+                return
+        idle = not gateway.controller.services and not gateway.clients.session_server.sessions
+        if idle and was_idle:
+            logger.info("stopping, with no service and no client")
+            return
+        was_idle = idle

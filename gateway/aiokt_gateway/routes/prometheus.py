@@ -1,0 +1,101 @@
+"""Services' figures under their Prometheus names. Dashboards and alerts depend on these."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from aiokt.wire.version import VERSION
+from aiokt_gateway.control.figures import Figures
+from aiokt_gateway.routing.stats import LATENCY_BOUNDS
+
+CONTENT_TYPE = "text/plain; version=0.0.4"
+
+_LABELS = ("namespace", "service")
+_STATES = ("pending", "starting", "ready", "unhealthy", "draining", "terminating")
+_BOUNDS = [*map(floatToGoString, LATENCY_BOUNDS), "+Inf"]
+
+# Each row: the field, the metric, and its help.
+_COUNTERS = (
+    ("calls", "aiokt_calls_total", "Calls that have ended, in any way."),
+    ("errors", "aiokt_call_errors_total", "Calls that ended in an error, other than by being cancelled."),
+    ("restarts", "aiokt_restarts_total", "Restarts of workers and of their containers."),
+)
+_GAUGES = (
+    ("running", "aiokt_calls_running", "Calls that a replica has taken."),
+    ("queued", "aiokt_calls_queued", "Calls that wait for room, at the gateway or in a client."),
+    ("desired_replicas", "aiokt_replicas_desired", "Replicas that the service should have."),
+    ("revision", "aiokt_revision", "The number of the revision that serves."),
+)
+_USAGE = (
+    ("cpu", "aiokt_replica_cpu_cores", "CPU in use."),
+    ("memory", "aiokt_replica_memory_bytes", "Resident memory of the replica's processes."),
+    ("memory_limit", "aiokt_replica_memory_limit_bytes", "The memory limit, where there is one."),
+    ("gpu_utilization", "aiokt_replica_gpu_utilization_ratio", "How busy the replica's GPUs are, 0 to 1."),
+    ("gpu_memory", "aiokt_replica_gpu_memory_bytes", "Memory in use on the replica's GPUs."),
+)
+
+
+def render(services: list[Figures], tasks: int) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Snapshot(services, tasks))
+    return generate_latest(registry)
+
+
+@dataclass(eq=False)
+class _Snapshot(Collector):
+    services: list[Figures]
+    tasks: int
+
+    def collect(self) -> Iterator[Metric]:
+        info = GaugeMetricFamily("aiokt_gateway_info", "The gateway's release.", labels=["version"])
+        info.add_metric([VERSION], 1)
+        yield info
+        yield GaugeMetricFamily("aiokt_gateway_tasks", "The gateway's asyncio tasks.", self.tasks)
+        yield from self._totals()
+        yield self._latency()
+        yield self._states()
+        yield from self._replicas()
+
+    def _totals(self) -> Iterator[Metric]:
+        for kind, rows in (CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES):
+            for field, name, text in rows:
+                family = kind(name, text, labels=_LABELS)
+                for service in self.services:
+                    if (value := getattr(service, field)) is not None:
+                        family.add_metric([service.namespace, service.name], value)
+                yield family
+
+    def _latency(self) -> Metric:
+        text = "Time from a call's arrival at the gateway to its end, queueing included."
+        family = HistogramMetricFamily("aiokt_call_duration_seconds", text, labels=_LABELS)
+        for service in self.services:
+            buckets = list(zip(_BOUNDS, service.latency_counts, strict=True))
+            family.add_metric([service.namespace, service.name], buckets, service.latency_sum)
+        return family
+
+    def _states(self) -> Metric:
+        family = GaugeMetricFamily("aiokt_replicas", "Replicas in each state.", labels=[*_LABELS, "state"])
+        for service in self.services:
+            counts = Counter(replica.state for replica in service.replicas)
+            for state in _STATES:
+                family.add_metric([service.namespace, service.name, state], counts[state])
+        return family
+
+    def _replicas(self) -> Iterator[Metric]:
+        labels = [*_LABELS, "replica"]
+        replicas = [([s.namespace, s.name, r.name], r) for s in self.services for r in s.replicas]
+        family = GaugeMetricFamily("aiokt_replica_calls_running", "Calls on this replica.", labels=labels)
+        for values, replica in replicas:
+            family.add_metric(values, replica.in_flight)
+        yield family
+        for field, name, text in _USAGE:
+            family = GaugeMetricFamily(name, text, labels=labels)
+            for values, replica in replicas:
+                if replica.usage and (value := getattr(replica.usage, field)) is not None:
+                    family.add_metric(values, value)
+            yield family

@@ -1,0 +1,286 @@
+"""The calls of one service: each goes to a replica that has room, or waits here until one has."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from aiokt.wire.calls.fanout import LanedFanout
+from aiokt.wire.calls.relay import Relay
+from aiokt.wire.calls.response import CANCELLED
+from aiokt.wire.codecs import plain
+from aiokt.wire.codecs.failures import pack_failure
+from aiokt.wire.errors import CallTimeout, GatewayUnavailable, Overloaded
+from aiokt.wire.protocol.endpoints import Callee, ignore
+from aiokt.wire.protocol.frames import ERROR, Frame, Options
+from aiokt.wire.schema.spec import Serving
+from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
+from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.queue import FairQueue
+from aiokt_gateway.routing.stats import CallStats
+
+if TYPE_CHECKING:
+    from aiokt_gateway.routing.gang import Gang
+
+_SPARE_CREDIT = 1024  # calls that a client may keep queued here, so that no replica waits on the network
+_CREDIT_LIMIT = 65536
+# For callers that have no credit, such as HTTP, or ignore theirs.
+_WAITING_LIMIT = 200_000
+_WAITING_BYTES_LIMIT = 512 * 1024**2
+_ROUTING_OPTIONS = frozenset({"affinity", "model_id", "broadcast", "workers"})
+
+
+class RoutedCall(Relay):
+    __slots__ = ("arrival", "deadline", "destination", "options", "router")
+
+    def __init__(self, router: "ServiceRouter", upstream: Callee, frame: Frame) -> None:
+        Relay.__init__(self, upstream, frame)
+        self.router = router
+        self.options: Options = frame[5]
+        self.destination: Destination | None = None
+        self.arrival = time.monotonic()
+        self.deadline: float | None = None
+
+    def on_abandoned(self) -> None:
+        self.router.withdraw(self)
+        self.end([ERROR, self.call, False, CANCELLED])
+
+    def on_end(self, frame: Frame) -> None:
+        destination, self.destination = self.destination, None
+        assert destination is not None
+        destination.release()
+        if frame[0] == ERROR and frame[2] and self.repeatable:
+            self.router.enqueue(self, first=True)
+        else:
+            self.end(frame)
+        if self.router.waiting:
+            self.router.refill_soon(destination)
+
+    def end(self, frame: Frame) -> None:
+        self.router.stats.count_end(self.arrival, frame[0] == ERROR and not self.cancelled)
+        self.upstream.finish(frame)
+
+    def fail(self, error: Exception) -> None:
+        """Only for a call that has not started. If the gateway is stopping, the next one may have it."""
+        if stopping := isinstance(error, GatewayUnavailable):
+            self.upstream.note("stopping", self.router.name)
+        self.end([ERROR, self.call, stopping, pack_failure(error)])
+
+
+class ServiceRouter:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.stats = CallStats()
+        self.destinations: Sequence[Destination] = ()
+        self.gang: Gang | None = None
+        self.backlogs: dict[Callee, int] = {}  # by caller: what waits on its side
+        self.on_starved: Callable[[], None] = ignore  # a call has begun to wait with no replica in sight
+        self.waiting = 0
+        self._waiting_bytes = 0
+        self._queue: FairQueue[RoutedCall] = FairQueue()
+        self._serving = Serving()
+        self._pick: Balancer[Destination] = balancer(self._serving.balance)
+        self._room = 0
+        self._placing = False
+        self._refill_due = False
+
+    @property
+    def demand(self) -> int:
+        return self.stats.open + sum(self.backlogs.values())
+
+    def configure(self, serving: Serving, destinations: Sequence[Destination], gang: "Gang | None") -> None:
+        if serving.balance != self._serving.balance:
+            self._pick = balancer(serving.balance)
+        before, self.destinations, self._serving, self.gang = self.destinations, destinations, serving, gang
+        if list(before) != list(destinations):
+            for call in reversed([call for destination in before for call in destination.pinned]):
+                self.withdraw(call)
+                self.enqueue(call, first=True)
+        room = sum(destination.capacity for destination in destinations) + (serving.max_queued or 0)
+        if room != self._room:
+            self._room = room
+            for caller in list(self.backlogs):
+                self._grant(caller)
+        for destination in destinations:
+            if destination.pinned:
+                self.refill(destination)
+        self.refill()
+
+    def set_backlog(self, upstream: Callee, calls: int) -> None:
+        is_new = upstream not in self.backlogs
+        self.backlogs[upstream] = calls
+        if is_new:
+            self._grant(upstream)
+
+    def _grant(self, upstream: Callee) -> None:
+        upstream.note("limit", [self.name, min(self._room + _SPARE_CREDIT, _CREDIT_LIMIT)])
+        upstream.note("room", [self.name, self._room])
+
+    def submit(self, upstream: Callee, frame: Frame) -> None:
+        if upstream not in self.backlogs:
+            self.set_backlog(upstream, 0)
+        call = RoutedCall(self, upstream, frame)
+        self.stats.arrived += 1
+        options = call.options
+        if "timeout" in options:
+            call.deadline = call.arrival + options["timeout"]
+        if (not self._queue.size or "via" in options) and self._place(call):
+            return
+        if refusal := self._refusal(call):
+            call.fail(refusal)
+            return
+        self.enqueue(call)
+        if self.waiting == 1 and not self.destinations:
+            self.on_starved()
+
+    def _refusal(self, call: RoutedCall) -> Exception | None:
+        if "via" in call.options and self.destinations and self.name in call.options["via"].split(","):
+            return Overloaded(
+                f"{self.name} is full of calls, and one of them waits for this one; "
+                "raise serving(concurrency=) or add replicas"
+            )
+        limit = self._serving.max_queued
+        if limit is not None and self.waiting >= (limit if self.destinations else max(limit, 1)):
+            return Overloaded(f"{self.name} has {self.waiting} calls waiting, and max_queued={limit}")
+        if self.waiting >= _WAITING_LIMIT or self._waiting_bytes >= _WAITING_BYTES_LIMIT:
+            return Overloaded(f"{self.name} has more calls waiting than the gateway holds; try again later")
+        return None
+
+    def enqueue(self, call: RoutedCall, *, first: bool = False) -> None:
+        self._queue.add(call.upstream, call, first=first)
+        self._count_waiting(call, 1)
+
+    def withdraw(self, call: RoutedCall) -> None:
+        if call.destination is not None:
+            del call.destination.pinned[call]
+            call.destination = None
+        elif not self._queue.remove(call.upstream, call):
+            return
+        self._count_waiting(call, -1)
+
+    def _count_waiting(self, call: RoutedCall, change: int) -> None:
+        self.waiting += change
+        self._waiting_bytes += change * len(call.frame[6] or b"")
+
+    def fail_waiting(self, error: Exception, *, arrived_before: float = float("inf")) -> None:
+        for call in [*self._queue, *(call for each in self.destinations for call in each.pinned)]:
+            if call.arrival < arrived_before:
+                self.withdraw(call)
+                call.fail(error)
+
+    def refill_soon(self, freed: Destination) -> None:
+        """Results come many to a message, and one pass for all of them is cheaper than one for each."""
+        if freed.pinned or self._serving.max_queued is not None:  # then no later call may get in first
+            self.refill(freed)
+        elif not self._refill_due:
+            self._refill_due = True
+            asyncio.get_running_loop().call_soon(self._refill_at_end_of_tick)
+
+    def _refill_at_end_of_tick(self) -> None:
+        self._refill_due = False
+        self.refill()
+
+    def refill(self, freed: Destination | None = None) -> None:
+        """Give waiting calls to the replicas that have room."""
+        if not self.waiting or self._placing:
+            return
+        self._placing = True
+        try:
+            while freed is not None and freed.pinned and freed.in_flight < freed.capacity:
+                call = next(iter(freed.pinned))
+                self.withdraw(call)
+                self.send(call, freed)
+            while self._queue.size and self._place(call := self._queue.peek()):
+                if self._queue.remove(call.upstream, call):
+                    self._count_waiting(call, -1)
+        finally:
+            self._placing = False
+
+    def _place(self, call: RoutedCall) -> bool:
+        """Deal with the call if that can be done now. If not, it must wait its turn."""
+        if self.gang is not None:
+            return self.gang.place(call)
+        if not _ROUTING_OPTIONS.isdisjoint(call.options):
+            return self._place_by_option(call)
+        if (destination := self._pick(self.destinations)) is None:
+            return False
+        self.send(call, destination)
+        return True
+
+    def _place_by_option(self, call: RoutedCall) -> bool:
+        options, everyone = call.options, self.destinations
+        if not everyone:
+            return False
+        if "workers" in options:
+            call.fail(ValueError(f"workers= needs a distributed service, and {self.name} is not one"))
+        elif options.get("broadcast"):
+            self.fan_out(call, everyone, everyone)
+        elif "affinity" in options:
+            return self._pin(call, by_affinity(everyone, options["affinity"]))
+        elif "model_id" in options:
+            holders = [each for each in everyone if options["model_id"] in each.models]
+            # Until one holds it, the hash sends a model's first calls to the same replica.
+            preferred = self._pick(holders or [by_affinity(everyone, options["model_id"])])
+            return self._send_if(call, preferred or self._pick(everyone))
+        else:
+            return self._send_if(call, self._pick(everyone))
+        return True
+
+    def _pin(self, call: RoutedCall, destination: Destination) -> bool:
+        if destination.in_flight < destination.capacity:
+            self.send(call, destination)
+        elif not self._placing and (refusal := self._refusal(call)):
+            call.fail(refusal)
+        else:
+            call.destination = destination
+            destination.pinned[call] = None
+            self._count_waiting(call, 1)
+        return True
+
+    def _send_if(self, call: RoutedCall, destination: Destination | None) -> bool:
+        if destination is not None:
+            self.send(call, destination)
+        return destination is not None
+
+    def send(self, call: RoutedCall, destination: Destination) -> None:
+        if call.deadline is None or self._in_time(call):
+            call.options.pop("lanes", None)
+            call.destination = destination
+            destination.in_flight += 1
+            call.forward(destination.caller)
+
+    def _in_time(self, call: RoutedCall) -> bool:
+        if call.deadline is not None:
+            call.options["timeout"] = left = call.deadline - time.monotonic()
+            if left <= 0:
+                call.fail(CallTimeout(f"the call to {self.name} timed out in the queue, and never started"))
+                return False
+        return True
+
+    def fan_out(
+        self, call: RoutedCall, chosen: Sequence[Destination], everyone: Sequence[Destination]
+    ) -> LanedFanout | None:
+        """Run the call on every process of `chosen`. Lanes are numbered across `everyone`."""
+        if not self._in_time(call):
+            return None
+        first_lanes, lane = {}, 0
+        for destination in everyone:
+            first_lanes[destination.name] = lane
+            lane += destination.processes
+        fanout = LanedFanout(call.upstream, call.frame, summary=plain.pack(first_lanes))
+
+        def branch_to(destination: Destination) -> None:
+            def on_end(_: Frame) -> None:
+                destination.release()
+                if not fanout.branches:
+                    self.stats.count_end(call.arrival, fanout.failure not in (None, CANCELLED))
+                self.refill(destination)
+
+            first = first_lanes[destination.name]
+            destination.in_flight += 1
+            lanes = range(first, first + destination.processes)
+            fanout.add(destination.caller, lanes, {**call.options, "lanes": first}, on_end)
+
+        for destination in chosen:
+            branch_to(destination)
+        return fanout

@@ -1,0 +1,1 @@
+"""The files that a pod holds, and their checkouts."""

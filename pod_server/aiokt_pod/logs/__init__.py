@@ -1,0 +1,1 @@
+"""From what workers write to lines, for the gateway, callers and stdout."""

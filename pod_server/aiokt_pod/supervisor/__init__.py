@@ -1,0 +1,1 @@
+"""Worker processes: starting, watching, replacing and stopping them."""

@@ -1,0 +1,94 @@
+"""Carrying notes between a worker's debuggers and their callers.
+
+A breakpoint in async code stops the worker's loop, and its link with it. So each debugger makes a
+socket of its own, and hands us one end through the debug socket.
+"""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgpack
+
+from aiokt.wire.codecs import plain
+from aiokt.wire.protocol.endpoints import Caller
+from aiokt.wire.protocol.frames import BODY_LIMIT, CANCEL, NOTE, Frame
+from aiokt_pod.logs.output import awaited_call
+
+
+@dataclass
+class _Console:
+    call: int
+    end: socket.socket
+    bodies: msgpack.Unpacker = field(default_factory=msgpack.Unpacker)
+
+
+class Consoles:
+    def __init__(self, debug_socket: socket.socket, worker: Caller, drain_output: Callable[[], None]) -> None:
+        debug_socket.setblocking(False)
+        self._debug_socket = debug_socket
+        self._worker = worker
+        self._send = worker.send
+        self._drain_output = drain_output
+        self._open: dict[str, _Console] = {}  # by topic
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(debug_socket, self._accept)
+
+    def close(self) -> None:
+        for topic in list(self._open):
+            self._hang_up(topic)
+        self._loop.remove_reader(self._debug_socket)
+        self._debug_socket.close()
+
+    def _accept(self) -> None:
+        try:
+            greeting, descriptors, _, _ = socket.recv_fds(self._debug_socket, 1024, 1)
+        except OSError:  # on macOS, the worker has gone
+            self._loop.remove_reader(self._debug_socket)
+            return
+        for descriptor in descriptors:
+            call, topic = plain.unpack(greeting)
+            end = socket.socket(fileno=descriptor)
+            end.setblocking(False)
+            self._open[topic] = _Console(call, end)
+            self._worker.send = self._divert  # only while a debugger is open
+            self._loop.add_reader(end, self._read, topic)
+
+    def _read(self, topic: str) -> None:
+        console = self._open[topic]
+        try:
+            data = console.end.recv(BODY_LIMIT)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data or awaited_call(self._worker.calls.get(console.call)) is None:
+            self._hang_up(topic)
+            return
+        console.bodies.feed(data)
+        self._drain_output()  # so that what the call printed goes ahead of the prompt
+        for body in console.bodies:
+            self._worker.deliver([NOTE, console.call, topic, body])
+
+    def _divert(self, frame: Frame) -> None:
+        if frame[0] == NOTE and (console := self._open.get(frame[2])) and console.call == frame[1]:
+            try:
+                console.end.sendall(frame[3])  # one line at a time, so there is room
+            except OSError:
+                self._hang_up(frame[2])
+            return
+        self._send(frame)
+        if frame[0] == CANCEL:
+            for topic in [topic for topic, each in self._open.items() if each.call == frame[1]]:
+                self._hang_up(topic)
+
+    def _hang_up(self, topic: str) -> None:
+        end = self._open.pop(topic).end
+        self._loop.remove_reader(end)
+        with contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)  # the worker holds a copy, so to close would not be enough
+        end.close()
+        if not self._open:
+            self._worker.send = self._send

@@ -1,0 +1,197 @@
+"""One worker process as the server sees it, from its start to the error that its calls end with."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+import aiokt
+from aiokt.wire.codecs.failures import pack_failure
+from aiokt.wire.codecs.parts import Buffer
+from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
+from aiokt.wire.protocol.channel import Channel
+from aiokt.wire.protocol.endpoints import Caller, ignore
+from aiokt.wire.protocol.frames import CANCEL, ENDINGS, ERROR, Frame
+from aiokt.wire.transport.link import link_over
+from aiokt_pod import cgroup
+from aiokt_pod.children import Child, describe_exit
+from aiokt_pod.logs.output import Output
+from aiokt_pod.logs.publisher import LogPublisher
+from aiokt_pod.supervisor.consoles import Consoles
+
+_HERE = Path(__file__).parents[1]
+_BOOT = (_HERE / "worker" / "boot.py", Path(aiokt.__file__).parent, _HERE, Path(msgpack.__file__).parent)
+_EXIT_TIMEOUT = 3.0  # between the end of a process and the end of its link, whichever is first
+
+# What the loader, the C library or Python reads before our code runs. Any other can be set later.
+_READ_AT_START = ("PYTHON", "__PYVENV", "LD_", "DYLD_", "MALLOC", "GLIBC_", "LC_", "LANG", "HOME", "COVERAGE")
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    python: str
+    env: dict[str, str]
+
+    def starts_like(self, other: "Interpreter") -> bool:
+        names = (name for name in self.env | other.env if name.startswith(_READ_AT_START))
+        return self.python == other.python and all(self.env.get(n) == other.env.get(n) for n in names)
+
+
+class WorkerProcess(Caller):
+    """Calls may be sent at once: they wait in the channel until the process is there."""
+
+    def __init__(self, interpreter: Interpreter, logs: LogPublisher, pod_name: str) -> None:
+        super().__init__()
+        self.interpreter = interpreter
+        self.connected = True
+        self.stopping = False
+        self.heard = False  # set by any message; cleared by whoever watches for silence
+        self.on_heard: Callable[[], None] = ignore  # `heard` was set
+        self.on_call_end: Callable[[], None] | None = None
+        self.on_lost: Callable[[], None] = ignore  # it can take no more calls
+        self.on_end: Callable[[Error], None] = ignore  # its calls are about to fail with this
+        self._pod_name = pod_name
+        self._verdict: Error | None = None
+        self._oom_kills = cgroup.oom_kills()
+        self._channel = Channel(self, asyncio.get_running_loop().call_soon)
+        self._child, ours, pipe, self._lifeline, debug_socket = _spawn(interpreter)
+        self.pid = self._child.pid
+        self.output = Output(pipe, self, logs, pod_name)
+        self._consoles = Consoles(debug_socket, self, self.output.drain)
+        self.ended = asyncio.create_task(self._attend(ours))
+
+    @property
+    def title(self) -> str:
+        rank = self.output.rank
+        return f"The worker{'' if rank is None else f' of rank {rank}'} in {self._pod_name}"
+
+    def kill(self, verdict: Error | None = None) -> None:
+        """End it and all that it started. Its calls fail with `verdict`."""
+        if self.connected:
+            self._verdict = verdict or WorkerCrashed(f"{self.title} was stopped")
+            self._child.kill_group()
+            self._lose()
+
+    def abandon_calls(self, error: Error) -> None:
+        """Fail its calls now, and tell it to cancel them."""
+        failure = pack_failure(error)
+        for call in list(self.calls):
+            self.send([CANCEL, call])
+            self.deliver([ERROR, call, False, failure])
+
+    async def wait(self) -> None:
+        await asyncio.shield(self.ended)
+
+    def deliver(self, frame: Frame) -> None:
+        if self.output.unfinished and frame[0] in ENDINGS:
+            self.output.finish(frame[1])
+        Caller.deliver(self, frame)
+        if self.on_call_end is not None and frame[0] in ENDINGS:
+            self.on_call_end()
+
+    def _receive(self, message: Buffer) -> None:
+        if not self.heard:
+            self.heard = True
+            self.on_heard()
+        self.output.drain()  # so that what a call wrote goes ahead of its result
+        self._channel.receive(message)
+
+    def _lose(self) -> None:
+        if self.connected:
+            self.connected = False
+            self.on_lost()
+
+    async def _attend(self, end: socket.socket) -> None:
+        exited = self._child.exited
+        link = await link_over(end)
+        self._channel.attach(link)
+        link.deliver_to(self._receive)
+        endings: list[asyncio.Future[Any]] = [exited, link.closed]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        self._lose()
+        if not (await asyncio.wait([exited], timeout=_EXIT_TIMEOUT))[0]:
+            self._verdict = self._verdict or WorkerCrashed(f"{self.title} closed its link to the pod server")
+        self._child.kill_group()
+        code = await exited
+        await asyncio.wait([link.closed], timeout=_EXIT_TIMEOUT)  # its last results may be unread
+        link.abort()
+        os.close(self._lifeline)
+        self._consoles.close()
+        self.output.close()
+        error = self._verdict or self._explain(code)
+        error.pod_name = self._pod_name
+        self.on_end(error)
+        self._channel.close(error)
+
+    def _explain(self, code: int) -> Error:
+        if code == -signal.SIGKILL and cgroup.oom_kills() > self._oom_kills:
+            error = PodTerminatedError(self._pod_name, "OOMKilled")
+            error.args = (f"{self.title} ran out of memory (OOMKilled). Raise Compute(memory=...)",)
+            return error
+        return WorkerCrashed(f"{self.title} {describe_exit(code)}")
+
+
+def _spawn(interpreter: Interpreter) -> tuple[Child, socket.socket, int, int, socket.socket]:
+    """Gives the child, and our ends of its link, output, lifeline (closing it kills) and debug socket."""
+    with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+        link, their_link = socket.socketpair()
+        output, their_output = os.pipe()
+        their_lifeline, lifeline = os.pipe()
+        debug_socket, their_debug_socket = socket.socketpair(type=socket.SOCK_DGRAM)
+        passed = their_link.detach(), their_lifeline, their_debug_socket.detach()
+        for descriptor in *passed, their_output:
+            theirs.callback(os.close, descriptor)
+        ours.enter_context(link)
+        ours.enter_context(debug_socket)
+        for descriptor in output, lifeline:
+            ours.callback(os.close, descriptor)
+        command = [interpreter.python, *map(str, (*_BOOT, *passed))]
+        streams = {"stdout": their_output, "stderr": their_output}
+        child = Child(command, env=interpreter.env, cwd="/", pass_fds=passed, **streams)
+        ours.pop_all()
+    return child, link, output, lifeline, debug_socket
+
+
+class WorkerSpawner:
+    """Starts worker processes, and keeps one started ahead so that the next load need not wait for it."""
+
+    def __init__(self, logs: LogPublisher, pod_name: str) -> None:
+        self._logs = logs
+        self._pod_name = pod_name
+        self._spare: WorkerProcess | None = None
+        self.processes: set[WorkerProcess] = set()
+
+    def take(self, interpreter: Interpreter) -> WorkerProcess:
+        spare = self._spare
+        if spare is not None and spare.connected and spare.interpreter.starts_like(interpreter):
+            self._spare = None
+            return spare
+        self.drop_spare()
+        try:
+            process = WorkerProcess(interpreter, self._logs, self._pod_name)
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot start a worker with {interpreter.python}: {error}") from None
+        self.processes.add(process)
+        process.ended.add_done_callback(lambda _: self.processes.discard(process))
+        return process
+
+    def keep_spare(self, interpreter: Interpreter) -> None:
+        with contextlib.suppress(StartupError):  # the load that needs it will say why
+            self._spare = self.take(interpreter)
+
+    def drop_spare(self) -> None:
+        if self._spare is not None:
+            self._spare.kill()
+            self._spare = None
+
+    async def aclose(self) -> None:
+        for process in list(self.processes):
+            process.kill()
+        await asyncio.gather(*(process.wait() for process in self.processes))

@@ -1,0 +1,95 @@
+"""The workers of one load, and which of them gets a call."""
+
+import asyncio
+import zlib
+
+from aiokt.wire.calls.fanout import Fanout
+from aiokt.wire.calls.relay import Relay
+from aiokt.wire.errors import Error, MethodNotFound, SerializationError
+from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.protocol.frames import Frame, Options
+from aiokt.wire.schema.loading import Load
+from aiokt_pod.supervisor.environment import WorkerEnvironment
+from aiokt_pod.supervisor.process import WorkerProcess
+from aiokt_pod.supervisor.worker_supervisor import PodContext, WorkerSupervisor
+
+
+class WorkerGroup:
+    def __init__(self, context: PodContext, load: Load, launch: WorkerEnvironment) -> None:
+        self.load = load
+        self.launch = launch
+        self.supervisors = [
+            WorkerSupervisor(context, launch.python, each, load.spec.launch_timeout)
+            for each in launch.assignments
+        ]
+        self._codecs = set(load.spec.allowed_serialization)
+        if "pickle" in self._codecs:
+            self._codecs.add("pickle+json")
+
+    async def start(self) -> None:
+        """Start fresh workers in place of any there are. Raises the first failure."""
+        starting = {supervisor.start() for supervisor in self.supervisors}
+        while starting:
+            done, starting = await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
+            for error in filter(None, (each.result() for each in done)):
+                raise error
+
+    async def halt(self) -> None:
+        await asyncio.gather(*(supervisor.halt() for supervisor in self.supervisors))
+
+    async def stop(self) -> None:
+        await asyncio.gather(
+            *(supervisor.stop(self.load.spec.serving.drain_timeout) for supervisor in self.supervisors)
+        )
+
+    def refusal(self, options: Options) -> Error | None:
+        """Why this service would never run a call with these options."""
+        codec = options.get("codec", "msgpack")
+        if codec not in self._codecs and not options.get("asgi"):
+            return SerializationError(
+                f"Serialization format {codec.removesuffix('+json')!r} not allowed. The service accepts "
+                f"{list(self.load.spec.allowed_serialization)}; see Compute(allowed_serialization=...)",
+                status_code=400,
+            )
+        if "route" in options and options["route"] != (name := self.load.spec.code.target.name):
+            return MethodNotFound(f"The service has no callable {options['route']!r}; it runs {name!r}")
+        return None
+
+    def forward(self, upstream: Callee, frame: Frame) -> bool:
+        """Pass a call on. False if no worker can take it now."""
+        options = frame[5]
+        if "lanes" in options:
+            return self._fan_out(upstream, frame)
+        worker = self._choose(options)
+        if worker is not None:
+            Relay(upstream, frame).forward(worker)
+        return worker is not None
+
+    def _choose(self, options: Options) -> WorkerProcess | None:
+        supervisors = self.supervisors
+        if len(supervisors) == 1:
+            return supervisors[0].worker if supervisors[0].cause is None else None
+        if "affinity" in options:
+            favourite = supervisors[
+                zlib.crc32(options["affinity"].encode(errors="replace")) % len(supervisors)
+            ]
+            if favourite.cause is None:
+                return favourite.worker
+        able = [supervisor for supervisor in supervisors if supervisor.cause is None]
+        if "model_id" in options:
+            able = [supervisor for supervisor in able if options["model_id"] in supervisor.models] or able
+        return min(
+            (supervisor.worker for supervisor in able if supervisor.worker),
+            key=lambda w: len(w.calls),
+            default=None,
+        )
+
+    def _fan_out(self, upstream: Callee, frame: Frame) -> bool:
+        # A busy or unhealthy worker gets it too, since the other pods of its gang have started on it.
+        workers = [supervisor.worker for supervisor in self.supervisors if supervisor.worker]
+        if len(workers) < len(self.supervisors):
+            return False
+        fanout, options = Fanout(upstream, frame), frame[5]
+        for lane, worker in enumerate(workers, options["lanes"]):
+            fanout.add(worker, range(lane, lane + 1), options)
+        return True

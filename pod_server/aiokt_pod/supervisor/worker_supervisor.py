@@ -1,0 +1,259 @@
+"""One place for a worker, kept filled: starting it, watching its health, replacing it, seeing it out."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiokt.wire.calls.operations import operate
+from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
+from aiokt.wire.schema.status import Interface
+from aiokt_pod.logs.output import awaited_call
+from aiokt_pod.logs.publisher import LogPublisher
+from aiokt_pod.supervisor.process import Interpreter, WorkerProcess, WorkerSpawner
+from aiokt_pod.worker.assignment import Assignment
+
+BEAT = 1.0
+# Counted in beats, not by the clock: a stall of our own loop says nothing of the worker's.
+SILENT_BEATS = 3
+WEDGED_BEATS = 30
+STRIKES = 3
+_STOP_TIMEOUT = 30.0  # for the user's context manager
+_STEADY_AFTER = 30.0
+
+
+def backoff(streak: int, explained: bool) -> float:
+    """Seconds to wait after `streak` earlier short lives. A call that kills must not lock others out."""
+    return min(0.05 * 2.0 ** min(streak, 10), 1.0 if explained else 30.0) if streak else 0.0
+
+
+@dataclass
+class PodContext:
+    """What all the supervisors of a pod share."""
+
+    spawner: WorkerSpawner
+    logs: LogPublisher
+    on_change: Callable[[], None]
+    restarts: int = 0
+    ending: str | None = None  # why the pod is going, once it is
+
+
+class WorkerSupervisor:
+    def __init__(
+        self, context: PodContext, python: str, assignment: Assignment, launch_timeout: float
+    ) -> None:
+        self.interpreter = Interpreter(python, assignment.env)
+        self.interface: Interface | None = None  # once it has loaded for the first time
+        self.worker: WorkerProcess | None = None  # while one is loaded and alive
+        self.cause: str | None = "The worker is starting"  # why it cannot take a call now
+        self.faults = 0
+        self.crashed = self.halted = False  # since `start`
+        self.models: tuple[str, ...] = ()
+        self._context = context
+        self._assignment = assignment
+        self._launch_timeout = launch_timeout
+        self._process: WorkerProcess | None = None
+        self._keeper: asyncio.Task[None] | None = None
+        self._started: asyncio.Future[Error | None] | None = None
+        self._silence = self._strikes = 0
+        self._unhealthy: str | None = None
+        self._explained = False  # whether the last worker died during a call
+        self._leaving = False
+        self._idle = asyncio.Event()
+
+    def start(self) -> "asyncio.Future[Error | None]":
+        """Kill the worker, if any, and start another. Gives why that failed, or None."""
+        if self._started is None or self._started.done():
+            self._started = asyncio.get_running_loop().create_future()
+        self.crashed = self.halted = False
+        self._halt("was restarted")
+        self._keeper = asyncio.create_task(self._keep())
+        self._set_cause("The worker is starting")
+        return self._started
+
+    async def halt(self) -> None:
+        """Kill the worker, and start no other until `start`."""
+        self.halted = True
+        self._halt("was restarted")
+        self._set_cause("The worker will start again when every rank has ended")
+        if self._process is not None:
+            await self._process.wait()
+
+    async def stop(self, drain_timeout: float) -> None:
+        """Let the calls that someone waits on end, and then the worker."""
+        self._leaving = True
+        try:
+            if (worker := self.worker) is not None:
+                worker.note("draining", True)
+                worker.on_call_end = self._check_idle
+                self._check_idle()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(drain_timeout):
+                        await self._idle.wait()
+                if not self._idle.is_set():
+                    reason = self._context.ending or "DrainTimeout"
+                    worker.abandon_calls(PodTerminatedError(self._assignment.replica, reason))
+                worker.note("stop", None)
+                await asyncio.wait([worker.ended], timeout=_STOP_TIMEOUT)
+        finally:
+            self._halt("was stopped")
+            self._settle(WorkerCrashed("The workers were stopped before they were ready"))
+        if self._process is not None:
+            await self._process.wait()
+
+    def kill_if_busy(self) -> None:
+        is_app = self._assignment.target.kind == "app"  # its command is stopped whatever its calls do
+        if self.worker is not None and self.worker.calls and not is_app:
+            self._halt("was stopped to make room for new workers")
+        self._idle.set()
+
+    def _halt(self, what: str) -> None:
+        if self._keeper is not None:
+            self._keeper.cancel()
+        if (process := self._process) is not None:
+            process.on_end = lambda _: None
+            process.kill(WorkerCrashed(f"{process.title} {what}"))
+
+    def _settle(self, error: Error | None) -> None:
+        if self._started is not None and not self._started.done():
+            self._started.set_result(error)
+
+    async def _keep(self) -> None:
+        streak = 0
+        while not self._leaving:
+            self._explained = False
+            try:
+                worker = await self._load()
+            except Error as error:
+                self._settle(error)
+                if self.interface is None:
+                    return
+                self.faults += 1
+                self._context.logs.say(error.remote_traceback or str(error))
+                self._set_cause(f"The worker cannot restart. {error}")
+                streak = max(streak, 1)
+            else:
+                self._settle(None)
+                began = time.monotonic()
+                await self._watch(worker)
+                streak = streak if time.monotonic() - began < _STEADY_AFTER else 0
+            await asyncio.sleep(backoff(streak, self._explained))
+            streak += 1
+
+    async def _load(self) -> WorkerProcess:
+        if self._process is not None:
+            await self._process.wait()  # it may hold a GPU or a port
+        self._process = process = self._context.spawner.take(self.interpreter)
+        process.output.rank = self._assignment.rank
+        process.output.runs_a_command = self._assignment.target.kind == "app"
+        process.on_note = self._take_note
+        self.models = ()
+        is_restart = self.interface is not None
+        try:
+            async with asyncio.timeout(self._launch_timeout if is_restart else None):
+                answer = await operate(process, "load", dataclass_codec.dump(self._assignment))
+        except (Error, TimeoutError) as error:
+            process.kill()
+            await process.wait()
+            raise self._startup_error(error, process) from None
+        if not process.connected:
+            await process.wait()
+            raise self._startup_error(process.closed, process)
+        self.interface = dataclass_codec.load(Interface, answer)
+        self.worker, self._silence, self._strikes, self._unhealthy = process, 0, 0, None
+        process.on_heard, process.on_lost, process.on_end = self._heard, self._lost, self._crashed
+        self._set_cause(None)
+        if is_restart:
+            self._context.spawner.keep_spare(self.interpreter)
+        return process
+
+    def _startup_error(self, error: Exception | None, process: WorkerProcess) -> Error:
+        if isinstance(error, WorkerCrashed | PodTerminatedError):
+            failure = StartupError(f"{error} while it was loading {self._assignment.target.name}")
+            failure.remote_traceback = "\n".join(process.output.last_lines)
+        elif isinstance(error, Error):
+            return error
+        else:
+            failure = StartupError(f"{process.title} was not ready within {self._launch_timeout:g} seconds")
+        failure.pod_name = self._assignment.replica
+        return failure
+
+    async def _watch(self, worker: WorkerProcess) -> None:
+        unattended = 0
+        while True:
+            if not self._silence:  # else one is still unanswered
+                worker.heard = False
+                worker.note("ping", None)  # which also lets both ends free the messages that they keep
+            if (await asyncio.wait([worker.ended], timeout=BEAT))[0]:
+                return
+            self._silence = 0 if worker.heard else self._silence + 1
+            unattended = unattended + 1 if self._silence and not self._awaited(worker) else 0
+            self._review()
+            if self._leaving:
+                self._check_idle()
+            if unattended >= (SILENT_BEATS if self._leaving and not self._stopping() else WEDGED_BEATS):
+                worker.kill(
+                    WorkerCrashed(f"{worker.title} blocked its event loop for {self._silence} seconds")
+                )
+
+    def _stopping(self) -> bool:
+        """Whether the worker has begun to stop, so that its silence is the user's shutdown code."""
+        return self.worker is not None and self.worker.stopping
+
+    def _awaited(self, worker: WorkerProcess) -> bool:
+        calls = filter(None, map(awaited_call, worker.calls.values()))
+        # To wait for a command's exit code is no reason to keep the command running.
+        is_app = self._assignment.target.kind == "app"
+        return any(not is_app or call[5].get("asgi") for call in calls)
+
+    def _check_idle(self) -> None:
+        if self.worker is None or not self._awaited(self.worker):
+            self._idle.set()
+
+    def _heard(self) -> None:
+        if self._silence:
+            self._silence = 0
+            self._review()
+
+    def _take_note(self, topic: str, data: Any) -> None:
+        if topic == "models":
+            self.models = tuple(data)
+            self._context.on_change()
+        elif topic == "stopping" and self.worker is not None:
+            self.worker.stopping = True
+        elif topic == "health" and self.worker is not None and not self._leaving:
+            self._unhealthy = data
+            self._strikes = self._strikes + 1 if data else 0
+            self.faults += bool(data)
+            if self._strikes >= STRIKES:
+                self.worker.kill(WorkerCrashed(f"{self.worker.title} failed {STRIKES} health checks. {data}"))
+            self._review()
+            self._context.on_change()
+
+    def _review(self) -> None:
+        if self.worker is not None:
+            silent = self._silence >= SILENT_BEATS
+            self._set_cause(f"{self.worker.title} is blocking its event loop" if silent else self._unhealthy)
+
+    def _lost(self) -> None:
+        self.worker, self.models = None, ()
+        if self._leaving:
+            self._idle.set()
+        self._set_cause("The worker is restarting")
+
+    def _crashed(self, error: Error) -> None:
+        if not self._leaving and self._process is not None:
+            self._explained = bool(self._process.calls)
+            self.faults += not self._explained
+            self._context.restarts += 1
+            self.crashed = True
+            self._context.logs.say(f"{error}; restarting it")
+            self._set_cause(str(error))
+
+    def _set_cause(self, cause: str | None) -> None:
+        if cause != self.cause:
+            self.cause = cause and cause[:2000]
+            self._context.on_change()

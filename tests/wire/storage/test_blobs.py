@@ -1,0 +1,94 @@
+import asyncio
+import os
+import random
+
+import pytest
+
+from aiokt.wire.errors import Error
+from aiokt.wire.storage.blobs import BATCH_BYTES, BlobStore, digest_of, push
+
+pytestmark = pytest.mark.anyio
+
+HELLO = digest_of(b"hello")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return BlobStore(tmp_path / "blobs")
+
+
+def peer(store, sent):
+    async def operate(name, arguments):
+        if name == "blobs.write":
+            sent.append(sum(len(piece[2]) for piece in arguments["pieces"]))
+        return await asyncio.to_thread(getattr(store, name.removeprefix("blobs.")), **arguments)
+
+    return operate
+
+
+async def test_push_sends_only_what_is_missing_in_bounded_batches(store, tmp_path):
+    sizes = [0, 1, BATCH_BYTES - 1, BATCH_BYTES, 3 * BATCH_BYTES + 7, *range(2, 50)]
+    contents = {digest_of(data): data for data in map(random.Random(0).randbytes, sizes)}
+    sources = dict(contents)
+    for digest in list(sources)[::2]:
+        sources[digest] = tmp_path / digest
+        sources[digest].write_bytes(contents[digest])
+    sent = []
+    await push(peer(store, sent), sources)
+    await push(peer(store, sent), sources)
+    assert {digest: store.path(digest).read_bytes() for digest in contents} == contents
+    assert sum(sent) == sum(sizes) and max(sent) < 2 * BATCH_BYTES and len(sent) <= 6
+
+
+async def test_a_file_that_changed_or_went_is_named(store, tmp_path):
+    file = tmp_path / "edited.py"
+    file.write_bytes(b"other")
+    with pytest.raises(Error, match=r"edited\.py changed"):
+        await push(peer(store, []), {HELLO: file})
+    file.unlink()
+    with pytest.raises(Error, match=r"edited\.py could not be read"):
+        await push(peer(store, []), {HELLO: file})
+    assert store.missing([HELLO]) == [HELLO]
+
+
+def test_two_uploads_of_one_blob_do_not_mix(store):
+    store.write("a", [[HELLO, 0, b"he", False]])
+    store.write("b", [[HELLO, 0, b"XXX", False]])
+    assert store.missing([HELLO]) == [HELLO]
+    store.write("a", [[HELLO, 2, b"llo", True], [HELLO, 0, b"too late", False]])
+    with pytest.raises(ValueError, match="another hash"):
+        store.write("b", [[HELLO, 3, b"lo", True]])
+    assert store.path(HELLO).read_bytes() == b"hello"
+
+
+@pytest.mark.parametrize(
+    ("upload", "piece", "problem"),
+    [
+        ("../a", [HELLO, 0, b"hello", True], "not an upload id"),
+        ("a", ["../x", 0, b"hello", True], "not a digest"),
+        ("a", [HELLO, 0, b"hullo", True], "another hash"),
+        ("a", [HELLO, 2, b"llo", True], "0 had arrived"),
+        ("a", [HELLO, 0, "hello", True], "must be"),
+    ],
+)
+def test_bad_pieces_store_nothing(store, tmp_path, upload, piece, problem):
+    with pytest.raises(ValueError, match=problem):
+        store.write(upload, [piece])
+    assert {path.name for path in tmp_path.rglob("*") if path.is_file()} <= {"lock"}
+
+
+def test_missing_checks_digests(store):
+    with pytest.raises(ValueError, match="not a digest"):
+        store.missing(["../lock"])
+
+
+def test_collect_spares_what_is_kept_or_was_asked_about(store, tmp_path):
+    kept, asked, unused = blobs = [digest_of(data) for data in (b"0", b"1", b"2")]
+    store.write("a", [[digest, 0, b"%d" % number, True] for number, digest in enumerate(blobs)])
+    store.write("abandoned", [[HELLO, 0, b"he", False]])
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (1, 1))
+    assert store.missing([asked]) == []
+    store.collect({kept}, older_than=3600)
+    assert store.missing(blobs) == [unused]
+    assert not list(tmp_path.rglob("abandoned*"))
