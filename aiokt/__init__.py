@@ -6,6 +6,7 @@ Each name is loaded when it is first used, so that importing aiokt costs next to
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from aiokt._resources import access as _access
 from aiokt.wire import hooks as _hooks
 from aiokt.wire.errors import (
     AuthError,
@@ -47,11 +48,11 @@ from aiokt.wire.version import VERSION as _VERSION
 if TYPE_CHECKING:
     from aiokt import distributed, images, testing
     from aiokt._breakpoint import deep_breakpoint
-    from aiokt._client.calls.jobs import Job
     from aiokt._client.client import AsyncClient
     from aiokt._client.handles.app import App, app, asgi
     from aiokt._client.handles.cls import Cls, cls
     from aiokt._client.handles.fn import Fn, fn
+    from aiokt._client.jobs import Job
     from aiokt._config import config
     from aiokt._context import context
     from aiokt._decorators import async_, autoscale, compute, distribute
@@ -137,7 +138,7 @@ _HOMES = {
         "_client.client": ("AsyncClient",),
         "_client.handles.cls": ("Cls", "cls"),
         "_client.handles.fn": ("Fn", "fn"),
-        "_client.calls.jobs": ("Job",),
+        "_client.jobs": ("Job",),
         "_config": ("config",),
         "_context": ("context",),
         "_decorators": ("async_", "autoscale", "compute", "distribute"),
@@ -167,9 +168,17 @@ def __dir__() -> list[str]:
 
 
 def _load_handle(state: dict[str, Any]) -> object:
-    from aiokt._client.handles.handle import from_state
+    from aiokt._client.handles import from_state
 
     return from_state(state)
 
 
+def _load_resource_actions() -> _access.ResourceActions:
+    from aiokt._client import resource_actions
+
+    return resource_actions
+
+
+# The codecs and the resources are below the client, and reach it only through these.
 _hooks.set_handle_loader(_load_handle)
+_access.set_actions_loader(_load_resource_actions)

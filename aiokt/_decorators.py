@@ -76,11 +76,6 @@ def _declare(
     return declared
 
 
-def target_of(given: Any) -> Any:
-    """The plain object, if `given` is a handle on one or a decorator's stand-in."""
-    return given if isinstance(given, type) else getattr(given, "__aiokt_target__", given)
-
-
 def pass_on_prefix(compute: Any) -> None:
     """A declared service's workers import its file again, and must arrive at the same names."""
     naming = {"AIOKT_USERNAME": config.username, "AIOKT_PREFIX": config.prefix}

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from aiokt._client.calls.options import Serialization, codec_name
 from aiokt._client.client import AsyncClient, default_client
+from aiokt._client.options import Serialization, codec_name
 from aiokt._config import config
-from aiokt._decorators import target_of
+from aiokt._targets import target_of
 
 __all__ = ["gateway", "handle"]
 

@@ -9,10 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from aiokt._client.calls.options import Serialization, whole_number
 from aiokt._client.connection.address import Locator
 from aiokt._client.connection.locators import is_local, locator_for
-from aiokt._client.deploy.follow import launch
+from aiokt._client.console.launch import launch
+from aiokt._client.jobs import Job
+from aiokt._client.modes import Awaited
+from aiokt._client.options import Serialization, whole_number
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names
 from aiokt.wire.codecs import dataclass_codec
@@ -20,9 +22,7 @@ from aiokt.wire.errors import ServiceNotFound
 from aiokt.wire.schema.status import Description, LogLine, ServiceStatus
 
 if TYPE_CHECKING:
-    from aiokt._client.calls.jobs import Job
-    from aiokt._client.connection.session import ClientSession
-    from aiokt._client.handles.handle import Awaited
+    from aiokt._client.connection.session import ClientSession, SessionKey
 
 _defaults: dict[tuple[Locator, str], "AsyncClient"] = {}
 
@@ -34,27 +34,26 @@ def default_client() -> "AsyncClient":
 
 
 @functools.cache
-def _import_call_path() -> None:
+def _import_connection() -> None:
     import encodings.idna  # noqa: F401  (for host names)
 
-    import aiokt._client.calls.call
-    import aiokt._client.calls.jobs
-    import aiokt._client.handles.app
-    import aiokt._client.handles.fn
+    import aiokt._client.connection.session
+    import aiokt._tasks
     import aiokt.wire.calls.job_values
     import aiokt.wire.calls.operations
     import aiokt.wire.codecs.packed
     import aiokt.wire.codecs.text
     import aiokt.wire.host.shared_memory
 
+    aiokt._tasks.load_backend()
     aiokt.wire.host.shared_memory.host_identity()  # reads a file once, for every greeting
 
 
-async def load_call_path(locator: Locator | None = None, namespace: str = "") -> None:
-    """Import off the loop what calls need and `import aiokt` leaves out. A local gateway starts meanwhile."""
-    if not _import_call_path.cache_info().currsize:
+async def load_connection(locator: Locator | None = None, namespace: str = "") -> None:
+    """Import off the loop what sessions need, anyio included. A local gateway starts meanwhile."""
+    if not _import_connection.cache_info().currsize:
         locating = [locator.locate(namespace)] if locator and is_local(locator) else []
-        await asyncio.gather(*locating, asyncio.to_thread(_import_call_path))
+        await asyncio.gather(*locating, asyncio.to_thread(_import_connection))
 
 
 class AsyncClient:
@@ -78,7 +77,7 @@ class AsyncClient:
 
     async def aclose(self) -> None:
         """Disconnect. The gateway cancels this client's calls and removes its ephemeral services."""
-        await load_call_path()
+        await load_connection()
         from aiokt._client.connection.session import close_sessions
 
         await close_sessions(self)
@@ -134,7 +133,7 @@ class AsyncClient:
         """With `purge`, the service is forgotten even if cleaning up fails."""
         await self._remove(await self._find(name, own=True), purge=purge)
 
-    async def jobs(self, name: str | None = None, *, limit: int = 100) -> "list[Job[Any, Awaited]]":
+    async def jobs(self, name: str | None = None, *, limit: int = 100) -> list[Job[Any, Awaited]]:
         """The newest jobs of one service, which may be gone by now, or of all."""
         rows, limit = [], whole_number("limit", limit)
         for candidate in [None] if name is None else await asyncio.to_thread(lookup_names, name):
@@ -142,13 +141,11 @@ class AsyncClient:
                 break
         return [self._job(row) for row in rows]
 
-    async def job(self, job_id: str, *, serialization: Serialization | None = None) -> "Job[Any, Awaited]":
+    async def job(self, job_id: str, *, serialization: Serialization | None = None) -> Job[Any, Awaited]:
         """A pickled result is loaded only with `serialization="pickle"`."""
         return self._job(await self._operate("jobs.get", {"id": job_id}), serialization == "pickle")
 
-    def _job(self, row: dict[str, Any], unpickle: bool = False) -> "Job[Any, Awaited]":
-        from aiokt._client.calls.jobs import Job
-
+    def _job(self, row: dict[str, Any], unpickle: bool = False) -> Job[Any, Awaited]:
         return Job(self, self.namespace, row, True, unpickle)
 
     async def _change(self, operation: str, name: str, **arguments: Any) -> None:
@@ -185,12 +182,17 @@ class AsyncClient:
         status = dataclass_codec.load(ServiceStatus, data, strict=False)
         return replace(status, endpoint=f"{self._public_url}{status.endpoint}")
 
+    def _new_session(self, key: "SessionKey") -> "ClientSession":
+        from aiokt._client.connection.session import ClientSession
+
+        return ClientSession(key, self._locator)
+
     async def _session(self, namespace: str | None = None) -> "ClientSession":
         """This loop's session, once it has a link."""
-        await load_call_path(self._locator, namespace or self.namespace)
+        await load_connection(self._locator, namespace or self.namespace)
         from aiokt._client.connection.session import session_for
 
-        while not await (session := session_for(self, self._locator, namespace or self.namespace)).ready():
+        while not await (session := session_for(self, namespace or self.namespace)).ready():
             pass
         self._public_url = session.address.public_url.rstrip("/")
         return session

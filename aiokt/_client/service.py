@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aiokt._client.client import AsyncClient, default_client, load_call_path
+from aiokt._client.client import AsyncClient, default_client, load_connection
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names, service_name
 from aiokt.wire.codecs import dataclass_codec
@@ -19,6 +19,19 @@ if TYPE_CHECKING:
     from aiokt._resources.compute import Compute
 
 _UNKNOWN = MethodInfo()
+
+
+@functools.cache
+def _import_call_path() -> None:
+    import aiokt._client.calls.call
+    import aiokt._client.calls.spawn  # noqa: F401
+
+
+async def load_call_path() -> None:
+    """Import off the loop what calls need and `import aiokt` leaves out."""
+    if not _import_call_path.cache_info().currsize:
+        await load_connection()
+        await asyncio.to_thread(_import_call_path)
 
 
 @dataclass(frozen=True)
@@ -107,7 +120,6 @@ class ServiceRef:
             async with self._lookups.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
                 if not self.resolved:
                     client = await asyncio.to_thread(self.read_settings, None)
-                    await load_call_path()
                     await self._adopt(client, self.info or await self._look_up(client))
         assert self.info is not None
         return self.info
@@ -116,6 +128,7 @@ class ServiceRef:
         await self._adopt(client, await self._look_up(client, namespace, prefixes))
 
     async def _adopt(self, client: AsyncClient, info: ServiceInfo) -> None:
+        await load_call_path()
         if info.serialization == "pickle":
             from aiokt.wire.codecs import encode
 

@@ -1,4 +1,4 @@
-"""A shell beside a service's workers, with their environment and in their directory."""
+"""Running a command in a pod, on this terminal, through the API server."""
 
 import asyncio
 import contextlib
@@ -13,39 +13,16 @@ from urllib.parse import urlencode
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from aiokt._client.client import AsyncClient
 from aiokt._cluster.api import ClusterApi, path_to
 from aiokt._cluster.locator import lacking_right
+from aiokt._tasks import task_group
 from aiokt.wire.errors import Error, GatewayUnavailable
 from aiokt.wire.schema.cluster import CONTAINER_NAME
 
-# The environment holds secrets, so it is left in a private file and never crosses a command line.
-_SAVE = 'file=$(mktemp) && unset TERM && AIOKT_SHELL_DIR=$PWD sh -c "export -p" >"$file" && echo "$file"'
-_ENTER = """
-if [ -n "$1" ]; then . "$1"; rm -f "$1"; cd "$AIOKT_SHELL_DIR"; unset AIOKT_SHELL_DIR; fi
-TERM=$2 exec "$(command -v bash || echo sh)"
-"""
 _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255  # a message's first byte
 
 
-async def open_shell(client: AsyncClient, namespace: str, service: str, replica: str) -> int:
-    """Run it on this terminal, and give its exit code."""
-    local = (await client._session(namespace)).welcome["backend"] == "local"
-    arguments = {"name": service, "replica": replica, "command": _SAVE}
-    try:
-        code, printed, _ = await client._operate("exec", arguments, namespace)
-        saved = "" if code else printed.strip()
-    except Error:
-        if local:
-            raise
-        saved = ""  # a pod whose workers do not start is the one most in need of a shell
-    command = ["sh", "-c", _ENTER, "sh", saved, os.environ.get("TERM", "xterm")]
-    if local:
-        return await (await asyncio.create_subprocess_exec(*command)).wait()
-    return await _exec(await asyncio.to_thread(ClusterApi.configured), namespace, replica, command)
-
-
-async def _exec(api: ClusterApi, namespace: str, pod: str, command: list[str]) -> int:
+async def run_in_pod(api: ClusterApi, namespace: str, pod: str, command: list[str]) -> int:
     terminal = os.isatty(0) and os.isatty(1)
     streams = dict.fromkeys(["stdin", "stdout", "tty" if terminal else "stderr"], "true")
     query = urlencode({"container": CONTAINER_NAME, "command": command, **streams}, doseq=True)
@@ -54,11 +31,11 @@ async def _exec(api: ClusterApi, namespace: str, pod: str, command: list[str]) -
     try:
         async with connect(url, **options) as websocket:
             with _raw(terminal):
-                typing = asyncio.create_task(_send_input(websocket, terminal))
-                try:
-                    return await _show(websocket)
-                finally:
-                    typing.cancel()
+                async with task_group() as tasks:
+                    tasks.start_soon(_send_input, websocket, terminal)
+                    code = await _show(websocket)
+                    tasks.cancel_scope.cancel()
+            return code
     except InvalidStatus as error:
         if error.response.status_code == 403:
             raise lacking_right(f"run commands in the pods of {namespace!r}", namespace) from None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from aiokt._code.imports import parse_source
 from aiokt._code.project import import_root, is_installed, namespace_of, own_modules
-from aiokt._decorators import target_of
+from aiokt._targets import target_of
 
 
 class Source(NamedTuple):

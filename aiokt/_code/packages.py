@@ -12,7 +12,7 @@ from aiokt._code.imports import add_imported
 from aiokt._code.locate import Source, locate, real_name
 from aiokt._code.project import find_root, import_paths, is_shared, is_within, modules_loaded_from
 from aiokt._code.scan import Scan, advice
-from aiokt._decorators import target_of
+from aiokt._targets import target_of
 from aiokt.wire.schema.spec import Code, Target
 from aiokt.wire.storage.blobs import digest_of
 from aiokt.wire.storage.manifest import pack_manifest

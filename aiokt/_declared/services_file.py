@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from aiokt._client.calls.options import codec_name
+from aiokt._client.handles import handle_on
 from aiokt._client.handles.app import App
-from aiokt._client.handles.handle import handle_on
+from aiokt._client.options import codec_name
 from aiokt._client.service import ServiceRef
 from aiokt._code import Package
 from aiokt._code.project import find_root
@@ -19,9 +19,9 @@ from aiokt._declared import document, targets
 from aiokt._declared.document import Reference, YamlEntry, suggestion
 from aiokt._declared.sections import SECTIONS, checked, configure
 from aiokt._declared.service import Packaged, check_init_args, occurrences, substitute
-from aiokt._decorators import target_of
 from aiokt._names import service_name
 from aiokt._resources.compute import Compute
+from aiokt._targets import target_of
 from aiokt.wire.storage.blobs import digest_of
 from aiokt.wire.storage.manifest import pack_manifest, parse_manifest
 

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from aiokt._client.client import AsyncClient
 from aiokt._client.connection.address import Address
-from aiokt._client.connection.session import ClientSession
-from aiokt._client.handles.handle import from_state, handle_on
+from aiokt._client.connection.session import ClientSession, SessionKey
+from aiokt._client.handles import from_state, handle_on
 from aiokt._client.service import ServiceRef, interface_of
 from aiokt._in_process.replica import InProcessReplica
 from aiokt._names import service_name
@@ -78,8 +78,6 @@ def _gone(name: str) -> ServiceNotFound:
 
 
 class _Locator:
-    session_class = _Session
-
     async def locate(self, namespace: str, *, failed: Exception | None = None) -> NoReturn:
         raise Error("a handle from kt.testing.handle has no address")
 
@@ -89,6 +87,9 @@ class _Client(AsyncClient):
         self._locator = _Locator()
         self._public_url = None
         self.namespace = _NAMESPACE
+
+    def _new_session(self, key: SessionKey) -> ClientSession:
+        return _Session(key, self._locator)
 
 
 _client = _Client()

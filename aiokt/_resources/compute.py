@@ -5,11 +5,12 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from aiokt._config import config
 from aiokt._config_file import kubeconfig_files
 from aiokt._resources import values
+from aiokt._resources.access import Client
 from aiokt._resources.image import Blobs, Image
 from aiokt._resources.pods import Deployment, Pods
 from aiokt._resources.secret import Secret
@@ -19,9 +20,6 @@ from aiokt._resources.volume import Volume
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.rules import check_choice, require
 from aiokt.wire.schema.spec import Autoscaling, Code, Distribution, ServiceSpec, Serving
-
-if TYPE_CHECKING:
-    from aiokt._client.client import AsyncClient
 
 T = TypeVar("T")
 
@@ -241,9 +239,7 @@ class Compute(Pods):
         check_spec(spec)
         return spec
 
-    async def _prepare(
-        self, client: "AsyncClient", namespace: str | None, code: Code
-    ) -> tuple[ServiceSpec, Blobs]:
+    async def _prepare(self, client: Client, namespace: str | None, code: Code) -> tuple[ServiceSpec, Blobs]:
         """Create the secrets and volumes, and give the spec with the image's blobs."""
         settings, image = self._settings, self.image or Image()
         packaged, blobs = await asyncio.to_thread(image._package) if image._steps else image._package()
@@ -259,7 +255,7 @@ class Compute(Pods):
         volumes = tuple([await volume._provide(client, namespace) for volume in settings.volumes])
         return replace(spec, pod=replace(spec.pod, secrets=secrets, volumes=volumes)), blobs
 
-    def _bound(self, client: "AsyncClient | None", namespace: str | None, service_name: str) -> Self:
+    def _bound(self, client: Client | None, namespace: str | None, service_name: str) -> Self:
         """The copy that a handle keeps. This one remembers the last service that it was given to."""
         self._deployment = Deployment(client, namespace, service_name)
         bound = copy.copy(self)

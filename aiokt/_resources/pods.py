@@ -2,15 +2,13 @@
 
 import asyncio
 import copy
-import functools
 import os
 import shlex
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from aiokt._config import config
 from aiokt._resources import values
-from aiokt._resources.access import blocking, client_or_default
+from aiokt._resources.access import Client, actions, blocking, client_or_default
 from aiokt._resources.image import Image
 from aiokt._resources.settings import Settings
 from aiokt.wire.codecs import dataclass_codec
@@ -18,14 +16,11 @@ from aiokt.wire.errors import Error, ServiceNotFound
 from aiokt.wire.schema.rules import require
 from aiokt.wire.schema.status import ReplicaStatus, ServiceStatus
 
-if TYPE_CHECKING:
-    from aiokt._client.client import AsyncClient
-
 Nodes = str | int | Iterable[str | int] | None
 
 
 class Deployment(NamedTuple):
-    client: "AsyncClient | None"
+    client: Client | None
     namespace: str | None
     name: str
 
@@ -116,12 +111,10 @@ class Pods:
 
     async def ssh_async(self, pod_name: str | None = None) -> int:
         """Open a shell in a pod, by default the first, on this terminal. Gives its exit code."""
-        from aiokt._cluster.shell import open_shell
-
         [pod] = await self._choose(pod_name or 0)
         known, namespace, name = self._deployed()
         client = client_or_default(known)
-        return await open_shell(client, namespace or client.namespace, name, pod)
+        return await actions().open_pod_shell(client, namespace or client.namespace, name, pod)
 
     pods = blocking(pods_async)
     pod_names = blocking(pod_names_async)
@@ -158,19 +151,12 @@ class Pods:
 
     async def _extend(self, add_step: Callable[[Image], Image], node: None) -> None:
         """Through the image, so that a pod that replaces one of today's has the change too."""
-        from aiokt._client.deploy.follow import launch
-        from aiokt.wire.storage.blobs import push
-
         require(node is None, "node is not supported: every pod of a service has the same image")
         known, namespace, name = self._deployed()
         client = client_or_default(known)
         addition = await asyncio.to_thread(add_step, Image())
         spec, blobs = await asyncio.to_thread(addition._package)
-        await push(functools.partial(client._operate, namespace=namespace), blobs)
-        events = client._follow(
-            "image.extend", {"name": name, "steps": dataclass_codec.dump(spec.steps)}, namespace
-        )
-        await launch(events, name, logs=config.stream_logs)
+        await actions().extend_image(client, namespace, name, spec.steps, blobs)
         image = copy.copy(self._settings.options.get("image") or Image())
         image._steps += addition._steps
         self._settings = self._settings.changed({"image": image})

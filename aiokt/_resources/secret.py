@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from aiokt._config import config
 from aiokt._resources import values as parse
-from aiokt._resources.access import blocking, client_or_default
+from aiokt._resources.access import Client, blocking, client_or_default
 from aiokt._resources.providers import PROVIDERS
 from aiokt._text import decode_text
 from aiokt.wire.errors import Error, SecretNotFound
@@ -23,9 +23,6 @@ from aiokt.wire.schema.rules import (
     require,
 )
 from aiokt.wire.schema.spec import SecretRef
-
-if TYPE_CHECKING:
-    from aiokt._client.client import AsyncClient
 
 Variables = Iterable[str] | Mapping[str, str]
 
@@ -62,7 +59,7 @@ class Secret:
         self.override = parse.flag(override, "override")
         self.mount_path = mount_path
         self.namespace = namespace
-        self._client: AsyncClient | None = None
+        self._client: Client | None = None
         check_name(self.name, "a secret's name")
         if namespace is not None:
             check_name(namespace, "namespace")
@@ -104,7 +101,7 @@ class Secret:
 
     @classmethod
     async def from_name_async(
-        cls, name: str, namespace: str | None = None, *, client: "AsyncClient | None" = None
+        cls, name: str, namespace: str | None = None, *, client: Client | None = None
     ) -> Self:
         """An existing secret, or `SecretNotFound`. Its values stay where they are."""
         secret = cls._named(name, namespace)
@@ -114,9 +111,7 @@ class Secret:
         return secret
 
     @classmethod
-    def from_name(
-        cls, name: str, namespace: str | None = None, *, client: "AsyncClient | None" = None
-    ) -> Self:
+    def from_name(cls, name: str, namespace: str | None = None, *, client: Client | None = None) -> Self:
         return blocking(cls.from_name_async)(name, namespace, client=client)
 
     @classmethod
@@ -172,7 +167,7 @@ class Secret:
     async def _operate(self, operation: str) -> Any:
         return await client_or_default(self._client)._operate(operation, {"name": self.name}, self.namespace)
 
-    async def _provide(self, client: "AsyncClient", namespace: str | None) -> SecretRef:
+    async def _provide(self, client: Client, namespace: str | None) -> SecretRef:
         """Store the values if this process has them, and else find those stored before."""
         arguments: dict[str, Any] = {"name": self.name}
         if not self._has_source:

@@ -1,19 +1,13 @@
-"""Reaching a volume from outside, through a short-lived service that mounts it."""
+"""The short-lived service that mounts a volume, so that a client can reach its files.
 
-import asyncio
-import contextlib
-import os
-import posixpath
-from collections.abc import AsyncIterator, Iterator
+A pod imports it by name from its gateway's aiokt, which may be an older one, so it stays in this module.
+"""
+
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from aiokt._resources import values
-from aiokt._resources.access import client_or_default
-from aiokt._resources.compute import Compute
 from aiokt._resources.trees import Piece, TreeWriter, inside, read_tree
 from aiokt._resources.volume import Volume
-from aiokt.wire.schema.rules import require
 
 
 class VolumeFiles:
@@ -43,71 +37,3 @@ class VolumeFiles:
         if not ((path := inside(root, source)).is_file() or path.is_dir()):
             raise FileNotFoundError(f"{self._volume!r} has no file or folder {source!r}")
         yield from read_tree(path, root)
-
-
-async def upload(volume: Volume, source: str | os.PathLike[str], dest: str | None) -> None:
-    path = await asyncio.to_thread(_existing, source)
-    destination = _volume_path(_named(dest, path.name), "dest")
-    async with _serving(volume) as files:
-        batches = read_tree(path)
-        while batch := await asyncio.to_thread(next, batches, None):
-            await files.receive(destination, path.name, batch)
-
-
-async def download(volume: Volume, source: str, dest: str | os.PathLike[str] | None) -> Path:
-    source = _volume_path(source, "source")
-    name = volume.name if source == "." else posixpath.basename(source)
-    writer = TreeWriter(_absolute(_named(dest, name)), name)
-    async with _serving(volume) as files, files.send(source) as batches:
-        writing: asyncio.Future[None] | None = None
-        try:
-            async for batch in batches:
-                await asyncio.shield(writing := asyncio.ensure_future(asyncio.to_thread(writer.write, batch)))
-        finally:
-            await asyncio.gather(*filter(None, [writing]), return_exceptions=True)
-            await asyncio.to_thread(writer.close)
-    return writer.destination
-
-
-async def open_shell(volume: Volume, image: str | None) -> int:
-    async with _serving(volume, image) as files:
-        print(f"The volume {volume.name} is at {await files.path()}", flush=True)
-        return int(await files.compute.ssh_async())
-
-
-@contextlib.asynccontextmanager
-async def _serving(volume: Volume, image: str | None = None) -> AsyncIterator[Any]:
-    from aiokt import cls
-
-    # `freeze` sends no files: every worker has aiokt.
-    compute = Compute(volumes=[volume], namespace=volume.namespace, image=image, freeze=True)
-    async with cls(VolumeFiles, name="volume-files").ephemeral(
-        compute.serving(token_scope=None),
-        init_args={"volume": volume.name},
-        stream_logs=False,
-        client=client_or_default(volume._client),
-    ) as files:
-        yield files
-
-
-def _named(dest: str | os.PathLike[str] | None, name: str) -> str:
-    """No destination, or one with a trailing slash, is a folder in which the copy keeps its name."""
-    given = "" if dest is None else values.text(dest, "dest")
-    return given + name if given == "" or given.endswith("/") else given
-
-
-def _volume_path(path: object, what: str) -> str:
-    given = values.text(path, what)
-    is_inside = not given.startswith("/") and ".." not in given.split("/") and "\0" not in given
-    require(is_inside, f"{what} must be a path relative to the volume's root, with no '..', not {given!r}")
-    return posixpath.normpath(given)
-
-
-def _absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
-
-
-def _existing(source: str | os.PathLike[str]) -> Path:
-    if not ((path := _absolute(source)).is_file() or path.is_dir()):
-        raise FileNotFoundError(f"cannot upload {path}: there is no such file or folder")
-    return path

@@ -3,16 +3,13 @@
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from aiokt._resources import values
-from aiokt._resources.access import blocking, client_or_default
+from aiokt._resources.access import Client, actions, blocking, client_or_default
 from aiokt.wire.errors import Error, VolumeNotFound
 from aiokt.wire.schema.rules import check_name, check_volume, require
 from aiokt.wire.schema.spec import VolumeRef
-
-if TYPE_CHECKING:
-    from aiokt._client.client import AsyncClient
 
 FIELDS = ("name", "size", "storage_class", "mount_path", "access_mode")
 
@@ -39,7 +36,7 @@ class Volume:
         self.access_mode = access_mode
         self.namespace = namespace
         self._adopts_mount_path = size is None and mount_path is None
-        self._client: AsyncClient | None = None
+        self._client: Client | None = None
         check_volume("1Gi" if self.size is None else self.size, self.mount_path, access_mode, storage_class)
 
     def __repr__(self) -> str:
@@ -55,7 +52,7 @@ class Volume:
         namespace: str | None = None,
         mount_path: str | None = None,
         *,
-        client: "AsyncClient | None" = None,
+        client: Client | None = None,
     ) -> Self:
         """An existing volume, or `VolumeNotFound`."""
         check_name(name, "a volume's name")
@@ -74,7 +71,7 @@ class Volume:
         namespace: str | None = None,
         mount_path: str | None = None,
         *,
-        client: "AsyncClient | None" = None,
+        client: Client | None = None,
     ) -> Self:
         return blocking(cls.from_name_async)(name, namespace, mount_path, client=client)
 
@@ -112,21 +109,15 @@ class Volume:
 
     async def upload_async(self, source: str | os.PathLike[str], dest: str | None = None) -> None:
         """Copy a file or folder here to the path `dest` in the volume, by default its own name."""
-        from aiokt._resources.transfer import upload
-
-        await upload(self, source, dest)
+        await actions().upload(self, source, dest)
 
     async def download_async(self, source: str, dest: str | os.PathLike[str] | None = None) -> Path:
         """Copy a file or folder in the volume to the path `dest` here, by default its own name."""
-        from aiokt._resources.transfer import download
-
-        return await download(self, source, dest)
+        return await actions().download(self, source, dest)
 
     async def ssh_async(self, image: str | None = None) -> int:
         """Open a shell, on this terminal, in a pod that mounts it. Gives the shell's exit code."""
-        from aiokt._resources.transfer import open_shell
-
-        return await open_shell(self, image)
+        return await actions().open_volume_shell(self, image)
 
     create = blocking(create_async)
     exists = blocking(exists_async)
@@ -151,7 +142,7 @@ class Volume:
     async def _operate(self, operation: str) -> Any:
         return await client_or_default(self._client)._operate(operation, {"name": self.name}, self.namespace)
 
-    async def _provide(self, client: "AsyncClient", namespace: str | None) -> VolumeRef:
+    async def _provide(self, client: Client, namespace: str | None) -> VolumeRef:
         if self.size is None:
             found = await client._operate("volumes.get", {"name": self.name}, namespace)
         else:

@@ -66,7 +66,7 @@ class _Notes(io.StringIO):
 
 
 async def _callable(target: str) -> Any:
-    from aiokt._client.handles.handle import find
+    from aiokt._client.handles import find
 
     name, _, method = target.partition(".")
     handle = await find(name)

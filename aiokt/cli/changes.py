@@ -71,7 +71,7 @@ def teardown(
     as_json: Json = False,
 ) -> None:
     """Remove services. NAME may also be a file that `kt deploy` takes."""
-    from aiokt._client.blocking import run
+    from aiokt._blocking import run
 
     if [bool(name), bool(prefix), everything].count(True) != 1:
         raise ValueError("give exactly one of a service's name, a file, --prefix and --all")
@@ -109,7 +109,7 @@ async def _remove(services: list[tuple[str, str]], *, purge: bool, as_json: bool
 
 def _declared_in(reference: str) -> list[tuple[str, str]]:
     """Those of a file's services that exist."""
-    from aiokt._client.blocking import run
+    from aiokt._blocking import run
     from aiokt._declared import python_file, services_file
 
     owner = None

@@ -74,9 +74,9 @@ def install(
     Pod defaults apply to the namespaces named. An option left out keeps its last value, and an empty
     one restores the default.
     """
+    from aiokt._client.check import await_enrolment
     from aiokt._cluster import install as installer
     from aiokt._cluster.api import ClusterApi
-    from aiokt._cluster.check import await_enrolment
     from aiokt._cluster.manifests import everything
     from aiokt._cluster.plan import InstallPlan, amended, installed_plan
     from aiokt._cluster.rollout import wait_for_gateway
@@ -173,8 +173,8 @@ def connect(
     context: KubeContext = None,
 ) -> None:
     """Use a gateway that is already installed. Nothing is saved unless it answers."""
+    from aiokt._client.check import await_enrolment, connection
     from aiokt._cluster.api import ClusterApi
-    from aiokt._cluster.check import await_enrolment, connection
     from aiokt._cluster.install import ensure_token_if_enrolled
 
     if url:
@@ -196,7 +196,7 @@ def connect(
 
 def check(namespace: options.Namespace = None, as_json: options.Json = False) -> None:
     """Find out whether deploying would work, and if not, what to do."""
-    from aiokt._cluster.check import findings
+    from aiokt._client.check import findings
 
     found = []
     for finding in findings():

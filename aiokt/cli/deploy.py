@@ -48,7 +48,7 @@ def deploy(
     as_json: Json = False,
 ) -> None:
     """Deploy the services that a file declares, all at once."""
-    from aiokt._client.blocking import run
+    from aiokt._blocking import run
     from aiokt._declared import document, python_file, rollout, services_file
 
     sections = {"compute": compute, "image": image, "init_args": init_args}

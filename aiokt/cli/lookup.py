@@ -47,7 +47,7 @@ def service_names(incomplete: str) -> list[str]:
     """For the shell's completion, which is no reason to start a local gateway."""
     import asyncio
 
-    from aiokt._client.blocking import run
+    from aiokt._blocking import run
     from aiokt._client.connection.local import gateway_status
 
     try:

@@ -26,7 +26,7 @@ def add_command(app: typer.Typer, name: str, function: Callable[..., Any], *show
     @functools.wraps(function)
     def command(**arguments: Any) -> None:
         if inspect.iscoroutine(work := function(**arguments)):
-            from aiokt._client.blocking import run
+            from aiokt._blocking import run
 
             run(work)
 

@@ -42,7 +42,7 @@ def run(
     It gets your project's files. A script may say where it runs by calling kt.app(...) at its top.
     Without --async, the service ends when the command or kt does.
     """
-    from aiokt._client import blocking
+    from aiokt import _blocking
     from aiokt._client.handles.app import App
     from aiokt._declared import document, python_file
     from aiokt._declared.sections import configure
@@ -61,7 +61,7 @@ def run(
     given = {"compute": compute, "image": image}
     flags = {key: document.parse(text, f"--{key}") for key, text in given.items() if text is not None}
     service = Packaged.of(app._service, configure(said.compute or Compute(), flags))
-    raise typer.Exit(blocking.run(_start(service) if detach else _attend(service)))
+    raise typer.Exit(_blocking.run(_start(service) if detach else _attend(service)))
 
 
 async def _show(service: "Packaged", events: AsyncGenerator[dict[str, Any], None]) -> None:

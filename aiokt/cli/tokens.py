@@ -30,7 +30,7 @@ def register(app: typer.Typer) -> None:
 
 def token_in_use(context: typer.Context, namespace: Namespace = None, as_json: Json = False) -> None:
     """Print the token in use, or manage tokens."""
-    from aiokt._client.blocking import run
+    from aiokt._blocking import run
 
     if context.invoked_subcommand is None:
         _print_token(run(client()._locator.locate(config.namespace)).token, as_json)
@@ -57,7 +57,7 @@ async def list_tokens(namespace: Namespace = None, as_json: Json = False) -> Non
 
 def revoke_token(name: TokenName, yes: Yes = False, namespace: Namespace = None) -> None:
     """Make a token stop working."""
-    from aiokt._client.blocking import run
+    from aiokt._blocking import run
 
     output.confirm(f"Revoke the token {name} of {config.namespace}?", yes)
     run(client()._operate("tokens.revoke", {"name": name}))

@@ -56,7 +56,7 @@ async def port_forward(
 
 async def ssh(name: Service, pod: Pod = None, namespace: Namespace = None) -> None:
     """Open a shell in a service's replica, with its workers' environment and directory."""
-    from aiokt._cluster.shell import open_shell
+    from aiokt._client.shell import open_shell
 
     status = await client().status(name)
     raise typer.Exit(await open_shell(client(), status.namespace, status.name, choose_replica(status, pod)))

@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 import pytest
 
 import aiokt as kt
-from aiokt._cluster.locator import ClusterLocator, namespace_token
+from aiokt._client.connection.cluster import ClusterLocator
+from aiokt._cluster.locator import namespace_token
 from aiokt.wire.transport.dial import Rejected, dial
 from support.kubeconfigs import ExecPlugin, service_account_token, write_kubeconfig
 

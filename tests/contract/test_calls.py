@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import aiokt as kt
-from aiokt._client.connection.limiter import Attempt
+from aiokt._client.connection.attempt import Attempt
 from support.callers import in_mode, session_of, small
 
 pytestmark = pytest.mark.anyio

@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import aiokt as kt
-from aiokt._client.blocking import run
+from aiokt._blocking import run
 from aiokt._client.client import default_client
 from support.command import Kt
 from support.watched import Unstartable, Watched

@@ -91,7 +91,7 @@ def installation(kubeconfig, scratch_home, tmp_path_factory):
 @contextlib.contextmanager
 def default_client_at(settings):
     """Through the environment, so that subprocesses follow. Services deployed meanwhile are torn down."""
-    from aiokt._client.blocking import run
+    from aiokt._blocking import run
     from aiokt._client.client import default_client
 
     def deployed():

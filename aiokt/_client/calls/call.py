@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-import random
 import sys
 import time
 from collections.abc import Callable, Coroutine
@@ -14,10 +13,11 @@ from aiokt._client.calls.metering import metered_attempt
 from aiokt._client.calls.plan import CallPlan
 from aiokt._client.calls.streams import Stream
 from aiokt._client.calls.tracing import trace_attempt
-from aiokt._client.connection.limiter import Attempt, Unsent
+from aiokt._client.connection.attempt import Attempt, Unsent
 from aiokt._client.connection.session import session_for
 from aiokt._client.console.output import print_lines
 from aiokt._context import current
+from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.request import Failed
 from aiokt.wire.codecs import Payload, decode, encode_call, plain
 from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, TransientError
@@ -62,6 +62,12 @@ async def call(
         attempt = state.send()
 
 
+class CallSite(CallPlan):
+    """A plan that makes its own calls, so that a handle can call without importing this module."""
+
+    call = call
+
+
 async def _gather(state: "CallState", attempt: Attempt, summary: Payload | None) -> Any:
     """The results of a call that ran in several processes, or else its stream."""
     plan = state.plan
@@ -103,7 +109,7 @@ class CallState:
         plan, deadline = self.plan, self.deadline
         if deadline is not None and deadline <= time.monotonic():
             raise self._timeout()
-        session = session_for(plan.client, plan.client._locator, plan.info.namespace)
+        session = session_for(plan.client, plan.info.namespace)
         loop = session.loop
         attempt = metered_attempt(session) if plan.metered else Attempt(session.caller, loop.create_future())
         attempt.method = plan.method
@@ -159,10 +165,10 @@ class CallState:
         away = (failed.unstarted or isinstance(failed, Unsent)) and isinstance(error, GatewayUnavailable)
         if (failed.unstarted and self.resends < _RESENDS) or (away and self.plan.patient):
             self.resends += 1
-            delay = _backoff(self.resends, 0.005, 1.0)
+            delay = backoff(self.resends, 0.005, 1.0)
         elif self.failures < options.retries and isinstance(error, (TransientError, *options.retry_on)):
             self.failures += 1
-            delay = _backoff(self.failures, 0.1, 10.0)
+            delay = backoff(self.failures, 0.1, 10.0)
         else:
             self.fail(error)
         if self.deadline is not None and (left := self.deadline - time.monotonic()) <= delay:
@@ -195,10 +201,6 @@ class Sent(CallState):
 
     def cancel(self) -> None:
         self.attempt.cancel()
-
-
-def _backoff(failures: int, first: float, longest: float) -> float:
-    return float(min(first * 2 ** min(failures - 1, 20), longest)) * random.uniform(0.5, 1)
 
 
 def _soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:

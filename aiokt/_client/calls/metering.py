@@ -9,7 +9,7 @@ import contextvars
 import weakref
 from typing import Any
 
-from aiokt._client.connection.limiter import Attempt
+from aiokt._client.connection.attempt import Attempt
 from aiokt._client.connection.session import ClientSession
 from aiokt._client.console.output import notice
 from aiokt._client.console.terminal import is_debugging

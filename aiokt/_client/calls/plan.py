@@ -2,14 +2,25 @@
 
 import json
 import os
+from typing import Protocol
 
-from aiokt._client.calls.options import CallOptions
+from aiokt._client.client import AsyncClient
 from aiokt._client.console.output import notice
 from aiokt._client.console.terminal import has_terminal
-from aiokt._client.service import ServiceRef
+from aiokt._client.options import CallOptions
 from aiokt.wire.protocol.frames import Options
+from aiokt.wire.schema.status import MethodInfo, ServiceInfo
 
 _LISTENER = int.from_bytes(os.urandom(6)) + 1
+
+
+class CalledService(Protocol):
+    info: ServiceInfo | None
+    client: AsyncClient | None
+    stream_logs: bool
+    stream_metrics: bool
+
+    def signature(self, method: str) -> MethodInfo: ...
 
 
 class CallPlan:
@@ -17,7 +28,7 @@ class CallPlan:
 
     def __init__(
         self,
-        service: ServiceRef,
+        service: CalledService,
         method: str,
         options: CallOptions,
         *,

@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Generator
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from aiokt._client.blocking import run
-
-if TYPE_CHECKING:
-    from aiokt._client.calls.call import Items
+from aiokt._blocking import run
 
 T = TypeVar("T", covariant=True)
+
+
+class ItemSource(Protocol):
+    async def take(self) -> Any: ...
+    def close(self) -> None: ...
+    def close_soon(self) -> None: ...
 
 
 class Stream(Generic[T]):
@@ -17,12 +20,12 @@ class Stream(Generic[T]):
 
     def __init__(self, call: Callable[[], Awaitable[Any]] | None) -> None:
         self._call = call
-        self._items: Items | None = None
+        self._items: ItemSource | None = None
         self._closed = False
         self._admitting = asyncio.Lock()
 
     @classmethod
-    def of(cls, items: "Items") -> "Stream[Any]":
+    def of(cls, items: ItemSource) -> "Stream[Any]":
         stream = cls(None)
         stream._items = items
         return stream

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from aiokt._client.connection.limiter import Attempt
+from aiokt._client.connection.attempt import Attempt
 from aiokt._context import RunningCall
 from aiokt.wire.calls.request import Failed
 from aiokt.wire.schema import spans

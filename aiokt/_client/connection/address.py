@@ -26,3 +26,17 @@ class Locator(Protocol):
         """`failed` is why the last address did not work: refresh what may be stale, or raise
         an error that tells the user what to do."""
         ...
+
+
+def trusting(ca_file: str | None) -> "ssl.SSLContext":
+    """For a gateway with a certificate from that file or issued by one, or else from a public CA. Blocks."""
+    import ssl
+
+    try:
+        tls = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ValueError(f"ca_file {ca_file} must hold certificates as PEM: {error}") from None
+    if ca_file:
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # it may be the gateway's own certificate
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # from 3.13 it refuses the CAs that `openssl req` makes
+    return tls

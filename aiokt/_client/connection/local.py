@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from aiokt._client.connection.address import Address
-from aiokt._client.connection.locators import trusting
+from aiokt._client.connection.address import Address, trusting
 from aiokt.wire.errors import Error, GatewayUnavailable, VersionMismatchError
 from aiokt.wire.host import servers
 from aiokt.wire.host.home import STOP_GRACE, GatewayRecord, LocalHome

@@ -2,15 +2,14 @@
 
 import asyncio
 import functools
-import importlib
 import ipaddress
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 from urllib.parse import urlsplit
 
-from aiokt._client.connection.address import Address, Locator
+from aiokt._client.connection.address import Address, Locator, trusting
 from aiokt._config import config
 from aiokt.wire.errors import AuthError
 
@@ -36,26 +35,12 @@ def locator_for(url: str | None = None, token: str | None = None) -> Locator:
     if config.backend == "kubernetes":
         cluster = (config.kubeconfig or os.environ.get("KUBECONFIG"), config.kube_context, config.ca_file)
         place = (*cluster, config.install_namespace)
-        return _Deferred("_cluster.locator", "ClusterLocator", (), token or config.token, place)
-    return _Deferred("_client.connection.local", "LocalLocator", (config.home,), token)
+        return _Deferred("ClusterLocator", (), token or config.token, place)
+    return _Deferred("LocalLocator", (config.home,), token)
 
 
 def is_local(locator: Locator) -> bool:
     return isinstance(locator, _Deferred) and locator.name == "LocalLocator"
-
-
-def trusting(ca_file: str | None) -> "ssl.SSLContext":
-    """For a gateway with a certificate from that file or issued by one, or else from a public CA. Blocks."""
-    import ssl
-
-    try:
-        tls = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise ValueError(f"ca_file {ca_file} must hold certificates as PEM: {error}") from None
-    if ca_file:
-        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # it may be the gateway's own certificate
-        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # from 3.13 it refuses the CAs that `openssl req` makes
-    return tls
 
 
 def _http_url(url: str) -> str:
@@ -90,8 +75,7 @@ class _Direct:
 class _Deferred:
     """A backend's locator, imported off the loop when first needed."""
 
-    module: str
-    name: str
+    name: Literal["ClusterLocator", "LocalLocator"]
     arguments: tuple[Path, ...]
     token: str | None = field(repr=False)
     place: tuple[str | None, ...] = ()  # what else tells two such gateways apart
@@ -103,7 +87,10 @@ class _Deferred:
 
     @functools.cached_property
     def _locator(self) -> Locator:
-        locator: Locator = getattr(importlib.import_module(f"aiokt.{self.module}"), self.name)(
-            *self.arguments
-        )
-        return locator
+        if self.name == "LocalLocator":
+            from aiokt._client.connection.local import LocalLocator
+
+            return LocalLocator(*self.arguments)
+        from aiokt._client.connection.cluster import ClusterLocator
+
+        return ClusterLocator()

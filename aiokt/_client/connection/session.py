@@ -2,18 +2,20 @@
 
 import asyncio
 import atexit
-import contextlib
-import contextvars
 import itertools
 import os
-import random
 import time
-from typing import Any
+from typing import Any, Protocol
 
-from aiokt._client import blocking
+import anyio
+
+from aiokt import _blocking
 from aiokt._client.connection.address import Address, Locator
-from aiokt._client.connection.limiter import CallLimiter, Unsent
+from aiokt._client.connection.attempt import Unsent
+from aiokt._client.connection.limiter import CallLimiter
 from aiokt._client.connection.locators import is_loopback
+from aiokt._tasks import BackgroundTask
+from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import PEER
 from aiokt.wire.calls.request import Request
 from aiokt.wire.codecs import plain
@@ -26,18 +28,21 @@ from aiokt.wire.transport.sessions import HEARTBEAT, LINGER, Dialer, Greeting, S
 _FIRST_DIALS = 3
 _STALL = 3 * HEARTBEAT  # a loop that stood still for this long may have missed the end of its session
 
-_Key = tuple[object, str, asyncio.AbstractEventLoop]
-_sessions: dict[_Key, "ClientSession"] = {}
+SessionKey = tuple[object, str, asyncio.AbstractEventLoop]
+_sessions: dict[SessionKey, "ClientSession"] = {}
 _inherited: list["ClientSession"] = []
 
 
-def session_for(owner: object, locator: Locator, namespace: str) -> "ClientSession":
+class SessionOwner(Protocol):
+    def _new_session(self, key: SessionKey) -> "ClientSession": ...
+
+
+def session_for(owner: SessionOwner, namespace: str) -> "ClientSession":
     key = (owner, namespace, asyncio.get_running_loop())
     if (session := _sessions.get(key)) is None:
         for abandoned in [other for other in list(_sessions.values()) if other.loop.is_closed()]:
             abandoned.abandon()
-        kind: type[ClientSession] = getattr(locator, "session_class", ClientSession)  # kt.testing has its own
-        session = _sessions[key] = kind(key, locator)
+        session = _sessions[key] = owner._new_session(key)
     return session
 
 
@@ -45,29 +50,17 @@ async def close_sessions(owner: object) -> None:
     loop, ending = asyncio.get_running_loop(), []
     for (holder, _, home), session in list(_sessions.items()):
         if holder is owner and home is loop:
-            session.task.cancel()
+            session.task.stop()
             ending.append(session.task)
         elif holder is owner and not home.is_closed():
-            home.call_soon_threadsafe(session.task.cancel)
+            home.call_soon_threadsafe(session.task.stop)
     await asyncio.gather(*ending, return_exceptions=True)
-
-
-class _Owner(asyncio.Task[None]):
-    session: "ClientSession"
-
-    def cancel(self, msg: Any = None) -> bool:
-        # Here, because the link is closed by the time that the cancellation has unwound the task.
-        self.session.end(GatewayUnavailable("the client was closed"))
-        return super().cancel(msg)
-
-    def __del__(self) -> None:
-        """The user never made this task, so a loop that closes without cancelling it earns no warning."""
 
 
 class ClientSession:
     first_room: float = 0  # what a service is taken to have until the gateway says
 
-    def __init__(self, key: _Key, locator: Locator) -> None:
+    def __init__(self, key: SessionKey, locator: Locator) -> None:
         _, self.namespace, self.loop = self._key = key
         self._locator = locator
         self._dialer = Dialer()
@@ -84,8 +77,7 @@ class ClientSession:
         self.metering = False  # whether a look at its open calls is due
         self.address: Address
         self.welcome: Greeting = {}
-        self.task = _Owner(self._run(), loop=self.loop, name="aiokt session", context=contextvars.Context())
-        self.task.session = self
+        self.task = BackgroundTask(self._run, self._on_task_end, "aiokt session")
 
     async def ready(self) -> bool:
         """Wait for a link. False means that this session is over, and a new one may well work."""
@@ -112,9 +104,7 @@ class ClientSession:
         """Its loop closed without cancelling it. The garbage collector closes the socket."""
         self._ending = self._ending or GatewayUnavailable("the session's event loop was closed")
         self._forget()
-        if (coroutine := self.task.get_coro()) is not None:
-            with contextlib.suppress(RuntimeError, ValueError):
-                coroutine.close()
+        self.task.abandon()
 
     def leave_to_parent(self) -> None:
         """In a forked child: give up the socket without a word, and without touching the loop."""
@@ -131,6 +121,9 @@ class ClientSession:
         if _sessions.get(self._key) is self:
             del _sessions[self._key]
 
+    def _on_task_end(self, error: Exception | None) -> None:
+        self.end(error or GatewayUnavailable("the client was closed"))
+
     async def _run(self) -> None:
         try:
             link = await self._connect()
@@ -140,8 +133,6 @@ class ClientSession:
         except SessionExpired:
             self._expired = True
             self.end(GatewayUnavailable("the gateway restarted, or gave up waiting for this client"))
-        except Exception as error:
-            self.end(error)
 
     async def _connect(self) -> Link:
         failed, give_up = None, self.loop.time() + LINGER
@@ -155,27 +146,24 @@ class ClientSession:
             restarting = getattr(failed, "status", None) in (502, 503, 504) and self.loop.time() < give_up
             if attempt >= _FIRST_DIALS and not restarting:
                 break
-            await asyncio.sleep(min(0.1 * attempt, 1))
+            await anyio.sleep(backoff(attempt, 0.2, 1.0))
         raise self._unreachable(failed)
 
     async def _resume(self) -> Link:
         failed: Exception | None = None
-        delay = 0.05
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(LINGER):
-                while True:
-                    try:
-                        # To locate a local gateway is to start it, and this one may have been stopped.
-                        if failed is not None and self.welcome.get("backend") != "local":
-                            self.address = await self._locator.locate(self.namespace, failed=failed)
-                        return await self._dial()
-                    except (OSError, GatewayUnavailable) as error:
-                        failed = error
-                    if isinstance(failed, ConnectionRefusedError) and is_loopback(self.address.url):
-                        self._gateway_gone = True  # and our session with it
-                        break
-                    await asyncio.sleep(delay * random.uniform(0.5, 1))
-                    delay = min(2 * delay, 2)
+        with anyio.move_on_after(LINGER):
+            for failures in itertools.count(1):
+                try:
+                    # To locate a local gateway is to start it, and this one may have been stopped.
+                    if failed is not None and self.welcome.get("backend") != "local":
+                        self.address = await self._locator.locate(self.namespace, failed=failed)
+                    return await self._dial()
+                except (OSError, GatewayUnavailable) as error:
+                    failed = error
+                if isinstance(failed, ConnectionRefusedError) and is_loopback(self.address.url):
+                    self._gateway_gone = True  # and our session with it
+                    break
+                await anyio.sleep(backoff(failures, 0.05, 2.0))
         raise self._unreachable(failed)
 
     def _unreachable(self, cause: Exception | None) -> GatewayUnavailable:
@@ -263,12 +251,12 @@ def _leave_to_parent() -> None:
 def _say_bye() -> None:
     """A loop of the user's own ends its sessions by cancelling them. Ours never stops."""
 
-    async def cancel(task: asyncio.Task[None]) -> None:
-        task.cancel()
+    async def stop(task: BackgroundTask) -> None:
+        task.stop()
 
     for session in list(_sessions.values()):
-        if blocking.is_background(session.loop):
-            blocking.run(cancel(session.task))
+        if _blocking.is_background(session.loop):
+            _blocking.run(stop(session.task))
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)

@@ -3,7 +3,10 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
+
 from aiokt._client.connection.address import Address
+from aiokt._tasks import task_group
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.errors import CallLost
 from aiokt.wire.transport.dial import dial
@@ -20,12 +23,17 @@ async def _ask(address: Address, if_idle: bool, within: float) -> bool:
     link, _ = await dial(address.url, tls=address.tls)
     dialer = Dialer()
     await dialer.greet(link, {"token": address.token, "namespace": "default"})
-    carrying = asyncio.create_task(dialer.carry(link))
-    carrying.add_done_callback(lambda _: dialer.close(CallLost("the gateway closed the connection")))
-    try:
-        async with asyncio.timeout(within):
-            return await operate(dialer.caller, "shutdown", {"if_idle": if_idle}) is not False
-    finally:
-        dialer.close(CallLost("the gateway was asked to stop"))
-        link.abort()
-        await asyncio.gather(carrying, return_exceptions=True)
+
+    async def carry() -> None:
+        await dialer.carry(link)
+        dialer.close(CallLost("the gateway closed the connection"))
+
+    async with task_group() as tasks:
+        tasks.start_soon(carry)
+        try:
+            with anyio.fail_after(within):
+                leaving = await operate(dialer.caller, "shutdown", {"if_idle": if_idle})
+        finally:
+            dialer.close(CallLost("the gateway was asked to stop"))
+            link.abort()
+    return leaving is not False

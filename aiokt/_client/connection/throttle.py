@@ -7,10 +7,8 @@ One that is still here waits for the next gateway.
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from aiokt._client.connection.limiter import Attempt
+from aiokt._client.connection.attempt import Attempt
 
 # Beyond the service's room, so that no replica waits on the network: a few, and as many as ended lately.
 _SPARE = 8
@@ -19,7 +17,7 @@ _MOST_COUNTED = 1024
 
 
 class MapThrottle:
-    def __init__(self, room: float, submit: Callable[["Attempt"], None]) -> None:
+    def __init__(self, room: float, submit: Callable[[Attempt], None]) -> None:
         self.room = room
         self.paused = False
         self.held: OrderedDict[Attempt, None] = OrderedDict()
@@ -27,7 +25,7 @@ class MapThrottle:
         self._out = 0
         self._ends: deque[float] = deque(maxlen=_MOST_COUNTED)
 
-    def add(self, attempt: "Attempt") -> None:
+    def add(self, attempt: Attempt) -> None:
         if not self.held and self._has_room():
             self._let_through(attempt)
         else:
@@ -48,7 +46,7 @@ class MapThrottle:
                 self._ends.popleft()
         return beyond < len(self._ends) and not self.paused
 
-    def _let_through(self, attempt: "Attempt") -> None:
+    def _let_through(self, attempt: Attempt) -> None:
         self._out += 1
         attempt.at_end(self._release)
         self._submit(attempt)

@@ -9,21 +9,28 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from aiokt._client.blocking import background_loop
-from aiokt._client.console.output import show
+import anyio
+
+from aiokt._blocking import background_loop
+from aiokt._client.console.output import notice, show
+from aiokt._tasks import BackgroundTask
 from aiokt.wire.schema.debugging import ASK, LINE_LIMIT, RESUME
-
-if TYPE_CHECKING:
-    from aiokt._client.connection.limiter import Attempt
 
 # How long a debugger keeps the terminal while its code runs. A rank that steps into a collective
 # waits for the others, which may be waiting for the terminal.
 _STEP_TIMEOUT = 5.0
 
 _turns: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = weakref.WeakKeyDictionary()
-_visits: dict[tuple["Attempt", str], "_Visit"] = {}
+_visits: dict[tuple["DebuggedCall", str], "_Visit"] = {}
+
+
+class DebuggedCall(Protocol):
+    @property
+    def answer(self) -> "asyncio.Future[Any]": ...
+    def note(self, topic: str, data: Any, /) -> None: ...
+    def at_end(self, callback: Callable[[], object]) -> None: ...
 
 
 def has_terminal() -> bool:
@@ -47,7 +54,7 @@ def _may_read() -> bool:
         return True
 
 
-def attend(attempt: "Attempt", topic: str, message: Any) -> None:
+def attend(attempt: DebuggedCall, topic: str, message: Any) -> None:
     """Take a debugger's note, on the attempt's loop."""
     key = attempt, topic
     if key not in _visits:
@@ -71,7 +78,24 @@ class _Visit:
         self._reply = reply
         self._loop = background_loop()
         self._messages: asyncio.Queue[Any] = asyncio.Queue()  # a debugger sends one, and waits
-        self.end = asyncio.run_coroutine_threadsafe(self._serve(), self._loop).cancel
+        self._loop.call_soon_threadsafe(self._start)
+
+    def end(self) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._task.stop())
+
+    def _start(self) -> None:
+        self._task = BackgroundTask(self._serve, self._on_end, "aiokt terminal")
+
+    def _on_end(self, error: Exception | None) -> None:
+        if error is not None:
+            notice(f"the debugger cannot use this terminal: {error!r}")
+            self._reply(None)  # as with no terminal, so that the call does not wait for a line
+            self._task = BackgroundTask(self._refuse, lambda _: None, "aiokt terminal")
+
+    async def _refuse(self) -> None:
+        while True:
+            await self._messages.get()
+            self._reply(None)
 
     def put(self, message: Any) -> None:
         self._loop.call_soon_threadsafe(self._messages.put_nowait, message)
@@ -83,7 +107,7 @@ class _Visit:
             async with turn:
                 with contextlib.suppress(TimeoutError):
                     while await self._answer(message):
-                        async with asyncio.timeout(_STEP_TIMEOUT):
+                        with anyio.fail_after(_STEP_TIMEOUT):
                             message = await self._messages.get()
 
     async def _answer(self, message: Any) -> bool:

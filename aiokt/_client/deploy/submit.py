@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from aiokt._client.client import AsyncClient
 from aiokt._client.connection.locators import is_loopback
+from aiokt._client.console.launch import launch
 from aiokt._client.console.output import notice
-from aiokt._client.deploy.follow import launch
-from aiokt._client.service import CommandTarget, ServiceRef
+from aiokt._client.service import CommandTarget, ServiceRef, load_call_path
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError
 from aiokt.wire.host.servers import essentials
@@ -119,13 +119,13 @@ async def deploy(service: ServiceRef, order: DeployOptions) -> None:
             service.reload_prefixes = order.reload_prefixes or service.reload_prefixes
             return
 
-    connecting = asyncio.create_task(client._session(namespace))
-    try:
+    await asyncio.to_thread(_import_tasks)
+    from aiokt._tasks import task_group
+
+    async with task_group() as tasks:
+        tasks.start_soon(client._session, namespace)
         bundle = await asyncio.to_thread(DeployBundle.pack, service, order, namespace)
-        await connecting
-    finally:
-        connecting.cancel()
-        connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
+    await load_call_path()
     name = bundle.name
     for warning in bundle.package.warnings:
         notice(f"warning: {name}: {warning}")
@@ -136,6 +136,13 @@ async def deploy(service: ServiceRef, order: DeployOptions) -> None:
     service.settle(client, await launch(events, name, logs=logs))
     service.compute = order.compute._bound(client, namespace, name)
     service.spec, service.init_args, service.deployed = spec, order.init_args, name
+
+
+@functools.cache
+def _import_tasks() -> None:
+    from aiokt._tasks import load_backend
+
+    load_backend()
 
 
 def destination(service: ServiceRef, order: DeployOptions) -> tuple[AsyncClient, str]:

@@ -8,7 +8,8 @@ from typing import Any, overload
 
 from aiokt._client.handles.cls import Method
 from aiokt._client.handles.deployable import Deployable
-from aiokt._client.handles.handle import Awaited, Blocking, Mode, Prefixes
+from aiokt._client.handles.handle import Prefixes
+from aiokt._client.modes import Awaited, Blocking, Mode
 from aiokt._client.service import CommandTarget, ServiceRef
 
 _run: contextvars.ContextVar[tuple[Sequence[str], str, list["App[Blocking]"]]] = contextvars.ContextVar("run")

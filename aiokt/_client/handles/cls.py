@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from aiokt._client.calls.options import Serialization
 from aiokt._client.handles.deployable import Deployable
-from aiokt._client.handles.handle import Awaited, Blocking, Mode, Prefixes  # noqa: F401  (named in quotes)
+from aiokt._client.handles.handle import Prefixes
 from aiokt._client.handles.remote import Remote
-from aiokt._decorators import target_of
+from aiokt._client.modes import Awaited, Blocking, Mode  # noqa: F401  (named in quotes)
+from aiokt._client.options import Serialization
+from aiokt._targets import target_of
 
 _OF_THE_COMPUTE = ("ssh", "run_bash", "rsync")
 

@@ -7,11 +7,12 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 from urllib.parse import quote
 
-from aiokt._client.blocking import run
-from aiokt._client.calls.options import codec_name
+from aiokt._blocking import run
 from aiokt._client.client import AsyncClient
 from aiokt._client.deploy.submit import DeployOptions, deploy
-from aiokt._client.handles.handle import Awaited, Blocking, Handle, Mode, Prefixes, find, prefixes_of
+from aiokt._client.handles.handle import Handle, Prefixes, prefixes_of
+from aiokt._client.modes import Awaited, Blocking, Mode
+from aiokt._client.options import codec_name
 from aiokt._client.service import ServiceRef
 from aiokt._config import config
 from aiokt._names import MAX_LENGTH, service_name
@@ -74,9 +75,12 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
         client: AsyncClient | None = None,
     ) -> A:
         """An awaitable handle on a service that is deployed already."""
-        handle = await find(name, namespace, reload_prefixes, client)
-        if (kind := handle._service.kind) not in cls._kinds:
-            raise TypeError(f"{handle.service_name} was made by kt.{kind}; use {_FACTORIES[kind]}.from_name")
+        service = ServiceRef("", None, name, namespace, prefixes_of(reload_prefixes), client=client)
+        info = await service.resolve()
+        if (kind := info.kind) not in cls._kinds:
+            raise TypeError(f"{info.name} was made by kt.{kind}; use {_FACTORIES[kind]}.from_name")
+        service.kind = kind
+        handle: Any = cls._of(service, True)
         awaitable: A = handle
         return awaitable
 

@@ -3,12 +3,13 @@
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from aiokt._client.calls.options import Serialization
 from aiokt._client.calls.streams import BlockingStream, Stream
 from aiokt._client.handles.deployable import Deployable
-from aiokt._client.handles.handle import Awaited, Blocking, Mode, Prefixes
+from aiokt._client.handles.handle import Prefixes
 from aiokt._client.handles.remote import R, Remote
-from aiokt._decorators import target_of
+from aiokt._client.modes import Awaited, Blocking, Mode
+from aiokt._client.options import Serialization
+from aiokt._targets import target_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

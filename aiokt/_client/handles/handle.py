@@ -2,25 +2,21 @@
 
 from collections.abc import Coroutine, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, Unpack
 
-from aiokt._client.blocking import run
-from aiokt._client.calls.options import CallOptions, Given
-from aiokt._client.client import AsyncClient
+from aiokt._blocking import run
+from aiokt._client.modes import Mode
+from aiokt._client.options import CallOptions, Given
 from aiokt._client.service import ServiceRef
 from aiokt.wire import hooks
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.schema.status import Interface, ServiceInfo
 
 if TYPE_CHECKING:
-    from aiokt._client.calls.plan import CallPlan
+    from aiokt._client.calls.call import CallSite
 
-Awaited = Literal[True]
-Blocking = Literal[False]
-Mode = TypeVar("Mode", bound=bool, covariant=True)
 Prefixes = str | Iterable[str] | None
 
-_NO_OPTIONS = CallOptions()
+NO_OPTIONS = CallOptions()
 
 
 class Handle(Generic[Mode]):
@@ -31,14 +27,14 @@ class Handle(Generic[Mode]):
     _async: bool
     _mode_is_set: bool  # by the user, so that no deploy changes it
     _method = ""
-    _plan: "CallPlan | None" = None
+    _plan: "CallSite | None" = None
 
     @classmethod
     def _of(
         cls,
         service: ServiceRef,
         awaitable: bool = False,
-        options: CallOptions = _NO_OPTIONS,
+        options: CallOptions = NO_OPTIONS,
         method: str = "",
     ) -> Self:
         handle = cls.__new__(cls)
@@ -47,7 +43,7 @@ class Handle(Generic[Mode]):
         return handle
 
     def _attach(
-        self, service: ServiceRef, awaitable: bool = False, options: CallOptions = _NO_OPTIONS
+        self, service: ServiceRef, awaitable: bool = False, options: CallOptions = NO_OPTIONS
     ) -> None:
         self._service, self._async, self._options, self._mode_is_set = service, awaitable, options, False
 
@@ -113,35 +109,3 @@ class Handle(Generic[Mode]):
 
 def prefixes_of(given: Prefixes) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
-
-
-def handle_on(
-    service: ServiceRef, awaitable: bool, options: CallOptions = _NO_OPTIONS, method: str = ""
-) -> Handle[Any]:
-    """Of the class that suits the service's kind."""
-    from aiokt._client.handles.app import App
-    from aiokt._client.handles.cls import Cls, Method
-    from aiokt._client.handles.fn import Fn
-
-    kind = service.kind
-    suited: type[Handle[Any]] = Method if method else Fn if kind == "fn" else Cls if kind == "cls" else App
-    return suited._of(service, awaitable, options, method)
-
-
-def from_state(state: dict[str, Any]) -> Handle[Any]:
-    service = ServiceRef(state["kind"], given_name=state["name"], namespace=state["namespace"])
-    if "info" in state:
-        service.info, service.exact = dataclass_codec.load(ServiceInfo, state["info"], strict=False), True
-    else:
-        service.names = dataclass_codec.load(list[str], state["names"])
-        service.expected = dataclass_codec.load(Interface, state["interface"], strict=False)
-    return handle_on(service, bool(state["async"]), CallOptions.load(state["options"]), str(state["method"]))
-
-
-async def find(
-    name: str, namespace: str | None = None, reload_prefixes: Prefixes = (), client: AsyncClient | None = None
-) -> Any:
-    """An awaitable handle on the service, of whichever kind that is."""
-    service = ServiceRef("", None, name, namespace, prefixes_of(reload_prefixes), client=client)
-    service.kind = (await service.resolve()).kind
-    return handle_on(service, True)

@@ -6,26 +6,24 @@ import time
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
 
-from aiokt._client.blocking import run
-from aiokt._client.calls.options import RESERVED
+from aiokt._blocking import run
 from aiokt._client.calls.streams import BlockingStream, Stream
-from aiokt._client.handles.handle import Awaited, Blocking, Handle, Mode
+from aiokt._client.handles.handle import Handle
 from aiokt._client.map.mapping import Map, MapOptions, MapSettings
+from aiokt._client.modes import Awaited, Blocking, Mode
+from aiokt._client.options import RESERVED
 from aiokt.wire.errors import CallTimeout
 
 if TYPE_CHECKING:
     from collections.abc import Generator
 
-    from aiokt._client.calls.call import Sent
-    from aiokt._client.calls.jobs import Job
-    from aiokt._client.calls.plan import CallPlan
+    from aiokt._client.calls.call import CallSite, Sent
+    from aiokt._client.jobs import Job
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 Source = Iterable[Any] | AsyncIterable[Any]
 Arguments = tuple[Any, ...]
-
-_make_call: Callable[..., Coroutine[Any, Any, Any]]  # `calls.call`, once there is a plan
 
 
 class Remote(Handle[Mode], Generic[R, Mode]):
@@ -34,7 +32,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
             return self._taking_reserved(kwargs)._start(args, kwargs)
         plan = self._plan
         if plan is not None and self._async and not plan.streams and plan.info is self._service.info:
-            return _make_call(plan, args, kwargs)
+            return plan.call(args, kwargs)
         return self._start(args, kwargs)
 
     def _start(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -70,7 +68,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
             plan = self._plan
         else:
             plan = self._plan = self._new_plan()
-        return await _make_call(plan, args, kwargs, time.monotonic() - started)
+        return await plan.call(args, kwargs, time.monotonic() - started)
 
     async def _resolve_in_time(self) -> None:
         try:
@@ -81,14 +79,12 @@ class Remote(Handle[Mode], Generic[R, Mode]):
                 raise
             raise CallTimeout(f"the timeout passed while looking up {self._service.name}") from None
 
-    def _new_plan(self, *, broadcast: bool = False, patient: bool = False, job: bool = False) -> "CallPlan":
-        global _make_call
-        from aiokt._client.calls import call, plan
+    def _new_plan(self, *, broadcast: bool = False, patient: bool = False, job: bool = False) -> "CallSite":
+        from aiokt._client.calls.call import CallSite
 
         if self._options.job_id is not None and not job:
             raise ValueError("job_id names a job, so it goes only with spawn()")
-        _make_call = call.call
-        return plan.CallPlan(self._service, self._method, self._options, broadcast=broadcast, patient=patient)
+        return CallSite(self._service, self._method, self._options, broadcast=broadcast, patient=patient)
 
     def _refuse_generator(self, verb: str) -> None:
         if self._service.signature(self._method).streams:
@@ -120,7 +116,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
     async def _spawn(self, args: Arguments, kwargs: dict[str, Any]) -> "Job[Any, Any]":
         await self._resolve_in_time()
         self._refuse_generator("spawn")
-        from aiokt._client.calls.jobs import spawn
+        from aiokt._client.calls.spawn import spawn
 
         return await spawn(self._new_plan(job=True), args, kwargs, self._async)
 

@@ -10,9 +10,9 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
 
-from aiokt._client.blocking import Waiter
-from aiokt._client.calls.options import whole_number
+from aiokt._blocking import Waiter
 from aiokt._client.map.inputs import Ask, Inputs, Row
+from aiokt._client.options import whole_number
 
 if TYPE_CHECKING:
     from aiokt._client.calls.call import Sent

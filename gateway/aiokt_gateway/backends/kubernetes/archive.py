@@ -11,25 +11,38 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from zipfile import ZipFile
 
+import typing_extensions
+
 NATIVE_ONLY = ("uvloop",)  # The others fall back to pure Python.
 _UNCHECKED_HASH = (1).to_bytes(4, "little")  # Bytecode of this kind is valid whatever the files' times.
+
+
+def _files(package: Path) -> Iterator[tuple[str, bytes]]:
+    """anyio gets its own typing_extensions: the image's comes first on a worker's path, and may be old."""
+    is_anyio = package.name == "anyio"
+    for file in sorted(package.rglob("*")):
+        if file.name.endswith((".py", EXTENSION_SUFFIXES[0])):
+            content = file.read_bytes()
+            if is_anyio:
+                content = content.replace(b"from typing_extensions ", b"from anyio._typing_extensions ")
+            yield file.relative_to(package.parent).as_posix(), content
+    if is_anyio:
+        yield "anyio/_typing_extensions.py", Path(typing_extensions.__file__).read_bytes()
 
 
 def members(package: Path) -> Iterator[tuple[str, bytes, bool]]:
     """Each file's name, its content, and whether it needs this interpreter's ABI."""
     native = package.name in NATIVE_ONLY
-    for file in sorted(package.rglob("*")):
-        name = file.relative_to(package.parent).as_posix()
-        if file.suffix == ".py":
-            source = file.read_bytes()
+    for name, source in _files(package):
+        if (file := Path(name)).suffix == ".py":
             yield name, source, native
             # Another version of Python looks for bytecode under another name.
-            cached = Path(name).parent / "__pycache__" / f"{file.stem}.{sys.implementation.cache_tag}.pyc"
+            cached = file.parent / "__pycache__" / f"{file.stem}.{sys.implementation.cache_tag}.pyc"
             header = importlib.util.MAGIC_NUMBER + _UNCHECKED_HASH + importlib.util.source_hash(source)
             code = compile(source, name, "exec", dont_inherit=True)
             yield cached.as_posix(), header + marshal.dumps(code), native
-        elif name.endswith(EXTENSION_SUFFIXES[0]):
-            yield name, file.read_bytes(), True
+        else:
+            yield name, source, True
 
 
 def main(portable_path: str, native_path: str, *packages: str) -> None:

@@ -18,7 +18,16 @@ from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.backends.kubernetes import archive
 from aiokt_gateway.backends.kubernetes.boot import sign
 
-PACKAGES = ("aiokt", "aiokt_pod", "cloudpickle", "h11", "msgpack", "websockets", *archive.NATIVE_ONLY)
+PACKAGES = (
+    "aiokt",
+    "aiokt_pod",
+    "anyio",
+    "cloudpickle",
+    "h11",
+    "msgpack",
+    "websockets",
+    *archive.NATIVE_ONLY,
+)
 
 
 class Runtime:

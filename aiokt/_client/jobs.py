@@ -3,19 +3,17 @@
 import asyncio
 import contextlib
 import time
-import uuid
 from collections.abc import AsyncGenerator, Coroutine, Generator
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, overload
 from weakref import WeakKeyDictionary
 
-from aiokt._client.blocking import iterate, run
-from aiokt._client.client import AsyncClient
-from aiokt._client.handles.handle import Awaited, Blocking, Mode
+from aiokt._blocking import iterate, run
+from aiokt._client.modes import Awaited, Blocking, Mode
+from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import CallLost, CallTimeout, GatewayUnavailable, SerializationError
 from aiokt.wire.schema.status import LogLine
 
 if TYPE_CHECKING:
-    from aiokt._client.calls.plan import CallPlan
     from aiokt._client.connection.session import ClientSession
 
 R = TypeVar("R", covariant=True)
@@ -23,9 +21,15 @@ T = TypeVar("T")
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 _TIMEOUT = 60.0  # for a gateway that is restarting
-_RETRY_PAUSE = 0.2
 # A session may have only so many operations open. Those that wait long leave room for the rest.
 _turns: WeakKeyDictionary["ClientSession", dict[bool, asyncio.Semaphore]] = WeakKeyDictionary()
+
+
+class JobClient(Protocol):
+    async def _session(self, namespace: str | None = None) -> "ClientSession": ...
+    def _follow(
+        self, name: str, arguments: dict[str, Any], namespace: str | None = None
+    ) -> AsyncGenerator[Any, None]: ...
 
 
 class Job(Generic[R, Mode]):
@@ -41,7 +45,7 @@ class Job(Generic[R, Mode]):
     attempts: int
 
     def __init__(
-        self, client: AsyncClient, namespace: str, row: dict[str, Any], awaitable: bool, unpickle: bool
+        self, client: JobClient, namespace: str, row: dict[str, Any], awaitable: bool, unpickle: bool
     ) -> None:
         vars(self).update(row)
         self.async_ = awaitable
@@ -87,7 +91,7 @@ class Job(Generic[R, Mode]):
         return coroutine if self.async_ else run(coroutine)
 
     async def _ask(self, operation: str) -> Any:
-        return await _ask(self._client, self._namespace, operation, {"id": self.id})
+        return await ask_about_job(self._client, self._namespace, operation, {"id": self.id})
 
     async def _status(self) -> State:
         vars(self).update(await self._ask("jobs.get"))
@@ -123,7 +127,7 @@ class Job(Generic[R, Mode]):
         return values[None] if None in values else [value for _, value in sorted(values.items())]
 
     async def _logs(self, follow: bool) -> AsyncGenerator[LogLine, None]:
-        arguments, patience = {"id": self.id, "follow": follow, "after": 0}, _Patience()
+        arguments, outage = {"id": self.id, "follow": follow, "after": 0}, _GatewayOutage()
         while True:
             try:
                 reports = self._client._follow("jobs.logs", arguments, self._namespace)
@@ -136,25 +140,27 @@ class Job(Generic[R, Mode]):
                                 yield LogLine(line, replica, at, int(rank) if rank else None)
                 return
             except (CallLost, GatewayUnavailable) as error:
-                await patience.bear(error)
+                await outage.pause(error)
 
 
-class _Patience:
+class _GatewayOutage:
     def __init__(self) -> None:
         self._away_since: float | None = None
+        self._failures = 0
 
-    async def bear(self, error: Exception) -> None:
+    async def pause(self, error: Exception) -> None:
         """Wait before asking again, or raise `error` if the gateway has been away too long."""
         if self._away_since is None or isinstance(error, CallLost):  # it was there until now
-            self._away_since = time.monotonic()
+            self._away_since, self._failures = time.monotonic(), 0
         if time.monotonic() - self._away_since > _TIMEOUT:
             raise error
-        await asyncio.sleep(_RETRY_PAUSE)
+        self._failures += 1
+        await asyncio.sleep(backoff(self._failures, 0.2, 1.0))
 
 
-async def _ask(client: AsyncClient, namespace: str, operation: str, arguments: dict[str, Any]) -> Any:
+async def ask_about_job(client: JobClient, namespace: str, operation: str, arguments: dict[str, Any]) -> Any:
     """Every operation on a job is safe to repeat, so a restart of the gateway is only a delay."""
-    patience = _Patience()
+    outage = _GatewayOutage()
     while True:
         try:
             session = await client._session(namespace)
@@ -165,33 +171,4 @@ async def _ask(client: AsyncClient, namespace: str, operation: str, arguments: d
             async with _turns[session][operation == "jobs.result"]:
                 return await operate(session.caller, operation, arguments)
         except (CallLost, GatewayUnavailable) as error:
-            await patience.bear(error)
-
-
-async def spawn(
-    plan: "CallPlan", args: tuple[Any, ...], kwargs: dict[str, Any], awaitable: bool
-) -> Job[Any, Any]:
-    from aiokt._client.console.output import notice
-    from aiokt.wire import codecs
-    from aiokt.wire.calls import job_values
-    from aiokt.wire.codecs import failures
-
-    options, info = plan.options, plan.info
-    if "pdb" in plan.attended:
-        notice(f"skipped pdb=True for {plan.label}: a job has no terminal")
-    job_id = options.job_id or uuid.uuid4().hex
-    arguments = {
-        "name": info.name,
-        "id": job_id,
-        "method": plan.method,
-        "arguments": job_values.seal("arguments", {None: codecs.encode_call(args, kwargs, plan.codec)}),
-        "settings": {
-            "options": {name: value for name, value in plan.wire.items() if name != "logs"},
-            "request_id": options.request_id or job_id,
-            "retries": options.retries,
-            "retry_on": [failures.kind_name(kind) for kind in options.retry_on],
-            "timeout": options.timeout,
-        },
-    }
-    row = await _ask(plan.client, info.namespace, "jobs.spawn", arguments)
-    return Job(plan.client, info.namespace, row, awaitable, plan.codec == "pickle")
+            await outage.pause(error)

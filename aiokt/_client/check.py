@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from aiokt._client.blocking import run
+from aiokt._blocking import run
 from aiokt._client.client import default_client
 from aiokt._cluster import manifests
 from aiokt._cluster.api import ClusterApi, Refused, path_of, path_to

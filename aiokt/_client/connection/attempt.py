@@ -1,0 +1,78 @@
+"""One try at a call, from before it is sent until it ends."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from aiokt._client.console import terminal
+from aiokt.wire.calls.request import Failed, Request
+from aiokt.wire.codecs import Payload, plain
+from aiokt.wire.protocol.frames import CANCEL, Options
+from aiokt.wire.schema import debugging
+
+
+class WaitingLine(Protocol):
+    def withdraw(self, attempt: "Attempt") -> None: ...
+
+
+class Unsent(Failed):
+    """The session ended before the call had left this process."""
+
+
+class Attempt(Request):
+    """A request that may have to wait for its turn."""
+
+    __slots__ = (
+        "body",
+        "deadline",
+        "ending",
+        "inline_bytes",
+        "limiter",
+        "method",
+        "options",
+        "request_id",
+        "undo",
+    )
+
+    limiter: WaitingLine
+    method: str
+    request_id: str
+    options: Options
+    body: Payload
+    deadline: float | None
+    ending: BaseException | None  # unset after a plain result
+    inline_bytes: int
+    undo: list[Callable[[], object]] | None  # stops whatever watches this attempt
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._withdraw()
+
+    def abort(self, error: BaseException) -> None:
+        """Cancel, and have whoever waits for the answer or for an item get `error`."""
+        if not self.ended:
+            self._end(error)  # type: ignore[arg-type]
+            if self.call:
+                self._caller.send([CANCEL, self.call])
+        self._withdraw()
+
+    def at_end(self, callback: Callable[[], object]) -> None:
+        self.undo = [*self.undo, callback] if self.undo else [callback]
+
+    def unwatch(self) -> None:
+        while self.undo:
+            self.undo.pop()()
+
+    def _end(self, ending: Exception) -> None:
+        self.ending = ending
+        super()._end(ending)
+
+    def _take_note(self, topic: str, body: bytes) -> None:
+        if not topic.startswith(debugging.PREFIX):
+            self.on_note(topic, plain.unpack(body))  # also after a cancel, for the callees' spans
+        elif "terminal" in self.options and not self.ended:
+            terminal.attend(self, topic, plain.unpack(body))
+
+    def _withdraw(self) -> None:
+        self.unwatch()
+        if not self.call:
+            self.limiter.withdraw(self)
