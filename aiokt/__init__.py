@@ -4,6 +4,7 @@ Each name is loaded when it is first used, so that importing aiokt costs next to
 """
 
 import importlib
+import sys as _sys
 from typing import TYPE_CHECKING, Any
 
 from aiokt._resources import access as _access
@@ -44,6 +45,11 @@ from aiokt.wire.errors import (
     WorkerMembershipChanged,
 )
 from aiokt.wire.version import VERSION as _VERSION
+
+if _sys.platform == "win32":
+    raise ImportError(
+        "aiokt needs Linux or macOS. On Windows, use WSL: run `wsl --install`, then install aiokt inside it."
+    )
 
 if TYPE_CHECKING:
     from aiokt import distributed, images, testing

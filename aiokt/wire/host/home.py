@@ -14,7 +14,7 @@ import contextlib
 import fcntl
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ class LocalHome:
         """The last gateway to start, which may be dead."""
         with contextlib.suppress(ValueError, KeyError):  # a damaged record is only a lost hint
             if stored := read_document(self.root / "gateway.json"):
-                return GatewayRecord(**{name: stored[name] for name in GatewayRecord.__annotations__})
+                return GatewayRecord(**{field.name: stored[field.name] for field in fields(GatewayRecord)})
         return None
 
     def save_gateway(self, record: GatewayRecord) -> None:
@@ -128,5 +128,5 @@ def read_document(path: Path) -> dict[str, Any] | None:
     return document
 
 
-def write_document(path: Path, fields: dict[str, Any], *, durable: bool = True) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **fields}, indent=1).encode(), durable=durable)
+def write_document(path: Path, content: dict[str, Any], *, durable: bool = True) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **content}, indent=1).encode(), durable=durable)

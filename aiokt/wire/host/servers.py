@@ -10,6 +10,7 @@ from pathlib import Path
 
 _INHERITED = {
     "AIOKT_SESSION_LINGER",
+    "AIOKT_SHARED_MEMORY",
     "CUDA_VISIBLE_DEVICES",
     "DYLD_LIBRARY_PATH",
     "HOME",

@@ -30,6 +30,7 @@ _SPARE_SECONDS = 2.0
 _PIECE = 512 * 1024
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _POPULATE_READ = 22  # for madvise, since Linux 5.14
+_CLOSE_ON_EXEC = 1  # for memfd_create
 _POPULATED = 128 * 1024 * 1024  # about 3 ms of work
 _TICKET = re.compile(r"(\d+):(\d+):([0-9a-f]{32})")
 
@@ -66,10 +67,8 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
 
 class _MemoryFile:
     def __init__(self) -> None:
-        if sys.platform != "linux":
-            raise OSError("memory files need Linux")
         secret = secrets.token_hex(16)
-        self.descriptor: int = os.memfd_create(f"aiokt-{secret}")
+        self.descriptor: int = _create_file(f"aiokt-{secret}")
         weakref.finalize(self, os.close, self.descriptor)
         self.ticket: str = f"{os.getpid()}:{self.descriptor}:{secret}"
         self.size: int = 0
@@ -204,16 +203,30 @@ def claim(ticket: str, sizes: Sequence[int]) -> list[bytes | memoryview]:
     return [memory[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
 
 
+def _create_file(name: str) -> int:
+    # Not os.memfd_create, which a Python built for old systems lacks, as conda-forge's does.
+    if not hasattr(_c_library(), "memfd_create"):
+        raise OSError("this system has no memory files")
+    descriptor: int = _c_library().memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise _c_error()
+    return descriptor
+
+
 def _map(descriptor: int, size: int) -> memoryview:
     # mmap.mmap would keep a descriptor open for every value that the user holds on to.
     library = _c_library()
     address = library.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _c_error()
     library.madvise(address, min(size, _POPULATED), _POPULATE_READ)  # far cheaper than a fault at a time
     region = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(region, library.munmap, address, size).atexit = False
     return memoryview(region).cast("B")
+
+
+def _c_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @functools.cache
