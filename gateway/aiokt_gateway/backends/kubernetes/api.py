@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import ssl
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,20 +11,21 @@ from typing import Any, Self
 
 import aiohttp
 from kubernetes_asyncio.client import Configuration
-from kubernetes_asyncio.client.rest import RESTClientObject
-from kubernetes_asyncio.config.incluster_config import InClusterConfigLoader
+from kubernetes_asyncio.config import load_incluster_config
 
+from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import AuthError, Error, LimitExceeded, ResourceNotAvailableError, TransientError
 from aiokt_gateway.backends.kubernetes.objects import Json
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 REQUEST_TIMEOUT = 20.0
-RETRY_DELAYS = (0.1, 0.5, 2.0)
+ATTEMPTS = 4
 MANAGER = "aiokt"
 
 # What a request may raise.
 FAILURES = (Error, ValueError)
 
+_LARGEST_EVENT = 2**21  # etcd holds objects of up to 1.5 MiB
 _APPLY = "application/apply-patch+yaml"
 _UNSAFE_IN_YAML = re.compile("[\x7f-\uffff]")
 
@@ -31,20 +33,27 @@ _UNSAFE_IN_YAML = re.compile("[\x7f-\uffff]")
 class KubernetesApi:
     def __init__(self, configuration: Configuration, reload: Callable[[], None] = lambda: None) -> None:
         """`reload` gives `configuration` fresh credentials, after the server has refused its own."""
-        configuration.connection_pool_maxsize = 0  # Watches must not use up the requests' connections.
-        configuration.disable_strict_ssl_verification = True  # As kubectl does; Python 3.13 is stricter.
+        tls = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As kubectl does; Python 3.13 is stricter.
         self._configuration = configuration
         self._reload = reload
-        self._session: aiohttp.ClientSession = RESTClientObject(configuration).pool_manager
+        # It ignores HTTPS_PROXY, which is for the way out of the cluster.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=tls, limit=0),  # Watches must not use up the connections.
+            read_bufsize=_LARGEST_EVENT,
+        )
         self._slots = asyncio.Semaphore(32)
 
     @classmethod
     def in_cluster(cls, account: Path = SERVICE_ACCOUNT) -> Self:
         configuration = Configuration()
-        configuration.trust_env = False  # HTTPS_PROXY is for the way out of the cluster.
-        loader = InClusterConfigLoader(str(account / "token"), str(account / "ca.crt"))
-        loader.load_and_set(configuration)
-        return cls(configuration, lambda: loader.load_and_set(configuration))
+
+        def load() -> None:
+            token, authority = str(account / "token"), str(account / "ca.crt")
+            load_incluster_config(configuration, token_filename=token, cert_filename=authority)
+
+        load()
+        return cls(configuration, load)
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -126,10 +135,10 @@ class KubernetesApi:
                 raise refusal(response.status, _message(content))
             return dict(json.loads(content))
 
-        for delay in RETRY_DELAYS:
+        for failures in range(1, ATTEMPTS):
             with suppress(TransientError):
                 return await attempt()
-            await asyncio.sleep(delay)
+            await asyncio.sleep(backoff(failures, 0.15, 3.0, factor=4.5))
         return await attempt()
 
     async def _send(
