@@ -14,6 +14,7 @@ from aiokt._names import lookup_names, own_names, service_name
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface, MethodInfo, ServiceInfo
+from aiokt.wire.signatures import signature_of
 
 if TYPE_CHECKING:
     from aiokt._resources.compute import Compute
@@ -193,7 +194,7 @@ def interface_of(target: Any, kind: str) -> Interface:
 
 def _method_of(function: Any) -> MethodInfo:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature_of(function).parameters.values())
     except (TypeError, ValueError):
         parameters = []
     return MethodInfo(

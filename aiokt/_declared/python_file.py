@@ -19,6 +19,7 @@ from aiokt._declared.sections import configure
 from aiokt._declared.service import Packaged, check_init_args, occurrences
 from aiokt._decorators import Declared, pass_on_prefix
 from aiokt._resources.compute import Compute
+from aiokt.wire.signatures import signature_of
 
 
 def services(reference: str, flags: Mapping[str, YamlEntry], name: str | None = None) -> list[Packaged]:
@@ -94,7 +95,7 @@ def _handle(found: Any) -> Any:
 
 def _is_asgi(found: Any) -> bool:
     try:
-        parameters = list(inspect.signature(found).parameters)
+        parameters = list(signature_of(found).parameters)
     except (TypeError, ValueError):
         return False
     return not inspect.isclass(found) and parameters == ["scope", "receive", "send"]

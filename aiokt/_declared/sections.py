@@ -3,7 +3,6 @@
 The valid keys are the parameters of the Python interface, so the two cannot drift apart.
 """
 
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from aiokt._resources.image import Image
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
 from aiokt.wire.errors import Error, StartupError
+from aiokt.wire.signatures import signature_of
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def configure(compute: Compute, sections: Mapping[str, YamlEntry]) -> Compute:
 
 
 def _parameters(function: Callable[..., Any]) -> list[str]:
-    return [name for name in inspect.signature(function).parameters if name not in _NOT_IN_FILES]
+    return [name for name in signature_of(function).parameters if name not in _NOT_IN_FILES]
 
 
 def _call(function: Callable[..., Any], entry: YamlEntry, like: Callable[..., Any] | None = None) -> Any:

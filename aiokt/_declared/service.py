@@ -1,6 +1,5 @@
 """A service that is checked and packaged, however it was declared. Nothing here asks the gateway."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from aiokt._client.deploy.submit import DeployBundle, DeployOptions, destination
 from aiokt._client.service import ServiceRef
 from aiokt._declared.document import suggestion
 from aiokt._resources.compute import Compute
+from aiokt.wire.signatures import signature_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Packaged(DeployBundle):
 
 def check_init_args(target: type, init_args: dict[str, Any] | None) -> None:
     try:
-        signature = inspect.signature(target)
+        signature = signature_of(target)
     except (TypeError, ValueError):
         return
     for name in init_args or ():

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from aiokt.wire.signatures import signature_of
+
 
 class Decorated:
     def __init__(self, function: Callable[..., Any], decorator: str) -> None:
@@ -16,7 +18,7 @@ class Decorated:
         self.name = function.__qualname__
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"@{decorator} needs a function that returns, but {self.name} yields")
-        self.signature = inspect.signature(function)
+        self.signature = signature_of(function)
         names = list(self.signature.parameters)
         self.is_method = names[:1] in (["self"], ["cls"])
         self.inputs = names[self.is_method :]

@@ -14,6 +14,7 @@ import functools
 import inspect
 import json
 import pathlib
+import re
 import sys
 import types
 import typing
@@ -23,6 +24,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiokt.wire.codecs import classes
+from aiokt.wire.signatures import annotations_of, signature_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -54,7 +56,7 @@ def converter(
     list[T] and the caller sends one T.
     """
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature_of(function).parameters.values())
     except (TypeError, ValueError):
         return None
     shapes = {}
@@ -91,30 +93,32 @@ def converter(
     return convert
 
 
-class _Names(dict[str, Any]):
-    """What the names in an annotation mean. One that exists only for type checkers means Any."""
-
-    def __init__(self, owner: Any) -> None:
-        self._module = getattr(owner, "__module__", None) or ""
-        scope = getattr(owner, "__globals__", None) or getattr(sys.modules.get(self._module), "__dict__", {})
-        self._scopes = (scope, vars(builtins), vars(typing))
-        self._nesting = getattr(owner, "__qualname__", "").split(".")
-        if isinstance(owner, type):
-            self[owner.__name__] = owner
-
-    def __missing__(self, name: str) -> Any:
-        for length in range(len(self._nesting), -1, -1):
-            if cls := classes.find(self._module, ".".join([*self._nesting[:length], name])):
-                return cls
-        return next((scope[name] for scope in self._scopes if name in scope), Any)
-
-
 def _resolve(annotation: Any, owner: Any) -> Any:
     holder = types.SimpleNamespace(__annotations__={"value": annotation})
-    try:
-        return typing.get_type_hints(holder, {}, _Names(owner))["value"]
-    except Exception:  # An annotation is the user's code, and need not be a type at all.
-        return Any
+    # A plain dict, filled beforehand: from Python 3.14, typing copies it.
+    names = {name: _meaning(name, owner) for name in re.findall(r"\w+", repr(annotation))}
+    while True:
+        try:
+            return typing.get_type_hints(holder, {}, names)["value"]
+        except NameError as error:  # An alias brings names of its own.
+            if error.name is None or error.name in names:
+                return Any
+            names[error.name] = _meaning(error.name, owner)
+        except Exception:  # An annotation is the user's code, and need not be a type at all.
+            return Any
+
+
+def _meaning(name: str, owner: Any) -> Any:
+    """What a name in an annotation of `owner` means. One that exists only for type checkers means Any."""
+    if isinstance(owner, type) and name == owner.__name__:
+        return owner
+    module = getattr(owner, "__module__", None) or ""
+    nesting = getattr(owner, "__qualname__", "").split(".")
+    for length in range(len(nesting), -1, -1):
+        if cls := classes.find(module, ".".join([*nesting[:length], name])):
+            return cls
+    own = getattr(owner, "__globals__", None) or getattr(sys.modules.get(module), "__dict__", {})
+    return next((scope[name] for scope in (own, vars(builtins), vars(typing)) if name in scope), Any)
 
 
 def _needs_converting(shape: Any) -> bool:
@@ -247,12 +251,10 @@ def _describe(kind: Any) -> tuple[dict[str, Any], list[str], set[str]]:
     annotations = {
         name: _resolve(annotation, base)
         for base in reversed(kind.__mro__)
-        for name, annotation in inspect.get_annotations(base).items()
+        for name, annotation in annotations_of(base).items()
     }
     parameters = [
-        p
-        for p in inspect.signature(kind).parameters.values()
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        p for p in signature_of(kind).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]
     shapes = {p.name: annotations.get(p.name, Any) for p in parameters}
     shapes |= {p.name: typing.Union[shapes[p.name], None] for p in parameters if p.default is None}  # noqa: UP007

@@ -12,6 +12,7 @@ import io
 import pickle
 import sys
 import types
+import typing
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,11 @@ from aiokt.wire.codecs import arrays, classes
 from aiokt.wire.codecs.lowering import MAX_DEPTH, refused
 from aiokt.wire.codecs.parts import BIG_BYTES, Incoming, Outgoing, Payload, undecodable, writable
 from aiokt.wire.errors import SerializationError
+from aiokt.wire.signatures import annotations_of
+
+# Annotations are evaluated when read. cloudpickle then drops a class's, and fails on a function's
+# if one names something that exists only for type checkers.
+_LAZY_ANNOTATIONS = sys.version_info >= (3, 14)
 
 # Classes that are whole in this process, and that a copy must not overwrite.
 _complete: weakref.WeakSet[type] = weakref.WeakSet()
@@ -87,6 +93,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = super().reducer_override(value)
             by_value = reduced is not NotImplemented and len(reduced) == 6
             return self._reduce_class(value, reduced) if by_value else reduced
+        if _LAZY_ANNOTATIONS and kind is types.FunctionType:
+            try:
+                return super().reducer_override(value)
+            except Exception:
+                return super().reducer_override(_with_annotations_read(value))
+        if _LAZY_ANNOTATIONS and kind is typing.ForwardRef:  # It holds all of its module's globals.
+            return kind, (value.__forward_arg__,)
         if hasattr(kind, "__aiokt_state__"):
             return hooks.load_handle, (value.__aiokt_state__(),)
         if issubclass(kind, BaseException) and _has_own_constructor(kind):
@@ -103,6 +116,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         make, args, state, _, _, fill = reduced
         _complete.add(cls)
         maker = self.class_maker(cls)
+        if _LAZY_ANNOTATIONS:
+            state, fill = (state, annotations_of(cls)), functools.partial(_fill_annotated, fill)
         return maker, (*classes.name_of(cls), make, args), state, None, None, functools.partial(_fill, fill)
 
 
@@ -163,8 +178,23 @@ def _fill(fill: Callable[[type, Any], object], cls: type, state: Any) -> None:
         _complete.add(cls)
 
 
+def _fill_annotated(fill: Callable[[type, Any], object], cls: type, state: Any) -> None:
+    rest, annotations = state
+    fill(cls, rest)
+    cls.__annotations__ = annotations
+
+
 def _update(value: object, state: dict[str, Any]) -> None:
     vars(value).update(state)
+
+
+def _with_annotations_read(function: types.FunctionType) -> types.FunctionType:
+    copy = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    for name in "__dict__", "__doc__", "__module__", "__name__", "__qualname__":
+        setattr(copy, name, getattr(function, name))
+    copy.__annotations__ = annotations_of(function)
+    return copy
 
 
 def _has_own_constructor(kind: Any) -> bool:

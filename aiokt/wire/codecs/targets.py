@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from aiokt.wire.codecs import classes, pickled
 from aiokt.wire.errors import SerializationError, VersionMismatchError
+from aiokt.wire.signatures import annotations_of
 
 _FORMAT = b"aiokt-target-1"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -56,7 +57,7 @@ def _annotated_classes(target: object) -> Iterator[type]:
         holder = getattr(holder, "__wrapped__", holder)
         if not isinstance(holder, type | types.FunctionType):
             continue
-        for name in re.findall(r"\w+", str(list(getattr(holder, "__annotations__", {}).values()))):
+        for name in re.findall(r"\w+", str(list(annotations_of(holder).values()))):
             cls = classes.find_defined(holder.__module__, name)
             if cls is not None and cls not in seen:
                 seen.add(cls)

@@ -7,6 +7,7 @@ from typing import Any
 
 from aiokt.wire.codecs import declared
 from aiokt.wire.schema.status import MethodInfo
+from aiokt.wire.signatures import signature_of
 
 
 class TargetMethods:
@@ -26,7 +27,7 @@ class TargetMethods:
         # Not by what it wraps: a decorator may collect a generator's items into one value.
         streams = inspect.isgeneratorfunction(self._body) or inspect.isasyncgenfunction(self._body)
         try:
-            parameters = list(inspect.signature(self.function).parameters.values())
+            parameters = list(signature_of(self.function).parameters.values())
         except (TypeError, ValueError):  # written in C
             parameters = []
         names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))

@@ -21,7 +21,7 @@ exit {CANNOT_BOOT}
 
 
 def command(image: ImageSpec) -> list[str]:
-    usual = ["python3", "python", "python3.13", "python3.12", "python3.11"]
+    usual = ["python3", "python", "python3.14", "python3.13", "python3.12", "python3.11"]
     return [
         "/bin/sh",
         "-c",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError, ProtocolError
+from aiokt.wire.signatures import signature_of
 from aiokt.wire.version import VERSION
 from aiokt_gateway.backends.base import ServiceKey
 
@@ -52,9 +53,7 @@ def operation(name: str, *, scope: Scope) -> Callable[[F], F]:
     """Register a coroutine or async generator that takes a Context and typed arguments."""
 
     def register(function: F) -> F:
-        OPERATIONS[name] = Operation(
-            function, scope, inspect.signature(function), typing.get_type_hints(function)
-        )
+        OPERATIONS[name] = Operation(function, scope, signature_of(function), typing.get_type_hints(function))
         return function
 
     return register

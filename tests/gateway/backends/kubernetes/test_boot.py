@@ -116,3 +116,11 @@ def test_an_image_with_no_usable_python_says_so(tmp_path, old, message):
     )
     assert done.returncode == container_command.CANNOT_BOOT
     assert message in done.stderr and "3.11 or later" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["python3", "python", *(f"python3.{minor}" for minor in range(11, 15))])
+def test_an_image_may_have_python_under_any_usual_name(tmp_path, name):
+    (tmp_path / name).write_text('#!/bin/sh\n[ "$1" = -S ] || echo "$0"\n')
+    (tmp_path / name).chmod(0o755)
+    command = container_command.command(ImageSpec())
+    assert subprocess.check_output(command, env={"PATH": str(tmp_path)}, text=True) == f"{tmp_path / name}\n"
