@@ -16,6 +16,7 @@ from aiokt_gateway.settings import GatewaySettings
 
 if TYPE_CHECKING:
     from aiokt_gateway.backends.base import Backend
+    from aiokt_gateway.tasks import Tasks
 
 CLUSTER_PORT = 8080
 _LOCAL_TTL = 3600.0
@@ -93,21 +94,25 @@ def _allow_many_connections() -> None:
 
 
 async def _run(options: argparse.Namespace, held: contextlib.ExitStack) -> None:
-    if options.backend == "local":
-        settings, backend, listener = _local(options, held)
-    else:
-        settings, backend, listener = await _kubernetes(options, held)
-
-    from aiokt_gateway.http.server import serve
+    from aiokt_gateway.tasks import Tasks, task_group
 
     def on_ready() -> None:
         if options.ready_fd is not None:
             with contextlib.suppress(OSError), open(options.ready_fd, "wb") as waiter:  # it may have left
                 waiter.write(b"ready\n")
 
-    gc.freeze()
-    gc.enable()
-    await serve(settings, backend, listener, on_ready)
+    async with task_group() as group:
+        tasks = Tasks(group)
+        if options.backend == "local":
+            settings, backend, listener = _local(options, held, tasks)
+        else:
+            settings, backend, listener = await _kubernetes(options, held, tasks)
+
+        from aiokt_gateway.http.server import serve
+
+        gc.freeze()
+        gc.enable()
+        await serve(settings, backend, tasks, listener, on_ready)
 
 
 def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None) -> GatewaySettings:
@@ -123,18 +128,20 @@ def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None
 
 
 def _local(
-    options: argparse.Namespace, held: contextlib.ExitStack
+    options: argparse.Namespace, held: contextlib.ExitStack, tasks: "Tasks"
 ) -> "tuple[GatewaySettings, Backend, socket.socket]":
     from aiokt.wire.host.home import LocalHome
     from aiokt_gateway.backends.local import occupy
 
     home = LocalHome(Path(os.environ.get("AIOKT_HOME") or "~/.aiokt").expanduser())
     settings = _settings(options, options.data or home.data, _LOCAL_TTL)
-    return settings, *held.enter_context(occupy(home, settings, options.host or "127.0.0.1", options.port))
+    return settings, *held.enter_context(
+        occupy(home, settings, tasks, options.host or "127.0.0.1", options.port)
+    )
 
 
 async def _kubernetes(
-    options: argparse.Namespace, held: contextlib.ExitStack
+    options: argparse.Namespace, held: contextlib.ExitStack, tasks: "Tasks"
 ) -> "tuple[GatewaySettings, Backend, socket.socket]":
     from aiokt.wire.host.servers import listen
     from aiokt_gateway.backends.kubernetes import create
@@ -142,7 +149,7 @@ async def _kubernetes(
     settings = _settings(options, options.data, None)
     port = CLUSTER_PORT if options.port is None else options.port
     listener = held.enter_context(listen(options.host or "0.0.0.0", port))
-    return settings, await create(settings), listener
+    return settings, await create(settings, tasks), listener
 
 
 if __name__ == "__main__":

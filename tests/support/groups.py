@@ -2,8 +2,9 @@
 
 from aiokt.wire.schema.cluster import NamespaceDefaults
 from aiokt.wire.schema.spec import Code, Distribution, PodSpec, ServiceSpec, Serving, Target
-from aiokt_gateway.backends.base import Group, ServiceKey
+from aiokt_gateway.backends.base import Group
 from aiokt_gateway.backends.kubernetes import templates
+from aiokt_gateway.service_key import ServiceKey
 
 
 def group(name="model", namespace="team", *, gang=False, drain_timeout=300, **pod):

@@ -2,23 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from starlette.routing import BaseRoute
 
 from aiokt.wire.errors import PodTerminatedError
 from aiokt.wire.schema.loading import POD_PORT
 from aiokt.wire.schema.spec import ServiceSpec
+from aiokt_gateway.service_key import ServiceKey
 
 EVERY_NAMESPACE = "*"
-
-
-class ServiceKey(NamedTuple):
-    namespace: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}"
 
 
 @dataclass(frozen=True)
@@ -44,8 +37,8 @@ class ReplicaInfo:
     gpus: int = 0
     restarts: int = 0
     terminating: bool = False
-    waiting: Exception | None = None  # why it is not running yet; raised if the launch times out
-    failure: Exception | None = None  # why it will not run; fails a launch at once
+    waiting: Exception | None = None  # why it is not running yet; raised if the deploy times out
+    failure: Exception | None = None  # why it will not run; fails a deploy at once
     ended: PodTerminatedError | None = None  # how the previous incarnation ended, or how this one is ending
 
 
@@ -124,7 +117,12 @@ class Backend(Protocol):
     """Every change can be repeated safely, and deleting what is not there succeeds."""
 
     @property
-    def name(self) -> Literal["local", "kubernetes"]: ...
+    def name(self) -> Literal["local", "kubernetes"]:
+        """Only to report. What differs between backends is asked through the rest of this interface."""
+
+    @property
+    def shares_host(self) -> bool:
+        """Whether pods see the gateway's files and shared memory, and so those of a client beside it."""
 
     @property
     def gateway_url(self) -> str:
@@ -148,7 +146,8 @@ class Backend(Protocol):
     async def start(self, observer: Observer) -> None:
         """Report every existing replica, then return and go on reporting changes until `aclose`."""
 
-    async def aclose(self, *, stop_replicas: bool) -> None: ...
+    async def aclose(self, *, stop_replicas: bool) -> None:
+        """`stop_replicas` ends those pods that nothing but a gateway looks after."""
 
     async def save_record(self, service: ServiceKey, record: bytes) -> None:
         """Records hold credentials, and are kept as privately as those."""
@@ -169,6 +168,9 @@ class Backend(Protocol):
 
     async def worker_env(self, group: Group, replica: ReplicaInfo) -> dict[str, str]:
         """Variables for the replica's workers that its pod does not already give them."""
+
+    def reserve_ports(self, head: ReplicaInfo, count: int) -> range | None:
+        """Ports for the gang that `head` leads, the same each time. None if pods share no ports."""
 
     def tokens(self) -> list[Token]:
         """Every user token, from memory."""

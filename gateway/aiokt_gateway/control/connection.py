@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import AuthError, PodTerminatedError
 from aiokt.wire.transport.dial import dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import CHALLENGE_HEADER, LINGER, Dialer, SessionExpired, proof
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_PAUSE_GROWTH = 1.1  # slow, since a pod that is starting will listen at any moment
 _VERDICT_WAIT = 3.0
 _DIAL_TIMEOUT = 10.0
 
@@ -46,24 +48,25 @@ class PodConnection:
 
     async def maintain(self, address: str, port: int) -> None:
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        pause = _FIRST_PAUSE
+        failures = 0
         while True:
             began = time.monotonic()
             try:
                 await self._connect_and_carry(url)
-                pause = _FIRST_PAUSE
+                failures = 0
             except SessionExpired:
                 # The backend knows how the pod ended, and says so within moments.
                 await asyncio.sleep(_VERDICT_WAIT)
                 self.end_session(PodTerminatedError(self._pod, "Restarted"))
             except Exception as error:  # whatever has the address may refuse with any class
                 self.trouble = self._explain(error)
+                failures += 1
+                pause = backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE, factor=_PAUSE_GROWTH)
                 # Capped, since a stall of our own loop says nothing of the pod.
                 self.out_of_reach += min(time.monotonic() - began, _DIAL_TIMEOUT) + pause
                 if self._lost_at is not None and time.monotonic() - self._lost_at > LINGER:
                     self.end_session(PodTerminatedError(self._pod, "Unreachable"))
                 await asyncio.sleep(pause)
-                pause = min(pause * 1.1, _LONGEST_PAUSE)
 
     def _explain(self, error: Exception) -> str | None:
         if not isinstance(error, OSError):

@@ -5,6 +5,7 @@ import difflib
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from aiokt.wire.errors import (
     CallLost,
@@ -17,13 +18,14 @@ from aiokt.wire.errors import (
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.storage.blobs import BlobStore
-from aiokt_gateway.backends.base import Backend, Group, ReplicaInfo, ServiceKey
+from aiokt_gateway.backends.base import Backend, Group, ReplicaInfo
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Record, group_name, parse_record
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routing.router import ServiceRouter
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
-from aiokt_gateway.tasks import Tasks
+from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ _BLOB_GRACE = 3600.0  # between an upload and the deploy that names it
 
 
 class Controller:
-    def __init__(self, settings: GatewaySettings, backend: Backend) -> None:
+    def __init__(self, settings: GatewaySettings, backend: Backend, tasks: Tasks) -> None:
         self.services: dict[ServiceKey, Service] = {}
         self.on_tokens_changed: Callable[[], None] = ignore
         self.on_first_deploy: list[Callable[[ServiceKey], Awaitable[None]]] = []
@@ -44,8 +46,8 @@ class Controller:
         self._routers: dict[str, dict[str, ServiceRouter]] = {}
         self._stores: dict[str, BlobStore] = {}
         self._unreadable: dict[ServiceKey, str] = {}
-        self._removals: dict[ServiceKey, asyncio.Task[None]] = {}
-        self._tasks = Tasks()
+        self._removals: dict[ServiceKey, BackgroundTask] = {}
+        self._tasks = tasks.child()
 
     async def start(self) -> None:
         records = await self._backend.records()
@@ -62,11 +64,12 @@ class Controller:
             service.wake()
             if service.record.ephemeral:  # its session did not outlive the last gateway
                 self.discard(service)
-        self._tasks.start(self._keep_time())
-        self._tasks.start(self._collect_blobs())
+        self._tasks.keep_running("the controller's clock", self._keep_time, vital=True)
+        self._tasks.keep_running("the blob collector", self._collect_blobs)
 
     async def aclose(self) -> None:
-        await asyncio.gather(*self._removals.values(), return_exceptions=True)
+        for removal in list(self._removals.values()):
+            await removal.wait()
         await self._tasks.aclose()
         why = GatewayUnavailable("the gateway is stopping")
         lost = CallLost("the gateway stopped before this had ended; try again once it is back")
@@ -117,7 +120,7 @@ class Controller:
             for prepare in self.on_first_deploy:
                 await prepare(key)
         while key in self._removals:
-            await asyncio.wait([self._removals[key]])
+            await self._removals[key].wait()
         service = self.services.get(key)
         if service is not None and service.stopping:
             raise Error(f"{key.name} could not be cleaned up ({service.trouble}); tear it down again first")
@@ -128,9 +131,9 @@ class Controller:
                 )
             service = self._add(key, Record.new(ephemeral=bool(ephemeral)), stored=False)
         logger.info("deploying %s", key)
-        launch = service.deploy(spec, host)
-        launch.lasting = ephemeral is False
-        return service, launch, warnings
+        pending = service.deploys.begin(spec, host)
+        pending.lasting = ephemeral is False
+        return service, pending, warnings
 
     def _check_blobs(self, namespace: str, spec: ServiceSpec) -> None:
         store = self.blobs(namespace)
@@ -141,7 +144,7 @@ class Controller:
 
     def _add(self, key: ServiceKey, record: Record, *, stored: bool) -> Service:
         service = self.services[key] = Service(
-            key, record, self._backend, self.blobs(key.namespace), stored=stored
+            key, record, self._backend, self.blobs(key.namespace), self._tasks, stored=stored
         )
         self.routers(key.namespace)[key.name] = service.router
         return service
@@ -154,7 +157,7 @@ class Controller:
             self._unreadable.pop(key, None)
             return
         service = self.get(key)
-        await asyncio.wait([self.discard(service, purge=purge)])
+        await self.discard(service, purge=purge).wait()
         if self.services.get(key) is service:
             raise Error(
                 f"{key.name} could not be cleaned up: {service.trouble}. Try again, or purge to forget it"
@@ -167,12 +170,16 @@ class Controller:
             self.discard(service)
         return service.unwanted
 
-    def discard(self, service: Service, *, purge: bool = False) -> asyncio.Task[None]:
+    def discard(self, service: Service, *, purge: bool = False) -> BackgroundTask:
         """Begin a teardown, which goes on even if whoever asked for it leaves."""
         key = service.key
         if key not in self._removals:
             self.routers(key.namespace).pop(key.name, None)
-            self._removals[key] = self._tasks.start(self._remove(service, purge))
+            self._removals[key] = self._tasks.start(
+                f"the teardown of {key}",
+                partial(self._remove, service, purge),
+                on_end=partial(self._removed, key),
+            )
         return self._removals[key]
 
     async def _remove(self, service: Service, purge: bool) -> None:
@@ -189,25 +196,32 @@ class Controller:
             service.trouble = str(error)
             if not purge:
                 return
-        finally:
-            del self._removals[key]
         logger.info("tore down %s", key)
         del self.services[key]
+
+    def _removed(self, key: ServiceKey) -> None:
+        del self._removals[key]
 
     async def _keep_time(self) -> None:
         """Deadlines, back-offs and the autoscaler all move on this one tick."""
         while True:
             await asyncio.sleep(_TICK)
             for service in list(self.services.values()):
-                if service.stopping:
-                    continue
-                if service.unwanted or self._has_expired(service):
-                    self.discard(service)
-                else:
-                    service.wake()
+                try:
+                    self._tick(service)
+                except Exception:  # one service's fault must not stop the others' time
+                    logger.exception("the tick of %s crashed", service.key)
+
+    def _tick(self, service: Service) -> None:
+        if service.stopping:
+            return
+        if service.unwanted or self._has_expired(service):
+            self.discard(service)
+        else:
+            service.wake()
 
     def _has_expired(self, service: Service) -> bool:
-        if service.launching or (service.serving and service.router.demand):
+        if service.deploying or (service.serving and service.router.demand):
             return False
         ttl = service.spec.inactivity_ttl or self._settings.default_ttl
         idle = time.monotonic() - service.router.stats.last_active

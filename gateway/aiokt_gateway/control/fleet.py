@@ -1,27 +1,22 @@
 """A service's replicas: shown to the rollout planner, set to work on its plan, and offered to routing."""
 
-from collections.abc import Callable
 from functools import partial
 
 from aiokt.wire.schema.status import Interface
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.loader import Loader, concurrency_of
 from aiokt_gateway.control.pending_deploy import PendingDeploy
-from aiokt_gateway.control.records import Record, Revision
+from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.rollout import UNKNOWN, Goal, RolloutPlan, Slot, plan
+from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.balancers import weight_of
 from aiokt_gateway.routing.destination import Destination
-from aiokt_gateway.routing.router import ServiceRouter
 
 
 class Fleet:
-    def __init__(
-        self, record: Callable[[], Record], router: ServiceRouter, gangs: GangCoordinator, loader: Loader
-    ) -> None:
-        self.replicas: dict[str, Replica] = {}
-        self._record = record
-        self._router = router
+    def __init__(self, service: ServiceState, gangs: GangCoordinator, loader: Loader) -> None:
+        self._service = service
         self._gangs = gangs
         self._loader = loader
 
@@ -32,10 +27,10 @@ class Fleet:
 
     def revision_on(self, replica: Replica) -> Revision | None:
         uid = ((replica.state and replica.state.active) or "").partition("/")[0]
-        return next((revision for revision in self._record().revisions if revision.uid == uid), None)
+        return next((revision for revision in self._service.record.revisions if revision.uid == uid), None)
 
     def interface_of(self, revision: Revision) -> Interface:
-        states = (replica.state for replica in self.replicas.values() if replica.state)
+        states = (replica.state for replica in self._service.replicas.values() if replica.state)
         found = (
             state.interface for state in states if (state.staged or state.active) == self.key_of(revision)
         )
@@ -47,28 +42,30 @@ class Fleet:
         return not any(
             (replica.connected and replica.state and replica.state.staged)
             or (replica.routed and self.revision_on(replica) is not revision)
-            for replica in self.replicas.values()
+            for replica in self._service.replicas.values()
             if replica.routed or not (replica.leaving or replica.destination.draining)
         )
 
-    def plan(self, launch: PendingDeploy | None, now: float) -> RolloutPlan:
-        record = self._record()
+    def plan(self, pending: PendingDeploy | None, now: float) -> RolloutPlan:
+        record = self._service.record
         serving, candidate = record.revision(record.serving), record.revision(record.candidate)
         numbers = {self.key_of(revision): revision.number for revision in record.current()}
         newest = {revision.group: self.key_of(revision) for revision in record.current()}
         return plan(
-            self._goal(serving, record.replicas, launch.added(record) if launch else 0) if serving else None,
-            self._goal(candidate, launch.size) if candidate and launch else None,
+            self._goal(serving, record.replicas, pending.added(record) if pending else 0)
+            if serving
+            else None,
+            self._goal(candidate, pending.size) if candidate and pending else None,
             [
                 self._slot(replica, numbers, newest.get(replica.info.group, ""), now)
-                for replica in self.replicas.values()
+                for replica in self._service.replicas.values()
                 if not (replica.leaving or replica.info.terminating)
             ],
         )
 
     def _goal(self, revision: Revision, size: int, added: int = 0) -> Goal:
         spec, membership = revision.spec, self._gangs.memberships.get(revision.group)
-        usages = (replica.usage for replica in self.replicas.values() if replica.usage)
+        usages = (replica.usage for replica in self._service.replicas.values() if replica.usage)
         exclusive = (
             bool(spec.pod.gpus or spec.pod.gpu_fraction or spec.pod.gpu_memory or spec.distribution)
             or spec.code.target.kind == "app"
@@ -103,7 +100,7 @@ class Fleet:
         membership = self._gangs.memberships.get(revision.group)
         # The calls of a gang that has lost a member would wait for it for ever.
         broken = membership is not None and replica.state and replica.state.active != self.key_of(revision)
-        record = self._record()
+        record = self._service.record
         patient = broken or (replica.destination.jobs and revision.number == record.serving)
         hurried = not patient or replica.evicting or record.candidate is not None
         overdue = hurried and now - replica.draining_since > revision.spec.serving.drain_timeout
@@ -111,9 +108,9 @@ class Fleet:
 
     def carry_out(self, plan: RolloutPlan, now: float) -> dict[str, str]:
         """Start the plan's steps. Gives the replicas that are to be removed, each with its group."""
-        wanted = {self.key_of(revision) for revision in self._record().current()}
+        wanted = {self.key_of(revision) for revision in self._service.record.current()}
         remove = {}
-        for name, replica in self.replicas.items():
+        for name, replica in self._service.replicas.items():
             if replica.step_key is not None and replica.step_key not in wanted:
                 replica.abandon_step()
             replica.forget_failures(but=wanted)
@@ -126,7 +123,7 @@ class Fleet:
         return remove
 
     def _begin_step(self, replica: Replica, step: str, number: int, now: float) -> None:
-        revision = self._record().revision(number)
+        revision = self._service.record.revision(number)
         assert revision is not None
         key, membership = self.key_of(revision), self._gangs.memberships.get(revision.group)
         if step in ("load", "swap"):
@@ -144,15 +141,15 @@ class Fleet:
 
     def route(self, plan: RolloutPlan) -> None:
         destinations = []
-        for name, replica in self.replicas.items():
+        for name, replica in self._service.replicas.items():
             destination = self._destination(replica) if name in plan.route else None
             replica.routed = destination is not None
             if destination is not None:
                 destinations.append(destination)
-        record = self._record()
+        record = self._service.record
         serving = record.revision(record.serving)
         gang = self._gangs.formation(serving, self.key_of(serving)) if serving else None
-        self._router.configure((serving or record.revisions[-1]).spec.serving, destinations, gang)
+        self._service.router.configure((serving or record.revisions[-1]).spec.serving, destinations, gang)
 
     def _destination(self, replica: Replica) -> Destination | None:
         revision, state, destination = self.revision_on(replica), replica.state, replica.destination

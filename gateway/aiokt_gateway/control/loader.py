@@ -3,28 +3,22 @@
 import asyncio
 import hmac
 import math
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema.loading import Load
-from aiokt.wire.schema.spec import Distribution, ServiceSpec
+from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
 from aiokt.wire.storage.blobs import BlobStore, push
-from aiokt_gateway.backends.base import Backend, Group, ServiceKey
-from aiokt_gateway.control.gang.frameworks import FRAMEWORKS, rank_environments
-from aiokt_gateway.control.gang.ports import PortBlock
+from aiokt_gateway.backends.base import Backend, Group
+from aiokt_gateway.control.gang.frameworks import FRAMEWORKS, ports_needed, rank_environments
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
+from aiokt_gateway.service_key import ServiceKey
 
 SERVICE_TOKEN_PREFIX = "service."
 _SYNC_CONCURRENCY, _ASYNC_CONCURRENCY = 32, 1000
-# Else these libraries go by the host's name, which may not resolve, or may lead to the network.
-_ON_LOOPBACK = dict.fromkeys(
-    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
-)
 
 
 def service_token(name: str, credential: str) -> str:
@@ -52,20 +46,17 @@ class Loader:
         self._store = store
         self._key = key
         self._credential = credential
-        self._ports: WeakKeyDictionary[Replica, PortBlock] = WeakKeyDictionary()  # by a local gang's node 0
 
     async def load(
         self, replica: Replica, revision: Revision, key: str, members: Sequence[Replica], *, exclusive: bool
     ) -> None:
         spec = revision.spec
         processes = self._processes(replica, revision, members)
-        if self._backend.name != "local":  # local pods read the gateway's own store
+        if not self._backend.shares_host:  # else pods read the gateway's own store
             await push(replica.operate, await asyncio.to_thread(self._sources, spec))
         env = await self._backend.worker_env(
             Group(self._key, revision.group, spec, self._credential), replica.info
         )
-        if spec.distribution and self._backend.name == "local":
-            env = _ON_LOOPBACK | env
         token = service_token(self._key.name, self._credential) if spec.serving.token_scope else ""
         env |= {"AIOKT_API_URL": self._backend.gateway_url, "AIOKT_NAMESPACE": self._key.namespace}
         load = Load(
@@ -90,14 +81,6 @@ class Loader:
         if distribution is None:
             return ({},) * revision.spec.serving.num_proc
         addresses = [member.destination.address for member in members]
-        port = self._local_port(distribution, members[0]) if self._backend.name == "local" else None
-        return rank_environments(distribution, addresses, members.index(replica), port)
-
-    def _local_port(self, distribution: Distribution, head: Replica) -> int:
-        framework = FRAMEWORKS[distribution.kind]
-        if distribution.port or not framework.port:
-            return distribution.port or 0
-        count = distribution.workers * distribution.num_proc if framework.port_per_rank else 1
-        if head not in self._ports or len(self._ports[head].ports) < count:
-            self._ports[head] = PortBlock(count)
-        return self._ports[head].ports.start
+        ports = self._backend.reserve_ports(members[0].info, ports_needed(distribution))
+        first_port = None if ports is None else ports.start
+        return rank_environments(distribution, addresses, members.index(replica), first_port)

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from aiokt.wire.errors import PodTerminatedError, ServiceHealthError, ServiceTimeoutError
 from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
-from aiokt_gateway.control.report import replica_cause
 
 _PODS_LOST_LIMIT = 3
 
@@ -51,7 +50,7 @@ class PendingDeploy:
             if error is not None and (not isinstance(error, PodTerminatedError) or error.oom_killed):
                 return error
             if replica.state and replica.state.active == key and replica.state.faults:
-                return ServiceHealthError(f"{replica.name} did not stay healthy: {replica_cause(replica)}")
+                return ServiceHealthError(f"{replica.name} did not stay healthy: {replica.cause}")
         if len(self._losses) >= _PODS_LOST_LIMIT:
             return self._losses[-1]
         return self._timeout(own) if now > self._deadline else None
@@ -60,7 +59,7 @@ class PendingDeploy:
         for replica in replicas:
             if replica.info.waiting is not None:
                 return replica.info.waiting
-        causes = "".join(f"; {r.name}: {cause}" for r in replicas if (cause := replica_cause(r)))
+        causes = "".join(f"; {r.name}: {cause}" for r in replicas if (cause := r.cause))
         timeout = self.revision.spec.launch_timeout
         return ServiceTimeoutError(
             f"revision {self.revision.number} was not ready in {timeout:g} s{causes}. "

@@ -5,8 +5,10 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping
 
-from aiokt_gateway.backends.base import Backend, Group, ServiceKey
+from aiokt.wire.backoff import backoff
+from aiokt_gateway.backends.base import Backend, Group
 from aiokt_gateway.control.records import Record, pack_record
+from aiokt_gateway.service_key import ServiceKey
 
 logger = logging.getLogger(__name__)
 
@@ -58,18 +60,18 @@ class Provisioner:
         self._wake.set()
 
     async def run(self) -> None:
-        pause = 0.25
+        failures = 0
         while await self._wake.wait() and not self._stopping:
             self._wake.clear()
             if await self._apply():
-                pause = 0.25
+                failures = 0
                 continue
+            failures += 1
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
+                async with asyncio.timeout(backoff(failures, 0.25, _LONGEST_PAUSE)):
                     while not self._stopping:
                         self._wake.clear()
                         await self._wake.wait()
-            pause = min(pause * 2, _LONGEST_PAUSE)
             self._wake.set()
 
     async def _apply(self) -> bool:

@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 from typing import Any
 
+from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import PodTerminatedError, ProtocolError, ServiceTimeoutError
@@ -14,7 +16,7 @@ from aiokt_gateway.backends.base import ReplicaInfo
 from aiokt_gateway.control.connection import PodConnection
 from aiokt_gateway.control.log_buffer import LogBuffer
 from aiokt_gateway.routing.destination import Destination
-from aiokt_gateway.tasks import Tasks
+from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 _LONGEST_BACKOFF = 30.0
 _REACH_TIMEOUT = 60.0  # twice a session's linger: its calls are given up on well before its state is
@@ -50,8 +52,8 @@ class Replica:
         self._on_change = on_change
         self._earlier_end = str(info.ended)
         self._not_before = 0.0
-        self._step: asyncio.Task[None] | None = None
-        self._maintainer: asyncio.Task[None] | None = None
+        self._step: BackgroundTask | None = None
+        self._maintainer: BackgroundTask | None = None
         self.connection = PodConnection(info.name, credential, self._take_note, self._connection_changed)
         self.destination = Destination(info.name, self.connection.caller, on_drained=self._changed)
         self._dial()
@@ -63,6 +65,19 @@ class Replica:
     @property
     def healthy(self) -> bool:
         return self.connected and not self.info.terminating and bool(self.state and self.state.workers)
+
+    @property
+    def cause(self) -> str | None:
+        """Why it is not ready, if anything is known."""
+        info, state = self.info, self.state
+        error = info.failure or info.waiting or next(iter(self.failures.values()), None)
+        if error is not None:
+            return str(error)
+        if not self.connected:
+            return self.connection.trouble or (str(info.ended) if info.ended else None)
+        return (state and state.cause) or (
+            "loading its workers" if self.step_key and not self.healthy else None
+        )
 
     def is_out_of_reach(self, launch_timeout: float) -> bool:
         """Whether it has not answered for too long, though the backend knows of nothing wrong with it."""
@@ -106,11 +121,11 @@ class Replica:
     def begin(self, key: str, step: Callable[[], Awaitable[object]], limit: float | None = None) -> None:
         """Take a step, which fails if it lasts `limit` seconds."""
         self.step_key = key
-        self._step = task = self._tasks.start(self._take_step(key, step, limit))
-        task.add_done_callback(self._step_ended)
+        take = partial(self._take_step, key, step, limit)
+        self._step = self._tasks.start(f"a step of {self.name}", take, on_end=self._step_ended)
 
     def abandon_step(self) -> None:
-        if self._step is not None and not self._step.cancelling():
+        if self._step is not None:
             self._step.cancel()
 
     def forget_failures(self, *, but: Collection[str]) -> None:
@@ -126,9 +141,7 @@ class Replica:
         except Exception as error:  # the user's own start-up errors arrive here
             self.failures = {key: self._too_slow(limit) if limit and timeout.expired() else error}
             self.failed_steps += 1
-            self._not_before = time.monotonic() + min(
-                0.25 * 2 ** min(self.failed_steps, 10), _LONGEST_BACKOFF
-            )
+            self._not_before = time.monotonic() + backoff(self.failed_steps, 1.0, _LONGEST_BACKOFF)
             self._log_buffer.event(f"{self.name} could not start its workers: {self.failures[key]}")
         else:
             self.failures, self.failed_steps = {}, 0
@@ -139,14 +152,15 @@ class Replica:
             "If it needs longer, raise Compute(launch_timeout=)"
         )
 
-    def _step_ended(self, _: object) -> None:
+    def _step_ended(self) -> None:
         self._step = self.step_key = None
         self._changed()
 
     def _dial(self) -> None:
         if self._maintainer is None and self.info.address is not None:
             self.destination.address = self.info.address
-            self._maintainer = self._tasks.start(self.connection.maintain(self.info.address, self.info.port))
+            maintain = partial(self.connection.maintain, self.info.address, self.info.port)
+            self._maintainer = self._tasks.keep_running(f"the connection to {self.name}", maintain)
 
     def _changed(self) -> None:
         self._on_change(self)

@@ -1,26 +1,9 @@
 """A service's state in words: what `status` and `watch` give."""
 
-from typing import TYPE_CHECKING
-
 from aiokt.wire.schema.status import ReplicaStatus, RevisionStatus, ServiceStatus
 from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
-
-if TYPE_CHECKING:
-    from aiokt_gateway.control.service import Service
-
-
-def replica_cause(replica: Replica) -> str | None:
-    """Why a replica is not ready, if anything is known."""
-    info, state = replica.info, replica.state
-    error = info.failure or info.waiting or next(iter(replica.failures.values()), None)
-    if error is not None:
-        return str(error)
-    if not replica.connected:
-        return replica.connection.trouble or (str(info.ended) if info.ended else None)
-    return (state and state.cause) or (
-        "loading its workers" if replica.step_key and not replica.healthy else None
-    )
+from aiokt_gateway.control.service import Service
 
 
 def _replica_state(replica: Replica) -> str:
@@ -35,7 +18,7 @@ def _replica_state(replica: Replica) -> str:
     return "pending" if replica.info.address is None else "starting"
 
 
-def _replica_status(replica: Replica, service: "Service") -> ReplicaStatus:
+def _replica_status(replica: Replica, service: Service) -> ReplicaStatus:
     revision = service.fleet.revision_on(replica)
     membership = service.gangs.memberships.get(replica.info.group)
     ranks: tuple[int, ...] = ()
@@ -47,7 +30,7 @@ def _replica_status(replica: Replica, service: "Service") -> ReplicaStatus:
         state=_replica_state(replica),
         revision=revision.number if revision else None,
         in_flight=replica.destination.in_flight,
-        cause=replica_cause(replica),
+        cause=replica.cause,
         restarts=replica.info.restarts + replica.worker_restarts,
         address=replica.info.address,
         ranks=ranks,
@@ -62,13 +45,13 @@ def _revision_status(revision: Revision, record: Record) -> RevisionStatus:
     return RevisionStatus(revision.number, state, revision.created, revision.failure)
 
 
-def service_state(service: "Service") -> str:
+def service_state(service: Service) -> str:
     record, ready = service.record, len(service.router.destinations)
     if service.stopping:
         return "stopping"
-    if record.serving is None or (service.launching and len(record.revisions) == 1):
+    if record.serving is None or (service.deploying and len(record.revisions) == 1):
         return "starting"
-    if service.launching:  # also after the promotion, until no call can reach the old code
+    if service.deploying:  # also after the promotion, until no call can reach the old code
         return "updating"
     if not record.replicas:
         return "idle"
@@ -77,19 +60,7 @@ def service_state(service: "Service") -> str:
     return "degraded" if ready else "unavailable"
 
 
-def service_cause(service: "Service") -> str | None:
-    if service.trouble:
-        return service.trouble
-    for replica in service.replicas.values():
-        if not replica.leaving and (cause := replica_cause(replica)):
-            return f"{replica.name}: {cause}"
-    failed = next((r for r in reversed(service.record.revisions[-2:]) if r.failure), None)
-    if failed and (failed is service.record.revisions[-1] or service.fell_back):
-        return f"revision {failed.number} failed: {failed.failure}"
-    return None
-
-
-def status_of(service: "Service") -> ServiceStatus:
+def status_of(service: Service) -> ServiceStatus:
     record, key, spec = service.record, service.key, service.spec
     target = spec.code.target
     return ServiceStatus(
@@ -99,7 +70,7 @@ def status_of(service: "Service") -> ServiceStatus:
         revision=record.serving,
         endpoint=f"/{key}/{'http' if target.kind in ('asgi', 'app') else target.name}",
         replicas=tuple(_replica_status(r, service) for _, r in sorted(service.replicas.items())),
-        cause=service_cause(service),
+        cause=service.cause,
         kind=target.kind,
         desired_replicas=record.replicas,
         queued=service.router.waiting + sum(service.router.backlogs.values()),

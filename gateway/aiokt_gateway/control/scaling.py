@@ -12,7 +12,7 @@ from aiokt_gateway.routing.router import ServiceRouter
 _SHORTEST_INTERVAL = 0.5
 
 
-def launch_size(spec: ServiceSpec, current: int | None) -> int:
+def starting_size(spec: ServiceSpec, current: int | None) -> int:
     """How many replicas a new revision starts with: at least one, to prove that it can."""
     if spec.distribution is not None:
         return spec.distribution.workers

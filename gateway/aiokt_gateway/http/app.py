@@ -9,13 +9,13 @@ from starlette.types import ASGIApp
 from aiokt.wire.errors import Error
 from aiokt.wire.version import PROTOCOL, VERSION
 from aiokt_gateway import dashboard
-from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.routes import api, metrics
 from aiokt_gateway.routes.services import ServiceRoutes
+from aiokt_gateway.routes.state import GatewayState
 
 
 async def _health(request: Request) -> Response:
-    gateway: Gateway = request.app.state.gateway
+    gateway: GatewayState = request.app.state.gateway
     status = "stopping" if gateway.draining else "healthy"
     body = {"status": status, "version": VERSION, "protocol": PROTOCOL, "backend": gateway.backend.name}
     return JSONResponse(body, 503 if gateway.draining else 200, {"X-Aiokt-Version": VERSION})
@@ -30,7 +30,7 @@ ROUTES = (
 )
 
 
-def create_app(gateway: Gateway) -> ASGIApp:
+def create_app(gateway: GatewayState) -> ASGIApp:
     own = Starlette(
         routes=[*ROUTES, *gateway.backend.routes()],
         exception_handlers={Error: api.explain, ValueError: api.explain},

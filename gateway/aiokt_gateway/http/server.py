@@ -16,6 +16,7 @@ from aiokt_gateway.http.app import create_app
 from aiokt_gateway.http.shortcut import ShortcutProtocol
 from aiokt_gateway.logs import log_to_stderr
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.tasks import Tasks, task_group
 
 logger = logging.getLogger(__name__)
 
@@ -30,27 +31,40 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    settings: GatewaySettings, backend: Backend, listener: socket.socket, on_ready: Callable[[], None]
+    settings: GatewaySettings,
+    backend: Backend,
+    tasks: Tasks,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
 ) -> None:
     """After SIGTERM the replicas stay, for the next gateway to adopt. Ctrl-C stops local ones too."""
     log_to_stderr(as_json=settings.json_logs)
-    gateway = Gateway(settings, backend)
+    gateway = Gateway(settings, backend, tasks)
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, lambda: gateway.stop(stop_replicas=False))
-    loop.add_signal_handler(signal.SIGINT, lambda: gateway.stop(stop_replicas=backend.name == "local"))
+    loop.add_signal_handler(signal.SIGTERM, lambda: gateway.state.stop(stop_replicas=False))
+    loop.add_signal_handler(signal.SIGINT, lambda: gateway.state.stop(stop_replicas=True))
     server = _Server(_configuration(gateway))
-    async with asyncio.TaskGroup() as tasks, gateway.running():
-        tasks.create_task(server.serve([listener]))
-        logger.info("aiokt %s gateway, %s backend, port %d", VERSION, backend.name, listener.getsockname()[1])
-        on_ready()
-        await _until_stopped(gateway)
-        await gateway.drain()
-        server.should_exit = True
+    async with task_group() as group:
+        closed = asyncio.Event()
+
+        async def listen() -> None:
+            await server.serve([listener])
+            closed.set()
+
+        async with gateway.running():
+            group.start_soon(listen)
+            port = listener.getsockname()[1]
+            logger.info("aiokt %s gateway, %s backend, port %d", VERSION, backend.name, port)
+            on_ready()
+            await _until_stopped(gateway)
+            await gateway.drain()
+            server.should_exit = True
+        await closed.wait()
 
 
 def _configuration(gateway: Gateway) -> uvicorn.Config:
     return uvicorn.Config(
-        create_app(gateway),
+        create_app(gateway.state),
         interface="asgi3",
         http=ShortcutProtocol,
         ws=gateway.clients.websocket_protocol(),
@@ -73,7 +87,7 @@ async def _until_stopped(gateway: Gateway) -> None:
     while True:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if limit is None else max(limit / 2, 0.1)):
-                await gateway.stop_requested.wait()
+                await gateway.state.stop_requested.wait()
                 return
         idle = not gateway.controller.services and not gateway.clients.session_server.sessions
         if idle and was_idle:

@@ -15,10 +15,10 @@ import httptools
 from aiokt.wire.calls.web import Headers
 from aiokt.wire.codecs import Payload
 from aiokt.wire.protocol.frames import INLINE_LIMIT
-from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.http.protocol import HEAD_LIMIT, BoundedProtocol
 from aiokt_gateway.routes.calls import HttpCall
 from aiokt_gateway.routes.services import STARTED_CALL, ServiceRoutes
+from aiokt_gateway.service_key import ServiceKey
 
 _UNUSUAL = frozenset({b"expect", b"transfer-encoding", b"upgrade"})
 _REQUEST_LINE = re.compile(

@@ -13,6 +13,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
+import anyio
+
+from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import follow
 from aiokt.wire.calls.request import Failed
 from aiokt.wire.codecs import plain
@@ -29,7 +32,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TIMED_OUT = pack_failure(CallTimeout("the job did not finish within its timeout"))
-_PAUSE = 1.0
+_PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 _STUCK_AFTER = 5.0
 _LOSS_SHOWS_WITHIN = 1.0  # of the errors that it causes in other ranks
 _TRANSIENT = "aiokt:TransientError"
@@ -67,6 +70,9 @@ class JobAttempt:
             failed = Failed(self._verdict or TIMED_OUT, False)
         except Failed as failure:
             failed = failure
+        except Exception as error:  # a fault of ours must not leave the job running with no one to watch it
+            logger.exception("job %s crashed in the gateway", self.job.id)
+            failed = Failed(pack_failure(error), False)
         finally:
             self._limit = None
         if failed is not None:
@@ -121,7 +127,8 @@ class JobAttempt:
         finally:
             for watch in watches:
                 watch.cancel()
-            outcomes = await asyncio.gather(*watches, return_exceptions=True)
+            with anyio.CancelScope(shield=True):
+                outcomes = await asyncio.gather(*watches, return_exceptions=True)
         if failures := [outcome for outcome in outcomes if isinstance(outcome, Failed)]:
             raise max(failures, key=lambda failed: failure_is(failed.failure, [_TRANSIENT]))
         results = [outcome for outcome in outcomes if isinstance(outcome, bytes)]
@@ -170,7 +177,7 @@ class JobAttempt:
             and failure_is(failed.failure, [_TRANSIENT, *job.settings.retry_on])
         )
         if failed.unstarted or retriable:
-            delay = min(0.1 * 2 ** min(attempts - 1, 10), 10.0) if retriable else 0.0
+            delay = backoff(attempts, 0.1, _LONGEST_PAUSE) if retriable else 0.0
             await _insist(lambda: store.requeue(job, self.key, delay=delay, ran=not failed.unstarted))
         else:
             await _insist(lambda: store.end(job, "failed", failed.failure))
@@ -201,9 +208,11 @@ class JobAttempt:
 
 async def _insist(write: Callable[[], Awaitable[T]]) -> T:
     """The pods hold the job meanwhile, so a full disk delays it and loses nothing."""
+    failures = 0
     while True:
         try:
             return await write()
         except StoreError as error:
             logger.error("%s", error)
-            await asyncio.sleep(10 * _PAUSE)
+            failures += 1
+            await asyncio.sleep(backoff(failures, _PAUSE, _LONGEST_PAUSE))

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import CallTimeout, JobCancelled
+from aiokt.wire.errors import CallTimeout, GatewayUnavailable, JobCancelled
 from aiokt.wire.protocol.endpoints import Caller
-from aiokt_gateway.backends.base import Backend, ServiceKey
+from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.runner import Runner
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobSettings, JobStore, StoredJob
@@ -25,7 +27,11 @@ _OVERDUE = pack_failure(CallTimeout("the job's timeout passed while it was queue
 
 class Dispatcher:
     def __init__(
-        self, settings: GatewaySettings, controller: Controller, ingress: Callable[[str], Caller]
+        self,
+        settings: GatewaySettings,
+        controller: Controller,
+        ingress: Callable[[str], Caller],
+        tasks: Tasks,
     ) -> None:
         self.store = JobStore(settings.data / "jobs.sqlite")
         self._controller = controller
@@ -34,7 +40,7 @@ class Dispatcher:
         self._running: list[StoredJob] = []
         self._stranded: set[ServiceKey] = set()  # have jobs, in a namespace that could not be read
         self._unloaded: StoreError | None = None  # if so, what pods hold is left alone, and nothing is added
-        self._tasks = Tasks()
+        self._tasks = tasks.child()
 
     async def load(self, backend: Backend) -> None:
         """Before the controller starts."""
@@ -57,8 +63,8 @@ class Dispatcher:
         running, self._running = self._running, []
         for key, service in self._controller.services.items():
             own = [job for job in running if (job.namespace, job.service) == (key.namespace, key.name)]
-            self._runners[key] = Runner(service, self.store, self._ingress(key.namespace), own)
-        self._tasks.start(self._keep_time())
+            self._runners[key] = Runner(service, self.store, self._ingress(key.namespace), own, self._tasks)
+        self._tasks.keep_running("the jobs' clock", self._keep_time, vital=True)
 
     async def aclose(self) -> None:
         """Running jobs carry on, for the next gateway to find."""
@@ -78,7 +84,8 @@ class Dispatcher:
         ):  # it is being torn down
             raise self._controller.not_found(key)
         if (runner := self._runners.get(key)) is None:
-            runner = self._runners[key] = Runner(service, self.store, self._ingress(key.namespace), [])
+            ingress = self._ingress(key.namespace)
+            runner = self._runners[key] = Runner(service, self.store, ingress, [], self._tasks)
         try:
             job = await self.store.add(key, id, method, settings, arguments)
         finally:
@@ -90,7 +97,10 @@ class Dispatcher:
 
     async def cancel(self, job: StoredJob) -> None:
         # In a task of ours: once it is on disk, the job must stop even if whoever asked has left.
-        await asyncio.shield(self._tasks.start(self._cancel(job)))
+        task = self._tasks.start(f"cancelling job {job.id}", partial(self._cancel, job))
+        await task.wait()
+        if not task.completed:
+            raise task.error or GatewayUnavailable("the gateway is stopping")
 
     async def _cancel(self, job: StoredJob) -> None:
         failure = pack_failure(JobCancelled(f"the job {job.id} was cancelled"))

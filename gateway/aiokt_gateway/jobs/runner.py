@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from functools import partial
 from weakref import WeakSet
 
 from aiokt.wire.calls.operations import operate
@@ -21,12 +22,14 @@ _POD_TIMEOUT = 3.0
 
 
 class Runner:
-    def __init__(self, service: Service, store: JobStore, ingress: Caller, running: list[StoredJob]) -> None:
+    def __init__(
+        self, service: Service, store: JobStore, ingress: Caller, running: list[StoredJob], tasks: Tasks
+    ) -> None:
         self.attempts: dict[int, JobAttempt] = {}  # by the job's number
         self._service = service
         self._store = store
         self._ingress = ingress
-        self._tasks = Tasks()
+        self._tasks = tasks.child()
         self._due = asyncio.Event()
         self._unfinished = len(running)
         self._had_work = False
@@ -34,8 +37,8 @@ class Runner:
         for job in running:
             self._begin(job)
         self._report_backlog()
-        self._tasks.start(self._feed())
-        self._tasks.start(self._follow_service())
+        self._tasks.keep_running(f"the job feed of {service.key}", self._feed)
+        self._tasks.keep_running(f"the job sweeper of {service.key}", self._follow_service)
 
     @property
     def reservations(self) -> int:
@@ -84,12 +87,12 @@ class Runner:
         self._had_work = bool(self._unfinished)
 
     def _begin(self, job: StoredJob) -> None:
-        def ended(_: object) -> None:
+        def ended() -> None:
             del self.attempts[job.number]
             self.wake()
 
         attempt = self.attempts[job.number] = JobAttempt(job, self._service, self._store, self._ingress)
-        self._tasks.start(attempt.run()).add_done_callback(ended)
+        self._tasks.start(f"job {job.id}", attempt.run, on_end=ended)
 
     async def _follow_service(self) -> None:
         """The service changes at least once a second, which is also how a delayed retry gets its turn."""
@@ -97,7 +100,8 @@ class Runner:
             for replica in self._service.replicas.values():
                 if replica.connected and replica.connection.caller not in self._swept:
                     self._swept.add(replica.connection.caller)
-                    self._tasks.start(self._sweep(replica.connection.caller))
+                    sweep = partial(self._sweep, replica.connection.caller)
+                    self._tasks.start(f"the job sweep of {replica.name}", sweep)
             if self._unfinished:
                 self.wake()
             await self._service.changed.wait()

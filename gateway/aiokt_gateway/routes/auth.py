@@ -10,9 +10,10 @@ from typing import Literal
 
 from aiokt.wire.calls.web import Headers
 from aiokt.wire.errors import AuthError, Error
-from aiokt_gateway.backends.base import EVERY_NAMESPACE, Backend, ServiceKey, Token
+from aiokt_gateway.backends.base import EVERY_NAMESPACE, Backend, Token
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.loader import SERVICE_TOKEN_PREFIX, service_token
+from aiokt_gateway.service_key import ServiceKey
 
 _REFRESH_INTERVAL = 0.5  # so that wrong tokens cannot flood the backend with reads
 

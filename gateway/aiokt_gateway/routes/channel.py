@@ -1,7 +1,7 @@
 """Clients' sessions: the WebSocket at /_/channel."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
@@ -12,10 +12,7 @@ from aiokt.wire.transport.accept import Handshake
 from aiokt.wire.transport.sessions import AcceptedSession, Greeting, SessionServer, new_session_name
 from aiokt_gateway.routes.ingress import CallIngress
 from aiokt_gateway.routes.operations.registry import OperationContext
-
-if TYPE_CHECKING:
-    from aiokt_gateway.control.service import Service
-    from aiokt_gateway.gateway import Gateway
+from aiokt_gateway.routes.state import GatewayState
 
 _CHANNEL_REQUEST = (b"GET /_/channel ", b"GET /_/channel?")
 # A client's loop may stand still for long, in a notebook or a debugger. Its kernel's keep-alives
@@ -24,18 +21,12 @@ _SILENCE_TIMEOUT = 3600.0
 
 
 class Clients:
-    def __init__(self, gateway: "Gateway") -> None:
+    def __init__(self, gateway: GatewayState) -> None:
         self.session_server = SessionServer(
             self._admit, silence_timeout=_SILENCE_TIMEOUT, linger=gateway.settings.session_linger
         )
         self._gateway = gateway
         self._ingresses: dict[str, CallIngress] = {}
-        self._ephemeral: dict[str, list[Service]] = {}
-
-    def bind(self, session: str, service: "Service") -> None:
-        """Release `service` when the session ends."""
-        kept = [other for other in self._ephemeral.get(session, ()) if not other.stopping]
-        self._ephemeral[session] = kept if service in kept else [*kept, service]
 
     def expel_revoked(self) -> None:
         for name, ingress in list(self._ingresses.items()):
@@ -55,11 +46,11 @@ class Clients:
         except ValueError as error:
             raise ProtocolError(str(error)) from None
         principal = await self._gateway.auth.authenticate(hello.get("token"), namespace)
-        backend = self._gateway.backend.name
+        backend = self._gateway.backend
         same_host = (
-            backend == "local" and host_identity() is not None and hello.get("host") == host_identity()
+            backend.shares_host and host_identity() is not None and hello.get("host") == host_identity()
         )
-        extras = {"backend": backend, "scope": principal.scope, "same_host": same_host}
+        extras = {"backend": backend.name, "scope": principal.scope, "same_host": same_host}
         if known is not None:
             if known.name in self._ingresses and self._ingresses[known.name].context.principal != principal:
                 raise AuthError(
@@ -74,8 +65,7 @@ class Clients:
 
     def _on_end(self, session: str) -> None:
         self._ingresses.pop(session).close()
-        for service in self._ephemeral.pop(session, ()):
-            self._gateway.controller.release(service)
+        self._gateway.ephemeral.session_ended(session)
 
     def websocket_protocol(self) -> type[asyncio.Protocol]:
         """For uvicorn's `ws` setting. The channel bypasses ASGI, and its queue and task per message."""

@@ -5,11 +5,13 @@ from typing import Any
 
 from aiokt.wire.calls.operations import PEER, OperationRunner
 from aiokt.wire.errors import AuthError, GatewayUnavailable, ProtocolError
-from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.protocol.endpoints import Callee, Caller, join
 from aiokt.wire.protocol.frames import Frame
-from aiokt_gateway.backends.base import ServiceKey
+from aiokt_gateway.routes.auth import Principal
 from aiokt_gateway.routes.operations.registry import OperationContext, perform
 from aiokt_gateway.routes.spans import Spans
+from aiokt_gateway.routes.state import GatewayState
+from aiokt_gateway.service_key import ServiceKey
 
 
 class CallIngress:
@@ -59,3 +61,11 @@ class CallIngress:
     def close(self) -> None:
         for router in self._routers.values():
             router.backlogs.pop(self.callee, None)
+
+
+def own_caller(gateway: GatewayState, namespace: str) -> Caller:
+    """A way in for the gateway's own calls. It needs no token, and may only call."""
+    caller = Caller()
+    context = OperationContext(gateway, Principal("gateway", namespace, "call", ""), namespace)
+    join(caller, CallIngress(context).callee)
+    return caller

@@ -1,7 +1,6 @@
 """GET /metrics: the services that a token may see, for Prometheus."""
 
 import asyncio
-from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,20 +8,18 @@ from starlette.responses import Response
 from aiokt.wire.errors import AuthError
 from aiokt_gateway.control.figures import Figures, figures_of
 from aiokt_gateway.routes.auth import credentials
-
-if TYPE_CHECKING:
-    from aiokt_gateway.gateway import Gateway
+from aiokt_gateway.routes.state import GatewayState
 
 
 async def scrape(request: Request) -> Response:
-    gateway: Gateway = request.app.state.gateway
+    gateway: GatewayState = request.app.state.gateway
     namespaces = _namespaces_of(credentials(request.headers.raw)[0], gateway)
     services = sorted(gateway.controller.services.items())
     figures = [figures_of(service) for key, service in services if key.namespace in namespaces]
     return await asyncio.to_thread(_exposition, figures, len(asyncio.all_tasks()))
 
 
-def _namespaces_of(token: str, gateway: "Gateway") -> set[str]:
+def _namespaces_of(token: str, gateway: GatewayState) -> set[str]:
     """The path names no namespace, so the token has to."""
     known = {each.namespace for each in gateway.backend.tokens()}
     known |= {key.namespace for key in gateway.controller.services}

@@ -1,33 +1,33 @@
 """Everything under /<namespace>/<service>. Plain ASGI, ahead of Starlette's router."""
 
+import functools
 import json
-from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aiokt.wire.calls.web import Headers
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, MethodNotFound, ServiceNotFound
-from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.control.report import service_state
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.auth import credentials
 from aiokt_gateway.routes.calls import HttpCall
+from aiokt_gateway.routes.ingress import own_caller
 from aiokt_gateway.routes.proxy import serve_app
 from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
-
-if TYPE_CHECKING:
-    from aiokt_gateway.gateway import Gateway
+from aiokt_gateway.routes.state import GatewayState
+from aiokt_gateway.service_key import ServiceKey
 
 STARTED_CALL = "aiokt.started_call"  # in the scope of a request that the shortcut has begun
 _PATH_LIMIT = 1000
 
 
 class ServiceRoutes:
-    def __init__(self, gateway: "Gateway", others: ASGIApp) -> None:
+    def __init__(self, gateway: GatewayState, others: ASGIApp) -> None:
         self._gateway = gateway
         self._others = others
         self._bodies = BodyBudget()
+        self._caller_in = functools.cache(functools.partial(own_caller, gateway))  # by namespace
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         _, namespace, name, route, rest = (*scope.get("path", "").split("/", 4), "", "", "", "")[:5]
@@ -41,7 +41,7 @@ class ServiceRoutes:
                 return
             service = await self._admit(scope, key)
             if route == "http" and service.spec.code.target.kind in ("asgi", "app"):
-                caller = self._gateway.http_caller(key.namespace)
+                caller = self._caller_in(key.namespace)
                 await serve_app(caller, key.name, f"/{namespace}/{name}/http", scope, receive, send)
             else:
                 await self._serve(service, route, rest.rstrip("/"), scope, receive, send)
@@ -59,7 +59,7 @@ class ServiceRoutes:
             return None
         if spec.serving.auth and not self._gateway.auth.recognise(credentials(headers)[0], key.namespace):
             return None
-        return HttpCall(self._gateway.http_caller(key.namespace), key.name, route, method, headers)
+        return HttpCall(self._caller_in(key.namespace), key.name, route, method, headers)
 
     async def _admit(self, scope: Scope, key: ServiceKey) -> Service:
         token, header = credentials(scope["headers"])
@@ -86,7 +86,7 @@ class ServiceRoutes:
             message = f"call it with POST /{key}/{spec.code.target.name}"
             raise MethodNotFound(message, status_code=405 if route == spec.code.target.name else 404)
         else:
-            caller = self._gateway.http_caller(key.namespace)
+            caller = self._caller_in(key.namespace)
             call = HttpCall(caller, key.name, route, method, scope["headers"])
             with self._bodies.charging(receive) as charged:
                 await call.serve(scope, charged, send, distributed=spec.distribution is not None)

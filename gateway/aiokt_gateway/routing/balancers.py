@@ -2,11 +2,11 @@
 
 import functools
 import hashlib
-import re
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from aiokt.wire.schema.spec import Autoscaling
+from aiokt_gateway.backends.gpu_types import is_gpu_type
 
 DEFAULT_TARGET = 10.0
 
@@ -104,14 +104,3 @@ def weight_of(autoscaling: Autoscaling | None, gpu_type: str | None, gpus: int) 
     matches = [wanted for wanted in target if gpu_type and is_gpu_type(wanted, gpu_type)]
     each = target[max(matches, key=len)] if matches else min(target.values(), default=DEFAULT_TARGET)
     return float(each * max(gpus, 1))
-
-
-def is_gpu_type(wanted: str, model: str) -> bool:
-    """Whether `model`, as a node or a driver gives it, has every word of `wanted`: an
-    "NVIDIA-A100-SXM4-40GB" is an "A100" and an "a100-40gb", and an "NVIDIA-L40" is no "L4"."""
-    words = _words(wanted)
-    return bool(words) and (words - {"nvidia", "tesla"} or words) <= _words(model)
-
-
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.lower()))

@@ -3,12 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 from aiokt.wire.protocol.endpoints import Caller, ignore
-
-if TYPE_CHECKING:
-    from aiokt_gateway.routing.router import RoutedCall
 
 
 @dataclass(eq=False, slots=True)
@@ -22,9 +19,8 @@ class Destination:
     weight: float = 1.0
     processes: int = 1
     models: tuple[str, ...] = ()
-    pinned: "OrderedDict[RoutedCall, None]" = field(
-        default_factory=OrderedDict
-    )  # waiting for this replica alone
+    # The calls that wait for this replica alone. Only the router looks into them.
+    pinned: OrderedDict[Any, None] = field(default_factory=OrderedDict)
     draining: bool = False
     on_drained: Callable[[], None] = ignore
 

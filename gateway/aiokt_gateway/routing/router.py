@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from aiokt.wire.calls.fanout import LanedFanout
 from aiokt.wire.calls.relay import Relay
@@ -18,9 +18,6 @@ from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.queue import FairQueue
 from aiokt_gateway.routing.stats import CallStats
-
-if TYPE_CHECKING:
-    from aiokt_gateway.routing.gang import Gang
 
 _SPARE_CREDIT = 1024  # calls that a client may keep queued here, so that no replica waits on the network
 _CREDIT_LIMIT = 65536
@@ -67,12 +64,21 @@ class RoutedCall(Relay):
         self.end([ERROR, self.call, stopping, pack_failure(error)])
 
 
+class GangPlacer(Protocol):
+    """Places a distributed service's calls, in the balancer's stead."""
+
+    @property
+    def restart(self) -> Callable[[], None]: ...
+
+    def place(self, call: RoutedCall) -> bool: ...
+
+
 class ServiceRouter:
     def __init__(self, name: str) -> None:
         self.name = name
         self.stats = CallStats()
         self.destinations: Sequence[Destination] = ()
-        self.gang: Gang | None = None
+        self.gang: GangPlacer | None = None
         self.backlogs: dict[Callee, int] = {}  # by caller: what waits on its side
         self.on_starved: Callable[[], None] = ignore  # a call has begun to wait with no replica in sight
         self.waiting = 0
@@ -88,7 +94,9 @@ class ServiceRouter:
     def demand(self) -> int:
         return self.stats.open + sum(self.backlogs.values())
 
-    def configure(self, serving: Serving, destinations: Sequence[Destination], gang: "Gang | None") -> None:
+    def configure(
+        self, serving: Serving, destinations: Sequence[Destination], gang: GangPlacer | None
+    ) -> None:
         if serving.balance != self._serving.balance:
             self._pick = balancer(serving.balance)
         before, self.destinations, self._serving, self.gang = self.destinations, destinations, serving, gang

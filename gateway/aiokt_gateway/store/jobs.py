@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 from aiokt.wire.codecs import plain
 from aiokt.wire.errors import JobNotFound, LimitExceeded
-from aiokt_gateway.backends.base import ServiceKey
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store.database import Database
 
 QUEUE_LIMIT = 100_000  # unfinished jobs of one service

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import itertools
+import math
 import os
 import signal
 import time
@@ -18,14 +19,19 @@ from aiokt.wire.host.home import LocalHome
 from aiokt.wire.host.processes import Process
 from aiokt.wire.schema.spec import Code, ServiceSpec, Target
 from aiokt.wire.storage.blobs import BlobStore, digest_of
-from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.backends.local import occupy
+from aiokt_gateway.backends.local.pods import LocalPod
 from aiokt_gateway.control import connection as connections
 from aiokt_gateway.control import controller as controllers
 from aiokt_gateway.control import replica as replicas
+from aiokt_gateway.control.connection import PodConnection
+from aiokt_gateway.control.fleet import Fleet
+from aiokt_gateway.control.provisioner import Provisioner
 from aiokt_gateway.control.records import KEPT_REVISIONS, parse_record
 from aiokt_gateway.control.report import status_of
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
+from support.gateway_tasks import owned_tasks
 
 pytestmark = pytest.mark.anyio
 
@@ -43,13 +49,14 @@ def home(tmp_path):
 @contextlib.asynccontextmanager
 async def unstarted_controller(home):
     settings = GatewaySettings(home.data)
-    with occupy(home, settings, "127.0.0.1", None) as (backend, _):
-        controller = controllers.Controller(settings, backend)
-        try:
-            yield controller
-        finally:
-            await controller.aclose()
-            await backend.aclose(stop_replicas=True)
+    async with owned_tasks() as tasks:
+        with occupy(home, settings, tasks, "127.0.0.1", None) as (backend, _):
+            controller = controllers.Controller(settings, backend, tasks)
+            try:
+                yield controller
+            finally:
+                await controller.aclose()
+                await backend.aclose(stop_replicas=True)
 
 
 @pytest.fixture
@@ -63,9 +70,9 @@ async def deploy(controller, number, key=KEY):
     """Gives the one blob that this revision needs."""
     blob = encode({"number": number}, "msgpack", inline=True)
     controller.blobs(key.namespace).write("0" * 32, [[digest_of(blob), 0, blob, True]])
-    _, launch, _ = await controller.deploy(key, ServiceSpec(Code(TARGET, init_args=digest_of(blob))), None)
-    await launch.done.wait()
-    assert launch.error is None
+    _, pending, _ = await controller.deploy(key, ServiceSpec(Code(TARGET, init_args=digest_of(blob))), None)
+    await pending.done.wait()
+    assert pending.error is None
     return digest_of(blob)
 
 
@@ -101,14 +108,14 @@ async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is
 
 @pytest.mark.parametrize("succeeds", [True, False])
 async def test_a_released_service_waits_for_the_plain_deploy_that_would_take_it_over(controller, succeeds):
-    service, launch, _ = await controller.deploy(KEY, ServiceSpec(Code(TARGET)), None, ephemeral=True)
-    await launch.done.wait()
+    service, pending, _ = await controller.deploy(KEY, ServiceSpec(Code(TARGET)), None, ephemeral=True)
+    await pending.done.wait()
     target = TARGET if succeeds else replace(TARGET, qualname="Missing")
-    _, launch, _ = await controller.deploy(KEY, ServiceSpec(Code(target)), None)
+    _, pending, _ = await controller.deploy(KEY, ServiceSpec(Code(target)), None)
     assert not controller.release(service)
-    await launch.done.wait()
+    await pending.done.wait()
     if succeeds:
-        assert launch.error is None and not controller.release(service)
+        assert pending.error is None and not controller.release(service)
     else:
         await service.until(lambda: service.stopping)
 
@@ -144,9 +151,11 @@ async def test_a_deploy_whose_outcome_cannot_be_stored_says_so_and_is_stored_lat
 
     with monkeypatch.context() as patch:
         patch.setattr(controller._backend, "save_record", fill_up_at_promotion)
-        service, launch, _ = await controller.deploy(KEY, ServiceSpec(Code(TARGET)), None)
-        await launch.done.wait()
-    assert "is serving, but that could not be stored" in str(launch.error) and "No space" in str(launch.error)
+        service, pending, _ = await controller.deploy(KEY, ServiceSpec(Code(TARGET)), None)
+        await pending.done.wait()
+    assert "is serving, but that could not be stored" in str(pending.error) and "No space" in str(
+        pending.error
+    )
     await service.until(lambda: service.saved and service.router.destinations)
 
 
@@ -174,7 +183,7 @@ async def test_failed_loads_of_the_serving_revision_back_off_during_an_update(co
 
     monkeypatch.setattr(controller._backend, "worker_env", fail_the_old_and_hold_the_new)
     service.scale(2, "a test")
-    service.deploy(replace(service.spec, replicas=2, pod=replace(service.spec.pod, cpus="0.1")), None)
+    service.deploys.begin(replace(service.spec, replicas=2, pod=replace(service.spec.pod, cpus="0.1")), None)
     await service.until(lambda: len(tries) >= 2)
     assert all(later - earlier >= 0.5 for earlier, later in itertools.pairwise(tries))
 
@@ -198,9 +207,9 @@ async def test_a_deploy_does_not_wait_for_a_try_at_the_revision_that_it_mends(
     monkeypatch.setattr(controller._backend, "worker_env", fail_and_then_hang)
     service.scale(2, "a test")
     await service.until(lambda: len(tries) > failures)
-    launch = service.deploy(replace(broken, replicas=2), None)
-    await launch.done.wait()
-    assert launch.error is None
+    pending = service.deploys.begin(replace(broken, replicas=2), None)
+    await pending.done.wait()
+    assert pending.error is None
 
 
 async def test_a_group_that_cannot_be_changed_holds_up_no_deploy_of_another(controller, monkeypatch):
@@ -215,11 +224,11 @@ async def test_a_group_that_cannot_be_changed_holds_up_no_deploy_of_another(cont
 
     monkeypatch.setattr(controller._backend, "ensure_group", refuse_the_old)
     service.scale(2, "a test")
-    launch = service.deploy(
+    pending = service.deploys.begin(
         replace(service.spec, replicas=2, pod=replace(service.spec.pod, cpus="0.1")), None
     )
-    await launch.done.wait()
-    assert launch.error is None and service.serving.group != old
+    await pending.done.wait()
+    assert pending.error is None and service.serving.group != old
 
 
 async def test_a_new_gateway_hears_from_its_replicas_before_it_removes_any(controller):
@@ -232,7 +241,7 @@ async def test_a_new_gateway_hears_from_its_replicas_before_it_removes_any(contr
     new = controller._add(KEY, replace(old.record, replicas=1), stored=True)
     for replica in old.replicas.values():
         new.replica_changed(replica.info)
-    new.reconcile()
+    new.reconciler.reconcile()
     assert not any(replica.leaving for replica in new.replicas.values())
     await new.until(lambda: len(new.replicas) == len(new.router.destinations) == 1)
 
@@ -259,7 +268,7 @@ async def test_a_frozen_pod_is_replaced(controller, home, monkeypatch):
         await service.until(lambda: "cannot reach it" in (status_of(service).cause or ""))
         assert not frozen.evicting
         monkeypatch.setattr(connections, "_DIAL_TIMEOUT", 10.0)
-        monkeypatch.setattr(replicas, "_REACH_PATIENCE", 0.1)
+        monkeypatch.setattr(replicas, "_REACH_TIMEOUT", 0.1)
         await service.until(lambda: any(r.routed and r is not frozen for r in service.replicas.values()))
         assert frozen.info.terminating
     finally:
@@ -276,3 +285,34 @@ async def test_the_time_that_a_pod_takes_to_start_is_not_held_against_it(control
     assert not replica.is_out_of_reach(launch_timeout=400)
     replica.update(running)
     assert not replica.is_out_of_reach(launch_timeout=400)
+
+
+def crash_first(monkeypatch, owner, name, times=1):
+    """Makes a method raise on its first calls. Gives the list of those."""
+    method, crashes = getattr(owner, name), []
+
+    def faulty(*arguments):
+        if len(crashes) < times:
+            crashes.append(arguments)
+            raise RuntimeError("a fault of the gateway")
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, faulty)
+    return crashes
+
+
+@pytest.mark.parametrize(
+    "part", [(Fleet, "plan"), (Provisioner, "_apply"), (PodConnection, "maintain"), (LocalPod, "_run_once")]
+)
+async def test_a_deploy_survives_a_crash_in_any_loop_that_it_needs(controller, monkeypatch, part):
+    crashes = crash_first(monkeypatch, *part)
+    await deploy(controller, 1)
+    assert crashes and status_of(controller.get(KEY)).cause is None
+
+
+async def test_a_service_whose_passes_keep_crashing_says_so_and_holds_up_no_other(controller, monkeypatch):
+    service, pending, _ = await controller.deploy(KEY, ServiceSpec(Code(TARGET)), None)
+    crash_first(monkeypatch, service.fleet, "plan", times=math.inf)
+    await pending.done.wait()
+    assert "a fault of the gateway" in str(pending.error)
+    await deploy(controller, 1, ServiceKey("default", "another"))

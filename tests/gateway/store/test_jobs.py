@@ -5,7 +5,7 @@ import sqlite3
 import pytest
 
 import aiokt as kt
-from aiokt_gateway.backends.base import ServiceKey
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store import jobs
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobSettings, JobStore

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aiokt.wire.storage.atomic import write_atomically
 from aiokt.wire.storage.blobs import BlobStore, digest_of
-from aiokt_gateway.backends.base import ServiceKey
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store.jobs import JobSettings, JobStore
 
 KEY = ServiceKey("default", "written")

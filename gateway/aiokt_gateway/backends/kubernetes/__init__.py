@@ -7,9 +7,10 @@ import os
 from aiokt.wire.errors import KubernetesCredentialsError
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.tasks import Tasks
 
 
-async def create(settings: GatewaySettings) -> Backend:
+async def create(settings: GatewaySettings, tasks: Tasks) -> Backend:
     if not (namespace := os.environ.get("POD_NAMESPACE")) or "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise KubernetesCredentialsError(
             "The kubernetes backend runs in a pod of the cluster, with POD_NAMESPACE set. "
@@ -19,4 +20,4 @@ async def create(settings: GatewaySettings) -> Backend:
     from aiokt_gateway.backends.kubernetes.api import KubernetesApi
     from aiokt_gateway.backends.kubernetes.backend import KubernetesBackend
 
-    return KubernetesBackend(settings, KubernetesApi.in_cluster(), namespace)
+    return KubernetesBackend(settings, KubernetesApi.in_cluster(), namespace, tasks)

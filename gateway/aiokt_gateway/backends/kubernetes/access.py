@@ -17,11 +17,17 @@ from aiokt_gateway.backends.kubernetes.objects import (
 )
 from aiokt_gateway.backends.kubernetes.templates import CREDENTIAL_KEY, TRUST_KEY
 from aiokt_gateway.backends.kubernetes.watch import Mirror
+from aiokt_gateway.tasks import Tasks
 
 
 class Access:
     def __init__(
-        self, api: KubernetesApi, namespace: str, trust: bytes | None, tokens_changed: Callable[[], None]
+        self,
+        api: KubernetesApi,
+        tasks: Tasks,
+        namespace: str,
+        trust: bytes | None,
+        tokens_changed: Callable[[], None],
     ) -> None:
         """`trust` is what pods check the gateway's certificate against, if it has one."""
         self.tokens: dict[str, Token] = {}  # by the name of the Secret
@@ -30,7 +36,9 @@ class Access:
         self._trust = trust
         self._tokens_changed = tokens_changed
         selector = f"{cluster.KIND_LABEL} in ({cluster.TOKEN_KIND},{cluster.CREDENTIAL_KIND})"
-        self.secrets = Mirror(api, path("secrets", namespace), self._secret_changed, labelSelector=selector)
+        self.secrets = Mirror(
+            api, tasks, path("secrets", namespace), self._secret_changed, labelSelector=selector
+        )
 
     def credential(self, service: str) -> str | None:
         item = self.secrets.items.get(cluster.CREDENTIAL_PREFIX + service)

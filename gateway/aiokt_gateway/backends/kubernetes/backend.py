@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from starlette.routing import BaseRoute
@@ -12,7 +13,7 @@ from starlette.routing import BaseRoute
 from aiokt.wire.errors import AuthError
 from aiokt.wire.schema import cluster
 from aiokt.wire.schema.cluster import NamespaceDefaults
-from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, ServiceKey, Token
+from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, Token
 from aiokt_gateway.backends.kubernetes import enrolment
 from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi
 from aiokt_gateway.backends.kubernetes.gateway_address import GatewayAddress
@@ -31,15 +32,20 @@ from aiokt_gateway.backends.kubernetes.secrets import ClusterSecrets
 from aiokt_gateway.backends.kubernetes.templates import TRUST_FILE, in_pod
 from aiokt_gateway.backends.kubernetes.volumes import ClusterVolumes
 from aiokt_gateway.backends.kubernetes.watch import Mirror
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
 
 class KubernetesBackend:
     name: Literal["kubernetes"] = "kubernetes"
+    shares_host = False
 
-    def __init__(self, settings: GatewaySettings, api: KubernetesApi, own_namespace: str) -> None:
+    def __init__(
+        self, settings: GatewaySettings, api: KubernetesApi, own_namespace: str, tasks: Tasks
+    ) -> None:
         self._gateway_address = GatewayAddress.of(settings, own_namespace)
         self.gateway_url = self._gateway_address.url
         self.secrets = ClusterSecrets(api, self._enrolled_name)
@@ -52,9 +58,10 @@ class KubernetesBackend:
         self._owners: dict[str, Owners] = {}
         self._read: set[str] = set()
         self._namespaces: dict[str, Namespace] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._tasks = tasks.child()
         self._config = Mirror(
             api,
+            self._tasks,
             path("configmaps", own_namespace),
             self._config_changed,
             fieldSelector=f"metadata.name={cluster.CONFIG_NAME}",
@@ -98,7 +105,8 @@ class KubernetesBackend:
     async def aclose(self, *, stop_replicas: bool) -> None:
         """Pods always outlive the gateway: its successor takes them over."""
         await self._config.aclose()
-        await asyncio.gather(*(namespace.aclose() for namespace in self._namespaces.values()), *self._closing)
+        await asyncio.gather(*(namespace.aclose() for namespace in self._namespaces.values()))
+        await self._tasks.aclose()
         await self._runtime.aclose()
         await self._api.aclose()
 
@@ -128,6 +136,9 @@ class KubernetesBackend:
         files = {ref.name: in_pod(pod, ref.mount_path) for ref in pod.secrets if ref.mount_path}
         trust = {"AIOKT_CA_FILE": TRUST_FILE} if self._gateway_address.trust else {}
         return {"AIOKT_VOLUMES": json.dumps(volumes), "AIOKT_SECRET_FILES": json.dumps(files), **trust}
+
+    def reserve_ports(self, head: ReplicaInfo, count: int) -> range | None:
+        return None
 
     def tokens(self) -> list[Token]:
         return [
@@ -179,9 +190,8 @@ class KubernetesBackend:
 
     def _follow_enrolment(self, observer: Observer) -> None:
         for name in self._namespaces.keys() - self._enrolled.keys():
-            closing = asyncio.create_task(self._leave(name, self._namespaces.pop(name), observer))
-            self._closing.add(closing)
-            closing.add_done_callback(self._closing.discard)
+            leave = partial(self._leave, name, self._namespaces.pop(name), observer)
+            self._tasks.start(f"leaving the namespace {name}", leave)
             observer.tokens_changed()
         for name, defaults in self._enrolled.items():
             if name in self._namespaces:
@@ -189,7 +199,7 @@ class KubernetesBackend:
             else:
                 owners = self._owners.setdefault(name, {})
                 self._namespaces[name] = Namespace(
-                    self._api, name, defaults, self._gateway_address, observer, owners
+                    self._api, self._tasks, name, defaults, self._gateway_address, observer, owners
                 )
 
     async def _leave(self, name: str, namespace: Namespace, observer: Observer) -> None:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from aiokt_gateway.backends.gpu_types import is_gpu_type
 from aiokt_gateway.backends.kubernetes.objects import Json
-from aiokt_gateway.routing.balancers import is_gpu_type
 
 RESOURCE = "nvidia.com/gpu"
 PRODUCT_LABEL = "nvidia.com/gpu.product"

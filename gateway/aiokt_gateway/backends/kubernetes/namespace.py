@@ -21,6 +21,7 @@ from aiokt_gateway.backends.kubernetes.objects import (
     secret_values,
 )
 from aiokt_gateway.backends.kubernetes.replicas import Replicas
+from aiokt_gateway.tasks import Tasks
 
 RECORD_KEY = "record"
 LARGEST_RECORD = 2**20 - len(RECORD_KEY)
@@ -49,6 +50,7 @@ class Namespace:
     def __init__(
         self,
         api: KubernetesApi,
+        tasks: Tasks,
         name: str,
         defaults: NamespaceDefaults,
         gateway: GatewayAddress,
@@ -60,8 +62,8 @@ class Namespace:
         self._name = name
         self._gateway = gateway
         self._owners = owners
-        self.access = Access(api, name, gateway.trust, observer.tokens_changed)
-        self.replicas = Replicas(api, name, observer, self._owners.__contains__)
+        self.access = Access(api, tasks, name, gateway.trust, observer.tokens_changed)
+        self.replicas = Replicas(api, tasks, name, observer, self._owners.__contains__)
 
     async def started(self) -> None:
         await self.access.secrets.started()

@@ -8,9 +8,9 @@ from typing import Any
 
 from aiokt.wire.errors import AuthError
 from aiokt.wire.schema.cluster import CREDENTIAL_PREFIX, RESERVED_PREFIXES, NamespaceDefaults
-from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.backends.kubernetes.objects import Json
 from aiokt_gateway.backends.kubernetes.overrides import at
+from aiokt_gateway.service_key import ServiceKey
 
 # These follow the `baseline` Pod Security level, and `restricted` for volumes.
 _CAPABILITIES = (

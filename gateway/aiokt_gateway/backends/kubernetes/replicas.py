@@ -5,15 +5,18 @@ import logging
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from aiokt.wire.errors import ResourceNotAvailableError
 from aiokt.wire.schema import cluster
-from aiokt_gateway.backends.base import Observer, ReplicaInfo, ServiceKey
+from aiokt_gateway.backends.base import Observer, ReplicaInfo
 from aiokt_gateway.backends.kubernetes import status
 from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi, refusal
 from aiokt_gateway.backends.kubernetes.objects import Json, label, name_of, path
 from aiokt_gateway.backends.kubernetes.watch import Mirror, News
+from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +35,12 @@ _NOISE = (
 
 class Replicas:
     def __init__(
-        self, api: KubernetesApi, namespace: str, observer: Observer, managed: Callable[[str], bool]
+        self,
+        api: KubernetesApi,
+        tasks: Tasks,
+        namespace: str,
+        observer: Observer,
+        managed: Callable[[str], bool],
     ) -> None:
         """Only the pods of services that are `managed` are reported."""
         self.groups: dict[str, ServiceKey] = {}  # those whose refusals are of interest
@@ -43,11 +51,12 @@ class Replicas:
         self._reported: dict[str, ReplicaInfo] = {}
         self._events: dict[str, str] = {}
         self._nodes: dict[str, dict[str, str]] = {}  # the labels of each GPU pod's node, by pod
-        self._chores: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._tasks = tasks.child()
+        self._chores: set[tuple[str, str]] = set()
         self._changed = asyncio.Event()
         selector = f"{cluster.KIND_LABEL}={cluster.REPLICA_KIND}"
-        self.pods = Mirror(api, path("pods", namespace), self._pod_changed, labelSelector=selector)
-        self._news = News(api, path("events", namespace), self._heard)
+        self.pods = Mirror(api, tasks, path("pods", namespace), self._pod_changed, labelSelector=selector)
+        self._news = News(api, tasks, path("events", namespace), self._heard)
 
     async def started(self) -> None:
         await self.pods.started()
@@ -56,9 +65,7 @@ class Replicas:
     async def aclose(self) -> None:
         await self.pods.aclose()
         await self._news.aclose()
-        for chore in self._chores.values():
-            chore.cancel()
-        await asyncio.gather(*self._chores.values(), return_exceptions=True)
+        await self._tasks.aclose()
 
     def labelled(self, key: str, value: str) -> list[Json]:
         return [pod for pod in self.pods.items.values() if label(pod, key) == value]
@@ -113,11 +120,10 @@ class Replicas:
                 await chore()
             except FAILURES as error:
                 logger.warning("Pod %s: %s", key[1], error)
-            finally:
-                del self._chores[key]
 
         if key not in self._chores:
-            self._chores[key] = asyncio.create_task(run())
+            self._chores.add(key)
+            self._tasks.start(f"a chore for pod {key[1]}", run, on_end=partial(self._chores.remove, key))
 
     def _heard(self, event: Json) -> None:
         subject, reason, message = event["involvedObject"], event.get("reason"), event.get("message", "")

@@ -14,9 +14,9 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from aiokt.wire.errors import StartupError
-from aiokt_gateway.backends.base import ServiceKey
 from aiokt_gateway.backends.kubernetes import archive
 from aiokt_gateway.backends.kubernetes.boot import sign
+from aiokt_gateway.service_key import ServiceKey
 
 PACKAGES = (
     "aiokt",

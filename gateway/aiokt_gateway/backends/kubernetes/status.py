@@ -11,12 +11,13 @@ from aiokt.wire.errors import (
 )
 from aiokt.wire.schema import cluster
 from aiokt.wire.schema.quantities import parse_quantity
-from aiokt_gateway.backends.base import ReplicaInfo, ServiceKey
+from aiokt_gateway.backends.base import ReplicaInfo
 from aiokt_gateway.backends.kubernetes import gpus
 from aiokt_gateway.backends.kubernetes.container_command import CANNOT_BOOT
 from aiokt_gateway.backends.kubernetes.objects import Json, annotation, label, name_of
 from aiokt_gateway.backends.kubernetes.overrides import at
 from aiokt_gateway.backends.kubernetes.templates import GPU_TYPES_ANNOTATION
+from aiokt_gateway.service_key import ServiceKey
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")

@@ -5,8 +5,10 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
+from aiokt.wire.backoff import backoff
 from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import Json, name_of
+from aiokt_gateway.tasks import Tasks, task_group
 
 logger = logging.getLogger(__name__)
 
@@ -20,14 +22,14 @@ Changed = Callable[[Json | None, Json | None], None]  # before, after
 class Watch:
     """Lists, then watches, and lists again whenever a change may have been missed."""
 
-    def __init__(self, api: KubernetesApi, path: str, **selectors: str) -> None:
+    def __init__(self, api: KubernetesApi, tasks: Tasks, path: str, **selectors: str) -> None:
         self.error: Exception | None = None  # why the last attempt failed
         self._api = api
         self._path = path
         self._selectors = selectors
         self._next_list = asyncio.Event()
         self._wanted = asyncio.Event()
-        self._task = asyncio.create_task(self._run(), name=f"watch {path}")
+        self._task = tasks.keep_running(f"the watch of {path}", self._run, vital=True)
         self._first_list = self._next_list
 
     async def started(self) -> None:
@@ -41,7 +43,7 @@ class Watch:
 
     async def aclose(self) -> None:
         self._task.cancel()
-        await asyncio.wait([self._task])
+        await self._task.wait()
         self._next_list.set()
 
     async def _list(self) -> Json:
@@ -51,20 +53,20 @@ class Watch:
         raise NotImplementedError
 
     async def _run(self) -> None:
-        pause = LIST_SPACING
+        failures = 0
         while True:
             try:
                 version = await self._list_for_waiters()
                 await self._watch_until_wanted(version)
-                pause = LIST_SPACING
+                failures = 0
             except Exception as error:  # Nothing may end the watch.
                 if str(error) != str(self.error):
                     unexpected = not isinstance(error, FAILURES)
                     logger.warning("Cannot watch %s: %s", self._path, error, exc_info=unexpected)
                 self.error = error
-                pause = min(pause * 2, LONGEST_PAUSE)
+                failures += 1
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
+                    async with asyncio.timeout(backoff(failures, 2 * LIST_SPACING, LONGEST_PAUSE)):
                         await self._wanted.wait()
             await asyncio.sleep(LIST_SPACING)
 
@@ -79,16 +81,13 @@ class Watch:
             listed.set()
 
     async def _watch_until_wanted(self, version: str) -> None:
-        watching = asyncio.create_task(self._watch(version))
-        wanted = asyncio.create_task(self._wanted.wait())
-        try:
-            done, _ = await asyncio.wait([watching, wanted], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            watching.cancel()
-            wanted.cancel()
-            await asyncio.gather(watching, wanted, return_exceptions=True)
-        if watching in done:
-            watching.result()
+        async def stop_when_wanted() -> None:
+            await self._wanted.wait()
+            group.cancel_scope.cancel()
+
+        async with task_group() as group:
+            group.start_soon(stop_when_wanted)
+            await self._watch(version)
 
     async def _watch(self, version: str) -> None:
         """Returns once `version` has expired, which the server says inside a 200 response."""
@@ -107,8 +106,10 @@ class Watch:
 class Mirror(Watch):
     """A copy of the collection, by name. `changed` hears of every difference, however it was found."""
 
-    def __init__(self, api: KubernetesApi, path: str, changed: Changed, **selectors: str) -> None:
-        super().__init__(api, path, **selectors)
+    def __init__(
+        self, api: KubernetesApi, tasks: Tasks, path: str, changed: Changed, **selectors: str
+    ) -> None:
+        super().__init__(api, tasks, path, **selectors)
         self.items: dict[str, Json] = {}
         self._changed = changed
 
@@ -139,8 +140,8 @@ class Mirror(Watch):
 class News(Watch):
     """Objects as they appear or change from now on. Nothing is kept, and an outage loses some."""
 
-    def __init__(self, api: KubernetesApi, path: str, heard: Callable[[Json], None]) -> None:
-        super().__init__(api, path)
+    def __init__(self, api: KubernetesApi, tasks: Tasks, path: str, heard: Callable[[Json], None]) -> None:
+        super().__init__(api, tasks, path)
         self._heard = heard
 
     async def _list(self) -> Json:

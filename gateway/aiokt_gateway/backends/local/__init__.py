@@ -13,13 +13,14 @@ from aiokt.wire.version import VERSION
 from aiokt_gateway.backends.local.backend import LocalBackend
 from aiokt_gateway.backends.local.stores import TokenFile
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.tasks import Tasks
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @contextlib.contextmanager
 def occupy(
-    home: LocalHome, settings: GatewaySettings, host: str, port: int | None
+    home: LocalHome, settings: GatewaySettings, tasks: Tasks, host: str, port: int | None
 ) -> Iterator[tuple[LocalBackend, socket.socket]]:
     """Become the one gateway of `home`. With no `port`, the last one is kept if it is free,
     since workers and users hold URLs that name it."""
@@ -45,4 +46,4 @@ def occupy(
             certificate=str(settings.tls_cert) if settings.tls_cert else None,
         )
         home.save_gateway(record)
-        yield LocalBackend(home, settings, record.url, tokens), listener
+        yield LocalBackend(home, settings, record.url, tokens, tasks), listener

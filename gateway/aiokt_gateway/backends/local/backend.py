@@ -3,22 +3,32 @@
 import asyncio
 import hashlib
 import secrets
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from starlette.routing import BaseRoute
 
+from aiokt.wire.errors import PodTerminatedError
 from aiokt.wire.host import servers
 from aiokt.wire.host.home import LocalHome
 from aiokt.wire.storage.atomic import write_atomically
 from aiokt.wire.storage.removal import remove_tree
-from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, ServiceKey, Token
+from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, Token
 from aiokt_gateway.backends.local import gpus
 from aiokt_gateway.backends.local.environment import Provisions, warnings_for
 from aiokt_gateway.backends.local.pods import LocalPod, PodRecord
 from aiokt_gateway.backends.local.stores import LocalSecrets, LocalVolumes, TokenFile, inside
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.tasks import BackgroundTask, Tasks
+
+# Else these libraries go by the host's name, which may not resolve, or may lead to the network.
+_ON_LOOPBACK = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
 
 
 @dataclass
@@ -35,10 +45,11 @@ class _Set:
 
 class LocalBackend:
     name: Literal["local"] = "local"
+    shares_host = True
     _observer: Observer
 
     def __init__(
-        self, home: LocalHome, settings: GatewaySettings, gateway_url: str, tokens: TokenFile
+        self, home: LocalHome, settings: GatewaySettings, gateway_url: str, tokens: TokenFile, tasks: Tasks
     ) -> None:
         self.gateway_url = gateway_url
         self.secrets = LocalSecrets(home.secrets)
@@ -50,7 +61,8 @@ class LocalBackend:
         self._pod_env = {**servers.clean_environment(), "AIOKT_POD_CACHE": str(home.cache)}
         self._gpus: list[gpus.Gpu] = []
         self._sets: dict[ServiceKey, dict[str, _Set]] = {}
-        self._tasks: dict[LocalPod, asyncio.Task[None]] = {}
+        self._keepers: dict[LocalPod, BackgroundTask] = {}
+        self._tasks = tasks
         self._closed = False
 
     def routes(self) -> Sequence[BaseRoute]:
@@ -81,12 +93,12 @@ class LocalBackend:
 
     async def aclose(self, *, stop_replicas: bool) -> None:
         self._closed = True
-        for pod, task in list(self._tasks.items()):
+        for pod, task in list(self._keepers.items()):
             if stop_replicas:
                 pod.delete()
             elif not pod.terminating:
                 task.cancel()
-        await self._gone(self._tasks)
+        await self._gone(self._keepers)
 
     async def check(self, group: Group) -> list[str]:
         await self._provisions.variables(group.service.namespace, group.spec.pod)
@@ -127,16 +139,22 @@ class LocalBackend:
 
     async def worker_env(self, group: Group, replica: ReplicaInfo) -> dict[str, str]:
         namespace, spec = group.service.namespace, group.spec.pod
-        pods = self._sets.get(group.service, {}).get(group.name)
-        pod = pods.pods.get(replica.name) if pods else None
+        pod = self._pod_of(replica)
         # As on a cluster, a pod sees the GPUs that it asked for and no others.
         env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, pod.record.gpus if pod else ()))}
         if env["CUDA_VISIBLE_DEVICES"]:
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # nvidia-smi's numbering
+        if group.spec.distribution:
+            env |= _ON_LOOPBACK
         env |= await self._provisions.variables(namespace, spec)
         if pod is not None and not pod.terminating:
             env |= await self._provisions.secret_files(namespace, spec, pod.directory / "secrets")
         return env
+
+    def reserve_ports(self, head: ReplicaInfo, count: int) -> range:
+        if (pod := self._pod_of(head)) is None:
+            raise PodTerminatedError(head.name, "Deleted")
+        return pod.reserve_ports(count)
 
     def tokens(self) -> list[Token]:
         return self._tokens.tokens
@@ -155,6 +173,10 @@ class LocalBackend:
     async def _present_gpus(self) -> list[gpus.Gpu]:
         self._gpus = self._gpus or await asyncio.to_thread(gpus.discover)
         return self._gpus
+
+    def _pod_of(self, replica: ReplicaInfo) -> LocalPod | None:
+        pods = self._sets.get(replica.service, {}).get(replica.group)
+        return pods.pods.get(replica.name) if pods else None
 
     def _set(self, service: ServiceKey, group: str) -> _Set:
         return self._sets.setdefault(service, {}).setdefault(group, _Set())
@@ -183,7 +205,7 @@ class LocalBackend:
         if ordinal is not None:
             record = replace(record, address=self._gang_address(group, ordinal))
         if count := group.spec.pod.gpus:
-            taken = (number for pod in self._tasks if not pod.terminating for number in pod.record.gpus)
+            taken = (number for pod in self._keepers if not pod.terminating for number in pod.record.gpus)
             chosen = gpus.least_used(gpus.suitable(self._gpus, group.spec.pod), count, taken)
             model = chosen[0].model if chosen else None
             record = replace(record, gpus=[gpu.number for gpu in chosen], gpu_type=model)
@@ -202,14 +224,14 @@ class LocalBackend:
 
     def _supervise(self, pod: LocalPod) -> None:
         self._set(pod.info.service, pod.record.group).pods[pod.record.name] = pod
-        self._tasks[pod] = asyncio.create_task(self._run(pod))
+        self._keepers[pod] = self._tasks.keep_running(
+            f"the keeper of pod {pod.record.name}", pod.run, on_end=partial(self._keeper_ended, pod)
+        )
         self._observer.replica_changed(pod.info)
 
-    async def _run(self, pod: LocalPod) -> None:
-        try:
-            await pod.run()
-        finally:
-            del self._tasks[pod]
+    def _keeper_ended(self, pod: LocalPod) -> None:
+        if not self._keepers.pop(pod).completed:
+            return  # its server runs on, for the next gateway
         info = pod.info
         pods = self._sets[info.service][info.group]
         del pods.pods[info.name]
@@ -218,5 +240,5 @@ class LocalBackend:
         self._fill(pods)
 
     async def _gone(self, pods: Iterable[LocalPod]) -> None:
-        if tasks := [self._tasks[pod] for pod in pods if pod in self._tasks]:
-            await asyncio.wait(tasks)
+        for keeper in [self._keepers[pod] for pod in pods if pod in self._keepers]:
+            await keeper.wait()

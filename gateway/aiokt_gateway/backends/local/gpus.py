@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from aiokt.wire.errors import ResourceNotAvailableError
 from aiokt.wire.schema.spec import PodSpec, ServiceSpec
-from aiokt_gateway.routing.balancers import is_gpu_type
+from aiokt_gateway.backends.gpu_types import is_gpu_type
 
 
 class Gpu(NamedTuple):

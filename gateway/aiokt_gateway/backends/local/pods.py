@@ -12,13 +12,17 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import PodContainerError, PodTerminatedError
 from aiokt.wire.host import servers
 from aiokt.wire.host.home import POD_RECORD, STOP_GRACE, write_document
 from aiokt.wire.host.processes import Process
 from aiokt.wire.storage.removal import remove_tree
 from aiokt.wire.version import VERSION
-from aiokt_gateway.backends.base import ReplicaInfo, ServiceKey
+from aiokt_gateway.backends.base import ReplicaInfo
+from aiokt_gateway.backends.local.ports import PortBlock
+from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.tasks import task_group
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +65,7 @@ class LocalPod:
         self._report = report
         self._deleted = asyncio.Event()
         self._child: subprocess.Popen[bytes] | None = None  # None for a server that was adopted
+        self._ports: PortBlock | None = None
         self._running = False
         self._ended: PodTerminatedError | None = None
         self._failure: Exception | None = None
@@ -101,6 +106,14 @@ class LocalPod:
         if not self._running:
             self._ended = PodTerminatedError(self.record.name, "Stopped while no gateway was running")
 
+    def reserve_ports(self, count: int) -> range:
+        """For the gang that this pod leads. They are kept until its server starts afresh."""
+        if not count:
+            return range(0)
+        if self._ports is None or len(self._ports.ports) < count:
+            self._ports = PortBlock(count)
+        return self._ports.ports
+
     def delete(self) -> None:
         if not self.terminating:
             self._deleted.set()
@@ -124,7 +137,7 @@ class LocalPod:
             failed_boots = failed_boots + 1 if quick and code not in _ENDED_FROM_OUTSIDE else 0
             self._note_exit(ending, detail, hopeless=failed_boots >= _STRIKES)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._deleted.wait(), _backoff(quick_exits))
+                await asyncio.wait_for(self._deleted.wait(), backoff(quick_exits - 1, 0.2, _LONGEST_BACKOFF))
         try:
             await asyncio.to_thread(remove_tree, self.directory)
         except OSError as error:
@@ -146,13 +159,11 @@ class LocalPod:
         """Gives the server's exit code, which only its parent can know."""
         if not self._running:
             self.record, self._child = await asyncio.to_thread(self._spawn)
-            self._running, self._failure = True, None
+            self._running, self._failure, self._ports = True, None, None
             self._report(self.info)
-        stopper = asyncio.create_task(self._stop_when_deleted(self._process))
-        try:
+        async with task_group() as group:
+            group.start_soon(self._stop_when_deleted, self._process)
             await self._process.exited()
-        finally:
-            stopper.cancel()
         self._running = False
         await asyncio.to_thread(self._process.kill_session)
         return await asyncio.to_thread(self._child.wait) if self._child else None
@@ -214,10 +225,6 @@ def _listen(record: PodRecord) -> socket.socket:
         return servers.listen(record.address, record.port, or_any_port=True)
     except OSError:
         return servers.listen(LOOPBACK, 0)  # macOS has no other loopback address
-
-
-def _backoff(quick_exits: int) -> float:
-    return 0.0 if quick_exits <= 1 else min(0.05 * 2.0 ** min(quick_exits, 20), _LONGEST_BACKOFF)
 
 
 def _describe(code: int | None) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from aiokt.wire.errors import ServiceTimeoutError
 from aiokt_gateway.control.gang.frameworks import FRAMEWORKS
@@ -10,7 +11,6 @@ from aiokt_gateway.control.gang.membership import GangMembership
 from aiokt_gateway.control.log_buffer import LogBuffer
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
-from aiokt_gateway.control.report import replica_cause
 from aiokt_gateway.routing.gang import Gang
 from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.tasks import Tasks
@@ -65,9 +65,7 @@ class GangCoordinator:
             return None
         if now - membership.short_since < (distribution.quorum_timeout or revision.spec.launch_timeout):
             return None
-        return membership.missed_quorum(
-            distribution, revision.group, {r.name: replica_cause(r) for r in replicas}
-        )
+        return membership.missed_quorum(distribution, revision.group, {r.name: r.cause for r in replicas})
 
     def formation(self, serving: Revision, key: str) -> Gang | None:
         """The gang that takes the service's calls, if it is distributed. `key` names its workers."""
@@ -89,7 +87,7 @@ class GangCoordinator:
     def _restart(self) -> None:
         if self._formed and not self._restarting:
             self._restarting, self._gang.members = True, []
-            self._tasks.start(self._restart_ranks(self._formed, self._key))
+            self._tasks.start("a gang's restart", partial(self._restart_ranks, self._formed, self._key))
 
     async def _restart_ranks(self, members: Sequence[Replica], key: str) -> None:
         self._log_buffer.event(f"restarting every rank (restart {next(self._restart_numbers)})")

@@ -83,6 +83,14 @@ FRAMEWORKS = {
 }
 
 
+def ports_needed(distribution: Distribution) -> int:
+    """How many ports in a row must be found for a gang whose pods share one machine."""
+    framework = FRAMEWORKS[distribution.kind]
+    if distribution.port or not framework.port:
+        return 0
+    return distribution.workers * distribution.num_proc if framework.port_per_rank else 1
+
+
 def rank_environments(
     distribution: Distribution, addresses: Sequence[str], node: int, local_port: int | None = None
 ) -> tuple[dict[str, str], ...]:

@@ -1,6 +1,5 @@
 """Tokens, and stopping a local gateway."""
 
-import asyncio
 import secrets
 from typing import Literal
 
@@ -49,7 +48,8 @@ async def shutdown(context: OperationContext, if_idle: bool = False) -> bool:
         raise AuthError("only the owner of a local gateway can stop it", status_code=403)
     if if_idle and gateway.controller.services:
         return False
-    if services := list(gateway.controller.services.values()):
-        await asyncio.wait([gateway.controller.discard(service, purge=True) for service in services])
+    services = list(gateway.controller.services.values())
+    for removal in [gateway.controller.discard(service, purge=True) for service in services]:
+        await removal.wait()
     gateway.stop(stop_replicas=True)
     return True

@@ -13,7 +13,6 @@ from aiokt.wire.schema.status import Interface, LogLine, ServiceInfo
 from aiokt_gateway.control.log_buffer import Feed
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
-from aiokt_gateway.control.report import replica_cause
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.registry import OperationContext, operation
 
@@ -62,56 +61,56 @@ async def deploy(
     if ephemeral and context.session is None:
         raise ProtocolError("an ephemeral service needs a session")
     gateway = context.gateway
-    host = host if gateway.backend.name == "local" else None
-    service, launch, warnings = await gateway.controller.deploy(
+    host = host if gateway.backend.shares_host else None
+    service, pending, warnings = await gateway.controller.deploy(
         context.key(name), spec, host, ephemeral=ephemeral
     )
     if ephemeral and context.session is not None and service.record.ephemeral:
-        gateway.clients.bind(context.session, service)
+        gateway.ephemeral.bind(context.session, service)
     with service.log_buffer.following() as lines:
         try:
             for warning in warnings:
                 yield {"warning": warning}
-            while not launch.done.is_set():
-                if report := await _next_report(service, launch, lines):
+            while not pending.done.is_set():
+                if report := await _next_report(service, pending, lines):
                     yield report
         finally:
             if not gateway.draining:  # the next gateway finishes the job
-                service.abandon(launch, Error("the deploy was cancelled"))
+                service.deploys.abandon(pending, Error("the deploy was cancelled"))
         # Only what is here now: a service may go on printing faster than this client reads.
-        for report in filter(None, map(_launch_lines, lines.take_all())):
+        for report in filter(None, map(_deploy_lines, lines.take_all())):
             yield report
-        if launch.error is not None:
-            if service.serving is None and not service.launching and not service.stopping:
-                await asyncio.wait([gateway.controller.discard(service)])
-            raise launch.error
-        yield {"done": info_of(service, service.record.revision(launch.revision.number) or launch.revision)}
+        if pending.error is not None:
+            if service.serving is None and not service.deploying and not service.stopping:
+                await gateway.controller.discard(service).wait()
+            raise pending.error
+        yield {"done": info_of(service, service.record.revision(pending.revision.number) or pending.revision)}
         if follow:
             async for batch in lines:
                 yield {"lines": dataclass_codec.dump(batch)}
             service.check_attended()
 
 
-def _launch_lines(batch: list[LogLine]) -> dict[str, Any] | None:
+def _deploy_lines(batch: list[LogLine]) -> dict[str, Any] | None:
     # What the old revision prints for its callers meanwhile is no news of this deploy.
     own = [line for line in batch if line.request_id is None]
     return {"lines": dataclass_codec.dump(own)} if own else None
 
 
-async def _next_report(service: Service, launch: PendingDeploy, lines: Feed) -> dict[str, Any] | None:
+async def _next_report(service: Service, pending: PendingDeploy, lines: Feed) -> dict[str, Any] | None:
     if not lines.pending:
-        waits = [asyncio.create_task(event.wait()) for event in (launch.done, lines)]
+        waits = [asyncio.create_task(event.wait()) for event in (pending.done, lines)]
         try:
             await asyncio.wait(waits, timeout=_PROGRESS_EVERY, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for wait in waits:
                 wait.cancel()
     if lines.pending:
-        return _launch_lines(await anext(lines))
-    if launch.done.is_set():
+        return _deploy_lines(await anext(lines))
+    if pending.done.is_set():
         return None
-    causes = {cause for replica in service.replicas.values() if (cause := replica_cause(replica))}
-    return {"progress": news} if (news := launch.news(causes)) else None
+    causes = {cause for replica in service.replicas.values() if (cause := replica.cause)}
+    return {"progress": news} if (news := pending.news(causes)) else None
 
 
 @operation("rollback", scope="deploy")

@@ -4,18 +4,16 @@ import inspect
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError, ProtocolError
 from aiokt.wire.signatures import signature_of
 from aiokt.wire.version import VERSION
-from aiokt_gateway.backends.base import ServiceKey
-
-if TYPE_CHECKING:
-    from aiokt_gateway.control.service import Service
-    from aiokt_gateway.gateway import Gateway
-    from aiokt_gateway.routes.auth import Principal
+from aiokt_gateway.control.service import Service
+from aiokt_gateway.routes.auth import Principal
+from aiokt_gateway.routes.state import GatewayState
+from aiokt_gateway.service_key import ServiceKey
 
 F = TypeVar("F", bound=Callable[..., Any])
 Scope = Literal["call", "deploy"]
@@ -23,18 +21,18 @@ Scope = Literal["call", "deploy"]
 
 @dataclass(frozen=True)
 class OperationContext:
-    gateway: "Gateway"
-    principal: "Principal"
+    gateway: GatewayState
+    principal: Principal
     namespace: str
     session: str | None = None  # None over HTTP
 
     def key(self, name: str) -> ServiceKey:
         return ServiceKey(self.namespace, name)
 
-    def service(self, name: str) -> "Service":
+    def service(self, name: str) -> Service:
         return self.gateway.controller.get(self.key(name))
 
-    def services(self) -> "list[Service]":
+    def services(self) -> list[Service]:
         return self.gateway.controller.services_in(self.namespace)
 
 

@@ -10,7 +10,7 @@ from aiokt.wire.errors import ServiceTimeoutError
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.status import Description, ServiceStatus
 from aiokt_gateway.control.replica import Replica
-from aiokt_gateway.control.report import service_cause, status_of
+from aiokt_gateway.control.report import status_of
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.deploys import info_of
 from aiokt_gateway.routes.operations.registry import OperationContext, operation
@@ -87,7 +87,7 @@ async def logs(
 @operation("scale", scope="deploy")
 async def scale(context: OperationContext, name: str, replicas: int) -> None:
     service = context.service(name)
-    await service.until(lambda: not service.launching)
+    await service.until(lambda: not service.deploying)
     spec = service.spec
     if spec.autoscaling or spec.distribution:
         option = "autoscale(min_scale=, max_scale=)" if spec.autoscaling else "distribute(workers=)"
@@ -104,9 +104,7 @@ async def scale(context: OperationContext, name: str, replicas: int) -> None:
         async with asyncio.timeout(spec.launch_timeout):
             await service.until(settled)
     except TimeoutError:
-        raise ServiceTimeoutError(
-            f"{name} has not reached {replicas} replicas: {service_cause(service)}"
-        ) from None
+        raise ServiceTimeoutError(f"{name} has not reached {replicas} replicas: {service.cause}") from None
 
 
 @operation("terminate_replica", scope="deploy")
@@ -115,7 +113,7 @@ async def terminate_replica(context: OperationContext, name: str, replica: str) 
     chosen = _replica(service, replica)
     chosen.evicting = True
     service.log_buffer.event(f"terminating {replica}: {context.principal.name} asked")
-    service.reconcile()
+    service.reconciler.reconcile()
     await service.until(lambda: service.replicas.get(replica) is not chosen or chosen.info.terminating)
 
 

@@ -17,15 +17,17 @@ from aiokt._cluster.api import path_of, path_to
 from aiokt.wire import errors
 from aiokt.wire.schema import cluster as names
 from aiokt.wire.schema.spec import SecretRef, VolumeRef
-from aiokt_gateway.backends.base import ServiceKey, Token, VolumeInfo
+from aiokt_gateway.backends.base import Token, VolumeInfo
 from aiokt_gateway.backends.kubernetes import container_command, watch
 from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.backend import KubernetesBackend
 from aiokt_gateway.backends.kubernetes.objects import path
 from aiokt_gateway.gateway import Gateway
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.jobs import JobSettings
 from support.cluster import fresh_namespaces
+from support.gateway_tasks import owned_tasks
 from support.groups import group, pod_template
 from support.kube import delete_pod, existing, objects_of, until
 
@@ -110,15 +112,19 @@ def site(kubeconfig, tmp_path_factory):
 
 @contextlib.asynccontextmanager
 async def running(site, data, api=None, **settings):
-    backend = KubernetesBackend(
-        GatewaySettings(data, **settings), api or KubernetesApi.in_cluster(site.home), site.install_namespace
-    )
-    try:
-        backend.found, backend.witness = await backend.records(), Witness()
-        await backend.start(backend.witness)
-        yield backend
-    finally:
-        await backend.aclose(stop_replicas=False)
+    async with owned_tasks() as tasks:
+        backend = KubernetesBackend(
+            GatewaySettings(data, **settings),
+            api or KubernetesApi.in_cluster(site.home),
+            site.install_namespace,
+            tasks,
+        )
+        try:
+            backend.found, backend.witness = await backend.records(), Witness()
+            await backend.start(backend.witness)
+            yield backend
+        finally:
+            await backend.aclose(stop_replicas=False)
 
 
 @pytest.fixture(scope="module")
@@ -221,11 +227,11 @@ async def test_a_silent_watch_is_given_up(site, monkeypatch):
         pipes.append((asyncio.create_task(pipe(reader, upstream[1])), upstream[1]))
         pipes.append((asyncio.create_task(pipe(upstream[0], writer)), writer))
 
-    async with await asyncio.start_server(relay, "127.0.0.1", 0) as listener:
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as listener, owned_tasks() as tasks:
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(listener.sockets[0].getsockname()[1]))
         api = KubernetesApi.in_cluster(site.home)
-        mirror = watch.Mirror(api, path("secrets", site.namespace), lambda before, after: None)
+        mirror = watch.Mirror(api, tasks, path("secrets", site.namespace), lambda before, after: None)
         try:
             await mirror.started()
             with existing(site.api, "Secret", site.namespace, "heard"):
@@ -350,23 +356,26 @@ async def test_jobs_are_kept_where_no_record_could_be_read_until_a_new_service_t
     gone, unread = ServiceKey(site.namespace, "gone"), ServiceKey(f"{site.namespace}-absent", "unread")
     settings = GatewaySettings(tmp_path)
     enrol(site, site.namespace, unread.namespace)
-    backend = KubernetesBackend(settings, KubernetesApi.in_cluster(site.home), site.install_namespace)
-    jobs = Gateway(settings, backend).jobs
+    async with owned_tasks() as tasks:
+        backend = KubernetesBackend(
+            settings, KubernetesApi.in_cluster(site.home), site.install_namespace, tasks
+        )
+        jobs = Gateway(settings, backend, tasks).jobs
 
-    async def states():
-        return [(await jobs.store.get(key.namespace, "job")).state for key in (gone, unread)]
+        async def states():
+            return [(await jobs.store.get(key.namespace, "job")).state for key in (gone, unread)]
 
-    try:
-        for key in gone, unread:
-            await jobs.store.add(key, "job", "", JobSettings(), b"")
-        await jobs.load(backend)
-        assert await states() == ["cancelled", "queued"]
-        await jobs.forget_predecessor(unread)
-        assert await states() == ["cancelled", "cancelled"]
-    finally:
-        enrol(site, site.namespace)
-        await jobs.store.aclose()
-        await backend.aclose(stop_replicas=False)
+        try:
+            for key in gone, unread:
+                await jobs.store.add(key, "job", "", JobSettings(), b"")
+            await jobs.load(backend)
+            assert await states() == ["cancelled", "queued"]
+            await jobs.forget_predecessor(unread)
+            assert await states() == ["cancelled", "cancelled"]
+        finally:
+            enrol(site, site.namespace)
+            await jobs.store.aclose()
+            await backend.aclose(stop_replicas=False)
 
 
 async def test_with_the_cluster_role_nodes_and_storage_classes_are_read(backend, site):

@@ -24,9 +24,11 @@ from aiokt.wire.errors import (
 from aiokt.wire.host.home import LocalHome, read_document, write_document
 from aiokt.wire.host.processes import Process
 from aiokt.wire.schema import spec
-from aiokt_gateway.backends.base import Group, ServiceKey, Token, VolumeInfo
+from aiokt_gateway.backends.base import Group, Token, VolumeInfo
 from aiokt_gateway.backends.local import occupy, pods
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
+from support.gateway_tasks import owned_tasks
 
 pytestmark = pytest.mark.anyio
 
@@ -73,14 +75,17 @@ def home(tmp_path):
 
 @contextlib.asynccontextmanager
 async def opened(home):
-    with occupy(home, GatewaySettings(home.data), "127.0.0.1", None) as (backend, _):
-        watcher = Watcher()
-        await backend.start(watcher)
-        try:
-            yield backend, watcher
-        finally:
-            await backend.aclose(stop_replicas=False)
-            home.save_gateway(replace(home.gateway(), birth=None))  # this process lives on, but not as that
+    async with owned_tasks() as tasks:
+        with occupy(home, GatewaySettings(home.data), tasks, "127.0.0.1", None) as (backend, _):
+            watcher = Watcher()
+            await backend.start(watcher)
+            try:
+                yield backend, watcher
+            finally:
+                await backend.aclose(stop_replicas=False)
+                home.save_gateway(
+                    replace(home.gateway(), birth=None)
+                )  # this process lives on, but not as that
 
 
 def record_of(home, replica):

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 import aiokt as kt
-from aiokt_gateway.control.gang import ports
+from aiokt_gateway.backends.local import ports
 
 
 def test_a_port_is_given_out_only_while_nothing_has_it(monkeypatch):

@@ -1,0 +1,62 @@
+"""What is known of one service. The parts that look after it share this."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from aiokt.wire.schema.spec import ServiceSpec
+from aiokt_gateway.control.log_buffer import LogBuffer
+from aiokt_gateway.control.records import Record, Revision
+from aiokt_gateway.control.replica import Replica
+from aiokt_gateway.control.scaling import Scaler
+from aiokt_gateway.routing.router import ServiceRouter
+from aiokt_gateway.service_key import ServiceKey
+
+
+class ServiceState:
+    def __init__(self, key: ServiceKey, record: Record) -> None:
+        self.key = key
+        self.record = record
+        self.replicas: dict[str, Replica] = {}
+        self.router = ServiceRouter(key.name)
+        self.log_buffer = LogBuffer()
+        self.scaler = Scaler(self.router, record.replicas, time.monotonic())
+        self.stopping = False
+        self.trouble: str | None = None
+        self.fell_back = False
+        self.changed = asyncio.Event()  # set, and replaced, after every pass
+        self.due = asyncio.Event()  # another pass is wanted
+
+    @property
+    def serving(self) -> Revision | None:
+        return self.record.revision(self.record.serving)
+
+    @property
+    def spec(self) -> ServiceSpec:
+        return (self.serving or self.record.revisions[-1]).spec
+
+    @property
+    def cause(self) -> str | None:
+        """Why it is not as it should be, if anything is known."""
+        if self.trouble:
+            return self.trouble
+        for replica in self.replicas.values():
+            if not replica.leaving and (cause := replica.cause):
+                return f"{replica.name}: {cause}"
+        failed = next((r for r in reversed(self.record.revisions[-2:]) if r.failure), None)
+        if failed and (failed is self.record.revisions[-1] or self.fell_back):
+            return f"revision {failed.number} failed: {failed.failure}"
+        return None
+
+    def scale(self, replicas: int, why: str) -> None:
+        if replicas != self.record.replicas:
+            self.log_buffer.event(f"scaling from {self.record.replicas} to {replicas} replicas: {why}")
+            self.record = replace(self.record, replicas=replicas)
+            self.wake()
+
+    def wake(self) -> None:
+        self.due.set()
+
+    def announce(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()

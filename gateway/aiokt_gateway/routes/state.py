@@ -1,0 +1,48 @@
+"""The parts of a gateway that its routes and operations work on."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiokt.wire.errors import AuthError
+from aiokt.wire.protocol.endpoints import ignore
+from aiokt_gateway.backends.base import Backend
+from aiokt_gateway.control.controller import Controller
+from aiokt_gateway.control.ephemeral import EphemeralServices
+from aiokt_gateway.control.log_buffer import LogBuffer
+from aiokt_gateway.jobs.dispatcher import Dispatcher
+from aiokt_gateway.routes.auth import Auth, Principal
+from aiokt_gateway.settings import GatewaySettings
+
+
+class GatewayState:
+    def __init__(
+        self, settings: GatewaySettings, backend: Backend, controller: Controller, jobs: Dispatcher
+    ) -> None:
+        self.settings = settings
+        self.backend = backend
+        self.controller = controller
+        self.jobs = jobs
+        self.auth = Auth(backend, controller)
+        self.ephemeral = EphemeralServices(controller)
+        self.log_buffer = LogBuffer()
+        self.draining = False
+        self.stop_requested = asyncio.Event()
+        self.stop_replicas = False
+        self.on_tokens_changed: Callable[[], None] = ignore
+
+    def stop(self, *, stop_replicas: bool) -> None:
+        self.stop_replicas |= stop_replicas
+        self.stop_requested.set()
+
+    def tokens_changed(self) -> None:
+        self.auth.reload()
+        self.on_tokens_changed()
+
+    def log_for(self, principal: Principal) -> LogBuffer:
+        """The gateway's own log. It speaks of every namespace, so a shared gateway keeps it to itself."""
+        if not principal.is_owner and {t.namespace for t in self.backend.tokens()} != {principal.namespace}:
+            raise AuthError(
+                "this gateway serves other namespaces too, so its log is only in its pod: use `kubectl logs`",
+                status_code=403,
+            )
+        return self.log_buffer
