@@ -35,15 +35,17 @@ async def _serve(settings: "PodSettings") -> None:
     from aiokt_pod.supervisor.process import Interpreter, WorkerSpawner
 
     logs = LogPublisher()
-    spawner = WorkerSpawner(logs, settings.name)
-    # Most services need no other interpreter, and this one starts while the server is imported.
-    spawner.keep_spare(Interpreter(sys.executable, settings.likeliest_worker_env(os.environ)))
+    # A task that crashes ends the process, and the backend starts another.
+    async with asyncio.TaskGroup() as tasks:
+        spawner = WorkerSpawner(logs, settings.name, tasks)
+        # Most services need no other interpreter, and this one starts while the server is imported.
+        spawner.keep_spare(Interpreter(sys.executable, settings.likeliest_worker_env(os.environ)))
 
-    from aiokt_pod.server import Server
+        from aiokt_pod.server import Server
 
-    gc.freeze()
-    gc.enable()
-    await Server(settings, logs, spawner).run()
+        gc.freeze()
+        gc.enable()
+        await Server(settings, logs, spawner, tasks).run()
 
 
 def _act_as_init(server: int) -> int:

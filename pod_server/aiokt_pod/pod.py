@@ -14,30 +14,26 @@ from aiokt.wire.storage.blobs import BlobStore
 from aiokt_pod.calls.jobs import Jobs
 from aiokt_pod.children import run_shell
 from aiokt_pod.code.blob_cache import BlobCache
-from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.settings import PodSettings
 from aiokt_pod.supervisor.environment import EnvironmentBuilder
-from aiokt_pod.supervisor.process import WorkerSpawner
 from aiokt_pod.supervisor.worker_group import WorkerGroup
 from aiokt_pod.supervisor.worker_supervisor import PodContext
 
 
 class Pod:
-    def __init__(
-        self, settings: PodSettings, logs: LogPublisher, spawner: WorkerSpawner, on_change: Callable[[], None]
-    ) -> None:
-        self.spawner = spawner
-        self.jobs = Jobs(settings.name, self.take_call)
+    def __init__(self, settings: PodSettings, context: PodContext) -> None:
+        self.spawner = context.spawner
+        self.jobs = Jobs(settings.name, self.take_call, context.tasks)
         self.active: WorkerGroup | None = None
         self._staged: WorkerGroup | None = None
         self._loading: asyncio.Task[None] | None = None
         self._leaving: dict[asyncio.Task[None], WorkerGroup] = {}
         self._closing = False
         self._name = settings.name
-        self._on_change = on_change
-        self._context = PodContext(self.spawner, logs, on_change)
+        self._on_change = context.on_change
+        self._context = context
         blob_cache = BlobCache(BlobStore(settings.blobs, durable=False))
-        self._environments = EnvironmentBuilder(settings, blob_cache, logs)
+        self._environments = EnvironmentBuilder(settings, blob_cache, context.logs)
         self._operation_runner = OperationRunner(self._perform)
         self.operations: dict[str, Callable[..., Coroutine[Any, Any, Any]]] = {
             "blobs.missing": blob_cache.missing,
@@ -188,7 +184,7 @@ class Pod:
         if (group := self.active or self._staged) is None:
             return await run_shell(command, None, None)
         try:
-            return await run_shell(command, group.launch.env, group.launch.assignments[0].directory)
+            return await run_shell(command, group.environment.env, group.environment.assignments[0].directory)
         finally:
             self.spawner.drop_spare()  # the command may have installed what Python reads as it starts
 
@@ -209,9 +205,9 @@ class Pod:
     def _see_out(self, group: WorkerGroup) -> None:
         async def leave() -> None:
             await group.stop()
-            await self._environments.clear(group.launch)
+            await self._environments.clear(group.environment)
 
-        task = asyncio.create_task(leave())
+        task = self._context.tasks.create_task(leave())
         self._leaving[task] = group
         task.add_done_callback(self._leaving.pop)
         task.add_done_callback(lambda _: self._on_change())

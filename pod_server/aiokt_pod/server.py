@@ -21,6 +21,7 @@ from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.pod import Pod
 from aiokt_pod.settings import PodSettings
 from aiokt_pod.supervisor.process import WorkerSpawner
+from aiokt_pod.supervisor.worker_supervisor import PodContext
 from aiokt_pod.usage import Meter
 
 ROUTES = (CHANNEL_PATH, "/health", "/ready")
@@ -31,10 +32,13 @@ _FAREWELL_TIMEOUT = 2.0
 
 
 class Server:
-    def __init__(self, settings: PodSettings, logs: LogPublisher, spawner: WorkerSpawner) -> None:
+    def __init__(
+        self, settings: PodSettings, logs: LogPublisher, spawner: WorkerSpawner, tasks: asyncio.TaskGroup
+    ) -> None:
         self._settings = settings
         self._logs = logs
-        self._pod = Pod(settings, logs, spawner, self._report)
+        self._pod = Pod(settings, PodContext(tasks, spawner, logs, self._report))
+        self._tasks = tasks
         self._session_server = SessionServer(self._admit, silence_timeout=_GATEWAY_TIMEOUT)
         self._session: AcceptedSession | None = None
         self._reported: PodState | None = None
@@ -46,12 +50,13 @@ class Server:
             loop.add_signal_handler(number, self._stop.set)
         self._settings.directory.mkdir(parents=True, exist_ok=True)
         listener = await loop.create_server(self._handshake, sock=_listening_socket(self._settings.listen_fd))
-        async with asyncio.TaskGroup() as tasks:
-            chores = [tasks.create_task(self._report_usage()), tasks.create_task(self._stop_if_orphaned())]
-            await self._stop.wait()
-            await self._pod.aclose()
-            for chore in chores:
-                chore.cancel()
+        chores = [
+            self._tasks.create_task(chore) for chore in (self._report_usage(), self._stop_if_orphaned())
+        ]
+        await self._stop.wait()
+        await self._pod.aclose()
+        for chore in chores:
+            chore.cancel()
         listener.close()
         link = self._session.link if self._session else None
         await self._session_server.aclose()
@@ -127,7 +132,7 @@ class Server:
         group = self._pod.active
         if group is None or not ((pod := group.load.spec.pod).gpus or pod.gpu_fraction or pod.gpu_memory):
             return None
-        return group.launch.env.get("CUDA_VISIBLE_DEVICES", "")
+        return group.environment.env.get("CUDA_VISIBLE_DEVICES", "")
 
     async def _stop_if_orphaned(self) -> None:
         if (timeout := self._settings.orphan_timeout) is None:

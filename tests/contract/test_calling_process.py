@@ -42,7 +42,7 @@ def test_a_forked_child_calls_and_leaves_its_parent_alone(tmp_path):
         """
         import asyncio, os, sys
         import aiokt as kt
-        from aiokt._client.session import _sessions
+        from aiokt._client.connection.session import _sessions
 
         kit = kt.cls(name="called")
 

@@ -8,11 +8,10 @@ from aiokt.wire.errors import AuthError
 from aiokt.wire.transport.dial import CHANNEL_PATH, dial
 from aiokt.wire.transport.sessions import CHALLENGE_HEADER, proof
 from aiokt_gateway.control.loader import service_token
-from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.pod import Pod
 from aiokt_pod.server import ROUTES
 from aiokt_pod.settings import PodSettings
-from aiokt_pod.supervisor.process import WorkerSpawner
+from aiokt_pod.supervisor.worker_supervisor import PodContext
 from support.pods import CREDENTIAL, NAME, running_pod
 from support.strangers import sole_answer
 
@@ -48,8 +47,7 @@ async def operations(tmp_path_factory):
     settings = PodSettings.take_from(
         {"POD_NAME": "x", "AIOKT_POD_CREDENTIAL": "x", "AIOKT_POD_DIR": directory}
     )
-    idle = Pod(settings, logs := LogPublisher(), WorkerSpawner(logs, "idle"), lambda: None)
-    logs.close()
+    idle = Pod(settings, PodContext(tasks=None, spawner=None, logs=None, on_change=None))
     return [*idle.operations, *idle.jobs.operations]
 
 

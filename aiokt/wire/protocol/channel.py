@@ -50,7 +50,7 @@ class Channel:
         self._acknowledged = 0
         self._unreported = 0
         self._closed = False
-        endpoint.send, endpoint.congested = self.send, self.congested
+        endpoint.connect(self.send, self.congested)
 
     def send(self, frame: Frame) -> None:
         last = frame[-1][-1] if frame[0] == LANE else frame[-1]

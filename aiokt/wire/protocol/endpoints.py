@@ -1,7 +1,7 @@
-"""The two sides of a hop, each with a table of the calls that are open on it.
+"""The two ends of a hop, each with a table of the calls that are open on it.
 
 Calls start at the caller. The callee ends each with exactly one RESULT or ERROR, a cancelled call
-too, so every table on a call's path empties by itself. When a session ends, each side makes up the
+too, so every table on a call's path empties by itself. When a session ends, each end makes up the
 frame that its peer can no longer send: an ERROR for the caller, a CANCEL for the callee.
 """
 
@@ -34,10 +34,14 @@ class Endpoint:
     accepts: Grammar | None  # None: the peer has checked its frames already
 
     def __init__(self) -> None:
-        # Set by what carries this side's frames: a Channel, or `join`.
         self.send: Callable[[Frame], None] = ignore
         self.congested: Callable[[], bool] = _never
         self.on_note: Callable[[str, Any], None] = ignore
+
+    def connect(self, send: Callable[[Frame], None], congested: Callable[[], bool] = _never) -> None:
+        """Name what carries this endpoint's frames, once and for good: calls hold on to `send`."""
+        assert self.send is ignore, "the endpoint is connected already"
+        self.send, self.congested = send, congested
 
     def note(self, topic: str, data: Any) -> None:
         """Tell the peer something about the session as a whole."""
@@ -137,5 +141,6 @@ class Callee(Endpoint):
 
 
 def join(caller: Caller, callee: Callee) -> None:
-    """Connect two sides within one process. Frames are delivered before `send` returns."""
-    caller.send, callee.send = callee.deliver, caller.deliver
+    """Connect two ends within one process. Frames are delivered before `send` returns."""
+    caller.connect(callee.deliver)
+    callee.connect(caller.deliver)

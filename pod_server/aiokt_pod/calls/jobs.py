@@ -33,6 +33,8 @@ _NEVER_STARTED = {"failure": CANCELLED, "unstarted": True}
 
 
 class _Job:
+    task: asyncio.Task[None]
+
     def __init__(self, reservation: Response) -> None:
         self.reservation = reservation
         self.request: Request | None = None
@@ -78,11 +80,13 @@ class _Job:
 class Jobs:
     """`run_call` passes an ordinary call on to the workers."""
 
-    def __init__(self, pod_name: str, run_call: Callable[[Callee, Frame], None]) -> None:
+    def __init__(
+        self, pod_name: str, run_call: Callable[[Callee, Frame], None], tasks: asyncio.TaskGroup
+    ) -> None:
         self._pod_name = pod_name
         self._life = secrets.token_hex(8)  # a pod that restarts keeps its name, and forgets its jobs
         self._held: dict[str, _Job] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = tasks
         self._empty = asyncio.Event()
         self._workers = Caller()
         join(self._workers, Callee(run_call))
@@ -100,9 +104,7 @@ class Jobs:
     def reserve(self, gateway: Callee, frame: Frame) -> None:
         job = self._held[frame[5]["job"]] = _Job(Response(gateway, frame))
         job.reservation.note("holder", [self._pod_name, self._life])
-        task = asyncio.create_task(self._run(job, frame))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        job.task = self._tasks.create_task(self._run(job, frame))
 
     def perform(self, name: str, arguments: dict[str, Any]) -> Any:
         if name not in self.operations:
@@ -115,9 +117,8 @@ class Jobs:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_TIMEOUT if self._held else 0):
                 await self._empty.wait()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for job in self._held.values():
+            job.task.cancel()
 
     async def _run(self, job: _Job, frame: Frame) -> None:
         _, _, service, method, request_id, options, _ = frame

@@ -30,14 +30,13 @@ class Consoles:
         debug_socket.setblocking(False)
         self._debug_socket = debug_socket
         self._worker = worker
-        self._send = worker.send
         self._drain_output = drain_output
-        self._open: dict[str, _Console] = {}  # by topic
+        self.open: dict[str, _Console] = {}  # by topic
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(debug_socket, self._accept)
 
     def close(self) -> None:
-        for topic in list(self._open):
+        for topic in list(self.open):
             self._hang_up(topic)
         self._loop.remove_reader(self._debug_socket)
         self._debug_socket.close()
@@ -52,12 +51,11 @@ class Consoles:
             call, topic = plain.unpack(greeting)
             end = socket.socket(fileno=descriptor)
             end.setblocking(False)
-            self._open[topic] = _Console(call, end)
-            self._worker.send = self._divert  # only while a debugger is open
+            self.open[topic] = _Console(call, end)
             self._loop.add_reader(end, self._read, topic)
 
     def _read(self, topic: str) -> None:
-        console = self._open[topic]
+        console = self.open[topic]
         try:
             data = console.end.recv(BODY_LIMIT)
         except BlockingIOError:
@@ -72,23 +70,22 @@ class Consoles:
         for body in console.bodies:
             self._worker.deliver([NOTE, console.call, topic, body])
 
-    def _divert(self, frame: Frame) -> None:
-        if frame[0] == NOTE and (console := self._open.get(frame[2])) and console.call == frame[1]:
+    def intercept(self, frame: Frame) -> bool:
+        """See a frame on its way to the worker. True if it was for a debugger, which now has it."""
+        if frame[0] == NOTE and (console := self.open.get(frame[2])) and console.call == frame[1]:
             try:
                 console.end.sendall(frame[3])  # one line at a time, so there is room
             except OSError:
                 self._hang_up(frame[2])
-            return
-        self._send(frame)
+            return True
         if frame[0] == CANCEL:
-            for topic in [topic for topic, each in self._open.items() if each.call == frame[1]]:
+            for topic in [topic for topic, each in self.open.items() if each.call == frame[1]]:
                 self._hang_up(topic)
+        return False
 
     def _hang_up(self, topic: str) -> None:
-        end = self._open.pop(topic).end
+        end = self.open.pop(topic).end
         self._loop.remove_reader(end)
         with contextlib.suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)  # the worker holds a copy, so to close would not be enough
         end.close()
-        if not self._open:
-            self._worker.send = self._send

@@ -48,8 +48,8 @@ class EnvironmentBuilder:
             await self._clear(name)
             raise
 
-    async def clear(self, launch: WorkerEnvironment) -> None:
-        await self._clear(launch.checkout.name)
+    async def clear(self, environment: WorkerEnvironment) -> None:
+        await self._clear(environment.checkout.name)
 
     async def _clear(self, name: str) -> None:
         try:

@@ -44,10 +44,20 @@ class Interpreter:
         return self.python == other.python and all(self.env.get(n) == other.env.get(n) for n in names)
 
 
+class _WorkerChannel(Channel):
+    consoles: Consoles
+
+    def send(self, frame: Frame) -> None:
+        if not (self.consoles.open and self.consoles.intercept(frame)):
+            Channel.send(self, frame)
+
+
 class WorkerProcess(Caller):
     """Calls may be sent at once: they wait in the channel until the process is there."""
 
-    def __init__(self, interpreter: Interpreter, logs: LogPublisher, pod_name: str) -> None:
+    def __init__(
+        self, interpreter: Interpreter, logs: LogPublisher, pod_name: str, tasks: asyncio.TaskGroup
+    ) -> None:
         super().__init__()
         self.interpreter = interpreter
         self.connected = True
@@ -60,12 +70,12 @@ class WorkerProcess(Caller):
         self._pod_name = pod_name
         self._verdict: Error | None = None
         self._oom_kills = cgroup.oom_kills()
-        self._channel = Channel(self, asyncio.get_running_loop().call_soon)
+        self._channel = _WorkerChannel(self, asyncio.get_running_loop().call_soon)
         self._child, ours, pipe, self._lifeline, debug_socket = _spawn(interpreter)
         self.pid = self._child.pid
         self.output = Output(pipe, self, logs, pod_name)
-        self._consoles = Consoles(debug_socket, self, self.output.drain)
-        self.ended = asyncio.create_task(self._attend(ours))
+        self._channel.consoles = Consoles(debug_socket, self, self.output.drain)
+        self.ended = tasks.create_task(self._attend(ours))
 
     @property
     def title(self) -> str:
@@ -123,7 +133,7 @@ class WorkerProcess(Caller):
         await asyncio.wait([link.closed], timeout=_EXIT_TIMEOUT)  # its last results may be unread
         link.abort()
         os.close(self._lifeline)
-        self._consoles.close()
+        self._channel.consoles.close()
         self.output.close()
         error = self._verdict or self._explain(code)
         error.pod_name = self._pod_name
@@ -162,9 +172,10 @@ def _spawn(interpreter: Interpreter) -> tuple[Child, socket.socket, int, int, so
 class WorkerSpawner:
     """Starts worker processes, and keeps one started ahead so that the next load need not wait for it."""
 
-    def __init__(self, logs: LogPublisher, pod_name: str) -> None:
+    def __init__(self, logs: LogPublisher, pod_name: str, tasks: asyncio.TaskGroup) -> None:
         self._logs = logs
         self._pod_name = pod_name
+        self._tasks = tasks
         self._spare: WorkerProcess | None = None
         self.processes: set[WorkerProcess] = set()
 
@@ -175,7 +186,7 @@ class WorkerSpawner:
             return spare
         self.drop_spare()
         try:
-            process = WorkerProcess(interpreter, self._logs, self._pod_name)
+            process = WorkerProcess(interpreter, self._logs, self._pod_name, self._tasks)
         except (OSError, ValueError) as error:
             raise StartupError(f"Cannot start a worker with {interpreter.python}: {error}") from None
         self.processes.add(process)

@@ -15,12 +15,12 @@ from aiokt_pod.supervisor.worker_supervisor import PodContext, WorkerSupervisor
 
 
 class WorkerGroup:
-    def __init__(self, context: PodContext, load: Load, launch: WorkerEnvironment) -> None:
+    def __init__(self, context: PodContext, load: Load, environment: WorkerEnvironment) -> None:
         self.load = load
-        self.launch = launch
+        self.environment = environment
         self.supervisors = [
-            WorkerSupervisor(context, launch.python, each, load.spec.launch_timeout)
-            for each in launch.assignments
+            WorkerSupervisor(context, environment.python, each, load.spec.launch_timeout)
+            for each in environment.assignments
         ]
         self._codecs = set(load.spec.allowed_serialization)
         if "pickle" in self._codecs:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
@@ -25,15 +26,16 @@ _STOP_TIMEOUT = 30.0  # for the user's context manager
 _STEADY_AFTER = 30.0
 
 
-def backoff(streak: int, explained: bool) -> float:
+def restart_pause(streak: int, explained: bool) -> float:
     """Seconds to wait after `streak` earlier short lives. A call that kills must not lock others out."""
-    return min(0.05 * 2.0 ** min(streak, 10), 1.0 if explained else 30.0) if streak else 0.0
+    return backoff(streak, 0.1, 1.0 if explained else 30.0)
 
 
 @dataclass
 class PodContext:
     """What all the supervisors of a pod share."""
 
+    tasks: asyncio.TaskGroup
     spawner: WorkerSpawner
     logs: LogPublisher
     on_change: Callable[[], None]
@@ -70,7 +72,7 @@ class WorkerSupervisor:
             self._started = asyncio.get_running_loop().create_future()
         self.crashed = self.halted = False
         self._halt("was restarted")
-        self._keeper = asyncio.create_task(self._keep())
+        self._keeper = self._context.tasks.create_task(self._keep())
         self._set_cause("The worker is starting")
         return self._started
 
@@ -140,7 +142,7 @@ class WorkerSupervisor:
                 began = time.monotonic()
                 await self._watch(worker)
                 streak = streak if time.monotonic() - began < _STEADY_AFTER else 0
-            await asyncio.sleep(backoff(streak, self._explained))
+            await asyncio.sleep(restart_pause(streak, self._explained))
             streak += 1
 
     async def _load(self) -> WorkerProcess:

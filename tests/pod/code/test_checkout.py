@@ -69,7 +69,7 @@ def test_a_failure_leaves_nothing(blobs, checkouts, tmp_path):
     assert list(checkouts.create("1", None).iterdir()) == []
 
 
-def test_unpack_merges_into_a_directory(blobs, root):
-    write_tree(root, {"kept": "old", "d/replaced": "old"})
-    unpack(blobs, upload(blobs, {"d/replaced": "new", "e/added": "new"}), root)
-    assert read_tree(root) == {"kept": "old", "d/replaced": "new", "e/added": "new"}
+def test_unpack_merges_into_a_directory(blobs, tmp_path):
+    write_tree(tmp_path / "out", {"kept": "old", "d/replaced": "old"})
+    unpack(blobs, upload(blobs, {"d/replaced": "new", "e/added": "new"}), tmp_path / "out")
+    assert read_tree(tmp_path / "out") == {"kept": "old", "d/replaced": "new", "e/added": "new"}

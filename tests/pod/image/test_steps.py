@@ -142,7 +142,7 @@ async def test_output_streams_and_cancelling_ends_every_process(pod, tmp_path):
 def test_an_interpreter_that_hangs_is_given_up_on(tmp_path, monkeypatch):
     (python := tmp_path / "python").write_text("#!/bin/sh\nexec sleep 60\n")
     python.chmod(0o755)
-    monkeypatch.setattr(environments, "_PATIENCE", 0.1)
+    monkeypatch.setattr(environments, "_TIMEOUT", 0.1)
     with pytest.raises(StartupError, match="hung"):
         environments.inspect(str(python), {"PATH": os.defpath})
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from aiokt.wire.errors import PodTerminatedError, ServiceHealthError, WorkerCrashed
-from aiokt_pod.supervisor.worker_supervisor import WEDGED_BEATS, backoff
+from aiokt_pod.supervisor.worker_supervisor import WEDGED_BEATS, restart_pause
 from support.pods import gone, result, running_pod
 
 pytestmark = pytest.mark.anyio
@@ -135,6 +135,28 @@ async def test_the_first_check_is_part_of_the_load(pod, tmp_path):
         await deploy(pod)
 
 
-def test_the_first_restart_is_immediate_and_crashing_calls_back_off_least():
-    assert [backoff(streak, False) for streak in (0, 1, 2, 5000)] == [0, 0.1, 0.2, 30]
-    assert backoff(5000, True) == 1
+def test_the_first_restart_is_immediate_and_crashing_calls_back_off_least(monkeypatch):
+    monkeypatch.setattr("random.uniform", max)
+    assert [restart_pause(streak, False) for streak in (0, 1, 2, 5000)] == [0, 0.1, 0.2, 30]
+    assert restart_pause(5000, True) == 1
+
+
+@pytest.mark.parametrize(
+    "loop", ["worker_supervisor.WorkerSupervisor._watch", "process.WorkerProcess._explain"]
+)
+async def test_a_crash_of_the_servers_own_ends_the_pod_and_its_workers(tmp_path, loop):
+    prelude = f"""
+from aiokt_pod.supervisor import process, worker_supervisor
+import signal
+def crash(*_): raise RuntimeError("a bug")
+def plant(*_): {loop} = crash
+signal.signal(signal.SIGUSR1, plant)
+"""
+    async with running_pod(tmp_path, prelude) as pod:
+        await pod.deploy("import os\ndef f(): os._exit(1)", "f")
+        workers = pod.children()
+        pod.process.send_signal(signal.SIGUSR1)
+        await pod.http_status("/health")
+        pod.start("").answer.add_done_callback(lambda answer: answer.exception())
+        assert await pod.exit_code() == 1
+        await gone(*workers)
