@@ -8,6 +8,7 @@ import sys as _sys
 from typing import TYPE_CHECKING, Any
 
 from aiokt._resources import access as _access
+from aiokt.wire import former_names as _former_names
 from aiokt.wire import hooks as _hooks
 from aiokt.wire.errors import (
     AuthError,
@@ -188,3 +189,5 @@ def _load_resource_actions() -> _access.ResourceActions:
 # The codecs and the resources are below the client, and reach it only through these.
 _hooks.set_handle_loader(_load_handle)
 _access.set_actions_loader(_load_resource_actions)
+
+_former_names.install()

@@ -39,8 +39,14 @@ class _Background:
     def __init__(self) -> None:
         self.loop = asyncio.SelectorEventLoop()
         self.loop.set_default_executor(_Threads(thread_name_prefix="aiokt"))
+        self._closing: set[asyncio.Task[None]] = set()
         self.thread = threading.Thread(target=self._serve, name="aiokt", daemon=True)
         self.thread.start()
+
+    def start_closing(self, close: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """On the loop, which holds tasks only weakly, and prints the error of one that no one awaits."""
+        self._closing.add(task := self.loop.create_task(close()))
+        task.add_done_callback(self._closing.discard)
 
     def _serve(self) -> None:
         while True:
@@ -106,8 +112,8 @@ class Waiter:
         except GeneratorExit:
             # Garbage collection may bring us here in any thread, so this must not wait.
             if close := getattr(iterator, "aclose", None):
-                loop = _background().loop
-                loop.call_soon_threadsafe(lambda: loop.create_task(close()))
+                background = _background()
+                background.loop.call_soon_threadsafe(background.start_closing, close)
             raise
 
     def ask(self, function: Callable[[], T]) -> Awaitable[T]:

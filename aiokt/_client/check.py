@@ -13,6 +13,7 @@ from aiokt._cluster.locator import gateway_scheme, namespace_token
 from aiokt._cluster.plan import installed_plan
 from aiokt._cluster.rollout import find_obstacle
 from aiokt._config import config
+from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import AuthError, Error, GatewayUnavailable
 from aiokt.wire.schema.cluster import CONFIG_NAME, NAMESPACE_RULES
 from aiokt.wire.version import VERSION
@@ -53,13 +54,14 @@ def connection(namespace: str | None = None) -> str:
 
 def await_enrolment(namespace: str) -> None:
     """A gateway hears of a new namespace, and the proxy of a new gateway, a moment late."""
-    deadline = time.monotonic() + 20
+    deadline, failures = time.monotonic() + 20, 0
     while time.monotonic() < deadline:
         try:
             connection(namespace)
             return
         except (AuthError, GatewayUnavailable):
-            time.sleep(0.25)
+            failures += 1
+            time.sleep(backoff(failures, 0.25, 1.0))
     connection(namespace)
 
 

@@ -6,11 +6,14 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import anyio
+
 from aiokt._client.client import AsyncClient
 from aiokt._declared.difference import Change, changes
 from aiokt._declared.service import Packaged
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
+from aiokt._tasks import task_group
 from aiokt.wire.errors import SecretNotFound, ServiceNotFound
 from aiokt.wire.schema.spec import SecretRef, ServiceSpec, VolumeRef
 from aiokt.wire.schema.status import Description
@@ -82,21 +85,28 @@ class Rollout:
     def __init__(self, client: AsyncClient, listener: Listener) -> None:
         self._client = client
         self._listener = listener
-        self._tasks: dict[str, asyncio.Task[bool]] = {}
+        self._settled: dict[str, anyio.Event] = {}
+        self._serving: set[str] = set()
         self.errors: dict[str, Exception] = {}
 
     async def run(
         self, services: Sequence[Packaged], outcomes: Sequence[Outcome], orphans: Sequence[Outcome]
     ) -> None:
-        async with asyncio.TaskGroup() as group:
+        self._settled = {service.name: anyio.Event() for service in services}
+        async with task_group() as tasks:
             for service, outcome in zip(services, outcomes, strict=True):
-                self._tasks[service.name] = group.create_task(self._settle(service, outcome))
+                tasks.start_soon(self._settle_and_signal, service, outcome)
         for orphan in orphans:
             if self.errors:  # an old revision that still serves may need it
                 self._tell(orphan, "skipped", "kept, since a deploy failed")
             else:
                 await self._client._remove(orphan.name, orphan.namespace)
                 self._tell(orphan, "removed", None)
+
+    async def _settle_and_signal(self, service: Packaged, outcome: Outcome) -> None:
+        if await self._settle(service, outcome):
+            self._serving.add(service.name)
+        self._settled[service.name].set()
 
     async def _settle(self, service: Packaged, outcome: Outcome) -> bool:
         try:
@@ -126,9 +136,10 @@ class Rollout:
         outcome.action, outcome.changes = again.action, again.changes
 
     async def _needs_are_met(self, service: Packaged, outcome: Outcome) -> bool:
-        for name in sorted(service.needs & self._tasks.keys()):
+        for name in sorted(service.needs & self._settled.keys()):
             self._tell(outcome, "pending", f"waiting for {name}")
-            if not await self._tasks[name]:
+            await self._settled[name].wait()
+            if name not in self._serving:
                 self._tell(outcome, "skipped", f"it needs {name}")
                 return False
         return True

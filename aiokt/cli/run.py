@@ -89,11 +89,12 @@ async def _start(service: "Packaged") -> int:
 
 
 async def _attend(service: "Packaged") -> int:
-    import asyncio
+    import anyio
 
     from aiokt._client.handles.cls import Method
     from aiokt._client.service import ServiceRef
     from aiokt._declared.rollout import launch
+    from aiokt._tasks import task_group
 
     name, namespace = service.name, service.namespace
     with contextlib.suppress(ServiceNotFound):
@@ -101,18 +102,29 @@ async def _attend(service: "Packaged") -> int:
         raise ValueError(f"{name} exists already: tear it down, update it with --async, or give a --name")
     async with contextlib.aclosing(launch(client(), service, ephemeral=True, follow=True)) as events:
         await _show(service, events)
-        following = asyncio.create_task(_show(service, events))
-        try:
-            await _announce(service)
-            wait: Any = Method._of(ServiceRef("app", None, name, namespace, exact=True), True, method="wait")
-            codes = await wait.options(stream_logs=False).broadcast()
-        finally:
+        log_ended = anyio.Event()
+        log_errors: list[Exception] = []
+
+        async def follow() -> None:
             try:
-                if await _release(name, namespace):
-                    await following  # the log ends with its service, after the last line
+                await _show(service, events)
+            except Exception as error:  # the command goes on without its log
+                log_errors.append(error)
+            log_ended.set()
+
+        async with task_group() as tasks:
+            tasks.start_soon(follow)
+            try:
+                await _announce(service)
+                app = ServiceRef("app", None, name, namespace, exact=True)
+                wait: Any = Method._of(app, True, method="wait")
+                codes = await wait.options(stream_logs=False).broadcast()
             finally:
-                following.cancel()
-                await asyncio.gather(following, return_exceptions=True)
+                if await _release(name, namespace):
+                    await log_ended.wait()  # with its service, after the last line
+                    if log_errors:
+                        raise log_errors[0]
+            tasks.cancel_scope.cancel()
     return next(filter(None, codes.values()), 0)
 
 

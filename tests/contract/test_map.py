@@ -88,6 +88,16 @@ async def test_an_item_that_fails_or_cannot_be_sent_fails_alone(kit):
     assert [type(result) for result in results] == [float, ZeroDivisionError, kt.SerializationError, float]
 
 
+async def test_inputs_that_are_cancelled_do_not_pass_for_ended(kit):
+    async def inputs():
+        yield 1
+        (cancelled := asyncio.get_running_loop().create_future()).cancel()
+        yield await cancelled
+
+    with pytest.raises(asyncio.CancelledError):
+        await kit.echo.map(inputs())
+
+
 async def test_an_error_of_the_inputs_follows_the_results_before_it(kit):
     results = []
     with pytest.raises(ZeroDivisionError):

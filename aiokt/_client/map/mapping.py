@@ -114,12 +114,11 @@ class Map(Generic[T]):
             if self._settings.progress:
                 module = await asyncio.to_thread(importlib.import_module, "aiokt._client.console.progress")
                 stack.enter_context(module.showing(self._title, self._inputs.total, run.counts))
-            feeder = asyncio.create_task(run.feed(self._inputs, ask))
+            run.start(self._inputs, ask)
             try:
                 while batch := await run.take():
                     yield batch
             finally:
-                feeder.cancel()
                 run.cancel()
 
 
@@ -140,12 +139,18 @@ class _Run:
         self._early: dict[int, Outcome] = {}
         self._ready: deque[Outcome] = deque()
         self._fed = False
-        self._input_error: Exception | None = None
+        self._input_error: BaseException | None = None
         self._room = asyncio.Event()
         self._news = asyncio.Event()
         self._open: dict[asyncio.Future[Any], tuple[int, Row, Sent]] = {}  # by answer, or else by task
 
+    def start(self, inputs: Inputs, ask: Ask | None) -> None:
+        # Not in a cancel scope: none can span the reader's `yield`, and one would also cancel
+        # whatever the user's generator awaits as it cleans up.
+        self._feeder = asyncio.create_task(self._feed(inputs, ask), name="aiokt map")
+
     def cancel(self) -> None:
+        self._feeder.cancel()
         abandoned, self._open = self._open, {}
         for waited_on, (_, _, sent) in abandoned.items():
             waited_on.cancel()
@@ -154,7 +159,7 @@ class _Run:
     def counts(self) -> tuple[int, int]:
         return self._finished, self._failed
 
-    async def feed(self, inputs: Inputs, ask: Ask | None) -> None:
+    async def _feed(self, inputs: Inputs, ask: Ask | None) -> None:
         concurrency = self._settings.concurrency
         try:
             while self._settings.return_exceptions or not self._failed:
@@ -167,7 +172,7 @@ class _Run:
                         self._start(row)
                 else:
                     break
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:  # inputs that are cancelled have not ended
             self._input_error = error
         finally:
             self._fed = True

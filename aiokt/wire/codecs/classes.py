@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 from aiokt.wire import errors
+from aiokt.wire.former_names import current_name, former_name
 from aiokt.wire.hooks import MAIN_ALIAS
 
 _MAIN_NAMES = {MAIN_ALIAS, "__mp_main__"}
@@ -17,8 +18,8 @@ _named: weakref.WeakValueDictionary[tuple[str, str], type] = weakref.WeakValueDi
 
 
 def name_of(cls: type) -> tuple[str, str]:
-    module = cls.__module__
-    name = ("__main__" if module in _MAIN_NAMES else module, cls.__qualname__)
+    module, qualname = cls.__module__, cls.__qualname__
+    name = former_name(module, qualname) or ("__main__" if module in _MAIN_NAMES else module, qualname)
     if _named.get(name) is not cls:
         _named[name] = cls
     return name
@@ -38,6 +39,7 @@ def find_defined(module: str, qualname: str) -> type | None:
         return carried
     if module == "aiokt" and qualname in errors.BY_NAME:
         return errors.BY_NAME[qualname]
+    module, qualname = current_name(module, qualname)
     found: Any = sys.modules.get(module)
     for name in qualname.split("."):
         # Not getattr(): a lazy module would import what it is asked for.

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import io
 import pickle
+import pkgutil
 import sys
 import types
 import typing
@@ -24,6 +25,7 @@ from aiokt.wire.codecs import arrays, classes
 from aiokt.wire.codecs.lowering import MAX_DEPTH, refused
 from aiokt.wire.codecs.parts import BIG_BYTES, Incoming, Outgoing, Payload, undecodable, writable
 from aiokt.wire.errors import SerializationError
+from aiokt.wire.former_names import former_name
 from aiokt.wire.signatures import annotations_of
 
 # Annotations are evaluated when read. cloudpickle then drops a class's, and fails on a function's
@@ -89,6 +91,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if (kind is types.FunctionType or issubclass(kind, type)) and (
+            former := former_name(value.__module__, value.__qualname__)
+        ):
+            with contextlib.suppress(AttributeError, ValueError):  # it has no name there, and goes by value
+                if pkgutil.resolve_name(name := ":".join(former)) is value:
+                    return pkgutil.resolve_name, (name,)
         if issubclass(kind, type):
             reduced = super().reducer_override(value)
             by_value = reduced is not NotImplemented and len(reduced) == 6

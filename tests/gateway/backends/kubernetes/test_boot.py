@@ -69,6 +69,30 @@ async def test_another_abi_gets_pure_python_that_is_enough(gateway, tmp_path, mo
     assert f"code object from '{tmp_path}/aiokt/wire/protocol/__pycache__/channel." in done.stderr
 
 
+async def test_the_client_works_from_the_runtime_beside_an_old_typing_extensions(gateway, tmp_path):
+    with zipfile.ZipFile(gateway[1] / "portable.zip") as archive:
+        archive.extractall(tmp_path / "runtime")
+    (tmp_path / "typing_extensions.py").write_text("OWNER = 'the image'")
+    program = """
+import asyncio, sys
+sys.path.append("runtime")
+from aiokt._client.service import load_call_path
+from aiokt._tasks import task_group
+
+async def main():
+    await load_call_path()
+    async with task_group() as tasks:
+        tasks.start_soon(asyncio.sleep, 0)
+
+asyncio.run(main())
+import typing_extensions
+print(typing_extensions.OWNER)
+"""
+    command = [sys.executable, "-E", "-S", "-c", program]
+    done = await asyncio.to_thread(subprocess.run, command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "the image\n", done.stderr[-2000:]
+
+
 async def test_the_command_becomes_the_pod_server(gateway, tmp_path):
     for name in "scratch/earlier-run", "secret/..data":
         (tmp_path / name).mkdir(parents=True)

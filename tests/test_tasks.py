@@ -1,0 +1,87 @@
+"""Whoever owns a task hears how it ends."""
+
+import asyncio
+
+import anyio
+import pytest
+
+from aiokt._tasks import BackgroundTask, task_group
+from support.callers import python
+
+pytestmark = pytest.mark.anyio
+
+
+async def crash():
+    raise KeyError("crashed")
+
+
+async def test_a_group_raises_a_crash_as_its_own_class():
+    with pytest.raises(KeyError, match="crashed"):
+        async with task_group() as tasks:
+            tasks.start_soon(crash)
+            await anyio.sleep_forever()
+
+
+async def test_the_owner_hears_of_a_crash_once():
+    heard = []
+    await (task := BackgroundTask(crash, heard.append, "test"))
+    task.stop()
+    assert [type(error) for error in heard] == [KeyError]
+
+
+@pytest.mark.parametrize("how", ["stop", "cancel"])
+async def test_the_owner_hears_of_the_end_before_the_work_unwinds(how):
+    events, started = [], asyncio.Event()
+
+    async def work():
+        try:
+            started.set()
+            await anyio.sleep_forever()
+        finally:
+            events.append("unwound")
+
+    task = BackgroundTask(work, events.append, "test")
+    await started.wait()
+    getattr(task, how)()
+    await asyncio.wait([task])
+    assert events == [None, "unwound"]
+
+
+@pytest.mark.parametrize("last", ["task.abandon()", "pass"])
+def test_a_loop_that_closes_under_a_task_prints_nothing(tmp_path, last):
+    source = f"""
+        import asyncio
+        from aiokt._tasks import BackgroundTask
+
+        async def start():
+            task = BackgroundTask(asyncio.Event().wait, print, "test")
+            await asyncio.sleep(0)
+            return task
+
+        loop = asyncio.new_event_loop()
+        task = loop.run_until_complete(start())
+        loop.close()
+        {last}
+        """
+    done = python(tmp_path, source)
+    assert done.stdout + done.stderr == ""
+
+
+def test_a_first_use_after_loading_imports_nothing(tmp_path):
+    source = """
+        import asyncio, sys
+        from aiokt._tasks import load_backend, task_group
+
+        async def main():
+            await asyncio.to_thread(load_backend)
+            before = set(sys.modules)
+            async with task_group() as tasks:
+                tasks.start_soon(asyncio.sleep, 0)
+                with anyio.move_on_after(1), anyio.fail_after(1), anyio.CancelScope():
+                    await anyio.sleep(0)
+            print(set(sys.modules) - before)
+
+        import anyio
+        asyncio.run(main())
+        """
+    assert python(tmp_path, source).stdout == "set()\n"
