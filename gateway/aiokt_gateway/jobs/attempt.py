@@ -99,7 +99,8 @@ class JobAttempt:
         if reservation.failure is not None:
             if failure_is(reservation.failure, ["builtins:ValueError"]):
                 raise Failed(reservation.failure, False)
-            await asyncio.sleep(_PAUSE)  # the service is full or in trouble, and the job stays queued
+            # The service is full or in trouble, and the job stays queued.
+            await asyncio.sleep(backoff(1, _PAUSE, _LONGEST_PAUSE))
             return False
         self._hold(reservation.holders)
         arguments = await _insist(lambda: self._store.start(self.job, self.key, self._holders))

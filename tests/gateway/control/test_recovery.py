@@ -166,7 +166,7 @@ async def test_a_gateway_that_is_asked_to_stop_lets_running_calls_end_and_costs_
     await until_logged("draining")
     mapped = asyncio.ensure_future(remote.map([None] * 100))
     gate = (await session_of(remote)).limiters["waiter"]
-    while len(gate._pacer.held) < 100:  # noqa: ASYNC110 - those that were refused come back
+    while len(gate._throttle.held) < 100:  # noqa: ASYNC110 - those that were refused come back
         await asyncio.sleep(0.02)
     await asyncio.to_thread(pipe.write_text, "finished")
     assert await call == "finished"
