@@ -62,7 +62,8 @@ class BackgroundTask(asyncio.Task[None]):
         try:
             with self._scope:
                 try:
-                    await work()
+                    if not self._scope.cancel_called:
+                        await work()
                 except GeneratorExit:
                     self._on_end = None  # no loop runs it any more, so leaving the scope fails
                     raise

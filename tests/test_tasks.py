@@ -29,6 +29,17 @@ async def test_the_owner_hears_of_a_crash_once():
     assert [type(error) for error in heard] == [KeyError]
 
 
+async def test_work_that_is_stopped_at_once_never_starts():
+    started = []
+
+    async def work():
+        started.append(True)
+
+    (task := BackgroundTask(work, lambda _: None, "test")).stop()
+    await task
+    assert not started
+
+
 @pytest.mark.parametrize("how", ["stop", "cancel"])
 async def test_the_owner_hears_of_the_end_before_the_work_unwinds(how):
     events, started = [], asyncio.Event()
