@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from aiokt import _breakpoint
 from aiokt._context import current
 from aiokt_pod.worker.methods import TargetMethods, body_of
+from aiokt_pod.worker.skipping import warn_skipped
 
 if TYPE_CHECKING:
     from aiokt_pod.worker.call import WorkerCall
@@ -49,10 +50,6 @@ def _obstacle(call: "WorkerCall | None") -> str | None:
     if "terminal" not in call.options:
         return "the caller has no terminal, or no token of scope deploy"
     return None
-
-
-def warn_skipped(what: str, why: str) -> None:
-    print(f"aiokt: skipped {what}: {why}", file=sys.stderr)
 
 
 def stopping_at_first_line(offer: TargetMethods, call: "WorkerCall") -> TargetMethods:

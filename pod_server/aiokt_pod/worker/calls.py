@@ -25,6 +25,7 @@ from aiokt_pod.worker.tracing import traced
 
 _PLAIN = frozenset({int, float, bool, str, bytes, list, tuple, dict, type(None)})
 _NEED_A_TASK = frozenset({"asgi", "pdb", "timeout", "trace"})
+_CANCEL_TIMEOUT = 1.0
 
 
 class _Unfinished:
@@ -48,6 +49,7 @@ class Calls:
         self._threads = Threads(assignment.threads)
         self._running: dict[WorkerCall, asyncio.Task[None] | ThreadWork] = {}
         self._one_ended = asyncio.Event()
+        self._closed = False
 
     def start(self, callee: Callee, frame: Frame) -> None:
         call, response = WorkerCall(frame), Response(callee, frame)
@@ -60,10 +62,20 @@ class Calls:
         else:
             self._running[call] = self._loop.create_task(self._answer(call, frame[3], response))
 
+    def close(self) -> None:
+        """Cancel the calls that run, and let the threads go. For a process that outlives its target."""
+        self._closed = True
+        for call in list(self._running):
+            call.cancel()
+        self._threads.close()
+
     async def wait_for_cancelled(self) -> None:
-        while any(call.cancelled for call in self._running):
-            self._one_ended.clear()
-            await self._one_ended.wait()
+        """Give their `finally` blocks a moment."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CANCEL_TIMEOUT):
+                while any(call.cancelled for call in self._running):
+                    self._one_ended.clear()
+                    await self._one_ended.wait()
 
     def _take_from_thread(
         self, arguments: tuple[Any, ...], outcome: Payload | _Unfinished, error: BaseException | None
@@ -175,7 +187,7 @@ class Calls:
         return b""
 
     def _failure(self, call: WorkerCall, response: Response, error: BaseException) -> bytes:
-        if response.cancelled:
+        if response.cancelled or (self._closed and call.cancelled):
             return CANCELLED
         pod_name, rank = self._assignment.replica, self._assignment.rank
         if call.cancelled:

@@ -17,7 +17,7 @@ import msgpack
 from aiokt._context import current, place
 from aiokt.wire.codecs import plain
 from aiokt.wire.schema import debugging
-from aiokt_pod.worker.breakpoints import warn_skipped
+from aiokt_pod.worker.skipping import warn_skipped
 
 if TYPE_CHECKING:
     from aiokt_pod.worker.call import WorkerCall

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from typing import NoReturn
 
 from aiokt_pod.worker.methods import TargetMethods
 from aiokt_pod.worker.starting import describe
@@ -23,7 +24,7 @@ class Health:
         if inspect.isawaitable(outcome):
             await outcome
 
-    async def watch(self, report: Callable[[str | None], None]) -> None:
+    async def watch(self, report: Callable[[str | None], None]) -> NoReturn:
         """Report why each check failed, or None. One that hangs fails again at every interval."""
         while True:
             await asyncio.sleep(INTERVAL)

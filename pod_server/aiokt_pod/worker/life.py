@@ -24,13 +24,13 @@ from aiokt.wire.transport.link import link_over
 from aiokt_pod.loops import new_loop
 from aiokt_pod.worker import breakpoints, lifeline, ray_node
 from aiokt_pod.worker.assignment import Assignment
+from aiokt_pod.worker.background import essential
 from aiokt_pod.worker.calls import Calls
 from aiokt_pod.worker.capture import capture_output
 from aiokt_pod.worker.health import Health
 from aiokt_pod.worker.importing import import_target, move_in
 from aiokt_pod.worker.starting import start, step
 
-_CANCEL_TIMEOUT = 1.0
 _EXIT_TIMEOUT = 2.0
 
 
@@ -108,15 +108,13 @@ class Worker:
                 health = Health(started.check_health)
                 with step("The first health check", assignment, ServiceHealthError):
                     await health.check()
-                watcher = asyncio.create_task(health.watch(lambda cause: self._callee.note("health", cause)))
-                stack.callback(watcher.cancel)
+                watching = health.watch(lambda cause: self._callee.note("health", cause))
+                stack.enter_context(essential("The health checks", watching))
             self._calls = Calls(assignment, started.offers, started.serve_web)
             interface = Interface({name: offer.describe() for name, offer in started.offers.items()})
             answer.finish(plain.pack(dataclass_codec.dump(interface)))
             await self.stop.wait()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_CANCEL_TIMEOUT):
-                    await self._calls.wait_for_cancelled()  # for their `finally` blocks
+            await self._calls.wait_for_cancelled()
         finally:
             try:
                 await stack.aclose()

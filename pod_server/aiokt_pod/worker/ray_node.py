@@ -3,6 +3,7 @@
 Ray's daemons are in the worker's process group, so they end with it.
 """
 
+import itertools
 import logging
 import os
 import socket
@@ -11,6 +12,7 @@ import sys
 import time
 from typing import Any
 
+from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import StartupError
 from aiokt.wire.hooks import MAIN_ALIAS
 from aiokt_pod.worker.assignment import Assignment
@@ -64,12 +66,12 @@ def _start(*options: str) -> None:
 
 
 def _wait_for_listener(host: str, port: int) -> None:
-    while True:
+    for failures in itertools.count(1):
         try:
             socket.create_connection((host, port), timeout=5).close()
             return
         except OSError:
-            time.sleep(_PAUSE)
+            time.sleep(backoff(failures, _PAUSE, 2 * _PAUSE))
 
 
 def _wait_for_nodes(count: int) -> None:

@@ -38,7 +38,7 @@ class Threads:
         self._limit = limit
         self._started = 0
         self._open = 0
-        self._queue: SimpleQueue[ThreadWork] = SimpleQueue()
+        self._queue: SimpleQueue[ThreadWork | None] = SimpleQueue()
         self._finished: deque[tuple[ThreadWork, tuple[Any, ...], Any, BaseException | None]] = deque()
         self._wake_due = False
 
@@ -79,19 +79,29 @@ class Threads:
         value: T = outcome[0]
         return value
 
-    def _work(self) -> None:
-        while True:
-            self._run_one(self._queue.get())
+    def close(self) -> None:
+        """Each thread ends once the jobs that are queued have been taken."""
+        for _ in range(self._started):
+            self._queue.put(None)
+        self._started = 0
 
-    def _run_one(self, job: ThreadWork) -> None:
+    def _work(self) -> None:
+        while self._run_one(self._queue.get()):  # in one expression, so that an idle thread holds no job
+            pass
+
+    def _run_one(self, job: ThreadWork | None) -> bool:
+        """Whether the thread goes on."""
+        if job is None:
+            return False
         try:
             context, function, arguments = job.work.pop()
         except IndexError:
-            return
+            return True
         try:
             self.report(job, arguments, context.run(function, *arguments), None)
         except BaseException as error:
             self.report(job, arguments, None, error)
+        return True
 
     def report(
         self, job: ThreadWork, arguments: tuple[Any, ...], value: Any, error: BaseException | None
@@ -99,7 +109,10 @@ class Threads:
         self._finished.append((job, arguments, value, error))
         if not self._wake_due:
             self._wake_due = True
-            self._loop.call_soon_threadsafe(self._deliver)
+            try:
+                self._loop.call_soon_threadsafe(self._deliver)
+            except RuntimeError:  # the job has outlived the loop
+                self._finished.clear()
 
     def _deliver(self) -> None:
         self._wake_due = False

@@ -7,10 +7,13 @@ import shlex
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import NoReturn
 
+from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.web import Receive, Scope, Send
 from aiokt.wire.errors import Error, MethodNotFound, ServiceHealthError, StartupError
 from aiokt.wire.schema.spec import Target
+from aiokt_pod.worker.background import end_worker, essential
 from aiokt_pod.worker.web import ports
 from aiokt_pod.worker.web.connections import ConnectionPool
 from aiokt_pod.worker.web.exchange import Exchange
@@ -48,22 +51,21 @@ class CommandProcess(AsgiHost):
     async def reach(self, port: int) -> None:
         """Wait until the server answers. The deploy's `launch_timeout` bounds this."""
         hops = [Hop(ConnectionPool(host, port)) for host in ports.LOOPBACK]
-        pause = 0.01
+        failures = 0
         while self._process.returncode is None:  # nothing announces that a port has opened
             for hop in hops:
                 with contextlib.suppress(ServiceHealthError):
                     await self._probe(hop)
                     self._hop = hop
                     return
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.3, 0.25)
+            failures += 1
+            await asyncio.sleep(backoff(failures, 0.01, 0.25, factor=1.3))
         hint = "" if port == self._target.port else f" {_moved(self._target, port)}"
         raise StartupError(f"{await self._ending()} before it answered on port {port}.{hint}")
 
-    async def end_with_server(self) -> None:
+    async def end_with_server(self) -> NoReturn:
         """Take the worker down when the server exits, so that the pod starts both again."""
-        print(await self._ending(), file=sys.stderr, flush=True)
-        os._exit(await self.wait() or 1)
+        end_worker(await self._ending(), await self.wait() or 1)
 
     async def _ending(self) -> str:
         return f"`{shlex.join(self._target.command)}` exited with code {await self.wait()}"
@@ -103,7 +105,7 @@ async def running(target: Target) -> AsyncIterator[CommandProcess]:
         stack.push_async_callback(command.stop)
         if port is not None:
             await command.reach(port)
-            stack.callback(asyncio.create_task(command.end_with_server()).cancel)
+            stack.enter_context(essential("The watch on the command", command.end_with_server()))
         yield command
         await command.drain()
 

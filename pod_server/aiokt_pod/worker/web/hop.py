@@ -1,6 +1,5 @@
 """An ASGI app that hands each request to the server on a port, with the prefix taken off its path."""
 
-import asyncio
 import contextlib
 from urllib.parse import quote, urlsplit
 
@@ -9,6 +8,7 @@ import h11
 from aiokt.wire.calls import web
 from aiokt.wire.calls.web import Headers, Receive, Scope, Send
 from aiokt.wire.errors import Error, ProtocolError, ServiceHealthError
+from aiokt_pod.worker.background import beside
 from aiokt_pod.worker.web.connections import Connection, ConnectionPool
 
 
@@ -53,8 +53,7 @@ class Hop:
         request = h11.Request(method=scope["method"], target=target, headers=headers)
         await connection.send(request, h11.Data(body), *([] if more else [h11.EndOfMessage()]))
 
-        uploading = asyncio.create_task(_upload(connection, receive)) if more else None
-        try:
+        async with beside(_upload(connection, receive)) if more else contextlib.nullcontext():
             response = await connection.response()
             answer = [
                 (name, _relocated(value, prefix, host) if name == b"location" else value)
@@ -65,9 +64,6 @@ class Hop:
             while more:
                 body, more = await connection.read()
                 await send({"type": "http.response.body", "body": body, "more_body": more})
-        finally:
-            if uploading is not None:
-                uploading.cancel()
 
     def close(self) -> None:
         self._pool.close()

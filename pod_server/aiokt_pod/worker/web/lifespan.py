@@ -9,6 +9,7 @@ from typing import Any
 
 from aiokt.wire.calls.web import App, Message
 from aiokt.wire.errors import StartupError
+from aiokt_pod.worker.background import end_worker
 
 
 @contextlib.asynccontextmanager
@@ -17,6 +18,7 @@ async def lifespan(app: App) -> AsyncIterator[dict[str, Any]]:
     state: dict[str, Any] = {}
     events: asyncio.Queue[Message] = asyncio.Queue(2)
     replies: asyncio.Queue[Message] = asyncio.Queue(3)
+    serving = False  # between a start-up that completed and the shutdown
 
     async def reply(message: Message) -> None:
         if not message["type"].startswith("lifespan."):
@@ -27,8 +29,11 @@ async def lifespan(app: App) -> AsyncIterator[dict[str, Any]]:
         scope = {"type": "lifespan", "asgi": {"version": "3.0", "spec_version": "2.0"}, "state": state}
         try:
             await app(scope, events.get, reply)
-        except (Exception, SystemExit):
-            await replies.put({"type": "raised", "message": traceback.format_exc()})
+        except BaseException:  # CancelledError too, or `announce` would wait for ever
+            if serving:  # what the lifespan held is gone, and only a new worker can start it again
+                end_worker(f"The app's lifespan failed while it was serving:\n{traceback.format_exc()}")
+            with contextlib.suppress(asyncio.QueueFull):
+                replies.put_nowait({"type": "raised", "message": traceback.format_exc()})
         else:
             await replies.put({"type": "returned"})
 
@@ -44,11 +49,14 @@ async def lifespan(app: App) -> AsyncIterator[dict[str, Any]]:
         if outcome["type"] == "raised" and events.empty():
             # By ASGI's rules this only means that the app knows no lifespan, but it did ask for the event.
             print(f"Serving without a lifespan, which raised:\n{outcome['message']}", file=sys.stderr)
+        serving = outcome["type"] == "lifespan.startup.complete"
         yield state
-        if outcome["type"] == "lifespan.startup.complete":
+        if serving:
+            serving = False
             outcome = await announce("lifespan.shutdown")
             if outcome["type"] in ("lifespan.shutdown.failed", "raised"):
                 print(f"The app's shutdown failed:\n{outcome.get('message', '')}", file=sys.stderr)
     finally:
+        serving = False
         task.cancel()
         await asyncio.wait([task])

@@ -1,6 +1,5 @@
 """Carries an ASGI WebSocket to the server on a port."""
 
-import asyncio
 import contextlib
 from collections.abc import Iterable
 
@@ -10,6 +9,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from aiokt.wire.calls import web
 from aiokt.wire.calls.web import Headers, Receive, Scope, Send
 from aiokt.wire.errors import Error
+from aiokt_pod.worker.background import beside
 from aiokt_pod.worker.web.connections import ConnectionPool
 
 _MESSAGE_LIMIT = 16 * 1024 * 1024
@@ -39,16 +39,15 @@ async def carry(pool: ConnectionPool, target: bytes, scope: Scope, receive: Rece
 
     assert server.response is not None
     headers = _encoded(server.response.headers.raw_items())
-    inward = asyncio.create_task(_to_server(receive, server))
     try:
-        await send({"type": "websocket.accept", "subprotocol": server.subprotocol, "headers": headers})
-        with contextlib.suppress(ConnectionClosed, ConnectionResetError):
-            async for item in server:
-                await send(web.socket_message("websocket.send", item))
-        code = {_NO_STATUS: 1000, _LOST: 1011, None: 1011}.get(server.close_code, server.close_code)
-        await send({"type": "websocket.close", "code": code, "reason": server.close_reason})
+        async with beside(_to_server(receive, server)):
+            await send({"type": "websocket.accept", "subprotocol": server.subprotocol, "headers": headers})
+            with contextlib.suppress(ConnectionClosed, ConnectionResetError):
+                async for item in server:
+                    await send(web.socket_message("websocket.send", item))
+            code = {_NO_STATUS: 1000, _LOST: 1011, None: 1011}.get(server.close_code, server.close_code)
+            await send({"type": "websocket.close", "code": code, "reason": server.close_reason})
     finally:
-        inward.cancel()
         server.transport.close()
 
 
