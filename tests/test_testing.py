@@ -1,7 +1,10 @@
 """`kt.testing`: handles that run in this process, and a private gateway."""
 
 import asyncio
+import contextlib
 import os
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -10,6 +13,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.connection.local import gateway_status
+from support import odd_targets
 from support.pods import lives
 from support.web_apps import Calculator
 
@@ -110,6 +114,115 @@ async def test_timeouts_and_cancelling_reach_an_instance():
 def test_a_blocking_handle():
     store = kt.testing.handle(Store, {"items": []}, async_=False)
     assert (store.add("a"), list(store.count())) == (["a"], [0, 1, 2])
+
+
+async def outcome(call):
+    try:
+        answer = await call()
+        return [item async for item in answer] if hasattr(answer, "__aiter__") else answer
+    except Exception as error:
+        return type(error), str(error)
+
+
+async def test_a_handle_and_a_worker_agree():
+    async def outcomes(odd):
+        names = "task", "future", "awaitable", "nested", "thread_state", "exits", "stops", "cancels"
+        found = {name: await outcome(getattr(odd, name)) for name in names}
+        found["late"] = (await outcome(odd.ignores_its_timeout.options(timeout=0.05)))[0]
+        found["large"] = await odd.size(bytes(3_000_000))
+        return found
+
+    async with kt.testing.gateway():
+        deployed = await outcomes(await kt.cls(odd_targets.Odd).to_async(kt.Compute()))
+        with pytest.raises(kt.StartupError) as refused:
+            await kt.cls(odd_targets.CannotEnter).to_async(kt.Compute())
+    assert (deployed["task"], deployed["future"], deployed["awaitable"], deployed["nested"]) == (1, 2, 3, 4)
+    assert await outcomes(kt.testing.handle(odd_targets.Odd)) == deployed
+    with pytest.raises(kt.StartupError, match="Entering CannotEnter failed: SystemExit: 3") as caught:
+        await kt.testing.handle(odd_targets.CannotEnter).method()
+    assert str(caught.value) in str(refused.value) and "sys.exit(3)" in caught.value.remote_traceback
+
+
+async def test_nothing_limits_sync_calls_and_teardown_ends_their_threads():
+    barrier, threads = threading.Barrier(50), []
+
+    def meet():
+        threads.append(threading.current_thread())
+        return barrier.wait(60)
+
+    remote = kt.testing.handle(meet)
+    assert sorted(await asyncio.gather(*(remote() for _ in range(50)))) == list(range(50))
+    await remote.teardown()
+    for thread in threads:
+        await asyncio.to_thread(thread.join)
+
+
+async def test_calls_wait_in_order_for_a_slow_start_and_may_give_up():
+    entering, may_enter, seen = asyncio.Event(), asyncio.Event(), []
+
+    class Slow(contextlib.AsyncExitStack):
+        async def __aenter__(self):
+            entering.set()
+            await may_enter.wait()
+
+        async def note(self, item, padding=b""):
+            seen.append(item)
+
+    slow = kt.testing.handle(Slow)
+    calls = [asyncio.create_task(slow.note(n)) for n in range(3)]
+    await entering.wait()
+    with pytest.raises(kt.CallTimeout):
+        await slow.note.options(timeout=0.01)("late")
+    calls.append(asyncio.create_task(slow.note(3, bytes(3_000_000))))
+    may_enter.set()
+    await asyncio.gather(*calls)
+    assert seen == [0, 1, 2, 3]
+
+
+async def test_teardown_ends_calls_that_run_or_wait():
+    entering, calculator = asyncio.Event(), Calculator()
+
+    class Stuck(contextlib.AsyncExitStack):
+        async def __aenter__(self):
+            entering.set()
+            await asyncio.Event().wait()
+
+        def method(self): ...
+
+    stuck, remote = kt.testing.handle(Stuck), kt.testing.handle(calculator)
+    calls = asyncio.gather(stuck.method(), remote.hang("a"), return_exceptions=True)
+    await asyncio.gather(entering.wait(), calculator.until("a-started"))
+    await asyncio.gather(stuck.teardown(), remote.teardown(), calculator.until("a-cancelled"))
+    assert [type(error) for error in await calls] == [kt.CallLost, kt.CallLost]
+
+
+def test_a_handle_serves_one_loop_after_another_and_leaves_the_process_as_it_was():
+    program = """if True:
+        import asyncio, gc, logging, os, signal, sys, threading, aiokt as kt
+
+        def state():
+            hooks = sys.stdout, sys.stderr, sys.breakpointhook, sys.modules["__main__"], logging.root.level
+            handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+            place = os.getcwd(), list(sys.path), list(sys.argv), dict(os.environ), repr(kt.context())
+            return hooks, handlers, place, gc.get_freeze_count()
+
+        async def add(item):
+            return await items.add(item)
+
+        class Items(list):
+            def add(self, item):
+                threads.append(threading.current_thread())
+                self.append(item)
+                return list(self)
+
+        before, threads = state(), []
+        items = kt.testing.handle(Items)
+        print(asyncio.run(add(1)), asyncio.run(add(2)), state() == before)
+        for thread in threads:
+            thread.join()
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("[1] [1, 2] True\n", "")
 
 
 async def test_a_private_gateway_hides_the_configured_one_and_leaves_nothing(monkeypatch):

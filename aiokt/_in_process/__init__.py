@@ -1,1 +1,1 @@
-"""What `kt.testing.handle` puts in place of a gateway and a worker."""
+"""What `kt.testing.handle` puts in place of a gateway and a pod server."""

@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import math
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from aiokt._client.client import AsyncClient
 from aiokt._client.connection.address import Address
@@ -46,6 +46,8 @@ class _Session(ClientSession):
             await asyncio.Event().wait()
         finally:
             callee.close(Error("the loop has ended"))
+            for replica in list(_replicas.values()):
+                replica.leave(self.loop)
 
     def _carry_to(self, side: Endpoint, frame: Frame) -> None:
         """A turn of the loop later, as over a socket, and with none of the sender's context."""
@@ -98,9 +100,10 @@ _client = _Client()
 def make_handle(target: Any, init_args: dict[str, Any], codec: str, awaitable: bool) -> Any:
     is_function = inspect.isroutine(target) or isinstance(target, functools.partial)
     declared = target if is_function or isinstance(target, type) else type(target)
-    kind, title = "fn" if is_function else "cls", getattr(declared, "__name__", "partial")
+    kind: Literal["fn", "cls"] = "fn" if is_function else "cls"
+    title = getattr(declared, "__name__", "partial")
     name = service_name(f"{title}-{next(_numbers)}", prefixed=False)
-    _replicas[name] = InProcessReplica(name, target, is_function, init_args, codec)
+    _replicas[name] = InProcessReplica(name, kind, title, target, init_args, codec)
     service = ServiceRef(kind, given_name=name, exact=True, stream_logs=False)
     service.settle(
         _client, ServiceInfo(name, _NAMESPACE, 1, kind, title, interface_of(declared, kind), codec)

@@ -1,155 +1,143 @@
-"""Runs calls on a target in this process, as a worker would."""
+"""A worker's own code for starting a target and running its calls, in this process.
+
+What a worker does to its process is left out: it captures no output, hooks no breakpoint and moves nowhere.
+"""
 
 import asyncio
+import concurrent.futures
 import contextlib
-import contextvars
-import inspect
-import time
-from collections.abc import AsyncGenerator, Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any
+import sys
+from typing import Any, Literal
 
-from aiokt._context import current
 from aiokt.wire import codecs
-from aiokt.wire.calls.response import CANCELLED, Response
-from aiokt.wire.codecs import Payload, declared
-from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import MethodNotFound, SerializationError, StartupError
+from aiokt.wire.calls.response import CANCELLED
+from aiokt.wire.errors import Error, SerializationError
 from aiokt.wire.protocol.endpoints import Callee
-from aiokt.wire.protocol.frames import Frame
+from aiokt.wire.protocol.frames import CANCEL, ERROR, Frame
+from aiokt.wire.schema.spec import Target
+from aiokt_pod.worker.assignment import Assignment
+from aiokt_pod.worker.calls import Calls
+from aiokt_pod.worker.methods import TargetMethods, offers_of
+from aiokt_pod.worker.starting import start, step
 
-_END = object()
 
+class _HeldCall:
+    """A call that waits for the target to start, with what its caller has sent since."""
 
-@dataclass(eq=False)
-class _Call:
-    request_id: str
-    via: str
-    model_id: str | None
-    trace: str | None
-    deadline: float | None
-    cancelled: bool = False
-    callbacks: dict[object, Callable[[], object]] = field(default_factory=dict)
+    def __init__(self, callee: Callee, frame: Frame) -> None:
+        self._callee = callee
+        self._number: int = frame[1]
+        self._frames = [frame]  # few: a caller sends no items until it is given credit
+        callee.calls[self._number] = self
 
-    def on_cancel(self, callback: Callable[[], object]) -> Callable[[], object]:
-        self.callbacks[key := object()] = callback
-        if self.cancelled:
-            callback()
-        return lambda: self.callbacks.pop(key, None)
+    def on_request(self, frame: Frame) -> None:
+        if frame[0] == CANCEL:
+            self.cancel()
+        else:
+            self._frames.append(frame)
 
     def cancel(self) -> None:
-        self.cancelled = True
-        for callback in list(self.callbacks.values()):
-            callback()
+        if self._frames:
+            self._frames.clear()
+            self._callee.finish([ERROR, self._number, False, CANCELLED])
+
+    def release(self) -> None:
+        if self._frames:
+            del self._callee.calls[self._number]
+            for frame in self._frames:
+                self._callee.deliver(frame)
 
 
 class InProcessReplica:
     def __init__(
-        self, name: str, target: Any, is_function: bool, init_args: dict[str, Any], codec: str
+        self,
+        name: str,
+        kind: Literal["fn", "cls"],
+        title: str,
+        target: Any,
+        init_args: dict[str, Any],
+        codec: str,
     ) -> None:
-        self._name = name
+        self._assignment = Assignment(
+            Target(kind, title), name, name, 1, directory="", env={}, threads=sys.maxsize, project_path=()
+        )
         self._target = target
-        self._is_function = is_function
         self._init_args = codecs.encode(init_args, codec, root="init_args", inline=True)
         self._codec = codec
-        self._starting: asyncio.Task[Any] | None = None
+        self._starting: asyncio.Task[None] | None = None
         self._entered = contextlib.AsyncExitStack()
-        self._tasks: set[asyncio.Task[None]] = set()
+        # A handle may be used on several loops, and a worker's calls belong to one.
+        self._offers = concurrent.futures.Future[dict[str, TargetMethods] | Error]()
+        self._offers.set_running_or_notify_cancel()  # no waiter can cancel it now
+        self._held: dict[asyncio.AbstractEventLoop, list[_HeldCall]] = {}
+        self._calls: dict[asyncio.AbstractEventLoop, Calls] = {}
+        self._stopped = False
 
     def start(self, callee: Callee, frame: Frame) -> None:
-        _, _, _, method, request_id, options, _ = frame
-        deadline = time.monotonic() + options["timeout"] if "timeout" in options else None
-        call = _Call(request_id, self._name, options.get("model_id"), options.get("trace"), deadline)
-        response = Response(callee, frame)
-        if "pdb" in options:
-            response.fail(pack_failure(NotImplementedError("in this process, use breakpoint() for pdb=True")))
-            return
-        self._starting = self._starting or asyncio.create_task(self._construct())
-        task = asyncio.create_task(self._answer(call, method, options.get("codec", "msgpack"), response))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: response.fail(CANCELLED) if task.cancelled() else None)
-        call.on_cancel(task.cancel)
-        response.on_cancel = call.cancel
+        loop = asyncio.get_running_loop()
+        if refusal := self._refusal(frame[5]):
+            callee.fail(frame[1], refusal)
+        elif loop in self._held:  # also just after the start, so that no call overtakes another
+            self._held[loop].append(_HeldCall(callee, frame))
+        elif not self._offers.done():
+            self._starting = self._starting or loop.create_task(self._start_target())
+            self._held[loop] = [_HeldCall(callee, frame)]
+            asyncio.wrap_future(self._offers).add_done_callback(lambda _: self._release(loop))
+        elif isinstance(offers := self._offers.result(), Error):
+            callee.fail(frame[1], offers)
+        else:
+            if loop not in self._calls:
+                self._calls[loop] = Calls(self._assignment, offers)
+            self._calls[loop].start(callee, frame)
+
+    def leave(self, loop: asyncio.AbstractEventLoop) -> None:
+        """End the calls and the threads that belong to `loop`, which is the running one."""
+        if calls := self._calls.pop(loop, None):
+            calls.close()
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._stopped = True
+        if self._starting is not None and not self._offers.done():
+            self._starting.get_loop().call_soon_threadsafe(self._starting.cancel)
+            await asyncio.wrap_future(self._offers)
+        own = self._calls.pop(asyncio.get_running_loop(), None)
+        for loop in list(self._calls):
+            with contextlib.suppress(RuntimeError):  # it has closed
+                loop.call_soon_threadsafe(self.leave, loop)
+        if own is not None:
+            own.close()
+            await own.wait_for_cancelled()
         await self._entered.aclose()
 
-    async def _construct(self) -> Any:
-        if not isinstance(self._target, type):
-            return self._target
+    def _release(self, loop: asyncio.AbstractEventLoop) -> None:
+        for held in self._held.pop(loop):
+            if self._stopped:
+                held.cancel()
+            else:
+                held.release()
+
+    def _refusal(self, options: dict[str, Any]) -> Exception | None:
+        if "pdb" in options:
+            return NotImplementedError("in this process, use breakpoint() for pdb=True")
+        if options.get("codec") == "pickle" and self._codec != "pickle":
+            message = 'The service does not allow pickle. Make it with serialization="pickle".'
+            return SerializationError(message, status_code=400)
+        return None
+
+    async def _start_target(self) -> None:
+        assignment, target = self._assignment, self._target
         try:
-            instance = self._target(**codecs.decode(self._init_args, self._codec))
-            if isinstance(instance, contextlib.AbstractAsyncContextManager):
-                await self._entered.enter_async_context(instance)
-            elif isinstance(instance, contextlib.AbstractContextManager):
-                self._entered.enter_context(instance)
-        except Exception as error:
-            raise StartupError(f"Constructing {self._target.__name__} failed: {error!r}") from error
-        return instance
+            if isinstance(target, type):
+                offers = (await start(assignment, self._construct, self._entered)).offers
+            elif assignment.target.kind == "fn":
+                offers = (await start(assignment, target, self._entered)).offers
+            else:  # an instance, which its maker enters
+                with step(f"Starting {assignment.target.name}", assignment):
+                    offers = offers_of(target)
+        except Error as error:
+            self._offers.set_result(error)
+        else:
+            self._offers.set_result(offers)
 
-    async def _answer(self, call: _Call, method: str, codec: str, response: Response) -> None:
-        current.set(call)
-        try:
-            if codec == "pickle" and self._codec != "pickle":
-                message = 'The service does not allow pickle. Make it with serialization="pickle".'
-                raise SerializationError(message, status_code=400)
-            function = await self._find(method)
-            response.finish(await _invoke(function, codec, response))
-        except BaseException as error:  # as in a worker, SystemExit ends only this call
-            response.fail(pack_failure(error, pod_name=self._name, with_traceback=True))
-
-    async def _find(self, method: str) -> Any:
-        assert self._starting is not None
-        instance = await asyncio.shield(self._starting)
-        if self._is_function:
-            return instance
-        if method.startswith("_") or not callable(found := getattr(instance, method, None)):
-            raise MethodNotFound(f"{type(instance).__name__} has no public method {method!r}")
-        return found
-
-
-async def _invoke(function: Any, codec: str, response: Response) -> Payload:
-    args, kwargs = codecs.decode_call(await response.arguments(), codec)
-    is_batched = getattr(function, "__aiokt_batched__", False)
-    if codec == "json" and (convert := declared.converter(function, batched=is_batched)):
-        args, kwargs = convert(args, kwargs)
-    if inspect.iscoroutinefunction(function):
-        value = await function(*args, **kwargs)
-    else:
-        value = await asyncio.to_thread(_call_sync, function, args, kwargs)
-    if inspect.iscoroutine(value):
-        value = await value
-    if inspect.isgenerator(value):
-        value = _off_the_loop(value)
-    if not inspect.isasyncgen(value):
-        return codecs.encode(value, codec)
-    response.open()
-    async with contextlib.aclosing(value):
-        async for item in value:
-            await response.send(codecs.encode(item, codec))
-    return b""
-
-
-def _call_sync(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except StopIteration as error:  # which no future can carry
-        raise RuntimeError("the target raised StopIteration") from error
-
-
-async def _off_the_loop(items: Generator[Any, Any, Any]) -> AsyncGenerator[Any, None]:
-    """One thread runs all of a generator, which may hold thread-local state."""
-    loop, context, thread = asyncio.get_running_loop(), contextvars.copy_context(), ThreadPoolExecutor(1)
-    try:
-        while (
-            item := await loop.run_in_executor(thread, lambda: context.run(next, items, _END))
-        ) is not _END:
-            yield item
-    finally:
-        thread.submit(context.run, items.close)
-        thread.shutdown(wait=False)
+    def _construct(self) -> object:
+        return self._target(**codecs.decode(self._init_args, self._codec))
