@@ -1,11 +1,9 @@
 """A small blocking client for the API server. kubernetes_asyncio takes too long to import for a caller."""
 
-import base64
-import contextlib
-import http.client
 import json
+import ssl
 from typing import Any
-from urllib.parse import unquote, urlencode, urlsplit
+from urllib.parse import urlencode
 
 from aiokt._cluster.credentials import Credential, Credentials
 from aiokt._cluster.kubeconfig import KubeContext, load_context
@@ -109,39 +107,34 @@ class ClusterApi:
     def _exchange(
         self, credential: Credential, method: str, path: str, body: Object | None
     ) -> tuple[int, bytes]:
-        server = urlsplit(self.context.server)
+        import httpx  # slow to import, so not before a request, which is never made on a loop
+
         content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
-        headers = credential.headers | {"Host": server.netloc, "Content-Type": content_type}
         try:
-            with contextlib.closing(self._connection()) as connection:
-                connection.connect()
-                if tls := credential.tls:
-                    connection.sock = tls.wrap_socket(
-                        connection.sock, server_hostname=self.context.server_name
-                    )
-                connection.request(method, server.path + path, json.dumps(body) if body else None, headers)
-                response = connection.getresponse()
-                return response.status, response.read()
-        except ValueError as error:  # a bad address, or a certificate that does not verify
+            request = httpx.Request(
+                method,
+                self.context.server + path,
+                headers=credential.headers | {"Content-Type": content_type},
+                content=json.dumps(body) if body else None,
+                extensions={"timeout": httpx.Timeout(TIMEOUT).as_dict()},
+            )
+            # Not a Client, which logs each request and finds proxies and credentials of its own.
+            with httpx.HTTPTransport(verify=credential.tls or False, proxy=self.context.proxy) as transport:
+                response = transport.handle_request(request)
+                return response.status_code, response.read()
+        except (httpx.RequestError, httpx.InvalidURL, ValueError) as error:
+            if isinstance(error, httpx.RequestError) and not _is_about_the_certificate(error):
+                raise GatewayUnavailable(
+                    f"cannot reach the cluster's API server at {self.context.server}: {error}. "
+                    "Check that the cluster is up, and your network or VPN."
+                ) from None
             raise KubernetesCredentialsError(
                 f"{self.context.server} is not the server that the context {self.context.name!r} describes: "
                 f"{error}. Get a fresh kubeconfig for the cluster."
             ) from None
-        except (OSError, http.client.HTTPException) as error:
-            raise GatewayUnavailable(
-                f"cannot reach the cluster's API server at {self.context.server}: {error}. "
-                "Check that the cluster is up, and your network or VPN."
-            ) from None
 
-    def _connection(self) -> http.client.HTTPConnection:
-        server = urlsplit(self.context.server)
-        host, port = server.hostname or "", server.port or (443 if server.scheme == "https" else 80)
-        if not self.context.proxy:
-            return http.client.HTTPConnection(host, port, timeout=TIMEOUT)
-        proxy, headers = urlsplit(self.context.proxy), {}
-        if proxy.username:
-            login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
-            headers["Proxy-Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
-        connection = http.client.HTTPConnection(proxy.hostname or "", proxy.port or 80, timeout=TIMEOUT)
-        connection.set_tunnel(host, port, headers)
-        return connection
+
+def _is_about_the_certificate(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import socket
 import ssl
 import subprocess
 import tempfile
@@ -70,9 +71,19 @@ def _obtain(context: KubeContext) -> Credential:
     return Credential(tls, headers, time.monotonic(), time.time() + lifetime)
 
 
+class _ServerTls(ssl.SSLContext):
+    """Expects one name of every server. Through a proxy, httpx ignores its own `sni_hostname`."""
+
+    server_name: str
+
+    def wrap_socket(self, sock: socket.socket, *args: Any, **options: Any) -> ssl.SSLSocket:
+        return super().wrap_socket(sock, *args, **options | {"server_hostname": self.server_name})
+
+
 def _tls(context: KubeContext, certificate: bytes | None, key: bytes | None) -> ssl.SSLContext:
     # Not create_default_context: from Python 3.13 its strict checks refuse CAs that kubectl accepts.
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls = _ServerTls(ssl.PROTOCOL_TLS_CLIENT)
+    tls.server_name = context.server_name
     tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     try:
         if context.cluster.get("insecure-skip-tls-verify") is True:

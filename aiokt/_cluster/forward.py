@@ -7,6 +7,7 @@ import ssl
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
+import anyio
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
@@ -53,22 +54,22 @@ async def forward(
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             destination = await asyncio.to_thread(find)
-            async with _tunnel(api, destination) as (far_reader, far_writer), asyncio.TaskGroup() as group:
-                upload = group.create_task(_copy(reader, far_writer))
-                download = group.create_task(_copy(far_reader, writer))
+            async with _tunnel(api, destination) as (far_reader, far_writer):
                 # The tunnel cannot pass on a half close, so either end finishes both.
-                upload.add_done_callback(lambda _: far_writer.close())
-                download.add_done_callback(lambda _: upload.cancel())
+                async with anyio.create_task_group() as group:
+                    group.start_soon(_copy, reader, far_writer)
+                    await _copy(far_reader, writer)
+                    group.cancel_scope.cancel()
         except* (Error, OSError, WebSocketException) as errors:
-            on_error(errors.exceptions[0])
+            on_error(_first(errors))
         finally:
             writer.close()
 
     await asyncio.to_thread(find)
-    async with asyncio.TaskGroup() as connections:
+    async with anyio.create_task_group() as connections:
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            connections.create_task(serve(reader, writer))
+            connections.start_soon(serve, reader, writer)
 
         try:
             server = await asyncio.start_server(accept, "127.0.0.1", port)
@@ -77,12 +78,16 @@ async def forward(
         else:
             with contextlib.closing(server):
                 on_listening(server.sockets[0].getsockname()[1])
-                await asyncio.Future()
+                await anyio.sleep_forever()
     raise ValueError(f"cannot listen on port {port} ({failure.strerror}). Choose another with --port.")
 
 
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with contextlib.suppress(ConnectionError):
+    with contextlib.closing(writer), contextlib.suppress(ConnectionError):
         while data := await reader.read(_CHUNK):
             writer.write(data)
             await writer.drain()
@@ -102,15 +107,14 @@ async def _tunnel(
         raise
     near, far = socket.socketpair()  # asyncio speaks TLS only over a socket
     with near, far:
-        async with websocket, asyncio.TaskGroup() as group:
+        async with websocket, anyio.create_task_group() as group:
             far_reader, far_writer = await asyncio.open_connection(sock=far)
-            sending = group.create_task(_send(far_reader, websocket))
-            group.create_task(_receive(websocket, far_writer))
+            group.start_soon(_send, far_reader, websocket)
+            group.start_soon(_receive, websocket, far_writer)
             secure = {"ssl": _unverified(), "server_hostname": ""} if to.tls else {}
             reader, writer = await asyncio.open_connection(sock=near, **secure)  # type: ignore[arg-type]
             with contextlib.closing(writer):
                 yield reader, writer
-            await sending
 
 
 def _unverified() -> ssl.SSLContext:

@@ -1,5 +1,6 @@
 """Whether the gateway's pod is up, and if not, why."""
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,11 +8,11 @@ from typing import NamedTuple
 from aiokt._cluster.api import ClusterApi, Object, path_to
 from aiokt._cluster.locator import not_installed
 from aiokt._cluster.manifests import GATEWAY_SELECTOR
+from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import GatewayUnavailable
 from aiokt.wire.schema.cluster import GATEWAY_NAME
 
 _PULL_FAILURES = "ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"
-_INTERVAL = 0.5
 
 
 class Obstacle(NamedTuple):
@@ -21,6 +22,7 @@ class Obstacle(NamedTuple):
 
 def wait_for_gateway(api: ClusterApi, namespace: str, timeout: float, say: Callable[[str], None]) -> None:
     deadline, said = time.monotonic() + timeout, set()
+    failures = itertools.count(1)
     while obstacle := find_obstacle(api, namespace):
         if obstacle.lasting:
             raise GatewayUnavailable(f"the gateway does not come up: {obstacle.text}")
@@ -29,7 +31,7 @@ def wait_for_gateway(api: ClusterApi, namespace: str, timeout: float, say: Calla
         if obstacle.text not in said:
             said.add(obstacle.text)
             say(f"Waiting for the gateway: {obstacle.text}")
-        time.sleep(_INTERVAL)
+        time.sleep(backoff(next(failures), 0.25, 1.0))
 
 
 def find_obstacle(api: ClusterApi, namespace: str) -> Obstacle | None:
