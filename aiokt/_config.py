@@ -17,7 +17,7 @@ _KUBETORCH_KEYS = {"username", "namespace", "stream_logs", "launch_timeout"}
 
 
 def _text(value: object) -> str:
-    if not isinstance(value, str) or not value.isprintable():
+    if not isinstance(value, str) or not re.sub("[\t\xa0]", " ", value).isprintable():
         raise ValueError("must be one line of text")
     return value.strip()
 

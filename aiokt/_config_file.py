@@ -7,11 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from aiokt._text import decode_text
+from aiokt._kubeconfig import SERVICE_ACCOUNT, kubeconfig_files, read_kubeconfig
 from aiokt.wire.storage.atomic import write_atomically
 
 FORMAT_VERSION = 1
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")  # in a pod
 
 # Gives a key and its value in their proper form, or raises ValueError.
 Parse = Callable[[str, object], tuple[str, Any]]
@@ -37,28 +36,13 @@ def write_settings(path: str, changes: dict[str, Any], parse: Parse) -> None:
         _load_settings.cache_clear()
 
 
-def kubeconfig_files(kubeconfig: str | None) -> list[str]:
-    """The files that the setting names, or else those that kubectl would read. They may not exist."""
-    listed = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
-    return [os.path.expanduser(path) for path in listed.split(os.pathsep) if path]
-
-
-def read_kubeconfig(path: str | Path) -> Any:
-    import yaml
-
-    text = decode_text(Path(path).read_bytes()).replace("\N{NO-BREAK SPACE}", " ")
-    # JSON may be indented with tabs. In YAML their depth would be a guess.
-    return yaml.safe_load(text.expandtabs() if text.lstrip().startswith("{") else text) or {}
-
-
 def kube_context_namespace(kubeconfig: str | None, context: str | None) -> str | None:
-    """The namespace of that context, or of the current one. Of several files, the first to say wins."""
-    files = [_load_contexts(path, stamp) for path in kubeconfig_files(kubeconfig) if (stamp := _stamp(path))]
+    """The namespace of that context, or of the current one."""
+    files = tuple((path, stamp) for path in kubeconfig_files(kubeconfig) if (stamp := _stamp(path)))
     if not files and not kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ:
         own = SERVICE_ACCOUNT / "namespace"
         return own.read_text().strip() if own.exists() else None
-    context = context or next((current for current, _ in files if current), None)
-    return next((namespaces[context] for _, namespaces in files if context and context in namespaces), None)
+    return _load_namespace(files, context)
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:
@@ -90,6 +74,8 @@ def _pairs(path: str) -> list[tuple[int, str, object]]:
     """Each line number, key and value. Values stay text, so that `username: no` is not False."""
     import yaml
 
+    from aiokt._yaml_text import UnreadableLine, yaml_text
+
     def plain(node: yaml.Node) -> object:
         if isinstance(node, yaml.SequenceNode):
             return [item.value if isinstance(item, yaml.ScalarNode) else {} for item in node.value]
@@ -97,17 +83,15 @@ def _pairs(path: str) -> list[tuple[int, str, object]]:
             return {}
         return None if node.tag.endswith(":null") else node.value
 
-    text = decode_text(Path(path).read_bytes()).expandtabs(2).replace("\N{NO-BREAK SPACE}", " ")
     # yaml's own messages quote the line, which may hold the token.
     try:
-        document = yaml.compose(text, yaml.SafeLoader)
+        document = yaml.compose(yaml_text(Path(path).read_bytes(), nested=False), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.context_mark or error.problem_mark
         line = mark.line + 1 if mark else 1
         raise ValueError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise ValueError(f"{path}, line {line}: unreadable character; save the file as UTF-8") from None
+    except UnreadableLine as error:
+        raise ValueError(f"{path}, {error}") from None
     if document is None or plain(document) is None:
         return []
     if not isinstance(document, yaml.MappingNode):
@@ -116,13 +100,10 @@ def _pairs(path: str) -> list[tuple[int, str, object]]:
 
 
 @functools.lru_cache(maxsize=8)
-def _load_contexts(path: str, stamp: object) -> tuple[str | None, dict[str, str | None]]:
-    import yaml
-
+def _load_namespace(files: tuple[tuple[str, object], ...], context: str | None) -> str | None:
     try:
-        document = read_kubeconfig(path)
-        contexts = {each["name"]: each.get("context") or {} for each in document.get("contexts") or ()}
-        namespaces = {name: context.get("namespace") for name, context in contexts.items()}
-        return document.get("current-context"), namespaces
-    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
-        return None, {}  # connecting to the cluster reports a broken kubeconfig
+        merged = read_kubeconfig([path for path, _ in files])
+        chosen = merged.entries["context"][context or merged.current_context] if merged else {}
+    except (KeyError, TypeError, ValueError):
+        return None  # connecting to the cluster reports a broken kubeconfig
+    return chosen.get("namespace")

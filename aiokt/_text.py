@@ -1,14 +1,15 @@
 """Reading text files as people's editors save them."""
 
-import codecs
+import io
+import json
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-8 or UTF-16, with any byte order mark dropped and any line ending made `\\n`."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    elif b"\0" in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    else:
-        text = data.decode("utf-8-sig", "surrogateescape")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def decode_text(data: bytes, *, lossy: bool = False) -> str:
+    """UTF-8, 16 or 32, with no byte order mark and `\\n` for every line ending.
+
+    Bytes that are not UTF-8 come as in a file's name. Damaged UTF-16 or 32 raises UnicodeDecodeError,
+    unless `lossy`.
+    """
+    encoding = json.detect_encoding(data)  # JSON's rule is also YAML's
+    errors = "replace" if lossy and not encoding.startswith("utf-8") else "surrogateescape"
+    return io.TextIOWrapper(io.BytesIO(data), encoding, errors).read()

@@ -6,19 +6,13 @@ import os
 import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-import yaml
-
-from aiokt._config_file import SERVICE_ACCOUNT, kubeconfig_files, read_kubeconfig
+from aiokt._kubeconfig import SERVICE_ACCOUNT, KubeEntry, kubeconfig_files, read_kubeconfig
 from aiokt._text import decode_text
 from aiokt.wire.errors import KubernetesCredentialsError
 
-_PATH_KEYS = "certificate-authority", "client-certificate", "client-key", "tokenFile"
 _UNSUPPORTED = "auth-provider", "username", "as-uid", "as-groups", "as-user-extra"
-
-Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,8 +20,8 @@ class KubeContext:
     """`cluster` and `user` are as in a kubeconfig, with absolute paths."""
 
     name: str | None  # None in a pod with no kubeconfig
-    cluster: Entry = field(repr=False)
-    user: Entry = field(repr=False)
+    cluster: KubeEntry = field(repr=False)
+    user: KubeEntry = field(repr=False)
 
     @property
     def server(self) -> str:
@@ -52,7 +46,7 @@ class KubeContext:
         return proxy or None
 
 
-def embedded(entry: Entry, key: str) -> bytes | None:
+def embedded(entry: KubeEntry, key: str) -> bytes | None:
     """The content of `<key>-data`, or of the file that `key` names."""
     try:
         if data := entry.get(f"{key}-data"):
@@ -63,11 +57,14 @@ def embedded(entry: Entry, key: str) -> bytes | None:
 
 
 def load_context(kubeconfig: str | None, name: str | None) -> KubeContext:
-    """That context, or the current one. Of several files, the first to define something wins."""
+    """That context, or the current one."""
     paths = kubeconfig_files(kubeconfig)
     listed = os.pathsep.join(paths)
-    files = [_read(Path(path).absolute()) for path in paths if os.path.exists(path)]
-    if not files:
+    try:
+        merged = read_kubeconfig(paths)
+    except ValueError as error:
+        raise KubernetesCredentialsError(str(error)) from None
+    if merged is None:
         if not kubeconfig and (context := _pod_context()):
             return context
         raise KubernetesCredentialsError(
@@ -75,10 +72,8 @@ def load_context(kubeconfig: str | None, name: str | None) -> KubeContext:
             "or work on this machine with `kt config set backend local`."
         )
 
-    def find(section: str, wanted: object) -> Entry:
-        known: dict[object, Entry] = {
-            key: value for file in files[::-1] for key, value in file[section].items()
-        }
+    def find(section: str, wanted: object) -> KubeEntry:
+        known = merged.entries[section]
         if wanted not in known:
             missing = f"no {section} {wanted!r}" if wanted else f"no current {section}"
             raise KubernetesCredentialsError(
@@ -87,7 +82,7 @@ def load_context(kubeconfig: str | None, name: str | None) -> KubeContext:
             )
         return known[wanted]
 
-    name = name or next((file["current"] for file in files if file["current"]), None)
+    name = name or merged.current_context
     chosen = find("context", name)
     cluster = find("cluster", chosen.get("cluster"))
     user = find("user", chosen["user"]) if chosen.get("user") else {}
@@ -99,33 +94,6 @@ def load_context(kubeconfig: str | None, name: str | None) -> KubeContext:
             "Use a client certificate, a token or an exec plugin."
         )
     return KubeContext(str(name), cluster, user)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        document = read_kubeconfig(path)
-        sections = {
-            kind: {
-                item["name"]: _anchored(item.get(kind) or {}, path.parent)
-                for item in document.get(f"{kind}s") or ()
-            }
-            for kind in ("context", "cluster", "user")
-        }
-        return {**sections, "current": document.get("current-context")}
-    except OSError as error:
-        problem = str(error.strerror)
-    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key
-        problem = f"line {error.problem_mark.line + 1 if error.problem_mark else 1} is not valid YAML"
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
-        problem = "it does not hold lists of named clusters, users and contexts"
-    raise KubernetesCredentialsError(f"cannot read the kubeconfig {path}: {problem}")
-
-
-def _anchored(entry: Entry, directory: Path) -> Entry:
-    entry = {**entry, **{key: str(directory / entry[key]) for key in _PATH_KEYS if entry.get(key)}}
-    if (plugin := entry.get("exec")) and os.sep in plugin["command"]:
-        entry["exec"] = {**plugin, "command": str(directory / plugin["command"])}
-    return entry
 
 
 def _pod_context() -> KubeContext | None:

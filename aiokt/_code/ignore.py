@@ -97,7 +97,7 @@ def _class_member(match: re.Match[str]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def parse_ignore_file(data: bytes) -> Patterns:
-    lines = decode_text(data).split("\n")
+    lines = decode_text(data, lossy=True).split("\n")
     return Patterns(re.sub(r"(?<!\\)\s+$", "", line) for line in lines)
 
 

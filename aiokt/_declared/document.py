@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from aiokt._text import decode_text
+from aiokt._yaml_text import BLANKS_BEFORE_WORDS, UnreadableLine, yaml_text
 
 MAX_BYTES = 1 << 20
 _MERGE = "tag:yaml.org,2002:merge"
@@ -127,12 +127,12 @@ def read(file: Path) -> YamlEntry:
         data = stream.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise Mistake(f"{file} is over the limit of {MAX_BYTES >> 20} MiB for a services file")
-    text = re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda found: " " * len(found[0]), decode_text(data))
-    try:
-        return parse(text, str(file))
-    except Mistake:
-        # Not sooner, since the tabs of a sound file are inside its values.
-        return parse(_without_tabs(text, file), str(file))
+    with _naming_lines(str(file)):
+        try:
+            text = yaml_text(data, BLANKS_BEFORE_WORDS)
+        except UnreadableLine as error:
+            raise Mistake(f"{file}, {error}") from None
+    return parse(text, str(file))
 
 
 def parse(text: str, file: str) -> YamlEntry:
@@ -156,14 +156,6 @@ def suggestion(typed: str, known: Collection[str]) -> str:
 
 def _line(node: yaml.Node) -> int:
     return int(node.start_mark.line) + 1
-
-
-def _without_tabs(text: str, file: Path) -> str:
-    """YAML allows only spaces to indent, and PyYAML only spaces around a value."""
-    if (tab := re.search(r"(?m)^\t+ *[^\s#]", text)) and re.search(r"(?m)^ +[^\s#]", text):
-        line = text.count("\n", 0, tab.start()) + 1
-        raise Mistake(f"{file}, line {line}: this line is indented with a tab, and others with spaces")
-    return re.sub(r"(?m)^\t+|[ \t]+$|(?<=[:-])[ \t]+", lambda found: found[0].replace("\t", "  "), text)
 
 
 def _check(node: yaml.Node, above: set[int], seen: set[int]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from aiokt._config import config
-from aiokt._config_file import kubeconfig_files
+from aiokt._kubeconfig import kubeconfig_files
 from aiokt._resources import values
 from aiokt._resources.access import Client
 from aiokt._resources.image import Blobs, Image

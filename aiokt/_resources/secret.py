@@ -200,9 +200,11 @@ class Secret:
                 return self._read_variables({variable: variable}), None
             # As a variable it leaves the provider's directory writable, which is also its cache.
             [key, *_] = self._read_files(provider.directory, provider.files).values()
-            require(
-                token := decode_text(key).strip(), f"the file that {self!r} reads {variable} from is empty"
-            )
+            file = f"the file that {self!r} reads {variable} from"
+            try:
+                require(token := decode_text(key).strip(), f"{file} is empty")
+            except UnicodeDecodeError:
+                raise ValueError(f"{file} has an unreadable character; save it as UTF-8") from None
             return {variable: token.encode("utf-8", "surrogateescape")}, None
         directory, names = (provider.directory, provider.files) if provider else (None, ())
         return self._read_files(directory, names), self.mount_path or directory or f"~/.secrets/{self.name}"
