@@ -139,7 +139,7 @@ async def test_a_handle_and_a_worker_agree():
     assert (deployed["task"], deployed["future"], deployed["awaitable"], deployed["nested"]) == (1, 2, 3, 4)
     assert await outcomes(kt.testing.handle(odd_targets.Odd)) == deployed
     with pytest.raises(kt.StartupError, match="Entering CannotEnter failed: SystemExit: 3") as caught:
-        await kt.testing.handle(odd_targets.CannotEnter).method()
+        await kt.testing.handle(odd_targets.CannotEnter).work()
     assert str(caught.value) in str(refused.value) and "sys.exit(3)" in caught.value.remote_traceback
 
 
@@ -187,10 +187,10 @@ async def test_teardown_ends_calls_that_run_or_wait():
             entering.set()
             await asyncio.Event().wait()
 
-        def method(self): ...
+        def work(self): ...
 
     stuck, remote = kt.testing.handle(Stuck), kt.testing.handle(calculator)
-    calls = asyncio.gather(stuck.method(), remote.hang("a"), return_exceptions=True)
+    calls = asyncio.gather(stuck.work(), remote.hang("a"), return_exceptions=True)
     await asyncio.gather(entering.wait(), calculator.until("a-started"))
     await asyncio.gather(stuck.teardown(), remote.teardown(), calculator.until("a-cancelled"))
     assert [type(error) for error in await calls] == [kt.CallLost, kt.CallLost]

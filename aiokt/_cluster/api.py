@@ -3,7 +3,7 @@
 import json
 import ssl
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from aiokt._cluster.credentials import Credential, Credentials
 from aiokt._cluster.kubeconfig import KubeContext, load_context
@@ -111,6 +111,8 @@ class ClusterApi:
 
         content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
         try:
+            for url in filter(None, (self.context.server, self.context.proxy)):
+                _ = urlsplit(url).port  # raises for one out of range, which httpx would wrap around
             request = httpx.Request(
                 method,
                 self.context.server + path,

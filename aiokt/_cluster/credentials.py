@@ -74,16 +74,18 @@ def _obtain(context: KubeContext) -> Credential:
 class _ServerTls(ssl.SSLContext):
     """Expects one name of every server. Through a proxy, httpx ignores its own `sni_hostname`."""
 
-    server_name: str
+    kube_context: KubeContext
 
     def wrap_socket(self, sock: socket.socket, *args: Any, **options: Any) -> ssl.SSLSocket:
-        return super().wrap_socket(sock, *args, **options | {"server_hostname": self.server_name})
+        return super().wrap_socket(
+            sock, *args, **options | {"server_hostname": self.kube_context.server_name}
+        )
 
 
 def _tls(context: KubeContext, certificate: bytes | None, key: bytes | None) -> ssl.SSLContext:
     # Not create_default_context: from Python 3.13 its strict checks refuse CAs that kubectl accepts.
     tls = _ServerTls(ssl.PROTOCOL_TLS_CLIENT)
-    tls.server_name = context.server_name
+    tls.kube_context = context
     tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     try:
         if context.cluster.get("insecure-skip-tls-verify") is True:

@@ -15,6 +15,7 @@ from aiokt._cluster.api import ClusterApi, Refused, path_to
 from aiokt._cluster.locator import lacking_right, not_installed
 from aiokt._cluster.manifests import GATEWAY_SELECTOR
 from aiokt._cluster.rollout import is_ready
+from aiokt._tasks import task_group
 from aiokt.wire.errors import Error, GatewayUnavailable
 from aiokt.wire.schema.cluster import GATEWAY_PORT
 
@@ -54,19 +55,18 @@ async def forward(
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             destination = await asyncio.to_thread(find)
-            async with _tunnel(api, destination) as (far_reader, far_writer):
+            async with _tunnel(api, destination) as (far_reader, far_writer), task_group() as group:
                 # The tunnel cannot pass on a half close, so either end finishes both.
-                async with anyio.create_task_group() as group:
-                    group.start_soon(_copy, reader, far_writer)
-                    await _copy(far_reader, writer)
-                    group.cancel_scope.cancel()
-        except* (Error, OSError, WebSocketException) as errors:
-            on_error(_first(errors))
+                group.start_soon(_copy, reader, far_writer)
+                await _copy(far_reader, writer)
+                group.cancel_scope.cancel()
+        except (Error, OSError, WebSocketException) as error:
+            on_error(error)
         finally:
             writer.close()
 
     await asyncio.to_thread(find)
-    async with anyio.create_task_group() as connections:
+    async with task_group() as connections:
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             connections.start_soon(serve, reader, writer)
@@ -80,10 +80,6 @@ async def forward(
                 on_listening(server.sockets[0].getsockname()[1])
                 await anyio.sleep_forever()
     raise ValueError(f"cannot listen on port {port} ({failure.strerror}). Choose another with --port.")
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -107,7 +103,7 @@ async def _tunnel(
         raise
     near, far = socket.socketpair()  # asyncio speaks TLS only over a socket
     with near, far:
-        async with websocket, anyio.create_task_group() as group:
+        async with websocket, task_group() as group:
             far_reader, far_writer = await asyncio.open_connection(sock=far)
             group.start_soon(_send, far_reader, websocket)
             group.start_soon(_receive, websocket, far_writer)

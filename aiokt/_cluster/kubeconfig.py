@@ -76,8 +76,9 @@ def load_context(kubeconfig: str | None, name: str | None) -> KubeContext:
         known = merged.entries[section]
         if wanted not in known:
             missing = f"no {section} {wanted!r}" if wanted else f"no current {section}"
+            names = [name if name.isprintable() else repr(name) for name in map(str, known)]
             raise KubernetesCredentialsError(
-                f"the kubeconfig {listed} has {missing}. It has: {', '.join(map(str, known)) or 'none'}. "
+                f"the kubeconfig {listed} has {missing}. It has: {', '.join(names) or 'none'}. "
                 "Choose a context with `kt connect --context NAME`."
             )
         return known[wanted]

@@ -46,6 +46,7 @@ def test_a_kubeconfig_saved_on_windows(tmp_path, encoding):
         ("[hunter2]", "does not hold lists"),
         ("", "no current context"),
         ("current-context: gone\ncontexts: [{name: here, context: {}}]", "no context 'gone'. It has: here"),
+        ('current-context: a b\ncontexts: [{name: "a\\_b"}]', r"no context 'a b'. It has: 'a\\xa0b'"),
     ],
 )
 def test_a_broken_kubeconfig_is_named_but_not_quoted(tmp_path, text, message):

@@ -57,6 +57,11 @@ def test_ignore_files_as_people_save_them(root, encoding):
     assert set(sent(root)) == {"a"}
 
 
+def test_an_ignore_file_in_utf_16_with_a_stray_last_byte(root):
+    write_tree(root, empty("a secret") | {".ktignore": "secret\n.ktignore\n".encode("utf-16") + b"\n"})
+    assert set(sent(root)) == {"a"}
+
+
 def test_environments_and_our_own_state_stay_behind(root, monkeypatch):
     monkeypatch.setenv("AIOKT_HOME", str(root / "state"))
     write_tree(root, empty("a.py a.pyc .git/HEAD env/pyvenv.cfg env/x conda/conda-meta/x state/token"))
