@@ -35,7 +35,9 @@ def yaml_text(data: bytes, blanks: re.Pattern[str] = EVERY_BLANK, *, nested: boo
     if not blanks.search(text) or _is_sound(text, blanks):
         return text
     tab = re.search(r"(?m)^\t+ *[^\s#]", text)
-    if nested and tab and re.search(r"(?m)^ +[^\s#]", text) and not text.lstrip().startswith("{"):
+    if not nested:
+        text = re.sub(r"(?m)^[ \t\xa0]+", lambda found: found[0].expandtabs(2), text)
+    elif tab and re.search(r"(?m)^ +[^\s#]", text) and not text.lstrip().startswith("{"):
         raise UnreadableLine(text[: tab.start()], "this line is indented with a tab, and others with spaces")
     return _repaired(text, blanks)
 
@@ -57,7 +59,7 @@ def _is_sound(text: str, blanks: re.Pattern[str]) -> bool:
 def _repaired(text: str, blanks: re.Pattern[str]) -> str:
     typed = text.replace("\t", "\t\t")  # a tab is two spaces wide, and both texts must line up
     spaced = blanks.sub(lambda found: " " * len(found[0]), typed)
-    pieces, done = [], 0
+    pieces, done = list[str](), 0
     for start, end, style in _scalars(spaced):
         pieces += spaced[done:start], _as_typed(typed[start:end], spaced[start:end], style)
         done = end

@@ -54,8 +54,8 @@ def test_what_would_take_a_guess_is_refused(data, problem):
 def test_every_kind_of_file_keeps_its_values(tmp_path, monkeypatch):
     monkeypatch.setenv("AIOKT_HOME", str(tmp_path))
     path, value = tmp_path / "config.yaml", "a:\xa0b\tc"
-    path.write_text(f"kube_context:\xa0'{value}'\xa0# pasted\nvolumes:\n\t- a\n  - b\n", "utf-8")
-    assert (Config().kube_context, Config().volumes) == (value, ["a", "b"])
+    path.write_text(f"kube_context:\xa0'{value}'\xa0# pasted\nvolumes:\n\t- a\n  - b\n \t- c\n", "utf-8")
+    assert (Config().kube_context, Config().volumes) == (value, ["a", "b", "c"])
     path.write_text(f"current-context:\xa0'{value}'\n", "utf-8")
     assert read_kubeconfig([str(path)]).current_context == value
     path.write_text(f"a:\xa0'{value}'\nb: no\xa0#5\xa0\n", "utf-8")

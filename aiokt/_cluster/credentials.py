@@ -77,9 +77,8 @@ class _ServerTls(ssl.SSLContext):
     kube_context: KubeContext
 
     def wrap_socket(self, sock: socket.socket, *args: Any, **options: Any) -> ssl.SSLSocket:
-        return super().wrap_socket(
-            sock, *args, **options | {"server_hostname": self.kube_context.server_name}
-        )
+        options["server_hostname"] = self.kube_context.server_name
+        return super().wrap_socket(sock, *args, **options)
 
 
 def _tls(context: KubeContext, certificate: bytes | None, key: bytes | None) -> ssl.SSLContext:
