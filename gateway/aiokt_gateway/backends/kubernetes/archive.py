@@ -21,7 +21,7 @@ def _files(package: Path) -> Iterator[tuple[str, bytes]]:
     """anyio gets its own typing_extensions: the image's comes first on a worker's path, and may be old."""
     is_anyio = package.name == "anyio"
     for file in sorted(package.rglob("*")):
-        if file.name.endswith((".py", EXTENSION_SUFFIXES[0])):
+        if file.name.endswith((".py", ".pem", EXTENSION_SUFFIXES[0])):
             content = file.read_bytes()
             if is_anyio:
                 content = content.replace(b"from typing_extensions ", b"from anyio._typing_extensions ")
@@ -42,7 +42,7 @@ def members(package: Path) -> Iterator[tuple[str, bytes, bool]]:
             code = compile(source, name, "exec", dont_inherit=True)
             yield cached.as_posix(), header + marshal.dumps(code), native
         else:
-            yield name, source, True
+            yield name, source, file.suffix != ".pem"
 
 
 def main(portable_path: str, native_path: str, *packages: str) -> None:

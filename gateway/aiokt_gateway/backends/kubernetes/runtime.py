@@ -26,6 +26,7 @@ PACKAGES = (
     "h11",
     "msgpack",
     "websockets",
+    *("httpx", "httpcore", "certifi", "idna"),  # imported only by a pod that asks the API server
     *archive.NATIVE_ONLY,
 )
 
