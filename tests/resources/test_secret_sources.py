@@ -39,6 +39,12 @@ def test_a_token_file_becomes_the_providers_variable(saved, home):
     assert Secret(provider="huggingface")._read() == ({"HF_TOKEN": b"hf_1"}, None)
 
 
+def test_a_damaged_token_file_is_refused(home):
+    write_tree(home, {".cache/huggingface/token": "hf_1".encode("utf-16")[:-1]})
+    with pytest.raises(ValueError, match="HF_TOKEN from has an unreadable character"):
+        Secret(provider="huggingface")._read()
+
+
 def test_an_empty_token_file_is_refused(home):
     write_tree(home, {".cache/huggingface/token": "\n"})
     with pytest.raises(ValueError, match="HF_TOKEN from is empty"):
