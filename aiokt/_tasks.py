@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -32,8 +31,7 @@ async def task_group() -> AsyncIterator[TaskGroup]:
 class BackgroundTask(asyncio.Task[None]):
     """For work that belongs to an object, and so has no block that a task group could span.
 
-    `on_end` hears why it ends: its error, or None. When it is stopped or its loop cancels it, that
-    is before the work unwinds, so that the owner can still use what the work holds.
+    `on_end` hears why it ends: its error, or None. When it is stopped, that is at once.
     """
 
     def __init__(
@@ -42,14 +40,12 @@ class BackgroundTask(asyncio.Task[None]):
         self._on_end: Callable[[Exception | None], None] | None = on_end
         self._scope = anyio.CancelScope()
         super().__init__(self._run(work), name=name, context=contextvars.Context())
+        # Not in `cancel`, through which every timeout inside the work comes too.
+        self.add_done_callback(lambda _: self._tell(None))
 
     def stop(self) -> None:
         self._tell(None)
         self._scope.cancel()
-
-    def cancel(self, msg: Any = None) -> bool:
-        self._tell(None)
-        return super().cancel(msg)
 
     def abandon(self) -> None:
         """Its loop closed without cancelling it. Let go of all that the work holds."""
@@ -69,7 +65,6 @@ class BackgroundTask(asyncio.Task[None]):
                     raise
         except Exception as error:
             self._tell(error)
-        self._tell(None)
 
     def _tell(self, error: Exception | None) -> None:
         on_end, self._on_end = self._on_end, None

@@ -80,7 +80,9 @@ def _gone(name: str) -> ServiceNotFound:
 
 
 class _Locator:
-    async def locate(self, namespace: str, *, failed: Exception | None = None) -> NoReturn:
+    async def locate(
+        self, namespace: str, *, failed: Exception | None = None, resuming: bool = False
+    ) -> NoReturn:
         raise Error("a handle from kt.testing.handle has no address")
 
 

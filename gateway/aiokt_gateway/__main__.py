@@ -58,6 +58,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         default=os.environ.get("AIOKT_SESSION_LINGER") or GatewaySettings.session_linger,
         help="how long a dropped connection's calls wait for it; default: $AIOKT_SESSION_LINGER, or 30",
     )
+    add(
+        "--resume-window",
+        type=_seconds,
+        metavar="SECONDS",
+        default=os.environ.get("AIOKT_RESUME_WINDOW") or GatewaySettings.resume_window,
+        help="how long calls wait for the next gateway; default: $AIOKT_RESUME_WINDOW, or 120",
+    )
     add("--json-logs", action="store_true", help="log one JSON object a line")
     add("--ready-fd", type=int, metavar="FD", help="write a line to this descriptor once serving")
     add("--detach", action="store_true", help="go on in the background")
@@ -123,6 +130,7 @@ def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None
         idle_exit=options.idle_exit,
         default_ttl=default_ttl,
         session_linger=options.session_linger,
+        resume_window=options.resume_window,
         json_logs=options.json_logs,
     )
 

@@ -1,12 +1,13 @@
 """The parts of a gateway, and the order in which they start and stop."""
 
-import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 import anyio
 
+from aiokt.wire.calls.bounded_relay import BoundedRelay
 from aiokt.wire.errors import GatewayUnavailable
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.control.controller import Controller
@@ -15,10 +16,14 @@ from aiokt_gateway.jobs.dispatcher import Dispatcher
 from aiokt_gateway.routes.channel import Clients
 from aiokt_gateway.routes.ingress import own_caller
 from aiokt_gateway.routes.state import GatewayState
+from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
+
+_GLANCE = 0.01
+_LAST_REQUESTS = 0.15  # uvicorn takes up to 0.1 s to notice that it is to stop
 
 
 class Gateway:
@@ -30,9 +35,10 @@ class Gateway:
             settings, self.controller, lambda namespace: own_caller(self.state, namespace), tasks
         )
         self.state: GatewayState = GatewayState(settings, backend, self.controller, self.jobs)
-        self.clients = Clients(self.state)
+        self.clients = Clients(self.state, tasks)
         self.state.on_tokens_changed = self.clients.expel_revoked
         self.controller.on_tokens_changed = self.state.tokens_changed
+        self.controller.on_adopted = partial(self.state.ephemeral.adopt, linger=settings.session_linger)
         self.controller.on_first_deploy.append(self.jobs.forget_predecessor)
         self.controller.on_teardown.append(self.jobs.forget_service)
 
@@ -48,25 +54,46 @@ class Gateway:
             yield
         finally:
             with anyio.CancelScope(shield=True):
+                if for_next := not self.state.stop_replicas:
+                    self.clients.hang_up()
                 await self.jobs.aclose()
-                await self.controller.aclose()
-                await self.clients.session_server.aclose()
+                await self.controller.aclose(for_next=for_next)
+                self.clients.session_server.close()
                 await self.jobs.store.aclose()
                 await self.backend.aclose(stop_replicas=self.state.stop_replicas)
             logging.getLogger().removeHandler(handler)
 
-    async def drain(self) -> None:
-        """Take no more calls, and give those that are open some time to end. Jobs need none."""
+    async def drain(self, stop_listening: Callable[[], None]) -> None:
+        """Give the calls that the next gateway could not resume some time to end. All else goes on."""
         logger.info("draining")
         self.state.draining = True
-        services = list(self.controller.services.values())
-        for service in services:
+        for service in self.controller.services.values():
             if not service.router.destinations:
-                service.router.fail_waiting(GatewayUnavailable("the gateway is stopping"))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self.settings.drain_timeout):
-                for service in services:
-                    while (
-                        service.router.stats.open > self.jobs.reservations(service) and not service.stopping
-                    ):
-                        await service.changed.wait()
+                error = GatewayUnavailable("the gateway is stopping")
+                service.router.fail_waiting(error, only=lambda call: call.origin.name is None)
+        with anyio.move_on_after(self.settings.drain_timeout):
+            await self._wait_for_open_calls()
+            stop_listening()  # or under steady load there would always be another
+            await anyio.sleep(_LAST_REQUESTS)
+            await self._wait_for_open_calls()
+        stop_listening()
+
+    async def _wait_for_open_calls(self) -> None:
+        for origin, call in self._calls_that_would_be_lost():
+            while call in origin.calls:  # noqa: ASYNC110  (calls have no event, which each would pay for)
+                await anyio.sleep(_GLANCE)
+
+    def _calls_that_would_be_lost(self) -> list[tuple[Origin, int]]:
+        all_resume = not self.state.stop_replicas
+        on_earlier_pods = {
+            key.name
+            for key, service in self.controller.services.items()
+            if any(not replica.destination.can_hold for replica in service.replicas.values())
+        }
+        return [
+            (origin, number)
+            for origin in self.controller.origins.all
+            for number, call in origin.calls.items()
+            if isinstance(call, BoundedRelay) and "job" not in call.frame[5]
+            if not (all_resume and origin.name is not None and call.frame[2] not in on_earlier_pods)
+        ]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from aiokt.wire.schema.resuming import RESUME_WINDOW
+
 
 @dataclass(frozen=True)
 class GatewaySettings:
@@ -12,7 +14,8 @@ class GatewaySettings:
     idle_exit: float | None = None  # exit after this many seconds with no service and no client
     default_ttl: float | None = None  # for services that set no inactivity_ttl
     session_linger: float = 30.0
-    drain_timeout: float = 25.0  # how long a polite stop waits for running calls
+    resume_window: float = RESUME_WINDOW
+    drain_timeout: float = 25.0  # how long a polite stop waits for calls that the next could not resume
     json_logs: bool = False
 
     def blob_directory(self, namespace: str) -> Path:

@@ -1,6 +1,8 @@
 """The pod's workers, active, staged and leaving, and the operations that move them along."""
 
 import asyncio
+import contextlib
+import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -11,6 +13,7 @@ from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
 from aiokt.wire.schema.loading import Load, PodState
 from aiokt.wire.storage.blobs import BlobStore
+from aiokt_pod.calls.held import HeldCalls
 from aiokt_pod.calls.jobs import Jobs
 from aiokt_pod.children import run_shell
 from aiokt_pod.code.blob_cache import BlobCache
@@ -19,11 +22,17 @@ from aiokt_pod.supervisor.environment import EnvironmentBuilder
 from aiokt_pod.supervisor.worker_group import WorkerGroup
 from aiokt_pod.supervisor.worker_supervisor import PodContext
 
+_RECEIPT_TIMEOUT = 5.0
+
 
 class Pod:
     def __init__(self, settings: PodSettings, context: PodContext) -> None:
         self.spawner = context.spawner
-        self.jobs = Jobs(settings.name, self.take_call, context.tasks)
+        self._life = secrets.token_hex(8)  # a pod that restarts keeps its name, and forgets all else
+        self.jobs = Jobs(settings.name, self._life, self._run_call, context.tasks)
+        self.calls = HeldCalls(self._run_call, self._calls_changed)
+        self._report_due = False
+        self._calls_stirred = asyncio.Event()
         self.active: WorkerGroup | None = None
         self._staged: WorkerGroup | None = None
         self._loading: asyncio.Task[None] | None = None
@@ -64,15 +73,21 @@ class Pod:
             restarts=self._context.restarts,
             faults=sum(supervisor.faults for supervisor in supervisors),
             models=tuple(dict.fromkeys(model for supervisor in supervisors for model in supervisor.models)),
+            life=self._life,
+            holdings=self.calls.holdings,
         )
 
     def take_call(self, gateway: Callee, frame: Frame) -> None:
-        group = self.active
         if frame[2] == PEER:
             self._operation_runner.start(gateway, frame)
         elif "job" in frame[5]:
             self.jobs.reserve(gateway, frame)
-        elif group is not None and (refusal := group.refusal(frame[5])) is not None:
+        else:
+            self.calls.take(gateway, frame)
+
+    def _run_call(self, gateway: Callee, frame: Frame) -> None:
+        group = self.active
+        if group is not None and (refusal := group.refusal(frame[5])) is not None:
             refusal.pod_name = self._name
             gateway.fail(frame[1], refusal)
         elif group is None or self._closing or not group.forward(gateway, frame):
@@ -84,7 +99,11 @@ class Pod:
             gateway.fail(frame[1], error, unstarted=True)
 
     def take_note(self, topic: str, data: Any) -> None:
-        if topic == "ending":
+        if topic == "release":
+            self.calls.release(*data)
+        elif topic == "abandon":
+            self.calls.expire_all()
+        elif topic == "ending":
             self._context.ending = str(data)
         elif topic == "draining" and self.active is not None and not self._closing:
             for worker in filter(None, (supervisor.worker for supervisor in self.active.supervisors)):
@@ -98,9 +117,29 @@ class Pod:
         if self.active is not None:
             self._see_out(self.active)
         await self._wait_for_leavers()
+        await self._wait_for_delivery()
         await self.jobs.aclose()
         await self._operation_runner.aclose()
         await self.spawner.aclose()
+
+    def _calls_changed(self) -> None:
+        """They change by the thousand, so the gateway hears once a tick. Until then it counts too many."""
+        if not self._report_due:
+            self._report_due = True
+            asyncio.get_running_loop().call_soon(self._report_calls)
+
+    def _report_calls(self) -> None:
+        self._report_due = False
+        self._calls_stirred.set()
+        self._on_change()
+
+    async def _wait_for_delivery(self) -> None:
+        """Results wait the whole window for a gateway, and only a moment for a client that is slow."""
+        with contextlib.suppress(TimeoutError):
+            while self.calls:
+                self._calls_stirred.clear()
+                async with asyncio.timeout(None if self.calls.holdings.unclaimed else _RECEIPT_TIMEOUT):
+                    await self._calls_stirred.wait()
 
     def _terminated(self) -> PodTerminatedError:
         return PodTerminatedError(self._name, self._context.ending or "Terminated")

@@ -11,12 +11,20 @@ from websockets.http11 import Request, Response
 from websockets.server import ServerProtocol
 
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import AuthError
+from aiokt.wire.errors import AuthError, GatewayUnavailable
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.schema.loading import POD_PORT, PodState
 from aiokt.wire.transport.accept import Handshake
 from aiokt.wire.transport.dial import CHANNEL_PATH
-from aiokt.wire.transport.sessions import CHALLENGE_HEADER, AcceptedSession, Greeting, SessionServer, proof
+from aiokt.wire.transport.sessions import (
+    CHALLENGE_HEADER,
+    LINGER,
+    AcceptedSession,
+    Greeting,
+    SessionExpired,
+    SessionServer,
+    proof,
+)
 from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.pod import Pod
 from aiokt_pod.settings import PodSettings
@@ -39,10 +47,13 @@ class Server:
         self._logs = logs
         self._pod = Pod(settings, PodContext(tasks, spawner, logs, self._report))
         self._tasks = tasks
-        self._session_server = SessionServer(self._admit, silence_timeout=_GATEWAY_TIMEOUT)
+        self._session_server = SessionServer(
+            self._admit, lambda host: tasks.create_task(host()), silence_timeout=_GATEWAY_TIMEOUT
+        )
         self._session: AcceptedSession | None = None
         self._reported: PodState | None = None
         self._stop = asyncio.Event()
+        self._expiry: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -59,7 +70,7 @@ class Server:
             chore.cancel()
         listener.close()
         link = self._session.link if self._session else None
-        await self._session_server.aclose()
+        self._session_server.close()
         if link is not None:
             await asyncio.wait([link.closed], timeout=_FAREWELL_TIMEOUT)
         await asyncio.to_thread(self._logs.close)
@@ -95,23 +106,41 @@ class Server:
         is_well_formed = all(isinstance(text, str) and text.isascii() for text in (given, theirs))
         if not (is_well_formed and hmac.compare_digest(str(given), expected)):
             raise AuthError(f"This is the pod {name}, and the gateway does not hold its service's credential")
+        if (epoch := hello.get("epoch", 0)) < self._pod.calls.epoch:
+            error = GatewayUnavailable(f"a later gateway has taken {name} over")
+            vars(error)["epoch"] = self._pod.calls.epoch
+            raise error
+        if known is None and hello.get("session"):
+            raise SessionExpired
+        self._pod.calls.epoch = epoch
         asyncio.get_running_loop().call_soon(self._logs.flush)  # by then the link carries the session
-        return known or self._open_session(), {"proof": proof(credential, f"pod:{name}", str(theirs))}
+        return known or self._open_session(hello), {"proof": proof(credential, f"pod:{name}", str(theirs))}
 
-    def _open_session(self) -> AcceptedSession:
+    def _open_session(self, hello: Greeting) -> AcceptedSession:
         if self._session is not None:
             self._session_server.end(self._session)
+        callee = Callee(self._pod.take_call, trusting=True)
         self._session = session = AcceptedSession(
-            Callee(self._pod.take_call, trusting=True), self._pod.take_note, self._forget_session
+            callee, self._pod.take_note, self._forget_session, linger=hello.get("window", LINGER)
         )
+        session.on_ending = self._pod.calls.detach
+        self._pod.calls.attach(callee)
+        self._expire_unclaimed_in(hello.get("linger", LINGER))
         self._reported = None
         self._report()
         self._logs.send_to(session.channel)
         return session
 
     def _forget_session(self) -> None:
-        self._session = None
+        session, self._session = self._session, None
         self._logs.send_to(None)
+        # Unless the gateway took its leave, the window has passed while its session lingered.
+        self._expire_unclaimed_in(session.linger if session and session.said_bye else 0)
+
+    def _expire_unclaimed_in(self, seconds: float) -> None:
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(seconds, self._pod.calls.expire_unclaimed)
 
     def _report(self) -> None:
         if self._session is not None and (state := self._pod.state()) != self._reported:
@@ -143,6 +172,7 @@ class Server:
             alone = 0.0 if self._session and self._session.link else alone + _ORPHAN_BEAT
         if self._session is not None and self._session.link is None:
             self._session_server.end(self._session)
+        self._pod.calls.expire_unclaimed()
         self._stop.set()
 
 

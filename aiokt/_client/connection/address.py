@@ -19,12 +19,19 @@ class Address:
     socket_options: Mapping[str, Any] = field(default_factory=dict)
 
 
+class GatewayStopped(Exception):
+    """It was stopped on purpose, with its services."""
+
+
 class Locator(Protocol):
     """Asked before every connection, from any loop or thread, so it keeps no loop's objects."""
 
-    async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
+    async def locate(
+        self, namespace: str, *, failed: Exception | None = None, resuming: bool = False
+    ) -> Address:
         """`failed` is why the last address did not work: refresh what may be stale, or raise
-        an error that tells the user what to do."""
+        an error that tells the user what to do. When `resuming`, a gateway that was stopped on
+        purpose is not started again."""
         ...
 
 

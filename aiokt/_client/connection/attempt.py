@@ -13,6 +13,8 @@ from aiokt.wire.schema import debugging
 class WaitingLine(Protocol):
     def withdraw(self, attempt: "Attempt") -> None: ...
 
+    def resume(self, attempt: "Attempt", stamp: int) -> None: ...
+
 
 class Unsent(Failed):
     """The session ended before the call had left this process."""

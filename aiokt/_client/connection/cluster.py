@@ -36,7 +36,9 @@ class ClusterLocator:
         self._api: ClusterApi | None = None
         self._found: dict[str, _Found] = {}
 
-    async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
+    async def locate(
+        self, namespace: str, *, failed: Exception | None = None, resuming: bool = False
+    ) -> Address:
         if isinstance(failed, Rejected) and failed.status == 403:
             raise lacking_right("reach the gateway through the API server's proxy", self._install_namespace)
         doubted = time.monotonic() - (0 if failed else _TRUSTED_FOR)

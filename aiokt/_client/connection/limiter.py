@@ -10,7 +10,7 @@ from aiokt._client.connection.attempt import Attempt
 from aiokt._client.connection.throttle import MapThrottle
 from aiokt.wire.errors import LimitExceeded
 from aiokt.wire.protocol.endpoints import Caller
-from aiokt.wire.protocol.frames import INLINE_LIMIT
+from aiokt.wire.protocol.frames import INLINE_LIMIT, Options
 
 _FIRST_LIMIT = 1024
 _INLINE_BYTES = 16 * 1024 * 1024
@@ -60,7 +60,7 @@ class CallLimiter:
         self._report_soon()
 
     def pause_paced(self) -> None:
-        """Until the session ends. What is on its way as a gateway closes would be lost."""
+        """Until the next gateway. What is on its way as this one closes would be lost."""
         self._throttle.paused = True
 
     def set_limit(self, limit: int) -> None:
@@ -79,10 +79,23 @@ class CallLimiter:
         for attempt in [*self._throttle.held, *self.waiting]:
             attempt.abort(make_error())
 
+    def start_over(self) -> None:
+        """The next gateway has been told nothing."""
+        self._reported, self._throttle.paused = 0, False
+        self._throttle.drain()
+
+    def resume(self, attempt: Attempt, stamp: int) -> None:
+        options = attempt.resuming(_timed(attempt), stamp)
+        attempt.start(
+            self._service, attempt.method, attempt.request_id, options, attempt.body, attempt.inline_bytes
+        )
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.waiting or self._throttle.held)
+
     def _send(self, attempt: Attempt) -> None:
-        body, options = attempt.body, attempt.options
-        if attempt.deadline is not None:
-            options = {**options, "timeout": max(attempt.deadline - time.monotonic(), 0.001)}
+        body, options = attempt.body, attempt.options if attempt.deadline is None else _timed(attempt)
         inline_limit = INLINE_LIMIT if self._inline_bytes < _INLINE_BYTES else 0
         try:
             attempt.start(self._service, attempt.method, attempt.request_id, options, body, inline_limit)
@@ -113,3 +126,9 @@ class CallLimiter:
         if (backlog := len(self.waiting) + len(self._throttle.held)) != self._reported:
             self._reported = backlog
             self._session.caller.note("backlog", [self._service, backlog])
+
+
+def _timed(attempt: Attempt) -> Options:
+    if attempt.deadline is None:
+        return attempt.options
+    return {**attempt.options, "timeout": max(attempt.deadline - time.monotonic(), 0.001)}

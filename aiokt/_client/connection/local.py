@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from aiokt._client.connection.address import Address, trusting
+from aiokt._client.connection.address import Address, GatewayStopped, trusting
 from aiokt.wire.errors import Error, GatewayUnavailable, VersionMismatchError
 from aiokt.wire.host import servers
 from aiokt.wire.host.home import STOP_GRACE, GatewayRecord, LocalHome
@@ -30,18 +30,24 @@ class LocalLocator:
     def __init__(self, home: Path) -> None:
         self._home = LocalHome(home)
 
-    async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
-        return await asyncio.to_thread(self._locate, suspect=failed is not None)
+    async def locate(
+        self, namespace: str, *, failed: Exception | None = None, resuming: bool = False
+    ) -> Address:
+        return await asyncio.to_thread(self._locate, suspect=failed is not None, resuming=resuming)
 
-    def _locate(self, *, suspect: bool) -> Address:
+    def _locate(self, *, suspect: bool, resuming: bool) -> Address:
         home = self._home
         try:
+            if resuming and home.is_stopped():  # before the lock, which would make a home that is gone anew
+                raise GatewayStopped
             with home.lock("start"):
                 gateway = _running(home)
                 if gateway is not None and gateway.version != VERSION:
                     _retire(home, gateway)
                 elif gateway is not None and suspect and _refuses_connections(gateway):
                     _await_exit(gateway)
+                if resuming and home.is_stopped():
+                    raise GatewayStopped
                 return _address(home, _running(home) or _start(home))
         except (OSError, ValueError) as error:
             raise GatewayUnavailable(f"The local gateway in {home.root} cannot be used: {error}") from error
@@ -67,6 +73,7 @@ def stop_gateway(home: Path) -> None:
     if not local.root.is_dir():
         return
     with local.lock("start"):
+        local.mark_stopped(True)
         if gateway := _running(local):
             try:
                 _shut_down(local, gateway, if_idle=False)

@@ -56,7 +56,9 @@ class _Direct:
     token: str | None = field(repr=False)
     ca_file: str | None
 
-    async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
+    async def locate(
+        self, namespace: str, *, failed: Exception | None = None, resuming: bool = False
+    ) -> Address:
         if not self.token:
             raise AuthError(
                 f"the gateway at {self.url} needs a token: set AIOKT_TOKEN (`kt token` prints one). "
@@ -80,9 +82,11 @@ class _Deferred:
     token: str | None = field(repr=False)
     place: tuple[str | None, ...] = ()  # what else tells two such gateways apart
 
-    async def locate(self, namespace: str, *, failed: Exception | None = None) -> Address:
+    async def locate(
+        self, namespace: str, *, failed: Exception | None = None, resuming: bool = False
+    ) -> Address:
         locator = await asyncio.to_thread(lambda: self._locator)
-        address = await locator.locate(namespace, failed=failed)
+        address = await locator.locate(namespace, failed=failed, resuming=resuming)
         return replace(address, token=self.token) if self.token else address
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""A client's session with a gateway: made on first use, resumed when its link drops, ended with its loop."""
+"""A client's session: made on first use, resumed on a new link or gateway, ended with its loop."""
 
 import asyncio
 import atexit
@@ -10,22 +10,25 @@ from typing import Any, Protocol
 import anyio
 
 from aiokt import _blocking
-from aiokt._client.connection.address import Address, Locator
-from aiokt._client.connection.attempt import Unsent
+from aiokt._client.connection.address import Address, GatewayStopped, Locator
+from aiokt._client.connection.attempt import Attempt, Unsent
 from aiokt._client.connection.limiter import CallLimiter
-from aiokt._client.connection.locators import is_loopback
+from aiokt._client.connection.locators import is_local, is_loopback
 from aiokt._tasks import BackgroundTask
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import PEER
 from aiokt.wire.calls.request import Request
 from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable
+from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, Overloaded
+from aiokt.wire.protocol.frames import ERROR
+from aiokt.wire.schema.resuming import RESUME_WINDOW
 from aiokt.wire.transport.dial import dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import HEARTBEAT, LINGER, Dialer, Greeting, SessionExpired
 
 _FIRST_DIALS = 3
+_LOCAL_STARTS = 3  # that fail in a row
 _STALL = 3 * HEARTBEAT  # a loop that stood still for this long may have missed the end of its session
 
 SessionKey = tuple[object, str, asyncio.AbstractEventLoop]
@@ -64,6 +67,10 @@ class ClientSession:
         _, self.namespace, self.loop = self._key = key
         self._locator = locator
         self._dialer = Dialer()
+        self._secret = os.urandom(16)  # by which the next gateway knows this session's calls
+        self._greetings = itertools.count()
+        self._stamp = 0
+        self._owns_services = False
         self._link: Link | None = None
         self._descriptor = -1
         self._linked = asyncio.Event()
@@ -133,38 +140,65 @@ class ClientSession:
         except SessionExpired:
             self._expired = True
             self.end(GatewayUnavailable("the gateway restarted, or gave up waiting for this client"))
+        except GatewayStopped:
+            self._gateway_gone = True
+            self.end(GatewayUnavailable("the local gateway was stopped, and its services with it"))
 
     async def _connect(self) -> Link:
-        failed, give_up = None, self.loop.time() + LINGER
+        failed: Exception | None = None
+        began = self.loop.time()
         for attempt in itertools.count(1):
             self.address = await self._locator.locate(self.namespace, failed=failed)
             try:
                 return await self._dial()
-            except OSError as error:
+            except (OSError, Overloaded) as error:
                 failed = error
-            # A proxy in front of a gateway that is restarting answers for it.
-            restarting = getattr(failed, "status", None) in (502, 503, 504) and self.loop.time() < give_up
-            if attempt >= _FIRST_DIALS and not restarting:
+            if attempt >= _FIRST_DIALS and self.loop.time() - began >= self._worth_waiting(failed):
                 break
-            await anyio.sleep(backoff(attempt, 0.2, 1.0))
+            await anyio.sleep(backoff(attempt, 0.1, self._longest_pause))
         raise self._unreachable(failed)
 
+    def _worth_waiting(self, failure: Exception) -> float:
+        if "KT_SERVICE_NAME" in os.environ and self.address.url == os.environ.get("AIOKT_API_URL"):
+            return RESUME_WINDOW  # a service's own gateway exists, so it is only being replaced
+        # A crowded gateway turns connections away, and a proxy answers for one that is restarting.
+        crowded = isinstance(failure, Overloaded | ConnectionAbortedError)
+        return LINGER if crowded or getattr(failure, "status", None) in (502, 503, 504) else 0
+
     async def _resume(self) -> Link:
+        """Reach this gateway again, or the next."""
         failed: Exception | None = None
-        with anyio.move_on_after(LINGER):
+        failed_starts = 0
+        with anyio.move_on_after(self.welcome.get("window", LINGER)):
             for failures in itertools.count(1):
                 try:
-                    # To locate a local gateway is to start it, and this one may have been stopped.
-                    if failed is not None and self.welcome.get("backend") != "local":
-                        self.address = await self._locator.locate(self.namespace, failed=failed)
+                    # To locate a local gateway is to start it.
+                    if failed is not None and (self._needs_gateway or not is_local(self._locator)):
+                        self.address = await self._locator.locate(
+                            self.namespace, failed=failed, resuming=True
+                        )
                     return await self._dial()
-                except (OSError, GatewayUnavailable) as error:
+                except (OSError, GatewayUnavailable, Overloaded) as error:
                     failed = error
-                if isinstance(failed, ConnectionRefusedError) and is_loopback(self.address.url):
+                refused = isinstance(failed, ConnectionRefusedError) and is_loopback(self.address.url)
+                if refused and not self._needs_gateway:
                     self._gateway_gone = True  # and our session with it
                     break
-                await anyio.sleep(backoff(failures, 0.05, 2.0))
+                failed_starts += isinstance(failed, GatewayUnavailable) and is_local(self._locator)
+                if failed_starts == _LOCAL_STARTS:
+                    raise failed
+                await anyio.sleep(backoff(failures, 0.02, self._longest_pause))
         raise self._unreachable(failed)
+
+    @property
+    def _needs_gateway(self) -> bool:
+        """Whether this session has anything that the next gateway would take up."""
+        is_idle = all(limiter.is_idle for limiter in self.limiters.values())
+        return "epoch" in self.welcome and (bool(self.caller.calls) or self._owns_services or not is_idle)
+
+    @property
+    def _longest_pause(self) -> float:
+        return 0.25 if is_loopback(self.address.url) else 1.0
 
     def _unreachable(self, cause: Exception | None) -> GatewayUnavailable:
         return GatewayUnavailable(
@@ -185,8 +219,29 @@ class ClientSession:
     async def _greet(self, to: Address) -> Link:
         link, _ = await dial(to.url, headers=to.headers, tls=to.tls, proxy=to.proxy, **to.socket_options)
         self._link, self._descriptor = link, link.transport.get_extra_info("socket").fileno()
-        self.welcome = await self._dialer.greet(link, {"token": to.token, "namespace": self.namespace})
+        hello = {"token": to.token, "namespace": self.namespace, "secret": self._secret}
+        hello |= {"epoch": self.welcome.get("epoch", 0), "greeting": next(self._greetings)}
+        self.welcome = await self._dialer.greet(link, hello)
+        if self._dialer.started_over:
+            self._bring_calls_back()
+        if self._dialer.started_over or not self._stamp:
+            self._stamp = self.welcome.get("stamp", 0)
         return link
+
+    def _bring_calls_back(self) -> None:
+        """Pods have the calls, or can say that they never came. Operations ended with the gateway."""
+        ended = []
+        for number, call in self.caller.calls.items():
+            if isinstance(call, Attempt) and not call.ended:
+                call.limiter.resume(call, self._stamp)
+            else:
+                ended.append(number)
+        self.caller.note("resumed", None)
+        for limiter in self.limiters.values():
+            limiter.start_over()
+        failure = pack_failure(CallLost("the gateway was replaced before this had ended"))
+        for number in ended:
+            self.caller.deliver([ERROR, number, False, failure])
 
     async def _carry(self, link: Link) -> None:
         self._trust()
@@ -229,6 +284,12 @@ class ClientSession:
                 self.limiters[service].set_limit(limit)
             case "room", [str(service), int(room)]:
                 self.limiters[service].set_room(room)
+            case "receipt", _:
+                self.caller.note("receipt", None)
+            case "stamp", int(stamp):
+                self._stamp = stamp
+            case "owner", _:
+                self._owns_services = True
             case "stopping", str(service):
                 self.limiters[service].pause_paced()
 

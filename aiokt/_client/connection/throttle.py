@@ -1,7 +1,7 @@
 """Keeps a map's items in the client until the service is nearly ready for them.
 
-An item that is queued at a gateway when it dies cannot be told from one that was running, and is lost.
-One that is still here waits for the next gateway.
+An item that is still here has certainly not run, whatever becomes of gateways and pods, and takes up no
+place in the service's queue.
 """
 
 import time

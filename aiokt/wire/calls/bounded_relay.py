@@ -42,12 +42,12 @@ class BoundedRelay:
     def _refuse(self) -> None:
         self.upstream.refuse(self.call, ProtocolError("data was sent without credit"))
 
-    def _pass_lines(self, source: str, lines: bytes) -> None:
+    def _pass_lines(self, frame: Frame) -> None:
         if self.upstream.congested():
-            self._dropped = source, (self._dropped[1] if self._dropped else 0) + lines.count(b"\n") + 1
+            self._dropped = frame[2], (self._dropped[1] if self._dropped else 0) + frame[-1].count(b"\n") + 1
         else:
             self._tell_of_dropped_lines()
-            self.upstream.send([LOG, self.call, source, lines])
+            self.upstream.send([LOG, self.call, *frame[2:]])
 
     def _tell_of_dropped_lines(self) -> None:
         if self._dropped:

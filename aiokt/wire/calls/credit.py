@@ -173,12 +173,14 @@ class Inflow:
         self._mapped: Payload | None = None
         self._items: deque[Payload] = deque()
         self._held = 0  # credit used by what the reader has not taken yet
+        self._received = 0  # credit used by all that has come
         self._ending: BaseException | None = None
         self._changed = asyncio.Event()
 
     def accept(self, frame: Frame) -> None:
         """Take in a BEGIN, CHUNK, SHARE or ITEM frame."""
-        self._held += cost(frame)
+        self._held += (price := cost(frame))
+        self._received += price
         kind = frame[0]
         if kind == ITEM:
             self._items.append(self.value(frame[2]))
@@ -209,6 +211,11 @@ class Inflow:
         self._ending = self._ending or ending
         self._assembly = self._mapped = None
         self._changed.set()
+
+    def settle(self) -> int:
+        """The cost of all that has come. The sender is told of it in place of credit, so none is owed."""
+        self._held = 0
+        return self._received
 
     def discard(self) -> None:
         self._items.clear()

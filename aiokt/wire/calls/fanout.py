@@ -44,6 +44,7 @@ class Branch:
     on_end: Callable[[Frame], None]
     call: int = 0
     granted: int = 0
+    has_arguments: bool = False  # from an earlier gateway
 
     def on_reply(self, frame: Frame) -> None:
         self.fanout.on_branch_reply(self, frame)
@@ -65,15 +66,17 @@ class Fanout(BoundedRelay):
         self.failure: bytes | None = None
         self.on_abort: Callable[[], None] = ignore  # it failed or was cancelled; `branches` may be stuck
         self._granted = 0
+        self._unexplained = False  # a branch was cancelled by an earlier gateway, for another's failure
 
     def add(
         self, downstream: Caller, lanes: range, options: Options, on_end: Callable[[Frame], None] = ignore
     ) -> None:
         """Send the call on one more branch. Add all of them within one loop tick."""
-        branch = Branch(self, downstream, lanes, on_end)
+        branch = Branch(self, downstream, lanes, on_end, has_arguments="resume" in options)
         branch.call = downstream.open(branch)
         self.branches.append(branch)
         _, _, service, method, request_id, _, body = self.frame
+        body = None if branch.has_arguments else body
         downstream.send([CALL, branch.call, service, method, request_id, options, body])
 
     def abort(self, failure: bytes) -> None:
@@ -82,10 +85,14 @@ class Fanout(BoundedRelay):
             for branch in list(self.branches):
                 branch.send([CANCEL, 0])
             self.on_abort()
+            if not self._unexplained:
+                self.report(failure)
+        elif self._is_open and self._explains_better(failure, self.failure):
+            self.failure, self._unexplained = failure, False
             self.report(failure)
-        elif self._is_open and _is_loss(failure) and not _is_loss(self.failure):
-            self.failure = failure
-            self.report(failure)
+
+    def _explains_better(self, failure: bytes, first: bytes) -> bool:
+        return failure != CANCELLED if self._unexplained else _is_loss(failure) and not _is_loss(first)
 
     def report(self, failure: bytes) -> None:
         self.upstream.send([NOTE, self.call, _FAILED, failure])
@@ -109,7 +116,7 @@ class Fanout(BoundedRelay):
             if self.failure is None:
                 self._refuse()
         elif frame[0] != LANE:
-            for branch in list(self.branches):
+            for branch in [b for b in self.branches if frame[0] in (CREDIT, NOTE) or not b.has_arguments]:
                 branch.send(frame)
         elif branch_of_lane := next((b for b in self.branches if frame[2] in b.lanes), None):
             branch_of_lane.send(self.into_branch(frame))
@@ -119,6 +126,7 @@ class Fanout(BoundedRelay):
         if kind in ENDINGS:
             self.branches.remove(branch)
         if kind == ERROR or (kind == NOTE and frame[2] == _FAILED):
+            self._unexplained |= self.failure is None and frame[3] == CANCELLED
             self.abort(frame[3])
         elif self.failure is None:
             self._pass_up(branch, frame)
@@ -135,17 +143,16 @@ class Fanout(BoundedRelay):
         if kind == CREDIT:
             branch.granted += frame[2]
         elif kind == LOG:
-            self._pass_lines(frame[2], frame[3])
+            self._pass_lines(frame)
         elif kind == NOTE:
             self.upstream.send([NOTE, self.call, *frame[2:]])
         elif (laned := self.out_of_branch(branch, frame)) is not None:
             self.upstream.send(laned)
-        if (
-            kind in (CREDIT, RESULT)
-            and (least := min((b.granted for b in self.branches), default=0)) > self._granted
-        ):
-            credit, self._granted = least - self._granted, least
-            self._grant(credit)
+        if kind in (CREDIT, RESULT):
+            least = min((b.granted for b in self.branches if not b.has_arguments), default=0)
+            if least > self._granted:
+                credit, self._granted = least - self._granted, least
+                self._grant(credit)
 
     def out_of_branch(self, branch: Branch, frame: Frame) -> Frame | None:
         return [LANE, self.call, branch.lanes.start, [frame[0], 0, *frame[2:]]]

@@ -46,7 +46,7 @@ class Relay(BoundedRelay):
         elif kind == CREDIT:
             self._grant(frame[2])
         elif kind == LOG:
-            self._pass_lines(frame[2], frame[3])
+            self._pass_lines(frame)
         else:
             self.upstream.send(frame)
 

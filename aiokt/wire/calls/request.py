@@ -25,6 +25,7 @@ from aiokt.wire.protocol.frames import (
     Frame,
     Options,
 )
+from aiokt.wire.schema.resuming import NO_LANE, Progress
 
 
 class Failed(Exception):
@@ -54,6 +55,7 @@ class Request:
         "_inflow",
         "_lanes",
         "_outflow",
+        "_progress",
         "answer",
         "call",
         "ended",
@@ -68,6 +70,7 @@ class Request:
         self._inflow: Inflow | None = None
         self._outflow: Outflow | None = None
         self._lanes: _Lanes | None = None
+        self._progress: Progress | None = None
         self.answer = answer
         self.call = 0
         self.ended = False
@@ -89,10 +92,31 @@ class Request:
         body = arguments if type(arguments) is bytes and len(arguments) <= inline_limit else None
         if body is None:
             check_size(arguments)
-        self.call = self._caller.open(self)
+        self.call = self.call or self._caller.open(self)
         if body is None:
             self._outgoing().push(ITEM, arguments)
         self._caller.send([CALL, self.call, service, method, request_id, options, body])
+
+    def resuming(self, options: Options, stamp: int) -> Options:
+        """The options with which to `start` it again, on a session with the next gateway.
+
+        `stamp` is the last that the lost one gave. The arguments go again from their start, if asked for.
+        """
+        if self._outflow is not None:
+            self._outflow.stop()
+            self._outflow = None
+        progress = self._made_progress()
+        progress.since = progress.since or stamp
+        if self._lanes is not None:
+            progress.values = self._lanes.settle()
+        elif self._inflow is not None:
+            progress.values = {NO_LANE: self._inflow.settle()}
+        return {**options, "resume": plain.pack(progress.dump())}
+
+    def _made_progress(self) -> Progress:
+        if self._progress is None:
+            self._progress = Progress()
+        return self._progress
 
     def cancel(self) -> None:
         """Stop the call, and drop whatever else comes of it. Harmless once it has ended."""
@@ -112,7 +136,8 @@ class Request:
             await outflow.drain()
 
     def note(self, topic: str, data: Any) -> None:
-        self._caller.send([NOTE, self.call, topic, plain.pack(data)])
+        self._made_progress().replies[topic] = body = plain.pack(data)
+        self._caller.send([NOTE, self.call, topic, body])
 
     def __aiter__(self) -> Self:
         return self
@@ -150,8 +175,13 @@ class Request:
     def _take_in(self, frame: Frame) -> None:
         kind = frame[0]
         if kind == LOG:
-            self.on_log(frame[2], frame[3])
+            if len(frame) == 5:
+                self._made_progress().lines[frame[2]] = frame[3]
+            self.on_log(frame[2], frame[-1])
         elif kind == NOTE:
+            progress = self._made_progress()
+            progress.notes[frame[2]] = progress.notes.get(frame[2], 0) + 1
+            progress.replies.pop(frame[2], None)
             self._take_note(frame[2], frame[3])
         elif kind == CREDIT:
             self._outgoing().grant(frame[2])
@@ -212,7 +242,9 @@ class _Lanes:
         self._send = send
         self._call = call
         self._inflows: dict[int, Inflow] = {}
-        self._streaming: set[int] = set()
+        self._resultless: set[int] = (
+            set()
+        )  # streams, and lanes whose result may come again after a resumption
         # Bounded by the lanes' windows. An item stays in its lane until it is read.
         self._arrivals: asyncio.Queue[tuple[int, Payload | None] | Exception] = asyncio.Queue()
 
@@ -221,9 +253,10 @@ class _Lanes:
             self._inflows[lane] = Inflow(lambda credit: self._send([LANE, self._call, lane, credit]), 0)
         kind = frame[0]
         if kind == OPEN:
-            self._streaming.add(lane)
+            self._resultless.add(lane)
         elif kind == RESULT:
-            if lane not in self._streaming:
+            if lane not in self._resultless:
+                self._resultless.add(lane)
                 self._arrivals.put_nowait((lane, self._inflows[lane].value(frame[2])))
         elif kind in (ERROR, LOG, NOTE, CREDIT):
             raise ProtocolError("a lane holds only values")
@@ -231,6 +264,9 @@ class _Lanes:
             self._inflows[lane].accept(frame)
             if kind == ITEM:
                 self._arrivals.put_nowait((lane, None))
+
+    def settle(self) -> dict[int, int]:
+        return {lane: inflow.settle() for lane, inflow in self._inflows.items()}
 
     def end(self, ending: Exception) -> None:
         self._arrivals.put_nowait(ending)

@@ -2,6 +2,7 @@
 
 gateway.json               which process the gateway is, and where it listens
 gateway.lock, start.lock   held by the running gateway, and by a client that starts or stops it
+stopped                    there if the last gateway was stopped on purpose, with its services
 gateway.log, tokens.json
 services/<namespace>/<service>
 pods/<namespace>/<pod>/    pod.json, stderr.log, its file secrets, and run/ for the pod itself
@@ -67,6 +68,14 @@ class LocalHome:
 
     def save_gateway(self, record: GatewayRecord) -> None:
         write_document(self.root / "gateway.json", asdict(record), durable=False)
+        self.mark_stopped(False)
+
+    def mark_stopped(self, stopped: bool) -> None:
+        with contextlib.suppress(OSError):
+            (self.root / "stopped").touch() if stopped else (self.root / "stopped").unlink()
+
+    def is_stopped(self) -> bool:
+        return (self.root / "stopped").exists() or self.gateway() is None
 
     def tokens(self) -> list[dict[str, Any]]:
         path = self.root / "tokens.json"

@@ -140,6 +140,12 @@ class Channel:
     def detach(self) -> None:
         self.carrier = None
 
+    def start_over(self) -> None:
+        """Begin a session with another peer. The calls stay open, and all that was on its way is dropped."""
+        self._outbox, self._outbox_bytes = [], 0
+        self._kept.clear()
+        self.received = self.backlog = self._acknowledged = self._unreported = 0
+
     def close(self, error: Exception) -> None:
         """End the session. Open calls fail with `error` at a caller, and are cancelled at a callee."""
         self._closed = True

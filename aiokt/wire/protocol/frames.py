@@ -20,7 +20,7 @@ ITEM: Final = 5  # body or None
 BEGIN: Final = 6  # the size of each part of a value
 CHUNK: Final = 7  # a view of bytes that never change
 CREDIT: Final = 8  # a number of bytes
-LOG: Final = 9  # source, lines
+LOG: Final = 9  # source, for a held call the number of the last line, lines
 LANE: Final = 10  # lane, frame
 NOTE: Final = 11  # topic, body; about the whole session when `call` is 0
 SHARE: Final = 12  # a ticket for shared memory, the size of each part
@@ -48,7 +48,12 @@ _EITHER_WAY = {
     NOTE: [(str, bytes)],
 }
 _FROM_CALLER = {CALL: [(str, str, str, dict, bytes), (str, str, str, dict, NoneType)], CANCEL: [()]}
-_FROM_CALLEE = {RESULT: [(bytes,), (NoneType,)], ERROR: [(bool, bytes)], OPEN: [()], LOG: [(str, bytes)]}
+_FROM_CALLEE = {
+    RESULT: [(bytes,), (NoneType,)],
+    ERROR: [(bool, bytes)],
+    OPEN: [()],
+    LOG: [(str, bytes), (str, int, bytes)],
+}
 
 Grammar = frozenset[tuple[Any, ...]]
 
@@ -80,6 +85,8 @@ _OPTION_TYPES: Final = {
     "lanes": int,
     "job": str,  # the call only reserves a place for this attempt of a job
     "shared": bool,  # the caller is on this machine, and can map a large result
+    "resume": bytes,  # the call was open under an earlier gateway, and had made this `Progress`
+    "attempt": None,  # set by the gateway for a pod, and refused from anyone else
 }
 _SCALARS: Final = (str, int, float, bool)
 
@@ -128,6 +135,8 @@ def _call_fault(frame: Frame) -> str | None:
         # An option that a later release added is passed on, as long as it is a scalar.
         if found is not _OPTION_TYPES.get(name) and (name in _OPTION_TYPES or found not in _SCALARS):
             return f"the call option {name!r:.50} has the wrong type"
+        if found is bytes and len(value) > BODY_LIMIT:
+            return f"the call option {name!r} is longer than {BODY_LIMIT} bytes"
         text += len(name) + len(value) if found is str else len(name)
     if text > _CALL_TEXT_LIMIT:
         return f"a call's names and options are longer than {_CALL_TEXT_LIMIT} characters"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from aiokt.wire.schema.resuming import Holdings
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface
 
@@ -33,3 +34,5 @@ class PodState:
     restarts: int = 0
     faults: int = 0  # of the active set, that no call explains: idle crashes, failed restarts and checks
     models: tuple[str, ...] = ()  # held by @multiplexed methods
+    life: str | None = None  # names this run of the pod server. None: it holds no call for the next gateway
+    holdings: Holdings = field(default_factory=Holdings)

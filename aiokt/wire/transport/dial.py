@@ -53,7 +53,7 @@ async def dial(
     # The dialer speaks first, so no message can have reached the library.
     transport, link = websocket.transport, Link(dialer=True)
     if transport.is_closing() or websocket.response is None:
-        raise ConnectionError("the connection closed right after it opened")
+        raise ConnectionAbortedError("the connection closed right after it opened")
     link.connection_made(transport)
     transport.set_protocol(link)
     return link, websocket.response.headers

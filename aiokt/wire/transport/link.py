@@ -61,7 +61,7 @@ class Link(asyncio.BufferedProtocol):
     async def read(self) -> bytes:
         while not self._early:
             if self.closed.done():
-                raise ConnectionError("the connection closed during the greeting")
+                raise ConnectionAbortedError("the connection closed during the greeting")
             self._arrival.clear()
             await self._arrival.wait()
         return self._early.pop(0)

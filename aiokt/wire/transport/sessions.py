@@ -3,13 +3,14 @@
 import asyncio
 import hmac
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure, unpack_failure
-from aiokt.wire.errors import CallLost, Error, LimitExceeded, ProtocolError, VersionMismatchError
+from aiokt.wire.errors import CallLost, Error, Overloaded, ProtocolError, VersionMismatchError
 from aiokt.wire.host.shared_memory import host_identity
 from aiokt.wire.protocol.channel import Channel
 from aiokt.wire.protocol.endpoints import Callee, Caller, ignore
@@ -39,25 +40,28 @@ def proof(credential: str, role: str, challenge: str) -> str:
 async def carry(
     channel: Channel, link: Link, received: int = 0, silence_timeout: float | None = SILENCE_TIMEOUT
 ) -> None:
-    """Run `channel` over `link` until that closes, or is silent for `silence_timeout` seconds."""
+    """Run `channel` over `link` until that closes, or is silent for `silence_timeout` seconds.
+
+    When cancelled it leaves the link open, so that whoever ends the session can say so.
+    """
     try:
         channel.attach(link, received)
-        link.deliver_to(channel.receive)
-        silence = 0.0
-        while not (await asyncio.wait([link.closed], timeout=HEARTBEAT))[0]:
-            # Counted in beats, not by the clock: a stall of our own loop says nothing of the peer.
-            silence = 0.0 if link.heard else silence + HEARTBEAT
-            link.heard = False
-            channel.acknowledge()
-            if channel.backlog > _BACKLOG_LIMIT:
-                link.fault = ProtocolError("the peer does not read what it is sent")
-            if link.fault or (silence_timeout is not None and silence >= silence_timeout):
-                link.abort()
-    finally:
-        if channel.carrier is link:
-            channel.flush()
-            channel.detach()
+    except ProtocolError:
         link.close()
+        raise
+    link.deliver_to(channel.receive)
+    silence = 0.0
+    while not (await asyncio.wait([link.closed], timeout=HEARTBEAT))[0]:
+        # Counted in beats, not by the clock: a stall of our own loop says nothing of the peer.
+        silence = 0.0 if link.heard else silence + HEARTBEAT
+        link.heard = False
+        channel.acknowledge()
+        if channel.backlog > _BACKLOG_LIMIT:
+            link.fault = ProtocolError("the peer does not read what it is sent")
+        if link.fault or (silence_timeout is not None and silence >= silence_timeout):
+            link.abort()
+    if channel.carrier is link:
+        channel.detach()
     if link.fault is not None:
         raise link.fault
 
@@ -70,6 +74,7 @@ class Dialer:
         self.channel = Channel(self.caller, asyncio.get_running_loop().call_soon)
         self._session: str | None = None
         self._peer_received = 0
+        self.started_over = False  # whether the last greeting began a session in place of an earlier one
 
     async def greet(self, link: Link, hello: Greeting) -> Greeting:
         """Raises the peer's refusal, SessionExpired, or OSError if the link fails."""
@@ -84,6 +89,9 @@ class Dialer:
         except BaseException:
             link.close()
             raise
+        self.started_over = self._session not in (None, welcome["session"])
+        if self.started_over:
+            self.channel.start_over()
         self._session, self._peer_received = welcome["session"], welcome.get("received", 0)
         self.caller.same_host = welcome.get("same_host") is True
         return welcome
@@ -91,14 +99,16 @@ class Dialer:
     async def carry(self, link: Link, silence_timeout: float = SILENCE_TIMEOUT) -> None:
         await carry(self.channel, link, self._peer_received, silence_timeout)
 
-    def close(self, error: Exception) -> None:
-        """End the session now, so that the peer does not keep it for a return."""
-        link = self.channel.carrier
+    def hang_up(self) -> None:
+        """End the session at the peer, so that it is not kept for a return. The calls here stay open."""
         self.caller.note("bye", None)
         self.channel.flush()
-        self.channel.close(error)
-        if isinstance(link, Link):
+        if isinstance(link := self.channel.carrier, Link):
             link.close()
+
+    def close(self, error: Exception) -> None:
+        self.hang_up()
+        self.channel.close(error)
 
 
 def new_session_name() -> str:
@@ -113,39 +123,55 @@ class AcceptedSession:
     on_note: Callable[[str, Any], None] = ignore
     on_end: Callable[[], None] = ignore
     name: str = field(default_factory=new_session_name)
+    linger: float = LINGER  # how long it is kept after its link drops
+    on_ending: Callable[[], None] = ignore  # its open calls are about to be cancelled
+    said_bye: bool = False
     link: Link | None = None
     expiry: asyncio.TimerHandle | None = None
 
     def __post_init__(self) -> None:
         self.channel = Channel(self.callee, asyncio.get_running_loop().call_soon)
 
+    def drop_link(self) -> None:
+        if self.link is not None:
+            self.channel.flush()
+            self.link.close()
 
-# Given the hello, the link's challenge and the session to resume, if any. Raises to refuse;
-# else gives the session and what to add to the welcome.
+
+# Given the hello, the link's challenge and the session to resume, if it is known. Raises to refuse,
+# or SessionExpired; else gives the session and what to add to the welcome.
 Admit = Callable[[Greeting, str, AcceptedSession | None], Awaitable[tuple[AcceptedSession, Greeting]]]
 
 
 class SessionServer:
-    """Greets new links, and keeps each session for `linger` seconds after its link drops."""
+    """Greets new links, and keeps each session for a while after its link drops.
 
-    def __init__(self, admit: Admit, *, silence_timeout: float, linger: float = LINGER) -> None:
+    `start_task` gives each link's task an owner. They all end soon after `close`.
+    """
+
+    def __init__(
+        self,
+        admit: Admit,
+        start_task: Callable[[Callable[[], Coroutine[Any, Any, None]]], object],
+        *,
+        silence_timeout: float,
+    ) -> None:
         self.sessions: dict[str, AcceptedSession] = {}
+        self.is_open = True  # to new links
         self._admit = admit
+        self._start_task = start_task
         self._silence_timeout = silence_timeout
-        self._linger = linger
         self._strangers: dict[Link, None] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def enter(self, link: Link, challenge: str = "") -> None:
+        if not self.is_open:
+            link.close()
+            return
         if len(self._strangers) >= _STRANGER_LIMIT:
             # Honest peers greet at once, so the oldest is the one least likely to be missed.
-            self._turn_away(
-                next(iter(self._strangers)), LimitExceeded("too many connections have not greeted")
-            )
+            self._turn_away(next(iter(self._strangers)), Overloaded("too many connections have not greeted"))
         self._strangers[link] = None
-        task = asyncio.create_task(self._host(link, challenge))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._start_task(partial(self._host, link, challenge))
 
     def end(self, session: AcceptedSession) -> None:
         if self.sessions.pop(session.name, None) is None:
@@ -153,25 +179,29 @@ class SessionServer:
         if session.expiry is not None:
             session.expiry.cancel()
         session.channel.flush()
+        session.on_ending()
         session.channel.close(CallLost("the session ended"))
         if session.link is not None:
             session.link.close()
         session.on_end()
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
+        self.is_open = False
         for session in list(self.sessions.values()):
             self.end(session)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for link in self._strangers:
+            link.abort()
 
     async def _host(self, link: Link, challenge: str) -> None:
         try:
             hello = await _read_greeting(link)
             session = await self._welcome(link, hello, challenge)
             self._strangers.pop(link, None)
-            if session is not None:
-                await self._serve(session, link, hello.get("received", 0))
+            await self._serve(
+                session, link, hello.get("received", 0) if session.name == hello.get("session") else 0
+            )
+        except SessionExpired:
+            link.write(plain.pack({"session": None}))
         except (Error, OSError) as error:
             self._turn_away(link, error)
         finally:
@@ -183,7 +213,7 @@ class SessionServer:
         link.write(plain.pack({"failure": pack_failure(error)}))
         link.close()
 
-    async def _welcome(self, link: Link, hello: Greeting, challenge: str) -> AcceptedSession | None:
+    async def _welcome(self, link: Link, hello: Greeting, challenge: str) -> AcceptedSession:
         if hello.get("protocol") != PROTOCOL:
             raise VersionMismatchError(
                 f"aiokt {hello.get('version')!s:.40} cannot talk to aiokt {VERSION} at the other end; "
@@ -191,10 +221,11 @@ class SessionServer:
             )
         wanted = hello.get("session")
         known = self.sessions.get(wanted) if isinstance(wanted, str) else None
-        session, extras = await self._admit(hello, challenge, known) if known or not wanted else (None, {})
-        if session is None or (known and known.name not in self.sessions):
-            link.write(plain.pack({"session": None}))
-            return None
+        session, extras = await self._admit(hello, challenge, known)
+        if known and known.name not in self.sessions:
+            raise SessionExpired
+        if not self.is_open:
+            link.close()  # with no word, as if it had come a moment later
         if session.link is not None:
             session.link.abort()  # before counting, so that nothing more arrives on the old link
         if session.expiry is not None:
@@ -208,6 +239,7 @@ class SessionServer:
 
     def _take_note(self, session: AcceptedSession, topic: str, data: Any) -> None:
         if topic == "bye":
+            session.said_bye = True
             self.end(session)
         else:
             session.on_note(topic, data)
@@ -219,7 +251,7 @@ class SessionServer:
             self.end(session)
         if session.link is link and session.name in self.sessions:
             session.link = None
-            session.expiry = asyncio.get_running_loop().call_later(self._linger, self.end, session)
+            session.expiry = asyncio.get_running_loop().call_later(session.linger, self.end, session)
 
 
 async def _read_greeting(link: Link) -> Greeting:

@@ -5,10 +5,11 @@ import hmac
 import secrets
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiokt.wire.backoff import backoff
-from aiokt.wire.errors import AuthError, PodTerminatedError
+from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, PodTerminatedError
 from aiokt.wire.transport.dial import dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import CHALLENGE_HEADER, LINGER, Dialer, SessionExpired, proof
@@ -19,12 +20,26 @@ _VERDICT_WAIT = 3.0
 _DIAL_TIMEOUT = 10.0
 
 
+@dataclass(frozen=True)
+class PodGreeting:
+    credential: str = field(repr=False)
+    epoch: int
+    window: float  # how long the pod is to wait for the next gateway
+    linger: float  # and then for its clients
+
+
 class PodConnection:
     def __init__(
-        self, pod: str, credential: str, on_note: Callable[[str, Any], None], on_change: Callable[[], None]
+        self,
+        pod: str,
+        greeting: PodGreeting,
+        on_note: Callable[[str, Any], None],
+        on_change: Callable[[], None],
     ) -> None:
         self._pod = pod
-        self._credential = credential
+        self._credential = greeting.credential
+        self._terms = {"epoch": greeting.epoch, "window": greeting.window, "linger": greeting.linger}
+        self.fenced = False  # whether the pod answers only to a later gateway
         self._on_note = on_note
         self._on_change = on_change
         self.connected = False
@@ -46,6 +61,10 @@ class PodConnection:
         self._on_change()
         dialer.close(error)
 
+    def hang_up(self) -> None:
+        """Leave the calls to the pod, for the next gateway. Nothing that is sent from now on reaches it."""
+        self._dialer.hang_up()
+
     async def maintain(self, address: str, port: int) -> None:
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         failures = 0
@@ -60,6 +79,9 @@ class PodConnection:
                 self.end_session(PodTerminatedError(self._pod, "Restarted"))
             except Exception as error:  # whatever has the address may refuse with any class
                 self.trouble = self._explain(error)
+                self.fenced = isinstance(error, GatewayUnavailable) and hasattr(error, "epoch")
+                if self.fenced and self._lost_at is not None:
+                    self.end_session(CallLost(f"the call may or may not have run: {error}"))
                 failures += 1
                 pause = backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE, factor=_PAUSE_GROWTH)
                 # Capped, since a stall of our own loop says nothing of the pod.
@@ -81,7 +103,7 @@ class PodConnection:
             await self._prove(dialer, link, headers.get(CHALLENGE_HEADER, ""))
             if dialer is self._dialer:
                 self.connected, self.trouble, self._lost_at = True, None, None
-                self.was_reached, self.out_of_reach = True, 0.0
+                self.was_reached, self.out_of_reach, self.fenced = True, 0.0, False
                 self._on_change()
                 await dialer.carry(link)
         finally:
@@ -93,7 +115,7 @@ class PodConnection:
     async def _prove(self, dialer: Dialer, link: Link, theirs: str) -> None:
         ours = secrets.token_hex(16)
         hello = {"proof": proof(self._credential, f"gateway:{self._pod}", theirs), "challenge": ours}
-        welcome = await dialer.greet(link, hello)
+        welcome = await dialer.greet(link, hello | self._terms)
         expected = proof(self._credential, f"pod:{self._pod}", ours)
         if not hmac.compare_digest(str(welcome.get("proof")).encode(errors="replace"), expected.encode()):
             raise AuthError(f"what answers at the address of {self._pod} is not that pod")

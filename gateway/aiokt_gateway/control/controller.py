@@ -22,9 +22,11 @@ from aiokt_gateway.backends.base import Backend, Group, ReplicaInfo
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Record, group_name, parse_record
 from aiokt_gateway.control.service import Service
+from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.store.epoch import next_epoch
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 logger = logging.getLogger(__name__)
@@ -36,10 +38,13 @@ _BLOB_GRACE = 3600.0  # between an upload and the deploy that names it
 
 
 class Controller:
+    origins: Origins  # once it has started
+
     def __init__(self, settings: GatewaySettings, backend: Backend, tasks: Tasks) -> None:
         self.services: dict[ServiceKey, Service] = {}
         self.on_tokens_changed: Callable[[], None] = ignore
         self.on_first_deploy: list[Callable[[ServiceKey], Awaitable[None]]] = []
+        self.on_adopted: Callable[[Service], None] = ignore
         self.on_teardown: list[Callable[[ServiceKey], Awaitable[None]]] = []
         self._settings = settings
         self._backend = backend
@@ -50,6 +55,8 @@ class Controller:
         self._tasks = tasks.child()
 
     async def start(self) -> None:
+        epoch = await asyncio.to_thread(next_epoch, self._settings.data)
+        self.origins = Origins(epoch, asyncio.get_running_loop().call_later)
         records = await self._backend.records()
         observer = _Observer(self)
         await self._backend.start(observer)
@@ -62,15 +69,21 @@ class Controller:
         observer.release()
         for service in self.services.values():
             service.wake()
-            if service.record.ephemeral:  # its session did not outlive the last gateway
-                self.discard(service)
+            self.on_adopted(service)
         self._tasks.keep_running("the controller's clock", self._keep_time, vital=True)
         self._tasks.keep_running("the blob collector", self._collect_blobs)
 
-    async def aclose(self) -> None:
+    async def aclose(self, *, for_next: bool = False) -> None:
+        """With `for_next`, pods carry on with the calls that the next gateway can resume."""
         for removal in list(self._removals.values()):
             await removal.wait()
         await self._tasks.aclose()
+        for service in self.services.values():
+            service.stopping = True
+            for replica in service.replicas.values():
+                if not for_next:
+                    replica.connection.caller.note("abandon", None)
+                replica.hang_up()  # all before any call fails here, which would cancel it on other pods
         why = GatewayUnavailable("the gateway is stopping")
         lost = CallLost("the gateway stopped before this had ended; try again once it is back")
         await asyncio.gather(*(service.aclose(why, lost=lost) for service in self.services.values()))
@@ -129,7 +142,9 @@ class Controller:
                 raise LimitExceeded(
                     f"a namespace holds at most {SERVICES_PER_NAMESPACE} services; tear some down"
                 )
-            service = self._add(key, Record.new(ephemeral=bool(ephemeral)), stored=False)
+            service = self._add(
+                key, Record.new(ephemeral=bool(ephemeral), stamp=self.origins.next_stamp()), stored=False
+            )
         logger.info("deploying %s", key)
         pending = service.deploys.begin(spec, host)
         pending.lasting = ephemeral is False
@@ -144,7 +159,14 @@ class Controller:
 
     def _add(self, key: ServiceKey, record: Record, *, stored: bool) -> Service:
         service = self.services[key] = Service(
-            key, record, self._backend, self.blobs(key.namespace), self._tasks, stored=stored
+            key,
+            record,
+            self._backend,
+            self.blobs(key.namespace),
+            self.origins,
+            self._settings,
+            self._tasks,
+            stored=stored,
         )
         self.routers(key.namespace)[key.name] = service.router
         return service
@@ -188,6 +210,7 @@ class Controller:
             for clean_up in self.on_teardown:
                 await clean_up(key)
             for replica in service.replicas.values():
+                replica.connection.caller.note("abandon", None)
                 replica.close(PodTerminatedError(replica.name, "the service was torn down"))
             await service.aclose(ServiceNotFound(f"{key.name} was torn down"))
             await self._backend.delete_service(key)

@@ -80,7 +80,7 @@ class DeployLifecycle:
             size = max(size, starting_size(spec, service.record.replicas))
         service.record = service.record.promoted(self._fleet.interface_of(deploy.revision), size)
         if deploy.lasting:
-            service.record = replace(service.record, ephemeral=False)
+            service.record = replace(service.record, ephemeral=False, clients=())
         service.scaler = Scaler(service.router, size, now)
         self._probation_ends = 0.0 if service.fell_back else now + _PROBATION
         service.router.stats.last_active = now

@@ -1,5 +1,6 @@
 """A service's replicas: shown to the rollout planner, set to work on its plan, and offered to routing."""
 
+from collections.abc import Collection
 from functools import partial
 
 from aiokt.wire.schema.status import Interface
@@ -94,9 +95,9 @@ class Fleet:
         )
 
     def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
-        revision = self.revision_on(replica)
+        revision, calls = self.revision_on(replica), replica.open_calls(now)
         if revision is None or replica.draining_since is None:
-            return replica.destination.in_flight
+            return calls
         membership = self._gangs.memberships.get(revision.group)
         # The calls of a gang that has lost a member would wait for it for ever.
         broken = membership is not None and replica.state and replica.state.active != self.key_of(revision)
@@ -104,7 +105,8 @@ class Fleet:
         patient = broken or (replica.destination.jobs and revision.number == record.serving)
         hurried = not patient or replica.evicting or record.candidate is not None
         overdue = hurried and now - replica.draining_since > revision.spec.serving.drain_timeout
-        return 0 if overdue or (broken and self._gangs.is_interrupted) else replica.destination.in_flight
+        interrupted = self._gangs.is_interrupted or replica.destination.holdings.abandoned
+        return 0 if overdue or (broken and interrupted) else calls
 
     def carry_out(self, plan: RolloutPlan, now: float) -> dict[str, str]:
         """Start the plan's steps. Gives the replicas that are to be removed, each with its group."""
@@ -139,10 +141,14 @@ class Fleet:
         else:
             replica.begin(key, partial(replica.operate, step, {"key": key} if step == "activate" else {}))
 
-    def route(self, plan: RolloutPlan) -> None:
+    def route(self, plan: RolloutPlan, stored_lives: Collection[str]) -> None:
         destinations = []
         for name, replica in self._service.replicas.items():
-            destination = self._destination(replica) if name in plan.route else None
+            destination = (
+                self._destination(replica)
+                if name in plan.route and replica.destination.life in stored_lives
+                else None
+            )
             replica.routed = destination is not None
             if destination is not None:
                 destinations.append(destination)

@@ -21,4 +21,4 @@ def fail_hopeless_calls(service: ServiceState, gangs: GangCoordinator, now: floa
         timeout = serving.spec.launch_timeout
         why = service.cause or ("none has started" if service.record.replicas else "it is scaled to 0")
         error = ServiceTimeoutError(f"{service.key.name} had no ready replica for {timeout:g} s: {why}")
-        router.fail_waiting(error, arrived_before=now - timeout)
+        router.fail_waiting(error, only=lambda call: call.arrival < now - timeout)

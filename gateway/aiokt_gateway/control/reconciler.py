@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 
-from aiokt.wire.errors import Error
+from aiokt.wire.errors import Error, GatewayUnavailable
 from aiokt_gateway.control.deploys import DeployLifecycle
 from aiokt_gateway.control.fleet import Fleet
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
@@ -77,6 +77,8 @@ class Reconciler:
         if service.stopping:
             return
         now = time.monotonic()
+        if self._is_taken_over():
+            return
         self._gangs.update_memberships(
             service.record.current(), service.serving, service.replicas.values(), now
         )
@@ -87,9 +89,15 @@ class Reconciler:
         if plan.promote:
             deploys.promote(now)
             plan = fleet.plan(deploys.pending, now)
-        if not self._is_adopting(now):
-            self._provisioner.want(service.record, plan.sizes, fleet.carry_out(plan, now))
-        fleet.route(plan)
+        remove = None if self._is_adopting(now) else fleet.carry_out(plan, now)
+        self._update_lives()  # the record is stored before any pod is removed
+        if remove is not None:
+            self._provisioner.want(service.record, plan.sizes, remove)
+        pods = [replica.destination for replica in service.replicas.values()]
+        stored = self._provisioner.stored
+        service.router.gang_waits |= any(pod.has_news for pod in pods)
+        fleet.route(plan, set(stored.lives if stored else ()) & set(service.record.lives))
+        service.resumer.review(pods, service.record.lives, service.record.lost_at, now)
         saved = self._provisioner.stored is service.record
         if saved and len(service.router.destinations) >= service.record.replicas:
             service.trouble = None
@@ -97,6 +105,24 @@ class Reconciler:
         if deploys.pending is None:
             fail_hopeless_calls(service, self._gangs, now)
         service.announce()
+
+    def _is_taken_over(self) -> bool:
+        """Whether a pod answers to a later gateway. If so, this one leaves the service alone."""
+        service = self._service
+        fenced = next((r for r in service.replicas.values() if r.connection.fenced), None)
+        if fenced is not None:
+            service.trouble = f"a later gateway has taken {fenced.name} over, and this one has stood back"
+            service.router.configure(service.spec.serving, (), None)
+            service.router.fail_waiting(GatewayUnavailable(service.trouble))
+            service.resumer.close(GatewayUnavailable(service.trouble))
+            service.announce()
+        return fenced is not None
+
+    def _update_lives(self) -> None:
+        service = self._service
+        going = {r.destination for r in service.replicas.values() if r.leaving or r.info.terminating}
+        staying = {r.destination for r in service.replicas.values()} - going
+        service.record = service.lives.update(service.record, staying, going)
 
     def _is_adopting(self, now: float) -> bool:
         """A new gateway changes nothing until the replicas have said what they run, or had time to."""

@@ -36,10 +36,13 @@ class Record:
     candidate: int | None = None
     replicas: int = 0  # of the serving revision
     ephemeral: bool = False
+    clients: tuple[str, ...] = ()  # those that an ephemeral service lasts for
+    lives: tuple[str, ...] = ()  # the runs of pods that may have been sent calls
+    lost_at: int = 0  # the stamp at which one last ended with calls in doubt, or the service began
 
     @classmethod
-    def new(cls, *, ephemeral: bool) -> "Record":
-        return cls(secrets.token_urlsafe(32), time.time(), ephemeral=ephemeral)
+    def new(cls, *, ephemeral: bool, stamp: int = 0) -> "Record":
+        return cls(secrets.token_urlsafe(32), time.time(), ephemeral=ephemeral, lost_at=stamp)
 
     def revision(self, number: int | None) -> Revision | None:
         return next((revision for revision in self.revisions if revision.number == number), None)

@@ -13,12 +13,13 @@ from aiokt.wire.errors import PodTerminatedError, ProtocolError, ServiceTimeoutE
 from aiokt.wire.schema.loading import PodState
 from aiokt.wire.schema.status import LogLine, Usage
 from aiokt_gateway.backends.base import ReplicaInfo
-from aiokt_gateway.control.connection import PodConnection
+from aiokt_gateway.control.connection import PodConnection, PodGreeting
 from aiokt_gateway.control.log_buffer import LogBuffer
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 _LONGEST_BACKOFF = 30.0
+_RECEIPT_TIMEOUT = 2.0
 _REACH_TIMEOUT = 60.0  # twice a session's linger: its calls are given up on well before its state is
 
 
@@ -30,7 +31,7 @@ class Replica:
     def __init__(
         self,
         info: ReplicaInfo,
-        credential: str,
+        greeting: PodGreeting,
         log_buffer: LogBuffer,
         tasks: Tasks,
         on_change: Callable[["Replica"], None],
@@ -51,10 +52,10 @@ class Replica:
         self._tasks = tasks
         self._on_change = on_change
         self._earlier_end = str(info.ended)
-        self._not_before = 0.0
+        self._not_before = self._busy_at = 0.0
         self._step: BackgroundTask | None = None
         self._maintainer: BackgroundTask | None = None
-        self.connection = PodConnection(info.name, credential, self._take_note, self._connection_changed)
+        self.connection = PodConnection(info.name, greeting, self._take_note, self._connection_changed)
         self.destination = Destination(info.name, self.connection.caller, on_drained=self._changed)
         self._dial()
 
@@ -84,6 +85,15 @@ class Replica:
         timeout = _REACH_TIMEOUT if self.connection.was_reached else max(_REACH_TIMEOUT, launch_timeout)
         return _should_answer(self.info) and self.connection.out_of_reach > timeout
 
+    def open_calls(self, now: float) -> int:
+        """Those that its removal would cut off. A result on its way counts, for a moment."""
+        destination = self.destination
+        if destination.in_flight or destination.holdings.unclaimed:
+            self._busy_at = now
+            return max(destination.in_flight, 1)
+        waited = now - max(self._busy_at, self.draining_since or now)
+        return int(destination.undelivered > 0 and waited < _RECEIPT_TIMEOUT)
+
     def busy_for(self, key: str) -> bool:
         """Whether a step is under way, or workers with this key failed too recently to try again."""
         return self._step is not None or (key in self.failures and time.monotonic() < self._not_before)
@@ -107,6 +117,11 @@ class Replica:
         if draining != self.destination.draining:
             self.destination.draining, self.draining_since = draining, now if draining else None
             self.connection.caller.note("draining", draining)
+
+    def hang_up(self) -> None:
+        if self._maintainer is not None:
+            self._maintainer.cancel()
+        self.connection.hang_up()
 
     def close(self, error: Exception) -> None:
         self.leaving = True
@@ -167,7 +182,8 @@ class Replica:
 
     def _connection_changed(self) -> None:
         if self.destination.caller is not self.connection.caller:
-            self.destination.caller, self.state = self.connection.caller, None
+            self.destination.begin_session(self.connection.caller)
+            self.state = None
         self._changed()
         self._end_calls_if_dead()
 
@@ -188,6 +204,8 @@ class Replica:
                 self.usage = dataclass_codec.load(Usage, data, strict=False)
             elif topic == "state":
                 self._take_state(dataclass_codec.load(PodState, data, strict=False))
+            else:
+                self.destination.take_note(topic, data)
         except (TypeError, ValueError) as error:
             raise ProtocolError(f"the note {topic!r} is malformed: {error}") from None
 
@@ -198,4 +216,5 @@ class Replica:
             self.connection.caller.note("draining", self.destination.draining)
         self.state, self.worker_restarts = state, state.restarts
         self.destination.models = state.models
+        self.destination.take_holdings(state.life, state.holdings)
         self._changed()

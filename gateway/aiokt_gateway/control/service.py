@@ -8,6 +8,7 @@ from aiokt.wire.errors import (
 )
 from aiokt.wire.storage.blobs import BlobStore
 from aiokt_gateway.backends.base import Backend, ReplicaInfo
+from aiokt_gateway.control.connection import PodGreeting
 from aiokt_gateway.control.deploys import DeployLifecycle
 from aiokt_gateway.control.fleet import Fleet
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
@@ -17,7 +18,9 @@ from aiokt_gateway.control.reconciler import Reconciler
 from aiokt_gateway.control.records import Record
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.state import ServiceState
+from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.tasks import Tasks
 
 
@@ -28,11 +31,16 @@ class Service(ServiceState):
         record: Record,
         backend: Backend,
         store: BlobStore,
+        origins: Origins,
+        settings: GatewaySettings,
         tasks: Tasks,
         *,
         stored: bool,
     ) -> None:
-        super().__init__(key, record)
+        super().__init__(key, record, origins)
+        self._greeting = PodGreeting(
+            record.credential, origins.epoch, settings.resume_window, settings.session_linger
+        )
         self.released = False  # by the owner of an ephemeral service
         self.restarts = 0  # of replicas that are gone, so that the total never falls
         self._tasks = tasks = tasks.child()
@@ -82,6 +90,7 @@ class Service(ServiceState):
             self.deploys.pending.end(why)
         self.router.configure(self.spec.serving, (), None)
         self.router.fail_waiting(why)
+        self.resumer.close(why)
         for replica in self.replicas.values():
             replica.close(lost or why)
         self.log_buffer.close()
@@ -99,9 +108,7 @@ class Service(ServiceState):
             return
         if known is not None:
             self._lose(known, info.ended or PodTerminatedError(info.name, "Restarted"))
-        self.replicas[info.name] = Replica(
-            info, self.record.credential, self.log_buffer, self._tasks, self._stirred
-        )
+        self.replicas[info.name] = Replica(info, self._greeting, self.log_buffer, self._tasks, self._stirred)
         self._provisioner.suspect([info.group])
         self.wake()
 

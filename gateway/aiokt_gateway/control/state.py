@@ -5,20 +5,25 @@ import time
 from dataclasses import replace
 
 from aiokt.wire.schema.spec import ServiceSpec
+from aiokt_gateway.control.lives import PodLives
 from aiokt_gateway.control.log_buffer import LogBuffer
 from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.scaling import Scaler
+from aiokt_gateway.routing.origin import Origins
+from aiokt_gateway.routing.resumer import Resumer
 from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.service_key import ServiceKey
 
 
 class ServiceState:
-    def __init__(self, key: ServiceKey, record: Record) -> None:
+    def __init__(self, key: ServiceKey, record: Record, origins: Origins) -> None:
         self.key = key
         self.record = record
         self.replicas: dict[str, Replica] = {}
         self.router = ServiceRouter(key.name)
+        self.resumer = Resumer(self.router, origins)
+        self.lives = PodLives(origins.next_stamp)
         self.log_buffer = LogBuffer()
         self.scaler = Scaler(self.router, record.replicas, time.monotonic())
         self.stopping = False

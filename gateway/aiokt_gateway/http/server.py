@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 
+import anyio
 import uvicorn
 
 from aiokt.wire.version import VERSION
@@ -20,6 +21,7 @@ from aiokt_gateway.tasks import Tasks, task_group
 
 logger = logging.getLogger(__name__)
 
+_LAST_REPLIES = 2.0
 _KEEP_ALIVE = 75  # longer than any client's, so that the client is the one to close
 
 
@@ -57,9 +59,9 @@ async def serve(
             logger.info("aiokt %s gateway, %s backend, port %d", VERSION, backend.name, port)
             on_ready()
             await _until_stopped(gateway)
-            await gateway.drain()
-            server.should_exit = True
-        await closed.wait()
+            await gateway.drain(lambda: setattr(server, "should_exit", True))
+        with anyio.move_on_after(_LAST_REPLIES):
+            await closed.wait()
 
 
 def _configuration(gateway: Gateway) -> uvicorn.Config:
@@ -76,7 +78,6 @@ def _configuration(gateway: Gateway) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE,
-        timeout_graceful_shutdown=2,
         ssl_certfile=gateway.settings.tls_cert,
         ssl_keyfile=gateway.settings.tls_key,
     )

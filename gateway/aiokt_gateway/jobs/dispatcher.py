@@ -11,7 +11,6 @@ from aiokt.wire.errors import CallTimeout, GatewayUnavailable, JobCancelled
 from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.control.controller import Controller
-from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.runner import Runner
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
@@ -69,9 +68,6 @@ class Dispatcher:
     async def aclose(self) -> None:
         """Running jobs carry on, for the next gateway to find."""
         await asyncio.gather(self._tasks.aclose(), *(runner.aclose() for runner in self._runners.values()))
-
-    def reservations(self, service: Service) -> int:
-        return self._runners[service.key].reservations if service.key in self._runners else 0
 
     async def spawn(
         self, key: ServiceKey, id: str, method: str, settings: JobSettings, arguments: bytes

@@ -40,11 +40,6 @@ class Runner:
         self._tasks.keep_running(f"the job feed of {service.key}", self._feed)
         self._tasks.keep_running(f"the job sweeper of {service.key}", self._follow_service)
 
-    @property
-    def reservations(self) -> int:
-        """How many of the router's open calls are ours."""
-        return sum(bool(each.reservation and not each.reservation.ended) for each in self.attempts.values())
-
     def wake(self) -> None:
         self._due.set()
 

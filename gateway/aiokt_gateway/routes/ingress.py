@@ -4,32 +4,33 @@ from functools import partial
 from typing import Any
 
 from aiokt.wire.calls.operations import PEER, OperationRunner
-from aiokt.wire.errors import AuthError, GatewayUnavailable, ProtocolError
-from aiokt.wire.protocol.endpoints import Callee, Caller, join
-from aiokt.wire.protocol.frames import Frame
+from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, ProtocolError
+from aiokt.wire.protocol.endpoints import Caller, join
+from aiokt.wire.protocol.frames import Frame, Options
 from aiokt_gateway.routes.auth import Principal
 from aiokt_gateway.routes.operations.registry import OperationContext, perform
-from aiokt_gateway.routes.spans import Spans
 from aiokt_gateway.routes.state import GatewayState
+from aiokt_gateway.routing.origin import Origin
+from aiokt_gateway.routing.router import ServiceRouter
+from aiokt_gateway.routing.spans import Spans
 from aiokt_gateway.service_key import ServiceKey
 
 
 class CallIngress:
-    def __init__(self, context: OperationContext, same_host: bool = False) -> None:
+    def __init__(self, context: OperationContext, same_host: bool = False, name: str | None = None) -> None:
+        """A caller with a `name` can resume its calls under the next gateway."""
         self._same_host = same_host
         self.context = context
-        self.callee = Callee(self._on_call)
+        self.callee = Origin(context.gateway.controller.origins, self._on_call, name)
         self.callee.on_note = self.on_note
         self._gateway = context.gateway
         self._may_debug = context.principal.scope == "deploy"  # a debugger runs any code
-        self._spans: Spans | None = None
         self._routers = context.gateway.controller.routers(context.namespace)
         self._operation_runner = OperationRunner(partial(perform, context))
 
-    def _on_call(self, callee: Callee, frame: Frame) -> None:
+    def _on_call(self, callee: Origin, frame: Frame) -> None:
         router = self._routers.get(frame[2])
-        # What a running call asks for is let in to the end, or it could never finish.
-        if self._gateway.draining and "via" not in frame[5]:
+        if self._gateway.draining and self._would_delay_stop(router, frame[5]):
             callee.note("stopping", frame[2])
             callee.fail(frame[1], GatewayUnavailable("the gateway is stopping"), unstarted=True)
         elif "job" in frame[5] and self.context.session is not None:
@@ -38,17 +39,40 @@ class CallIngress:
             callee.fail(frame[1], AuthError("pdb=True needs a token of scope deploy", status_code=403))
         elif router is not None:
             if "spans" in frame[5]:
-                self._spans = self._spans or Spans(callee)
-                self._spans.begin(frame)
+                callee.spans = callee.spans or Spans(callee)
+                callee.spans.begin(frame)
             if self._same_host:
                 frame[5]["shared"] = True
-            router.submit(callee, frame)
+            if "resume" in frame[5]:
+                self._resume(frame)
+            else:
+                router.submit(callee, frame)
+        elif "resume" in frame[5]:
+            self._resume(frame)
         elif frame[2] == PEER:
             self._operation_runner.start(callee, frame)
         else:
             callee.fail(
                 frame[1], self._gateway.controller.not_found(ServiceKey(self.context.namespace, frame[2]))
             )
+
+    def _would_delay_stop(self, router: ServiceRouter | None, options: Options) -> bool:
+        """Such a call is turned back, and its caller sends it to the next gateway. HTTP callers cannot."""
+        if "via" in options or "resume" in options:  # a running call could never finish without it
+            return False
+        if self.context.session is None:
+            return "job" in options
+        return self.callee.name is None or not (router is None or router.can_resume)
+
+    def _resume(self, frame: Frame) -> None:
+        service = self._gateway.controller.running(self.context.key(frame[2]))
+        if not self.callee.returning:
+            self.callee.fail(frame[1], ProtocolError("calls are resumed only at the start of a session"))
+        elif service is None:
+            why = f"the call may or may not have run: the new gateway has no service {frame[2]!r:.100}"
+            self.callee.fail(frame[1], CallLost(why))
+        else:
+            service.resumer.resume(self.callee, frame)
 
     def on_note(self, topic: str, data: Any) -> None:
         match topic, data:
@@ -57,8 +81,16 @@ class CallIngress:
                     router.set_backlog(self.callee, calls)
             case "backlog", _:
                 raise ProtocolError("a backlog is [service, calls]")
+            case "receipt", _:
+                self.callee.take_receipt()
+            case "resumed", _ if self.callee.returning:
+                self.callee.returning = False
+                for resumed in self.context.services():
+                    if resumed.resumer.has_unclaimed:
+                        resumed.wake()
 
-    def close(self) -> None:
+    def close(self, *, for_good: bool) -> None:
+        self.callee.leave(for_good=for_good)
         for router in self._routers.values():
             router.backlogs.pop(self.callee, None)
 

@@ -3,9 +3,20 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiokt.wire.protocol.endpoints import Caller, ignore
+from aiokt.wire.schema.resuming import Holdings
+
+
+class HeldPart(NamedTuple):
+    """One pod's share of a call that it was sent on an earlier session."""
+
+    caller: Caller  # the session on which it said so
+    place: int  # among its calls, which for running ones is the order of arrival
+    running: bool
+    lanes: range  # empty unless the call was fanned out
+    of: int  # how many pods the call was sent to
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +35,68 @@ class Destination:
     draining: bool = False
     on_drained: Callable[[], None] = ignore
 
+    life: str | None = None  # names this run of the pod server, once it has been reached
+    can_hold: bool = True  # whether it keeps calls for the next gateway, which earlier releases do not
+    has_answered: bool = False  # whether this session has been told all that it holds
+    holdings: Holdings = field(default_factory=Holdings)
+    undelivered: int = 0  # calls that have ended here, and whose clients are not known to have the ending
+    expired: dict[str, int] = field(default_factory=dict)  # by client: up to which number it has given up
+    forgotten: int = 0  # the latest epoch of which `expired` may not tell all
+    _has_stranded: bool = False
+    _held: list[tuple[tuple[str, int], HeldPart]] = field(default_factory=list)
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether some client may still ask for a call that is here."""
+        return bool(self.in_flight or self.undelivered or self.holdings.unclaimed)
+
+    @property
+    def leaves_no_doubt(self) -> bool:
+        """Whether every call that ever started here is known to its client to have ended."""
+        given_up = self._has_stranded or self.holdings.expired
+        return self.life is not None and self.can_hold and not (self.is_needed or given_up)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it has told of calls that `take_held` has yet to give."""
+        return bool(self._held)
+
     def release(self) -> None:
         self.in_flight -= 1
         if self.draining and not self.in_flight:
             self.on_drained()
+
+    def count_released(self, calls: int, *, delivered: bool) -> None:
+        self.undelivered -= calls
+        self._has_stranded |= not delivered
+        if self.draining and not self.is_needed:
+            self.on_drained()
+
+    def begin_session(self, caller: Caller) -> None:
+        self.caller, self.has_answered, self._held = caller, False, []
+
+    def take_note(self, topic: str, data: Any) -> None:
+        """What a pod says of earlier sessions, ahead of its first state."""
+        if self.has_answered:
+            return
+        if topic == "held":
+            for running, client, number, *share in data:
+                first, count, pods = share or (0, 0, 1)
+                part = HeldPart(
+                    self.caller, len(self._held), bool(running), range(first, first + count), int(pods)
+                )
+                self._held.append(((str(client), int(number)), part))
+        elif topic == "expired":
+            self.expired.update((str(client), int(number)) for client, number in data)
+        elif topic == "forgotten":
+            self.forgotten = int(data)
+
+    def take_holdings(self, life: str | None, holdings: Holdings) -> None:
+        """From a pod's state. Its orphans take up room like any other call."""
+        self.life, self.can_hold, self.has_answered = f"{self.name}/{life or ''}", life is not None, True
+        self.in_flight += holdings.orphans - self.holdings.orphans
+        self.holdings = holdings
+
+    def take_held(self) -> list[tuple[tuple[str, int], HeldPart]]:
+        held, self._held = self._held, []
+        return held

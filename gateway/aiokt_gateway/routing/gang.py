@@ -12,7 +12,7 @@ from aiokt.wire.schema.spec import Distribution
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.router import RoutedCall, ServiceRouter
 
-_STUCK_AFTER = 5.0  # how long the other ranks have to end after one fails, or after a cancel
+STUCK_AFTER = 5.0  # how long the other ranks have to end after one fails, or after a cancel
 _LOSS_SHOWS_WITHIN = 0.5  # of the "connection closed" that it causes in other ranks
 
 
@@ -75,14 +75,10 @@ class Gang:
         if not members or self.is_interrupted:
             return False
         try:
-            self._check(call.options)
-            workers = json.loads(call.options.get("workers", "null"))
-            chosen = [members[node] for node in choose_members(workers, [m.address for m in members])]
+            chosen = self.choose(call.options)
         except (ValueError, RecursionError) as error:
             call.fail(error)
             return True
-        if workers == "ready":
-            chosen = [member for member in chosen if member in self._router.destinations]
         if not chosen or any(m.in_flight >= m.capacity or m not in self._router.destinations for m in chosen):
             return False
         if (
@@ -96,6 +92,12 @@ class Gang:
         self._restarted_for = None
         self._start(call, chosen)
         return True
+
+    def choose(self, options: Options) -> list[Destination]:
+        self._check(options)
+        workers = json.loads(options.get("workers", "null"))
+        chosen = [self.members[node] for node in choose_members(workers, [m.address for m in self.members])]
+        return [m for m in chosen if m in self._router.destinations] if workers == "ready" else chosen
 
     def _check(self, options: Options) -> None:
         name = self._router.name
@@ -111,12 +113,15 @@ class Gang:
     def _start(self, call: RoutedCall, chosen: Sequence[Destination]) -> None:
         if self.distribution.kind == "ray":
             self._router.send(call, self.members[0])
-        elif fanout := self._router.fan_out(call, chosen, self.members):
-            self._fanouts.add(fanout)
-            fanout.doubts_errors = self.has_collectives
-            fanout.on_abort = lambda: self._watch(fanout)
+        elif fanout := self._router.fan_out(call, chosen, self._router.lanes_of(self.members)):
+            self.watch(fanout)
 
-    def _watch(self, fanout: LanedFanout) -> None:
+    def watch(self, fanout: LanedFanout) -> None:
+        self._fanouts.add(fanout)
+        fanout.doubts_errors = self.has_collectives
+        fanout.on_abort = lambda: self._see_out(fanout)
+
+    def _see_out(self, fanout: LanedFanout) -> None:
         def confirm_unless_a_pod_is_silent() -> None:
             if self._is_in_touch():
                 fanout.confirm()
@@ -128,7 +133,7 @@ class Gang:
 
         loop = asyncio.get_running_loop()
         loop.call_later(_LOSS_SHOWS_WITHIN, confirm_unless_a_pod_is_silent)
-        loop.call_later(_STUCK_AFTER, restart_if_stuck)
+        loop.call_later(STUCK_AFTER, restart_if_stuck)
 
     def interrupt(self, error: Exception) -> None:
         """Fail the running calls that count on the whole gang."""

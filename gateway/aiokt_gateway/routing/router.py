@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 from aiokt.wire.calls.fanout import LanedFanout
@@ -16,6 +17,7 @@ from aiokt.wire.protocol.frames import ERROR, Frame, Options
 from aiokt.wire.schema.spec import Serving
 from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
 from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.queue import FairQueue
 from aiokt_gateway.routing.stats import CallStats
 
@@ -28,10 +30,11 @@ _ROUTING_OPTIONS = frozenset({"affinity", "model_id", "broadcast", "workers"})
 
 
 class RoutedCall(Relay):
-    __slots__ = ("arrival", "deadline", "destination", "options", "router")
+    __slots__ = ("arrival", "deadline", "destination", "options", "origin", "router")
 
-    def __init__(self, router: "ServiceRouter", upstream: Callee, frame: Frame) -> None:
-        Relay.__init__(self, upstream, frame)
+    def __init__(self, router: "ServiceRouter", origin: Origin, frame: Frame) -> None:
+        Relay.__init__(self, origin, frame)
+        self.origin = origin
         self.router = router
         self.options: Options = frame[5]
         self.destination: Destination | None = None
@@ -45,8 +48,11 @@ class RoutedCall(Relay):
     def on_end(self, frame: Frame) -> None:
         destination, self.destination = self.destination, None
         assert destination is not None
+        never_started = frame[0] == ERROR and frame[2]
+        if self.origin.name is not None and not never_started:
+            self.origin.release_when_told(destination, self.call)
         destination.release()
-        if frame[0] == ERROR and frame[2] and self.repeatable:
+        if never_started and self.repeatable:
             self.router.enqueue(self, first=True)
         else:
             self.end(frame)
@@ -68,9 +74,16 @@ class GangPlacer(Protocol):
     """Places a distributed service's calls, in the balancer's stead."""
 
     @property
+    def members(self) -> Sequence[Destination]: ...
+
+    @property
     def restart(self) -> Callable[[], None]: ...
 
     def place(self, call: RoutedCall) -> bool: ...
+
+    def choose(self, options: Options) -> list[Destination]: ...
+
+    def watch(self, fanout: LanedFanout) -> None: ...
 
 
 class ServiceRouter:
@@ -79,6 +92,7 @@ class ServiceRouter:
         self.stats = CallStats()
         self.destinations: Sequence[Destination] = ()
         self.gang: GangPlacer | None = None
+        self.gang_waits = False  # for a call that has reached only some ranks, which no other may overtake
         self.backlogs: dict[Callee, int] = {}  # by caller: what waits on its side
         self.on_starved: Callable[[], None] = ignore  # a call has begun to wait with no replica in sight
         self.waiting = 0
@@ -94,6 +108,11 @@ class ServiceRouter:
     def demand(self) -> int:
         return self.stats.open + sum(self.backlogs.values())
 
+    @property
+    def can_resume(self) -> bool:
+        """Whether the next gateway could take up whatever is sent to its replicas now."""
+        return all(destination.can_hold for destination in self.destinations)
+
     def configure(
         self, serving: Serving, destinations: Sequence[Destination], gang: GangPlacer | None
     ) -> None:
@@ -101,9 +120,7 @@ class ServiceRouter:
             self._pick = balancer(serving.balance)
         before, self.destinations, self._serving, self.gang = self.destinations, destinations, serving, gang
         if list(before) != list(destinations):
-            for call in reversed([call for destination in before for call in destination.pinned]):
-                self.withdraw(call)
-                self.enqueue(call, first=True)
+            self._unpin([call for destination in before for call in destination.pinned])
         room = sum(destination.capacity for destination in destinations) + (serving.max_queued or 0)
         if room != self._room:
             self._room = room
@@ -124,15 +141,37 @@ class ServiceRouter:
         upstream.note("limit", [self.name, min(self._room + _SPARE_CREDIT, _CREDIT_LIMIT)])
         upstream.note("room", [self.name, self._room])
 
-    def submit(self, upstream: Callee, frame: Frame) -> None:
-        if upstream not in self.backlogs:
-            self.set_backlog(upstream, 0)
-        call = RoutedCall(self, upstream, frame)
+    def pause(self, origin: Origin) -> None:
+        """Keep its calls waiting, whatever room there is."""
+        if origin not in self._queue.paused:
+            self._queue.pause(origin)
+            self._unpin([call for each in self.destinations for call in each.pinned if call.origin is origin])
+
+    def pause_only(self, origins: Collection[Origin]) -> None:
+        for origin in origins:
+            self.pause(origin)
+        for caller in self._queue.paused.keys() - origins:
+            self._queue.unpause(caller)
+
+    def _unpin(self, calls: list[RoutedCall]) -> None:
+        for call in reversed(calls):
+            self.withdraw(call)
+            self.enqueue(call, first=True)
+
+    def admit(self, call: RoutedCall) -> None:
+        origin, options = call.origin, call.options
+        if origin not in self.backlogs:
+            self.set_backlog(origin, 0)
         self.stats.arrived += 1
-        options = call.options
+        if origin.name is not None:
+            options["attempt"] = origin.name, call.call
         if "timeout" in options:
             call.deadline = call.arrival + options["timeout"]
-        if (not self._queue.size or "via" in options) and self._place(call):
+
+    def submit(self, origin: Origin, frame: Frame) -> None:
+        self.admit(call := RoutedCall(self, origin, frame))
+        queue = self._queue
+        if (not queue.size or "via" in call.options) and origin not in queue.paused and self._place(call):
             return
         if refusal := self._refusal(call):
             call.fail(refusal)
@@ -150,7 +189,10 @@ class ServiceRouter:
         limit = self._serving.max_queued
         if limit is not None and self.waiting >= (limit if self.destinations else max(limit, 1)):
             return Overloaded(f"{self.name} has {self.waiting} calls waiting, and max_queued={limit}")
-        if self.waiting >= _WAITING_LIMIT or self._waiting_bytes >= _WAITING_BYTES_LIMIT:
+        return self.overflow()
+
+    def overflow(self, others: int = 0) -> Exception | None:
+        if self.waiting + others >= _WAITING_LIMIT or self._waiting_bytes >= _WAITING_BYTES_LIMIT:
             return Overloaded(f"{self.name} has more calls waiting than the gateway holds; try again later")
         return None
 
@@ -170,9 +212,9 @@ class ServiceRouter:
         self.waiting += change
         self._waiting_bytes += change * len(call.frame[6] or b"")
 
-    def fail_waiting(self, error: Exception, *, arrived_before: float = float("inf")) -> None:
+    def fail_waiting(self, error: Exception, *, only: Callable[[RoutedCall], bool] = bool) -> None:
         for call in [*self._queue, *(call for each in self.destinations for call in each.pinned)]:
-            if call.arrival < arrived_before:
+            if only(call):
                 self.withdraw(call)
                 call.fail(error)
 
@@ -207,7 +249,7 @@ class ServiceRouter:
     def _place(self, call: RoutedCall) -> bool:
         """Deal with the call if that can be done now. If not, it must wait its turn."""
         if self.gang is not None:
-            return self.gang.place(call)
+            return not self.gang_waits and self.gang.place(call)
         if not _ROUTING_OPTIONS.isdisjoint(call.options):
             return self._place_by_option(call)
         if (destination := self._pick(self.destinations)) is None:
@@ -222,7 +264,7 @@ class ServiceRouter:
         if "workers" in options:
             call.fail(ValueError(f"workers= needs a distributed service, and {self.name} is not one"))
         elif options.get("broadcast"):
-            self.fan_out(call, everyone, everyone)
+            self.fan_out(call, everyone, self.lanes_of(everyone))
         elif "affinity" in options:
             return self._pin(call, by_affinity(everyone, options["affinity"]))
         elif "model_id" in options:
@@ -257,6 +299,11 @@ class ServiceRouter:
             destination.in_flight += 1
             call.forward(destination.caller)
 
+    def attach(self, call: RoutedCall, holder: Destination, progress: bytes) -> None:
+        """Carry on with a call that `holder` has from an earlier gateway."""
+        call.options["resume"], call.frame[6], call.deadline = progress, None, None
+        self.send(call, holder)
+
     def _in_time(self, call: RoutedCall) -> bool:
         if call.deadline is not None:
             call.options["timeout"] = left = call.deadline - time.monotonic()
@@ -265,30 +312,44 @@ class ServiceRouter:
                 return False
         return True
 
+    @staticmethod
+    def lanes_of(destinations: Sequence[Destination], first: int = 0) -> dict[Destination, range]:
+        lanes = {}
+        for destination in destinations:
+            lanes[destination] = range(first, first := first + destination.processes)
+        return lanes
+
     def fan_out(
-        self, call: RoutedCall, chosen: Sequence[Destination], everyone: Sequence[Destination]
+        self,
+        call: RoutedCall,
+        chosen: Collection[Destination],
+        lanes: Mapping[Destination, range],
+        progress: Mapping[Destination, bytes] | None = None,
     ) -> LanedFanout | None:
-        """Run the call on every process of `chosen`. Lanes are numbered across `everyone`."""
-        if not self._in_time(call):
+        """Run the call on every process of `chosen`. Those in `progress` have it from an earlier gateway."""
+        if not progress and not self._in_time(call):
             return None
-        first_lanes, lane = {}, 0
-        for destination in everyone:
-            first_lanes[destination.name] = lane
-            lane += destination.processes
-        fanout = LanedFanout(call.upstream, call.frame, summary=plain.pack(first_lanes))
+        origin, first_lanes = call.origin, {each.name: lanes[each].start for each in lanes}
+        fanout = LanedFanout(origin, call.frame, summary=plain.pack(first_lanes))
 
-        def branch_to(destination: Destination) -> None:
-            def on_end(_: Frame) -> None:
-                destination.release()
-                if not fanout.branches:
-                    self.stats.count_end(call.arrival, fanout.failure not in (None, CANCELLED))
-                self.refill(destination)
-
-            first = first_lanes[destination.name]
-            destination.in_flight += 1
-            lanes = range(first, first + destination.processes)
-            fanout.add(destination.caller, lanes, {**call.options, "lanes": first}, on_end)
+        def on_end(destination: Destination, _: Frame) -> None:
+            if origin.name is not None:
+                destination.undelivered += 1  # the call's own ending may be long in coming
+            destination.release()
+            if not fanout.branches:
+                self.stats.count_end(call.arrival, fanout.failure not in (None, CANCELLED))
+                for each in chosen if origin.name is not None else ():
+                    each.undelivered -= 1
+                    origin.release_when_told(each, call.call)
+            self.refill(destination)
 
         for destination in chosen:
-            branch_to(destination)
+            own = lanes[destination]
+            options = {**call.options, "lanes": own.start}
+            if origin.name is not None:
+                options["attempt"] = origin.name, call.call, own.start, len(own), len(chosen)
+            if progress and destination in progress:
+                options["resume"] = progress[destination]
+            destination.in_flight += 1
+            fanout.add(destination.caller, own, options, partial(on_end, destination))
         return fanout

@@ -8,7 +8,6 @@ not hold has never started.
 import asyncio
 import contextlib
 import itertools
-import secrets
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
@@ -81,10 +80,10 @@ class Jobs:
     """`run_call` passes an ordinary call on to the workers."""
 
     def __init__(
-        self, pod_name: str, run_call: Callable[[Callee, Frame], None], tasks: asyncio.TaskGroup
+        self, pod_name: str, life: str, run_call: Callable[[Callee, Frame], None], tasks: asyncio.TaskGroup
     ) -> None:
         self._pod_name = pod_name
-        self._life = secrets.token_hex(8)  # a pod that restarts keeps its name, and forgets its jobs
+        self._life = life
         self._held: dict[str, _Job] = {}
         self._tasks = tasks
         self._empty = asyncio.Event()

@@ -71,7 +71,7 @@ class _Detour:
     def __init__(self, locator, proxy):
         self._locator, self._proxy = locator, proxy
 
-    async def locate(self, namespace, *, failed=None):
+    async def locate(self, namespace, *, failed=None, resuming=False):
         address = await self._locator.locate(namespace, failed=failed)
         url = urlsplit(address.url)
         self._proxy.host, self._proxy.upstream = url.hostname, url.port or 443

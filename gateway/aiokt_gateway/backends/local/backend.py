@@ -93,6 +93,8 @@ class LocalBackend:
 
     async def aclose(self, *, stop_replicas: bool) -> None:
         self._closed = True
+        if stop_replicas:
+            await asyncio.to_thread(self._home.mark_stopped, True)
         for pod, task in list(self._keepers.items()):
             if stop_replicas:
                 pod.delete()

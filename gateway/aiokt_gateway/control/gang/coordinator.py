@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
@@ -11,7 +12,7 @@ from aiokt_gateway.control.gang.membership import GangMembership
 from aiokt_gateway.control.log_buffer import LogBuffer
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
-from aiokt_gateway.routing.gang import Gang
+from aiokt_gateway.routing.gang import STUCK_AFTER, Gang
 from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.tasks import Tasks
 
@@ -28,6 +29,7 @@ class GangCoordinator:
         self._formed: list[Replica] = []
         self._key = ""
         self._restarting = False
+        self._abandoned_at: float | None = None
         self._restart_numbers = itertools.count(1)
 
     @property
@@ -78,11 +80,20 @@ class GangCoordinator:
         framework = FRAMEWORKS[distribution.kind]
         states = filter(None, (member.state for member in self._formed))
         # A rank that was started again alone cannot rejoin the others.
-        if any(state.halted or (state.crashed and framework.port) for state in states):
+        if any(state.halted or (state.crashed and framework.port) for state in states) or (
+            distribution.kind != "ray" and self._is_stuck()
+        ):
             self._restart()
         self._gang.distribution, self._gang.has_collectives = distribution, framework.collectives
         self._gang.members = [] if self._restarting else [member.destination for member in self._formed]
         return self._gang
+
+    def _is_stuck(self) -> bool:
+        """Whether ranks go on with a call that was cancelled while no gateway watched it."""
+        now = time.monotonic()
+        abandoned = any(member.destination.holdings.abandoned for member in self._formed)
+        self._abandoned_at = (self._abandoned_at or now) if abandoned else None
+        return self._abandoned_at is not None and now - self._abandoned_at > STUCK_AFTER
 
     def _restart(self) -> None:
         if self._formed and not self._restarting:

@@ -3,7 +3,7 @@
 from aiokt.wire.calls.response import CANCELLED
 from aiokt.wire.codecs import plain
 from aiokt.wire.protocol.endpoints import Callee
-from aiokt.wire.protocol.frames import ERROR, NOTE, RESULT, Frame
+from aiokt.wire.protocol.frames import ERROR, NOTE, Frame
 from aiokt.wire.schema import spans
 from aiokt.wire.schema.spans import Parent, Span
 from aiokt.wire.version import VERSION
@@ -12,11 +12,9 @@ _RESOURCE: spans.Attributes = {"service.name": "aiokt-gateway", "service.version
 
 
 class Spans:
-    """Made at a session's first traced call. From then on it sees every frame that the caller is sent."""
-
     def __init__(self, callee: Callee) -> None:
         self._open: dict[int, Span] = {}
-        self._send, callee.send = callee.send, self._pass_on
+        self._callee = callee
 
     def begin(self, frame: Frame) -> None:
         _, call, service, method, request_id, options, _ = frame
@@ -25,9 +23,10 @@ class Spans:
             self._open[call], place = Span.begin(parent, f"route {name}", "server", _RESOURCE, attributes)
             options["trace"] = str(place)
 
-    def _pass_on(self, frame: Frame) -> None:
-        if frame[0] in (RESULT, ERROR) and (span := self._open.pop(frame[1], None)):
+    def end(self, frame: Frame) -> None:
+        if span := self._open.pop(frame[1], None):
             cancelled = frame[0] == ERROR and frame[3] == CANCELLED
             error = "_OTHER" if frame[0] == ERROR and not cancelled else None  # a relay reads no failure
-            self._send([NOTE, frame[1], spans.TOPIC, plain.pack(span.finish(error, cancelled=cancelled))])
-        self._send(frame)
+            self._callee.send(
+                [NOTE, frame[1], spans.TOPIC, plain.pack(span.finish(error, cancelled=cancelled))]
+            )

@@ -1,0 +1,216 @@
+"""Calls that clients bring back from an earlier gateway. No I/O.
+
+One that a pod holds is attached again. One that no pod holds is queued again only on proof that it never
+started: every pod life that could have been sent it has answered, and has not given up on its client.
+"""
+
+import time
+from collections.abc import Collection, Sequence
+
+from aiokt.wire.codecs import plain
+from aiokt.wire.errors import CallLost, ProtocolError
+from aiokt.wire.protocol.frames import NOTE, Frame
+from aiokt.wire.schema.resuming import Progress
+from aiokt_gateway.routing.destination import Destination, HeldPart
+from aiokt_gateway.routing.origin import Origin, Origins, epoch_of
+from aiokt_gateway.routing.router import RoutedCall, ServiceRouter
+
+ANSWER_TIMEOUT = 30.0  # for pods that are there, and have not said what they hold
+_ORDER_TIMEOUT = 5.0  # how long a client's new calls wait behind those that it brought back
+
+Key = tuple[str, int]  # a client's name, and its number for the call
+Parts = dict[Destination, HeldPart]
+
+
+class ResumedCall(RoutedCall):
+    __slots__ = ("key", "progress", "undecided")
+
+    def __init__(self, router: ServiceRouter, origin: Origin, frame: Frame, progress: Progress) -> None:
+        RoutedCall.__init__(self, router, origin, frame)
+        self.key: Key = origin.name or "", self.call
+        self.progress = progress
+        self.undecided = True
+
+    def on_request(self, frame: Frame) -> None:
+        if self.undecided and frame[0] == NOTE and frame[2] in self.progress.notes:
+            self.progress.replies[frame[2]] = frame[3]
+        else:
+            RoutedCall.on_request(self, frame)
+
+
+class Resumer:
+    def __init__(self, router: ServiceRouter, origins: Origins) -> None:
+        self._router = router
+        self._origins = origins
+        self._waiting: dict[Key, ResumedCall] = {}
+        self._held: dict[Key, Parts] = {}
+        self._pods: Sequence[Destination] = ()
+        self._lost_at: int | None = None  # None until it has been told
+        self._all_answered = self._all_can_answer = False
+
+    @property
+    def has_unclaimed(self) -> bool:
+        return bool(self._held)
+
+    def review(self, pods: Sequence[Destination], lives: Collection[str], lost_at: int, now: float) -> None:
+        """`lives` may have been sent calls. So may others, which ended at or before the stamp `lost_at`."""
+        self._pods, self._lost_at = pods, lost_at
+        self._all_answered = {pod.life for pod in pods if pod.has_answered}.issuperset(lives)
+        self._all_can_answer = all(pod.can_hold for pod in pods if pod.life in lives)
+        self._take_stock()
+        unstarted: list[ResumedCall] = []
+        count = None
+        while count != (count := len(self._waiting)):  # one may have waited for its turn after another
+            unstarted += [call for call in list(self._waiting.values()) if self._decide(call, now)]
+        for call in sorted(unstarted, key=lambda call: call.call, reverse=True):
+            self._router.enqueue(call, first=True)
+        self._release_unlisted()
+        self._hold_back(now)
+        self._router.refill()
+
+    def resume(self, origin: Origin, frame: Frame) -> None:
+        try:
+            progress = Progress.load(plain.unpack(frame[5].pop("resume")))
+        except ProtocolError as error:
+            origin.fail(frame[1], error)
+            return
+        call = ResumedCall(self._router, origin, frame, progress)
+        self._router.admit(call)
+        if overflow := self._router.overflow(len(self._waiting)):
+            self._lose(call, str(overflow))
+            return
+        self._waiting[call.key] = call
+        if self._decide(call, time.monotonic()):
+            self._router.enqueue(call)
+            self._router.refill()
+        elif call.undecided:
+            self._router.pause(origin)
+            self._router.gang_waits = True
+        self._router.on_starved()
+
+    def close(self, why: Exception) -> None:
+        for call in list(self._waiting.values()):
+            if not call.cancelled:
+                self._lose(call, str(why))
+
+    def _take_stock(self) -> None:
+        present = set(self._pods)
+        for key, parts in list(self._held.items()):
+            for pod, part in list(parts.items()):
+                if pod not in present or part.caller is not pod.caller:
+                    del parts[pod]
+                elif not pod.holdings.unclaimed:
+                    del parts[pod]
+                    pod.expired[key[0]] = max(key[1], pod.expired.get(key[0], 0))
+            if not parts:
+                del self._held[key]
+        for pod in self._pods:
+            if pod.has_answered:
+                for key, part in pod.take_held():
+                    self._held.setdefault(key, {})[pod] = part
+
+    def _decide(self, call: ResumedCall, now: float) -> bool:
+        """Settle it if that can be done now. True if it never started, and is now to be queued."""
+        parts = self._held.get(call.key, {})
+        if call.cancelled:
+            self._settled(call)
+        elif any(part.caller is not pod.caller for pod, part in parts.items()):
+            pass  # until the next review
+        elif parts and not _is_partial(parts):
+            self._attach(call, {})
+        elif doubt := self._doubt(call):
+            self._lose(call, doubt)
+        elif self._all_answered and not parts:
+            self._settled(call)
+            return True
+        elif self._all_answered and (lacking := self._lacking(call, parts)) is not None:
+            self._attach(call, lacking)
+        elif call.undecided and now - call.arrival > ANSWER_TIMEOUT:
+            self._lose(call, f"not every pod of {self._router.name} has answered the new gateway")
+        return False
+
+    def _doubt(self, call: ResumedCall) -> str | None:
+        """Why no answer could show that a pod which lacks the call never started it."""
+        (client, number), since = call.key, call.progress.since
+        if self._lost_at is None:
+            return None
+        if since < self._lost_at:
+            return f"a pod of {self._router.name} ended while there was no gateway"
+        if not self._all_can_answer:
+            return f"a pod of {self._router.name} runs an aiokt that cannot resume calls"
+        if any(
+            number <= pod.expired.get(client, 0) or epoch_of(since) <= pod.forgotten for pod in self._pods
+        ):
+            return "its pod gave up waiting for this client"
+        if (
+            self._all_answered
+            and call.key not in self._held
+            and (call.progress.values or call.progress.lines)
+        ):
+            return "the pod that ran it has gone"
+        return None
+
+    def _lacking(self, call: ResumedCall, parts: Parts) -> dict[Destination, range] | None:
+        """The pods that a fanned-out call had not reached, with their lanes. None if it cannot go on yet."""
+        gang = self._router.gang
+        if gang is None:
+            lane = max(*(part.lanes.stop for part in parts.values()), *call.progress.values, 0) + 1
+            return self._router.lanes_of([pod for pod in self._router.destinations if pod not in parts], lane)
+        if not gang.members or self._is_behind_another(call.key):
+            return None
+        if not set(gang.members).issuperset(parts):
+            self._lose(call, "it had reached only some ranks of a gang that has been replaced")
+            return None
+        lacking = [pod for pod in gang.choose(call.options) if pod not in parts]
+        if any(pod.in_flight >= pod.capacity for pod in lacking):
+            return None
+        lanes = self._router.lanes_of(gang.members)
+        return {pod: lanes[pod] for pod in lacking}
+
+    def _is_behind_another(self, key: Key) -> bool:
+        """Every rank must get calls in the order in which the first got them."""
+        return any(
+            pod in other and other[pod].running and other[pod].place < part.place
+            for other in filter(_is_partial, self._held.values())
+            for pod, part in self._held[key].items()
+        )
+
+    def _attach(self, call: ResumedCall, lacking: dict[Destination, range]) -> None:
+        self._settled(call)
+        parts = self._held.pop(call.key)
+        progress = plain.pack(call.progress.dump())
+        (pod, part), *_ = parts.items()
+        if not part.lanes:
+            self._router.attach(call, pod, progress)
+            return
+        lanes = {pod: part.lanes for pod, part in parts.items()} | lacking
+        fanout = self._router.fan_out(call, lanes, lanes, dict.fromkeys(parts, progress))
+        if fanout is not None and self._router.gang is not None:
+            self._router.gang.watch(fanout)
+
+    def _lose(self, call: ResumedCall, why: str) -> None:
+        self._settled(call)
+        call.fail(CallLost(f"the call lost its gateway, and may or may not have run: {why}"))
+
+    def _settled(self, call: ResumedCall) -> None:
+        call.undecided = False
+        self._waiting.pop(call.key, None)
+
+    def _release_unlisted(self) -> None:
+        """A client that is back, and does not ask for a call, has its ending or has cancelled it."""
+        for key in self._held.keys() - self._waiting.keys():
+            if (origin := self._origins.clients.get(key[0])) is not None and not origin.returning:
+                for pod in self._held.pop(key):
+                    origin.release_when_told(pod, key[1])
+
+    def _hold_back(self, now: float) -> None:
+        clients = self._origins.clients
+        full = {clients[name] for pod in self._pods for name in pod.holdings.full if name in clients}
+        early = {call.origin for call in self._waiting.values() if now - call.arrival < _ORDER_TIMEOUT}
+        unfinished = (parts for parts in self._held.values() if any(part.running for part in parts.values()))
+        self._router.gang_waits = bool(self._waiting) or any(map(_is_partial, unfinished))
+        self._router.pause_only(full | early)
+
+
+def _is_partial(parts: Parts) -> bool:
+    return len(parts) < max(part.of for part in parts.values())
