@@ -9,7 +9,7 @@ from aiokt._blocking import run
 from aiokt._client.client import default_client
 from aiokt._cluster import manifests
 from aiokt._cluster.api import ClusterApi, Refused, path_of, path_to
-from aiokt._cluster.locator import gateway_scheme, namespace_token
+from aiokt._cluster.lookups import gateway_scheme, namespace_token
 from aiokt._cluster.plan import installed_plan
 from aiokt._cluster.rollout import find_obstacle
 from aiokt._config import config

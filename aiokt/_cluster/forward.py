@@ -12,7 +12,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from aiokt._cluster.api import ClusterApi, Refused, path_to
-from aiokt._cluster.locator import lacking_right, not_installed
+from aiokt._cluster.lookups import lacking_right, not_installed
 from aiokt._cluster.manifests import GATEWAY_SELECTOR
 from aiokt._cluster.rollout import is_ready
 from aiokt._tasks import task_group

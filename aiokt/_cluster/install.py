@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from aiokt._cluster import manifests
 from aiokt._cluster.api import ClusterApi, Refused, path_of, path_to
-from aiokt._cluster.locator import DEFAULT_TOKEN
+from aiokt._cluster.lookups import DEFAULT_TOKEN
 from aiokt._cluster.plan import InstallPlan, installed_plan
 from aiokt._cluster.rollout import is_ready
 from aiokt.wire.errors import KubernetesCredentialsError

@@ -5,7 +5,7 @@ import hashlib
 from typing import Any
 
 from aiokt._cluster.api import API_VERSIONS, Object
-from aiokt._cluster.locator import DEFAULT_TOKEN, USER_ROLE
+from aiokt._cluster.lookups import DEFAULT_TOKEN, USER_ROLE
 from aiokt._cluster.plan import InstallPlan
 from aiokt._cluster.source import bootstrap_script, source_parts
 from aiokt.wire.schema import cluster

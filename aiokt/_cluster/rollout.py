@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from aiokt._cluster.api import ClusterApi, Object, path_to
-from aiokt._cluster.locator import not_installed
+from aiokt._cluster.lookups import not_installed
 from aiokt._cluster.manifests import GATEWAY_SELECTOR
 from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import GatewayUnavailable

@@ -14,7 +14,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from aiokt._cluster.api import ClusterApi, path_to
-from aiokt._cluster.locator import lacking_right
+from aiokt._cluster.lookups import lacking_right
 from aiokt._tasks import task_group
 from aiokt.wire.errors import Error, GatewayUnavailable
 from aiokt.wire.schema.cluster import CONTAINER_NAME

@@ -31,7 +31,7 @@ async def port_forward(
 
     from aiokt._cluster.api import ClusterApi
     from aiokt._cluster.forward import ForwardTarget, forward, gateway_destination
-    from aiokt._cluster.locator import FORWARDED_PORT
+    from aiokt._cluster.lookups import FORWARDED_PORT
 
     if config.backend == "local":
         raise ValueError("the local backend needs no forwarding: `kt status NAME` shows a service's address")

@@ -8,7 +8,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.connection.cluster import ClusterLocator
-from aiokt._cluster.locator import namespace_token
+from aiokt._cluster.lookups import namespace_token
 from aiokt.wire.transport.dial import Rejected, dial
 from support.kubeconfigs import ExecPlugin, service_account_token, write_kubeconfig
 

@@ -10,7 +10,7 @@ import yaml
 import aiokt as kt
 from aiokt._cluster.api import path_to
 from aiokt._cluster.install import install
-from aiokt._cluster.locator import namespace_token
+from aiokt._cluster.lookups import namespace_token
 from aiokt._cluster.plan import InstallPlan, installed_plan
 from aiokt._cluster.rollout import wait_for_gateway
 from support.cluster import default_client_at, fresh_namespaces

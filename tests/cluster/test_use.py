@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import aiokt as kt
-from aiokt._cluster.locator import FORWARDED_PORT, namespace_token
+from aiokt._cluster.lookups import FORWARDED_PORT, namespace_token
 from support.forwarding import forwarded
 from support.kubeconfigs import service_account_token
 from support.stock_targets import ask, echo, run_python

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from aiokt._client.connection.address import Address, trusting
 from aiokt._cluster.api import ClusterApi, path_to
 from aiokt._cluster.kubeconfig import load_context
-from aiokt._cluster.locator import FORWARDED_PORT, gateway_scheme, lacking_right, namespace_token
+from aiokt._cluster.lookups import FORWARDED_PORT, gateway_scheme, lacking_right, namespace_token
 from aiokt._config import config
 from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT
 from aiokt.wire.transport.dial import Rejected
