@@ -27,9 +27,8 @@ class Routes(ServiceRoutes):
         join(caller := Caller(), self.callee)
         spec = SimpleNamespace(distribution=None, serving=Serving(auth=False))
         controller = SimpleNamespace(running=lambda key: SimpleNamespace(key=key, spec=spec))
-        super().__init__(
-            SimpleNamespace(controller=controller, auth=None, http_caller=lambda _: caller), None
-        )
+        super().__init__(SimpleNamespace(controller=controller, auth=None), None)
+        self._caller_in = lambda namespace: caller
 
     async def __call__(self, scope, receive, send):
         self.asgi_requests += 1
