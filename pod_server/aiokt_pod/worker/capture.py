@@ -49,7 +49,9 @@ def capture_output() -> None:
         io.TextIOWrapper(_TaggingWriter(pipe, *each), "utf-8", "backslashreplace", write_through=True)
         for each in ((1, "<stdout>"), (2, "<stderr>"))
     )
-    faulthandler.enable(pipe, all_threads=False)
+    # The C stack, which Python 3.14 adds, would push the user's frames out of a crash's last lines.
+    no_c_stack = {"c_stack": False} if sys.version_info >= (3, 14) else {}
+    faulthandler.enable(pipe, all_threads=False, **no_c_stack)
     _show_unconfigured_logging()
 
 
