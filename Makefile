@@ -1,10 +1,13 @@
 # Each target sets up its own environment in .venv. All that is needed is Python 3.11 or later.
-PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13 python3,\
+PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13 python3.14 python3,\
 	$(shell $(name) -c 'import sys; assert sys.version_info >= (3, 11)' 2>/dev/null && echo $(name))))
 KUBECONFIG ?= $(HOME)/.kube/config
 BIN := .venv/bin
+SMOKE := $(CURDIR)/.venv/smoke
 
-.PHONY: demo test test-cluster lint bench bench-peers bench-local bench-cluster bytecode clean
+.PHONY: demo test test-cluster check lint bytecode clean
+.PHONY: smoke smoke-lowest smoke-newest smoke-cluster wheel env-lowest env-newest
+.PHONY: bench bench-peers bench-local bench-cluster
 .NOTPARALLEL:
 
 demo: .venv/installed
@@ -17,11 +20,48 @@ test: bytecode
 test-cluster: bytecode
 	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
 
+check: lint
+	$(BIN)/pytest -n 2 --quick $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The built wheel at both ends of what we claim. Needs python3.11 and micromamba.
+smoke: smoke-lowest smoke-newest
+
+# Beside tests/smoke, a file or two for each library.
+SMOKE_TESTS := smoke wire/codecs gateway/http gateway/routes/test_metrics.py cli/test_usage.py cli/test_services.py \
+	cluster/test_kubeconfig.py gateway/backends/kubernetes/test_boot.py contract/test_calls.py contract/test_web.py \
+	contract/test_crashes.py
+SMOKE_CLUSTER_TESTS := gateway/backends/kubernetes/test_backend.py cluster/test_access.py
+
+# These run outside the checkout's root, from which Python would import the source in place of the wheel.
+smoke-lowest smoke-newest: smoke-%: env-%
+	cd "$(SMOKE)" && $*/bin/kt demo
+	cd "$(SMOKE)" && $*/bin/pytest -n 3 --dist loadfile $(SMOKE_TESTS:%=../../tests/%) $(ARGS)
+
+smoke-cluster: env-lowest
+	cd "$(SMOKE)" && lowest/bin/pytest -n 2 --dist loadfile -m cluster --kubeconfig="$(abspath $(KUBECONFIG))" \
+		$(SMOKE_CLUSTER_TESTS:%=../../tests/%) $(ARGS)
+
+wheel: .venv/installed-dev
+	$(BIN)/uv build --quiet --wheel --clear --out-dir "$(SMOKE)/dist"
+
+# The libraries come first, and are then held, so that the tests' tools cannot raise them.
+env-lowest: wheel
+	$(BIN)/uv venv --quiet --clear --python python3.11 "$(SMOKE)/lowest"
+	$(BIN)/uv pip compile --quiet --python "$(SMOKE)/lowest" --resolution lowest-direct pyproject.toml >"$(SMOKE)/lowest.txt"
+	$(call install_wheel,lowest) --constraints "$(SMOKE)/lowest.txt"
+
+env-newest: wheel
+	rm -rf "$(SMOKE)/newest"
+	micromamba create --quiet --yes --prefix "$(SMOKE)/newest" --override-channels --channel conda-forge python=3.14
+	$(call install_wheel,newest)
+
+install_wheel = $(BIN)/uv pip install --quiet --compile-bytecode --python "$(SMOKE)/$1" "$$(echo "$(SMOKE)"/dist/*.whl)[test]"
 
 bench: bench-peers bench-local
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-pytest_plugins = ["support.cluster"]
+pytest_plugins = ["support.cluster", "support.quick"]
 
 
 def pytest_addoption(parser):
