@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from aiokt._client.connection import repeating
 from aiokt._client.connection.address import Locator
 from aiokt._client.connection.locators import is_local, locator_for
 from aiokt._client.console.launch import launch
@@ -104,9 +105,9 @@ class AsyncClient:
             "tail": None if tail is None else whole_number("tail", tail),
             "replica": replica,
         }
-        async with contextlib.aclosing(self._follow("logs", arguments)) as batches:
-            async for batch in batches:
-                for data in batch:
+        async with contextlib.aclosing(self._follow("logs", arguments)) as reports:
+            async for report in reports:
+                for data in report["lines"]:
                     yield dataclass_codec.load(LogLine, data, strict=False)
 
     async def download_logs(self, name: str | None, directory: str | os.PathLike[str]) -> list[Path]:
@@ -156,6 +157,8 @@ class AsyncClient:
 
     async def _release(self, name: str, namespace: str | None = None) -> bool:
         """Remove an ephemeral service. False if a plain deploy has taken it over."""
+        if await repeating.was_stopped(self._locator, namespace or self.namespace):
+            return True
         return bool(await self._operate("release", {"name": name}, namespace))
 
     async def _describe(self, name: str, namespace: str | None = None) -> Description:
@@ -198,20 +201,19 @@ class AsyncClient:
         return session
 
     async def _operate(self, name: str, arguments: dict[str, Any], namespace: str | None = None) -> Any:
-        session = await self._session(namespace)
-        from aiokt.wire.calls.operations import operate
+        return await repeating.operate(self, namespace, name, arguments)
 
-        return await operate(session.caller, name, arguments)
-
-    async def _follow(
+    def _follow(
         self, name: str, arguments: dict[str, Any], namespace: str | None = None
     ) -> AsyncGenerator[Any, None]:
-        session = await self._session(namespace)
-        from aiokt.wire.calls.operations import follow
+        return repeating.follow(self, namespace, name, arguments)
 
-        async with contextlib.aclosing(follow(session.caller, name, arguments)) as items:
-            async for item in items:
-                yield item
+    async def _upload(self, blobs: Mapping[str, Path | bytes], namespace: str | None = None) -> None:
+        """The next gateway is asked afresh what it lacks, so only a file that was half sent is sent twice."""
+        from aiokt.wire.storage.blobs import push
+
+        operate = functools.partial(self._operate, namespace=namespace)
+        await repeating.repeat(self, namespace, lambda _: push(operate, blobs))
 
 
 def _write_logs(directory: Path, replicas: dict[str, list[str]]) -> list[Path]:

@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncGenerator, Coroutine, Generator
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 from weakref import WeakKeyDictionary
 
 from aiokt._blocking import iterate, run
+from aiokt._client.connection import repeating
+from aiokt._client.connection.repeating import SessionSource
 from aiokt._client.modes import Awaited, Blocking, Mode
-from aiokt.wire.backoff import backoff
-from aiokt.wire.errors import CallLost, CallTimeout, GatewayUnavailable, SerializationError
+from aiokt.wire.errors import CallTimeout, SerializationError
 from aiokt.wire.schema.status import LogLine
 
 if TYPE_CHECKING:
@@ -20,16 +20,8 @@ R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
-_TIMEOUT = 60.0  # for a gateway that is restarting
 # A session may have only so many operations open. Those that wait long leave room for the rest.
 _turns: WeakKeyDictionary["ClientSession", dict[bool, asyncio.Semaphore]] = WeakKeyDictionary()
-
-
-class JobClient(Protocol):
-    async def _session(self, namespace: str | None = None) -> "ClientSession": ...
-    def _follow(
-        self, name: str, arguments: dict[str, Any], namespace: str | None = None
-    ) -> AsyncGenerator[Any, None]: ...
 
 
 class Job(Generic[R, Mode]):
@@ -45,7 +37,7 @@ class Job(Generic[R, Mode]):
     attempts: int
 
     def __init__(
-        self, client: JobClient, namespace: str, row: dict[str, Any], awaitable: bool, unpickle: bool
+        self, client: SessionSource, namespace: str, row: dict[str, Any], awaitable: bool, unpickle: bool
     ) -> None:
         vars(self).update(row)
         self.async_ = awaitable
@@ -127,48 +119,27 @@ class Job(Generic[R, Mode]):
         return values[None] if None in values else [value for _, value in sorted(values.items())]
 
     async def _logs(self, follow: bool) -> AsyncGenerator[LogLine, None]:
-        arguments, outage = {"id": self.id, "follow": follow, "after": 0}, _GatewayOutage()
-        while True:
-            try:
-                reports = self._client._follow("jobs.logs", arguments, self._namespace)
-                async with contextlib.aclosing(reports):
-                    async for report in reports:
-                        arguments["after"] = report["after"]
-                        for at, source, text in report["output"]:
-                            replica, _, rank = source.partition(" rank ")
-                            for line in text.decode(errors="replace").split("\n"):
-                                yield LogLine(line, replica, at, int(rank) if rank else None)
-                return
-            except (CallLost, GatewayUnavailable) as error:
-                await outage.pause(error)
+        arguments = {"id": self.id, "follow": follow, "after": 0}
+        reports = repeating.follow(self._client, self._namespace, "jobs.logs", arguments)
+        async with contextlib.aclosing(reports):
+            async for report in reports:
+                for at, source, text in report["output"]:
+                    replica, _, rank = source.partition(" rank ")
+                    for line in text.decode(errors="replace").split("\n"):
+                        yield LogLine(line, replica, at, int(rank) if rank else None)
 
 
-class _GatewayOutage:
-    def __init__(self) -> None:
-        self._away_since: float | None = None
-        self._failures = 0
-
-    async def pause(self, error: Exception) -> None:
-        """Wait before asking again, or raise `error` if the gateway has been away too long."""
-        if self._away_since is None or isinstance(error, CallLost):  # it was there until now
-            self._away_since, self._failures = time.monotonic(), 0
-        if time.monotonic() - self._away_since > _TIMEOUT:
-            raise error
-        self._failures += 1
-        await asyncio.sleep(backoff(self._failures, 0.2, 1.0))
-
-
-async def ask_about_job(client: JobClient, namespace: str, operation: str, arguments: dict[str, Any]) -> Any:
+async def ask_about_job(
+    client: SessionSource, namespace: str, operation: str, arguments: dict[str, Any]
+) -> Any:
     """Every operation on a job is safe to repeat, so a restart of the gateway is only a delay."""
-    outage = _GatewayOutage()
-    while True:
-        try:
-            session = await client._session(namespace)
-            from aiokt.wire.calls.operations import operate
 
-            if session not in _turns:
-                _turns[session] = {True: asyncio.Semaphore(2048), False: asyncio.Semaphore(512)}
-            async with _turns[session][operation == "jobs.result"]:
-                return await operate(session.caller, operation, arguments)
-        except (CallLost, GatewayUnavailable) as error:
-            await outage.pause(error)
+    async def ask(session: "ClientSession") -> Any:
+        from aiokt.wire.calls.operations import operate
+
+        if session not in _turns:
+            _turns[session] = {True: asyncio.Semaphore(2048), False: asyncio.Semaphore(512)}
+        async with _turns[session][operation == "jobs.result"]:
+            return await operate(session.caller, operation, arguments)
+
+    return await repeating.repeat(client, namespace, ask, patient=True)

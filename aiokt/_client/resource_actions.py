@@ -1,6 +1,5 @@
 """The client's side of `aiokt._resources.access.ResourceActions`."""
 
-import functools
 from typing import Any
 
 from aiokt._client.client import AsyncClient, default_client
@@ -16,9 +15,7 @@ __all__ = ["default_client", "download", "extend_image", "open_pod_shell", "open
 async def extend_image(
     client: AsyncClient, namespace: str | None, name: str, steps: Any, blobs: Blobs
 ) -> None:
-    from aiokt.wire.storage.blobs import push
-
-    await push(functools.partial(client._operate, namespace=namespace), blobs)
+    await client._upload(blobs, namespace)
     events = client._follow("image.extend", {"name": name, "steps": dataclass_codec.dump(steps)}, namespace)
     await launch(events, name, logs=config.stream_logs)
 

@@ -126,9 +126,9 @@ class Server:
         session.on_ending = self._pod.calls.detach
         self._pod.calls.attach(callee)
         self._expire_unclaimed_in(hello.get("linger", LINGER))
+        self._logs.send_to(session.channel)
         self._reported = None
         self._report()
-        self._logs.send_to(session.channel)
         return session
 
     def _forget_session(self) -> None:

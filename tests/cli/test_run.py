@@ -1,7 +1,9 @@
 """`kt run`."""
 
+import os
 import signal
 
+from aiokt.wire.host.home import LocalHome
 from support.trees import write_tree
 
 SCRIPT = """
@@ -30,6 +32,30 @@ def test_every_line_is_shown_once_and_the_exit_code_is_the_commands(kt):
 
 def test_a_burst_of_more_lines_than_a_log_keeps_is_shown_whole(kt):
     assert kt("run", "seq", "60000").stdout.split() == [str(number + 1) for number in range(60000)]
+
+
+def test_a_run_and_a_log_tail_outlive_their_gateway(alone, tmp_path_factory):
+    os.mkfifo(pipe := tmp_path_factory.mktemp("pipes") / "pipe")
+    home = tmp_path_factory.mktemp("home")
+    kt, script = alone.using(AIOKT_HOME=str(home)), f"seq 100; cat {pipe}; seq 101 200; cat {pipe}; exit 3"
+    try:
+        with kt.started("run", "--name", "counting", "sh", "-c", script) as running:
+            shown = [running.stdout.readline() for _ in range(100)]
+            with kt.started("logs", "counting", "--follow") as tail:
+                tailed = [tail.stdout.readline() for _ in range(100)]
+                gateway = LocalHome(home).gateway().process
+                gateway.signal(signal.SIGSTOP)
+                pipe.write_text("")
+                gateway.kill()
+                tailed += [tail.stdout.readline() for _ in range(100)]
+                pipe.write_text("")
+                assert (tail.stdout.read(), tail.wait()) == ("", 0)
+            shown += running.stdout.readlines()
+            assert running.wait() == 3
+        assert shown == [line.split(" ")[-1] for line in tailed] == [f"{n + 1}\n" for n in range(200)]
+        assert kt.json("list") == []
+    finally:
+        kt("local", "stop")
 
 
 def test_a_command_that_ends_at_once_or_cannot_start(kt):

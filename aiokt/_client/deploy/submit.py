@@ -80,11 +80,9 @@ class DeployBundle:
 
         With `follow`, the service's lines go on from there until it ends.
         """
-        from aiokt.wire.storage.blobs import push
-
         spec, blobs = await self.compute._prepare(client, self.namespace, self.package.code)
         spec = self._completed(spec)
-        await push(functools.partial(client._operate, namespace=self.namespace), self.package.blobs | blobs)
+        await client._upload(self.package.blobs | blobs, self.namespace)
         arguments = {
             "name": self.name,
             "spec": dataclass_codec.dump(spec),

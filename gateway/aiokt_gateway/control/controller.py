@@ -116,7 +116,13 @@ class Controller:
         )
 
     async def deploy(
-        self, key: ServiceKey, spec: ServiceSpec, host: Host | None, *, ephemeral: bool | None = False
+        self,
+        key: ServiceKey,
+        spec: ServiceSpec,
+        host: Host | None,
+        *,
+        ephemeral: bool | None = False,
+        deploy_id: str | None = None,
     ) -> tuple[Service, PendingDeploy, list[str]]:
         """Begin a deploy. Gives the backend's warnings too, unless they were given before.
 
@@ -146,7 +152,7 @@ class Controller:
                 key, Record.new(ephemeral=bool(ephemeral), stamp=self.origins.next_stamp()), stored=False
             )
         logger.info("deploying %s", key)
-        pending = service.deploys.begin(spec, host)
+        pending = service.deploys.begin(spec, host, deploy_id)
         pending.lasting = ephemeral is False
         return service, pending, warnings
 

@@ -23,14 +23,15 @@ class DeployLifecycle:
         self._fleet = fleet
         self._gangs = gangs
         self._probation_ends = 0.0
+        self._ended: PendingDeploy | None = None
         if candidate := service.record.revision(service.record.candidate):
             self._follow(candidate)
 
-    def begin(self, spec: ServiceSpec, host: Host | None) -> PendingDeploy:
+    def begin(self, spec: ServiceSpec, host: Host | None, deploy_id: str | None = None) -> PendingDeploy:
         service, name = self._service, self._service.key.name
         if self.pending is not None:
             self.end(DeploySuperseded(f"a later deploy of {name} has replaced this one"))
-        service.record = service.record.with_candidate(name, spec, host)
+        service.record = service.record.with_candidate(name, spec, host, deploy_id)
         service.fell_back, service.router.stats.last_active = False, time.monotonic()
         candidate = service.record.revisions[-1]
         for replica in service.replicas.values():
@@ -39,6 +40,23 @@ class DeployLifecycle:
             if replica.failures or (empty and replica.info.group == candidate.group):
                 replica.abandon_step()
         return self._follow(candidate)
+
+    def rejoin(self, revision: Revision, *, lasting: bool) -> PendingDeploy:
+        """For a deployer who has come back. The deploy may have ended meanwhile."""
+        service = self._service
+        known = (d for d in (self.pending, self._ended) if d and d.revision.uid == revision.uid)
+        if (deploy := next(known, None)) is None:
+            deploy = PendingDeploy(revision, service.record.replicas)
+            if self.pending is None and revision.number == service.record.serving:
+                self.pending = deploy  # until no call can reach older code
+            else:
+                failure = f"revision {revision.number} of {service.key.name} failed: {revision.failure}"
+                deploy.end(None if revision.failure is None else Error(failure))
+        deploy.lasting = lasting
+        if lasting and service.record.ephemeral and revision.number == service.record.serving:
+            service.record = replace(service.record, ephemeral=False, clients=())
+        service.wake()
+        return deploy
 
     def abandon(self, deploy: PendingDeploy, why: Exception) -> None:
         if deploy is self.pending and self._service.record.candidate is not None:
@@ -99,6 +117,7 @@ class DeployLifecycle:
             service.record = service.record.with_failure(deploy.revision.number, str(error))
             service.log_buffer.event(f"revision {deploy.revision.number} failed: {error}")
         deploy.end(error)
+        self._ended = deploy
         service.wake()
 
     def _follow(self, revision: Revision) -> PendingDeploy:

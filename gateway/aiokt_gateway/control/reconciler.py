@@ -39,6 +39,10 @@ class Reconciler:
         self._adoption_ends = time.monotonic() + _ADOPTION_TIMEOUT if provisioner.stored else 0.0
         self._crashes = 0
 
+    @property
+    def is_adopting(self) -> bool:
+        return time.monotonic() < self._adoption_ends
+
     async def run(self) -> None:
         """Make a pass whenever one is due. If one crashes so does this, and it may be run again."""
         while await self._service.due.wait():
@@ -89,7 +93,7 @@ class Reconciler:
         if plan.promote:
             deploys.promote(now)
             plan = fleet.plan(deploys.pending, now)
-        remove = None if self._is_adopting(now) else fleet.carry_out(plan, now)
+        remove = None if self._awaits_replicas(now) else fleet.carry_out(plan, now)
         self._update_lives()  # the record is stored before any pod is removed
         if remove is not None:
             self._provisioner.want(service.record, plan.sizes, remove)
@@ -124,7 +128,7 @@ class Reconciler:
         staying = {r.destination for r in service.replicas.values()} - going
         service.record = service.lives.update(service.record, staying, going)
 
-    def _is_adopting(self, now: float) -> bool:
+    def _awaits_replicas(self, now: float) -> bool:
         """A new gateway changes nothing until the replicas have said what they run, or had time to."""
         replicas = self._service.replicas.values()
         unheard = (r.info.address and not (r.state or r.info.terminating) for r in replicas)

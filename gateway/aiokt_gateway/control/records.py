@@ -25,6 +25,7 @@ class Revision:
     host: Host | None = None
     interface: Interface | None = None  # known once it has served
     failure: str | None = None
+    deploy_id: str | None = None  # its deployer's own name for it
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Record:
     def revision(self, number: int | None) -> Revision | None:
         return next((revision for revision in self.revisions if revision.number == number), None)
 
+    def made_by(self, deploy_id: str | None) -> Revision | None:
+        return next((r for r in self.revisions if deploy_id and r.deploy_id == deploy_id), None)
+
     def current(self) -> list[Revision]:
         """The serving revision and then the candidate, as far as there are any."""
         return [r for r in self.revisions if r.number in (self.serving, self.candidate)]
@@ -56,9 +60,12 @@ class Record:
         earlier = (r for r in reversed(self.revisions) if r.number < (self.serving or 0))
         return next((r for r in earlier if r.interface is not None and r.failure is None), None)
 
-    def with_candidate(self, name: str, spec: ServiceSpec, host: Host | None) -> "Record":
+    def with_candidate(
+        self, name: str, spec: ServiceSpec, host: Host | None, deploy_id: str | None = None
+    ) -> "Record":
         number = max((revision.number for revision in self.revisions), default=0) + 1
-        added = Revision(number, secrets.token_hex(6), group_name(name, spec), spec, time.time(), host)
+        uid, group = secrets.token_hex(6), group_name(name, spec)
+        added = Revision(number, uid, group, spec, time.time(), host, deploy_id=deploy_id)
         # Failed deploys must not push out what serves, nor what a rollback would return to.
         kept = {*(r.number for r in self.revisions[1 - KEPT_REVISIONS :]), self.serving}
         revisions = [r for r in self.revisions if r.number in kept or r is self.previous()]

@@ -200,6 +200,9 @@ class Replica:
                     LogLine(str(text), self.name, float(at), rank, call) for at, rank, call, text in data
                 ]
                 self._log_buffer.write(self.name, lines)
+            elif topic == "numbering":
+                source, first = data
+                self._log_buffer.number_from(self.name, str(source), int(first))
             elif topic == "usage":
                 self.usage = dataclass_codec.load(Usage, data, strict=False)
             elif topic == "state":

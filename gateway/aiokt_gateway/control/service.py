@@ -80,6 +80,11 @@ class Service(ServiceState):
                 raise ServiceNotFound(f"{self.key.name} was torn down meanwhile")
             await self.changed.wait()
 
+    async def adopted(self) -> None:
+        """Wait the moment in which a new gateway has yet to hear the replicas' states and lines."""
+        while self.reconciler.is_adopting and not self.stopping:
+            await self.changed.wait()
+
     async def aclose(self, why: Exception, *, lost: Exception | None = None) -> None:
         """Stop looking after the service. Its replicas and its stored record stay as they are.
 

@@ -1,10 +1,15 @@
-"""Every line that the pod's processes write, on its way to the gateway and to the server's stdout."""
+"""Every line that the pod's processes write, on its way to the gateway and to the server's stdout.
+
+A gateway may die with lines that its followers have not read, so each new session is sent the latest again.
+"""
 
 import contextlib
 import os
+import secrets
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from aiokt.wire.protocol.channel import Channel
@@ -12,16 +17,21 @@ from aiokt.wire.schema.status import dropped_lines
 from aiokt_pod.logs.lines import LINE_COST, LINE_LIMIT, batches
 
 _KEPT_BYTES = 4 * 1024 * 1024
+_RESENT_BYTES = 1024 * 1024
 _REQUEST_ID_LIMIT = 200
 
 
 class _Backlog:
     """Batches that wait for a reader. Past a size, the oldest make way."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = _KEPT_BYTES) -> None:
+        self._limit = limit
         self._batches: deque[tuple[int, list[list[Any]]]] = deque()
         self._size = 0
-        self._dropped = 0
+        self.dropped = 0
+
+    def __iter__(self) -> Iterator[list[list[Any]]]:
+        return (entries for _, entries in self._batches)
 
     def __bool__(self) -> bool:
         return bool(self._batches)
@@ -30,12 +40,12 @@ class _Backlog:
         size = sum(len(entry[3]) + LINE_COST for entry in entries)
         self._batches.append((size, entries))
         self._size += size
-        while self._size > _KEPT_BYTES:
-            self._dropped += len(self._pop())
+        while self._size > self._limit:
+            self.dropped += len(self._pop())
 
     def take(self) -> list[list[Any]]:
-        if dropped := self._dropped:
-            self._dropped = 0
+        if dropped := self.dropped:
+            self.dropped = 0
             return [[time.time(), None, None, dropped_lines(dropped)]]
         return self._pop()
 
@@ -49,6 +59,8 @@ class LogPublisher:
     def __init__(self, stdout: int = 1) -> None:
         self._gateway: Channel | None = None
         self._unsent = _Backlog()
+        self._sent = _Backlog(_RESENT_BYTES)
+        self._source = secrets.token_hex(6)
         self._unprinted = _Backlog()
         self._printable = threading.Condition()
         self._closed = False
@@ -72,11 +84,17 @@ class LogPublisher:
 
     def send_to(self, gateway: Channel | None) -> None:
         self._gateway = gateway
+        if gateway is not None:
+            gateway.endpoint.note("numbering", [self._source, self._sent.dropped + 1])
+            for entries in self._sent:
+                gateway.endpoint.note("lines", entries)
 
     def flush(self) -> None:
         # Not into a session that has no link: if the gateway has restarted, it is never resumed.
         while self._unsent and (gateway := self._gateway) and gateway.carrier and not gateway.congested():
-            gateway.endpoint.note("lines", self._unsent.take())
+            entries = self._unsent.take()
+            self._sent.add(entries)
+            gateway.endpoint.note("lines", entries)
 
     def close(self, timeout: float = 1.0) -> None:
         """Blocks until all is printed, or for `timeout` seconds if no one reads it."""

@@ -24,6 +24,27 @@ async def test_a_follower_that_falls_behind_is_told_how_many_lines_it_missed():
         assert await texts(quiet) == ["first"]
 
 
+def resent(log_buffer, source, first, last):
+    log_buffer.number_from("pod", source, first)
+    log_buffer.write("pod", [LogLine(f"{source}{n}", "pod", 0.0) for n in range(first, last + 1)])
+
+
+@pytest.mark.parametrize("pod_is_first", [True, False])
+@pytest.mark.parametrize(
+    ("first", "expected"), [(1, ["a4", "a5", "a6"]), (4, ["a4", "a5", "a6"]), (6, [dropped_lines(2), "a6"])]
+)
+async def test_a_follower_goes_on_from_its_position_and_is_told_of_a_gap(pod_is_first, first, expected):
+    log_buffer = LogBuffer()
+    if pod_is_first:
+        resent(log_buffer, "a", first, 6)
+    with log_buffer.following(after={"a": 3}) as feed:
+        resent(log_buffer, "a", first, 6)
+        resent(log_buffer, "b", 1, 1)  # it has restarted under its name
+        log_buffer.close()
+        assert await texts(feed) == [*expected, "b1"]
+    assert log_buffer.position() == {"a": 6, "b": 1}
+
+
 async def test_following_a_service_that_has_stopped_ends():
     log_buffer = LogBuffer()
     log_buffer.close()

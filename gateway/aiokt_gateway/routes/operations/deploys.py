@@ -9,14 +9,15 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.schema.checks import check_name, check_spec
 from aiokt.wire.schema.spec import Host, ServiceSpec
-from aiokt.wire.schema.status import Interface, LogLine, ServiceInfo
-from aiokt_gateway.control.log_buffer import Feed
+from aiokt.wire.schema.status import Interface, ServiceInfo
+from aiokt_gateway.control.log_buffer import Feed, NumberedLine, Position
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.registry import OperationContext, operation
 
 _NAME_LIMIT = 40
+_ID_LIMIT = 64
 _PROGRESS_EVERY = 1.0
 
 
@@ -53,22 +54,34 @@ async def deploy(
     host: Host | None = None,
     ephemeral: bool | None = False,
     follow: bool = False,
+    id: str | None = None,
+    after: Position | None = None,
 ) -> AsyncGenerator[Any, None]:
+    """If a revision was made under this `id`, that one is followed, with the lines `after` a position."""
     check_name(name, "the service's name")
     if len(name) > _NAME_LIMIT:
         raise LimitExceeded(f"a service's name may have at most {_NAME_LIMIT} characters")
+    if len(id or "") > _ID_LIMIT:
+        raise LimitExceeded(f"a deploy's id may have at most {_ID_LIMIT} characters")
     check_spec(spec)
     if ephemeral and context.session is None:
         raise ProtocolError("an ephemeral service needs a session")
     gateway = context.gateway
     host = host if gateway.backend.shares_host else None
-    service, pending, warnings = await gateway.controller.deploy(
-        context.key(name), spec, host, ephemeral=ephemeral
-    )
+    if service := gateway.controller.running(context.key(name)):
+        await service.adopted()
+    if service and not service.stopping and (made := service.record.made_by(id)):
+        pending, warnings = service.deploys.rejoin(made, lasting=ephemeral is False), list[str]()
+    else:
+        service, pending, warnings = await gateway.controller.deploy(
+            context.key(name), spec, host, ephemeral=ephemeral, deploy_id=id
+        )
     if ephemeral and context.session is not None and service.record.ephemeral:
         gateway.ephemeral.bind(context.session, service)
-    with service.log_buffer.following() as lines:
+    with service.log_buffer.following(after=after) as lines:
         try:
+            if id is not None and after is None:
+                yield {"position": service.log_buffer.position()}
             for warning in warnings:
                 yield {"warning": warning}
             while not pending.done.is_set():
@@ -91,7 +104,7 @@ async def deploy(
             service.check_attended()
 
 
-def _deploy_lines(batch: list[LogLine]) -> dict[str, Any] | None:
+def _deploy_lines(batch: list[NumberedLine]) -> dict[str, Any] | None:
     # What the old revision prints for its callers meanwhile is no news of this deploy.
     own = [line for line in batch if line.request_id is None]
     return {"lines": dataclass_codec.dump(own)} if own else None
@@ -115,16 +128,20 @@ async def _next_report(service: Service, pending: PendingDeploy, lines: Feed) ->
 
 @operation("rollback", scope="deploy")
 async def rollback(
-    context: OperationContext, name: str, revision: int | None = None
+    context: OperationContext,
+    name: str,
+    revision: int | None = None,
+    id: str | None = None,
+    after: Position | None = None,
 ) -> AsyncGenerator[Any, None]:
     record = context.service(name).record
-    wanted = record.previous() if revision is None else record.revision(revision)
+    wanted = record.made_by(id) or (record.previous() if revision is None else record.revision(revision))
     if wanted is None:
         kept = ", ".join(str(kept.number) for kept in record.revisions)
         which = "earlier revision that served" if revision is None else f"revision {revision}"
         raise ValueError(f"{name} has no {which}; its kept revisions are {kept}")
     async with contextlib.aclosing(
-        deploy(context, name, wanted.spec, wanted.host, ephemeral=None)
+        deploy(context, name, wanted.spec, wanted.host, ephemeral=None, id=id, after=after)
     ) as reports:
         async for report in reports:
             yield report

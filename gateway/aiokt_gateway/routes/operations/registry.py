@@ -32,6 +32,11 @@ class OperationContext:
     def service(self, name: str) -> Service:
         return self.gateway.controller.get(self.key(name))
 
+    async def adopted_service(self, name: str) -> Service:
+        service = self.service(name)
+        await service.adopted()
+        return service
+
     def services(self) -> list[Service]:
         return self.gateway.controller.services_in(self.namespace)
 

@@ -10,6 +10,7 @@ from aiokt.wire.errors import Error, SecretNotFound
 from aiokt.wire.schema.rules import check_name, check_secret, check_volume
 from aiokt.wire.schema.spec import ImageStep
 from aiokt_gateway.backends.base import VolumeInfo
+from aiokt_gateway.control.log_buffer import Position
 from aiokt_gateway.routes.operations.deploys import deploy
 from aiokt_gateway.routes.operations.registry import OperationContext, operation
 
@@ -103,7 +104,11 @@ async def delete_volume(context: OperationContext, name: str) -> None:
 
 @operation("image.extend", scope="deploy")
 async def extend_image(
-    context: OperationContext, name: str, steps: tuple[ImageStep, ...]
+    context: OperationContext,
+    name: str,
+    steps: tuple[ImageStep, ...],
+    id: str | None = None,
+    after: Position | None = None,
 ) -> AsyncGenerator[Any, None]:
     service = context.service(name)
     if (serving := service.serving) is None:
@@ -111,7 +116,9 @@ async def extend_image(
     pod = serving.spec.pod
     pod = replace(pod, image=replace(pod.image, steps=pod.image.steps + steps))
     async with contextlib.aclosing(
-        deploy(context, name, replace(serving.spec, pod=pod), serving.host, ephemeral=None)
+        deploy(
+            context, name, replace(serving.spec, pod=pod), serving.host, ephemeral=None, id=id, after=after
+        )
     ) as reports:
         async for report in reports:
             yield report

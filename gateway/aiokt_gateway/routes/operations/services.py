@@ -9,6 +9,7 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import ServiceTimeoutError
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.status import Description, ServiceStatus
+from aiokt_gateway.control.log_buffer import NumberedLine, Position, rewind
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.control.service import Service
@@ -28,17 +29,19 @@ async def lookup(context: OperationContext, names: list[str]) -> Any:
 
 @operation("services", scope="call")
 async def services(context: OperationContext) -> Any:
+    for service in context.services():
+        await service.adopted()
     return [dataclass_codec.dump(status_of(service)) for service in context.services()]
 
 
 @operation("status", scope="call")
 async def status(context: OperationContext, name: str) -> Any:
-    return dataclass_codec.dump(status_of(context.service(name)))
+    return dataclass_codec.dump(status_of(await context.adopted_service(name)))
 
 
 @operation("watch", scope="call")
 async def watch(context: OperationContext, name: str) -> AsyncGenerator[Any, None]:
-    service, told = context.service(name), None
+    service, told = await context.adopted_service(name), None
     while True:
         service.check_attended()
         changed, current = service.changed, status_of(service)
@@ -58,7 +61,7 @@ def _health(status: ServiceStatus) -> ServiceStatus:
 
 @operation("describe", scope="deploy")
 async def describe(context: OperationContext, name: str) -> Any:
-    service = context.service(name)
+    service = await context.adopted_service(name)
     return dataclass_codec.dump(Description(status_of(service), service.spec))
 
 
@@ -69,17 +72,34 @@ async def logs(
     follow: bool = False,
     tail: int | None = None,
     replica: str | None = None,
+    resumable: bool = False,
+    after: Position | None = None,
 ) -> AsyncGenerator[Any, None]:
-    service = None if name is None else context.service(name)
+    """A `resumable` log starts with its position. The lines `after` a position take the place of `tail`."""
+    service = None if name is None else await context.adopted_service(name)
     log_buffer = service.log_buffer if service else context.gateway.log_for(context.principal)
-    if service and replica is not None and not log_buffer.knows(replica):
+    if service and replica is not None and after is None and not log_buffer.knows(replica):
         _replica(service, replica)
-    with log_buffer.following(replica) as feed:
-        async for lines in log_buffer.tail(tail, replica):
-            yield dataclass_codec.dump(lines)
+
+    def report(lines: list[NumberedLine]) -> Any:
+        return {"lines": dataclass_codec.dump(lines)} if resumable else dataclass_codec.dump(lines)
+
+    with log_buffer.following(replica, after) as feed:
+        if after is None:
+            position, recent = log_buffer.position(), []
+            async for lines in log_buffer.tail(tail, replica):
+                rewind(position, lines)
+                recent.append(lines)
+            if resumable:
+                yield {"position": position}
+        else:
+            recent = feed.take_all()
+        recent.reverse()
+        while recent:
+            yield report(recent.pop())
         if follow:
             async for lines in feed:
-                yield dataclass_codec.dump(lines)
+                yield report(lines)
             if service:
                 service.check_attended()
 
@@ -125,7 +145,7 @@ async def teardown(context: OperationContext, name: str, purge: bool = False) ->
 @operation("release", scope="deploy")
 async def release(context: OperationContext, name: str) -> bool:
     controller = context.gateway.controller
-    if ends := controller.release(context.service(name)):
+    if ends := controller.release(await context.adopted_service(name)):
         await controller.teardown(context.key(name))
     return ends
 
