@@ -99,9 +99,9 @@ class Reconciler:
             self._provisioner.want(service.record, plan.sizes, remove)
         pods = [replica.destination for replica in service.replicas.values()]
         stored = self._provisioner.stored
-        service.router.gang_waits |= any(pod.has_news for pod in pods)
+        service.resumer.take_stock(pods)
         fleet.route(plan, set(stored.lives if stored else ()) & set(service.record.lives))
-        service.resumer.review(pods, service.record.lives, service.record.lost_at, now)
+        service.resumer.review(service.record.lives, service.record.lost_at, now)
         saved = self._provisioner.stored is service.record
         if saved and len(service.router.destinations) >= service.record.replicas:
             service.trouble = None

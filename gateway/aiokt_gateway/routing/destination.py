@@ -13,10 +13,9 @@ class HeldPart(NamedTuple):
     """One pod's share of a call that it was sent on an earlier session."""
 
     caller: Caller  # the session on which it said so
-    place: int  # among its calls, which for running ones is the order of arrival
-    running: bool
     lanes: range  # empty unless the call was fanned out
     of: int  # how many pods the call was sent to
+    turn: tuple[int, int]  # orders fanned-out calls as they were first sent
 
 
 @dataclass(eq=False, slots=True)
@@ -56,11 +55,6 @@ class Destination:
         given_up = self._has_stranded or self.holdings.expired
         return self.life is not None and self.can_hold and not (self.is_needed or given_up)
 
-    @property
-    def has_news(self) -> bool:
-        """Whether it has told of calls that `take_held` has yet to give."""
-        return bool(self._held)
-
     def release(self) -> None:
         self.in_flight -= 1
         if self.draining and not self.in_flight:
@@ -80,11 +74,9 @@ class Destination:
         if self.has_answered:
             return
         if topic == "held":
-            for running, client, number, *share in data:
-                first, count, pods = share or (0, 0, 1)
-                part = HeldPart(
-                    self.caller, len(self._held), bool(running), range(first, first + count), int(pods)
-                )
+            for client, number, *share in data:
+                first, count, pods, epoch, turn = map(int, share or (0, 0, 1, 0, 0))
+                part = HeldPart(self.caller, range(first, first + count), pods, (epoch, turn))
                 self._held.append(((str(client), int(number)), part))
         elif topic == "expired":
             self.expired.update((str(client), int(number)) for client, number in data)

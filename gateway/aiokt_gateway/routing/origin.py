@@ -59,7 +59,7 @@ class Origin(Callee):
         self.name = name  # the same under every gateway. None: its calls end with this one
         self.returning = False  # whether it has yet to name some of the calls that it had open
         self.spans: Spans | None = None
-        self._origins = origins
+        self.origins = origins
         self._ended: dict[Destination, list[int]] = {}
         self._asked: dict[Destination, list[int]] | None = None  # those whose receipt is on its way
         self._gone_for_good: bool | None = None  # None while its session lasts
@@ -80,7 +80,7 @@ class Origin(Callee):
             calls.append(call)
             return
         if not self._ended and self._asked is None:
-            self._origins.call_later(_RECEIPT_EVERY, self._ask)
+            self.origins.call_later(_RECEIPT_EVERY, self._ask)
         self._ended[destination] = [call]
 
     def take_receipt(self) -> None:
@@ -88,13 +88,13 @@ class Origin(Callee):
         if asked is not None:
             self._release(asked, delivered=True)
             if self._ended:
-                self._origins.call_later(_RECEIPT_EVERY, self._ask)
+                self.origins.call_later(_RECEIPT_EVERY, self._ask)
 
     def leave(self, *, for_good: bool) -> None:
         """Its session has ended. A client that did not say so may come back, and ask a later gateway."""
         self._gone_for_good = for_good
-        if self.name is not None and self._origins.clients.get(self.name) is self:
-            del self._origins.clients[self.name]
+        if self.name is not None and self.origins.clients.get(self.name) is self:
+            del self.origins.clients[self.name]
         asked, self._asked = self._asked, None
         self._release(asked or {}, delivered=for_good)
         self._ask()

@@ -5,7 +5,7 @@ started: every pod life that could have been sent it has answered, and has not g
 """
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from aiokt.wire.codecs import plain
 from aiokt.wire.errors import CallLost, ProtocolError
@@ -52,12 +52,11 @@ class Resumer:
     def has_unclaimed(self) -> bool:
         return bool(self._held)
 
-    def review(self, pods: Sequence[Destination], lives: Collection[str], lost_at: int, now: float) -> None:
+    def review(self, lives: Collection[str], lost_at: int, now: float) -> None:
         """`lives` may have been sent calls. So may others, which ended at or before the stamp `lost_at`."""
-        self._pods, self._lost_at = pods, lost_at
+        pods, self._lost_at = self._pods, lost_at
         self._all_answered = {pod.life for pod in pods if pod.has_answered}.issuperset(lives)
         self._all_can_answer = all(pod.can_hold for pod in pods if pod.life in lives)
-        self._take_stock()
         unstarted: list[ResumedCall] = []
         count = None
         while count != (count := len(self._waiting)):  # one may have waited for its turn after another
@@ -93,8 +92,9 @@ class Resumer:
             if not call.cancelled:
                 self._lose(call, str(why))
 
-    def _take_stock(self) -> None:
-        present = set(self._pods)
+    def take_stock(self, pods: Sequence[Destination]) -> None:
+        """Learn what the pods hold, before any is offered to routing. A `review` follows."""
+        self._pods, present = pods, set(pods)
         for key, parts in list(self._held.items()):
             for pod, part in list(parts.items()):
                 if pod not in present or part.caller is not pod.caller:
@@ -108,6 +108,7 @@ class Resumer:
             if pod.has_answered:
                 for key, part in pod.take_held():
                     self._held.setdefault(key, {})[pod] = part
+                    self._router.gang_waits = True
 
     def _decide(self, call: ResumedCall, now: float) -> bool:
         """Settle it if that can be done now. True if it never started, and is now to be queued."""
@@ -156,7 +157,7 @@ class Resumer:
         if gang is None:
             lane = max(*(part.lanes.stop for part in parts.values()), *call.progress.values, 0) + 1
             return self._router.lanes_of([pod for pod in self._router.destinations if pod not in parts], lane)
-        if not gang.members or self._is_behind_another(call.key):
+        if not gang.members or self._is_behind_another(parts):
             return None
         if not set(gang.members).issuperset(parts):
             self._lose(call, "it had reached only some ranks of a gang that has been replaced")
@@ -167,13 +168,12 @@ class Resumer:
         lanes = self._router.lanes_of(gang.members)
         return {pod: lanes[pod] for pod in lacking}
 
-    def _is_behind_another(self, key: Key) -> bool:
+    def _is_behind_another(self, parts: Parts) -> bool:
         """Every rank must get calls in the order in which the first got them."""
-        return any(
-            pod in other and other[pod].running and other[pod].place < part.place
-            for other in filter(_is_partial, self._held.values())
-            for pod, part in self._held[key].items()
-        )
+        return any(_turn_of(other) < _turn_of(parts) for other in self._half_started())
+
+    def _half_started(self) -> Iterator[Parts]:
+        return filter(_is_partial, self._held.values())
 
     def _attach(self, call: ResumedCall, lacking: dict[Destination, range]) -> None:
         self._settled(call)
@@ -184,7 +184,7 @@ class Resumer:
             self._router.attach(call, pod, progress)
             return
         lanes = {pod: part.lanes for pod, part in parts.items()} | lacking
-        fanout = self._router.fan_out(call, lanes, lanes, dict.fromkeys(parts, progress))
+        fanout = self._router.fan_out(call, lanes, lanes, parts, progress)
         if fanout is not None and self._router.gang is not None:
             self._router.gang.watch(fanout)
 
@@ -207,10 +207,13 @@ class Resumer:
         clients = self._origins.clients
         full = {clients[name] for pod in self._pods for name in pod.holdings.full if name in clients}
         early = {call.origin for call in self._waiting.values() if now - call.arrival < _ORDER_TIMEOUT}
-        unfinished = (parts for parts in self._held.values() if any(part.running for part in parts.values()))
-        self._router.gang_waits = bool(self._waiting) or any(map(_is_partial, unfinished))
+        self._router.gang_waits = bool(self._waiting) or any(self._half_started())
         self._router.pause_only(full | early)
 
 
 def _is_partial(parts: Parts) -> bool:
     return len(parts) < max(part.of for part in parts.values())
+
+
+def _turn_of(parts: Parts) -> tuple[int, int]:
+    return next(iter(parts.values())).turn

@@ -1,6 +1,7 @@
 """The calls of one service: each goes to a replica that has room, or waits here until one has."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from aiokt.wire.protocol.endpoints import Callee, ignore
 from aiokt.wire.protocol.frames import ERROR, Frame, Options
 from aiokt.wire.schema.spec import Serving
 from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
-from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.destination import Destination, HeldPart
 from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.queue import FairQueue
 from aiokt_gateway.routing.stats import CallStats
@@ -100,6 +101,7 @@ class ServiceRouter:
         self._queue: FairQueue[RoutedCall] = FairQueue()
         self._serving = Serving()
         self._pick: Balancer[Destination] = balancer(self._serving.balance)
+        self._turns = itertools.count()
         self._room = 0
         self._placing = False
         self._refill_due = False
@@ -324,12 +326,14 @@ class ServiceRouter:
         call: RoutedCall,
         chosen: Collection[Destination],
         lanes: Mapping[Destination, range],
-        progress: Mapping[Destination, bytes] | None = None,
+        held: Mapping[Destination, HeldPart] | None = None,
+        progress: bytes = b"",
     ) -> LanedFanout | None:
-        """Run the call on every process of `chosen`. Those in `progress` have it from an earlier gateway."""
-        if not progress and not self._in_time(call):
+        """Run the call on every process of `chosen`. Those in `held` have it already."""
+        if not held and not self._in_time(call):
             return None
         origin, first_lanes = call.origin, {each.name: lanes[each].start for each in lanes}
+        turn = next(iter(held.values())).turn if held else (origin.origins.epoch, next(self._turns))
         fanout = LanedFanout(origin, call.frame, summary=plain.pack(first_lanes))
 
         def on_end(destination: Destination, _: Frame) -> None:
@@ -347,9 +351,9 @@ class ServiceRouter:
             own = lanes[destination]
             options = {**call.options, "lanes": own.start}
             if origin.name is not None:
-                options["attempt"] = origin.name, call.call, own.start, len(own), len(chosen)
-            if progress and destination in progress:
-                options["resume"] = progress[destination]
+                options["attempt"] = origin.name, call.call, own.start, len(own), len(chosen), *turn
+            if held and destination in held:
+                options["resume"] = progress
             destination.in_flight += 1
             fanout.add(destination.caller, own, options, partial(on_end, destination))
         return fanout

@@ -71,7 +71,7 @@ class HeldCalls:
         self._on_change = on_change
         self._gateway: Callee | None = None
         self._last = 0
-        self._running: dict[int, _HeldCall] = {}  # in order of arrival
+        self._running: dict[int, _HeldCall] = {}
         self._clients: dict[str, _ClientCalls] = {}
         self._orphans: set[_HeldCall] = set()
         self._unclaimed: set[_HeldCall] = set()
@@ -97,9 +97,7 @@ class HeldCalls:
     def attach(self, gateway: Callee) -> None:
         """Tell a new session all that is here. Its first `state` says that the list is complete."""
         self._gateway = gateway
-        running = [call for call in self._running.values() if call in self._unclaimed]
-        ended = [call for call in self._unclaimed if call.ending is not None]
-        for batch in _batches([[call.ending is None, *(call.attempt or ())] for call in running + ended]):
+        for batch in _batches([call.attempt for call in self._unclaimed]):
             gateway.note("held", batch)
         for batch in _batches(list(self._expired.items())):
             gateway.note("expired", batch)
