@@ -33,7 +33,8 @@ def test_a_full_disk_refuses_changes_and_loses_nothing(tmp_path):
         pytest.skip("this user may not mount a tmpfs")
     done = on_small_disk(disk, sys.executable, shutil.copy(full_disk.__file__, tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr
-    refusals = done.stdout.splitlines()
+    start, *refusals = done.stdout.splitlines()
+    assert "No space left on device" in start
     assert len(refusals) == 4
     assert all("is full" in line for line in refusals), refusals
 

@@ -114,9 +114,10 @@ def _start(home: LocalHome) -> GatewayRecord:
     if gateway is not None:
         gateway.process.kill()
     what = f"was not ready within {_START_TIMEOUT:.0f} s" if answer is None else "exited as it started"
-    raise GatewayUnavailable(
-        f"The local gateway {what}. The end of {home.log}:\n{servers.log_tail(home.log)}"
-    )
+    tail = servers.log_tail(home.log)
+    with home.log.open("a") as log:  # on a full disk the gateway could not say why, and this error does
+        log.write(f"aiokt: the gateway {what}\n")
+    raise GatewayUnavailable(f"The local gateway {what}. The end of {home.log}:\n{tail}")
 
 
 def _launch(home: LocalHome) -> bytes | None:

@@ -12,6 +12,7 @@ cache/                     finished image steps
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 from collections.abc import Iterator
@@ -67,7 +68,15 @@ class LocalHome:
         return None
 
     def save_gateway(self, record: GatewayRecord) -> None:
-        write_document(self.root / "gateway.json", asdict(record), durable=False)
+        path = self.root / "gateway.json"
+        try:
+            write_document(path, asdict(record), durable=False)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
+                raise
+            # Running pods need their gateway even now, and the last record's block has room.
+            with path.open("r+b", buffering=0) as file:
+                file.write(_serialized(asdict(record)).ljust(path.stat().st_size))
         self.mark_stopped(False)
 
     def mark_stopped(self, stopped: bool) -> None:
@@ -138,4 +147,8 @@ def read_document(path: Path) -> dict[str, Any] | None:
 
 
 def write_document(path: Path, content: dict[str, Any], *, durable: bool = True) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **content}, indent=1).encode(), durable=durable)
+    write_atomically(path, _serialized(content), durable=durable)
+
+
+def _serialized(content: dict[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **content}, indent=1).encode()

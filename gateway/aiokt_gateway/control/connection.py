@@ -13,11 +13,13 @@ from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, PodTermin
 from aiokt.wire.transport.dial import dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import CHALLENGE_HEADER, LINGER, Dialer, SessionExpired, proof
+from aiokt_gateway.control.reach import Reach
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _PAUSE_GROWTH = 1.1  # slow, since a pod that is starting will listen at any moment
 _VERDICT_WAIT = 3.0
 _DIAL_TIMEOUT = 10.0
+_PROBE_TIMEOUT = 3.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class PodConnection:
         self,
         pod: str,
         greeting: PodGreeting,
+        peers: set[Reach],
         on_note: Callable[[str, Any], None],
         on_change: Callable[[], None],
     ) -> None:
@@ -42,12 +45,15 @@ class PodConnection:
         self.fenced = False  # whether the pod answers only to a later gateway
         self._on_note = on_note
         self._on_change = on_change
-        self.connected = False
-        self.was_reached = False
-        self.out_of_reach = 0.0  # seconds spent on the attempts that have failed since the last good one
+        self.reach = Reach(peers, greeting.window)
+        self._patience = max(greeting.window, LINGER)
         self.trouble: str | None = None
-        self._lost_at: float | None = None  # while there is a session to resume
+        self._is_suspended = False  # whether there is a session to resume
         self._begin()
+
+    @property
+    def connected(self) -> bool:
+        return self.reach.connected
 
     def _begin(self) -> None:
         self._dialer = Dialer()
@@ -56,7 +62,7 @@ class PodConnection:
 
     def end_session(self, error: Exception) -> None:
         """Fail the calls that are open on it. The next connection starts afresh."""
-        dialer, self.connected, self._lost_at = self._dialer, False, None
+        dialer, self.reach.connected, self._is_suspended = self._dialer, False, False
         self._begin()
         self._on_change()
         dialer.close(error)
@@ -66,6 +72,12 @@ class PodConnection:
         self._dialer.hang_up()
 
     async def maintain(self, address: str, port: int) -> None:
+        try:
+            await self._maintain(address, port)
+        finally:
+            self.reach.leave()
+
+    async def _maintain(self, address: str, port: int) -> None:
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         failures = 0
         while True:
@@ -74,27 +86,37 @@ class PodConnection:
                 await self._connect_and_carry(url)
                 failures = 0
             except SessionExpired:
-                # The backend knows how the pod ended, and says so within moments.
+                # If the pod has ended, the backend knows how, and says so within moments.
                 await asyncio.sleep(_VERDICT_WAIT)
-                self.end_session(PodTerminatedError(self._pod, "Restarted"))
+                self._lose_calls(f"{self._pod} no longer has its session with the gateway")
             except Exception as error:  # whatever has the address may refuse with any class
                 self.trouble = self._explain(error)
                 self.fenced = isinstance(error, GatewayUnavailable) and hasattr(error, "epoch")
-                if self.fenced and self._lost_at is not None:
-                    self.end_session(CallLost(f"the call may or may not have run: {error}"))
+                if self.fenced and self._is_suspended:
+                    self._lose_calls(str(error))
                 failures += 1
                 pause = backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE, factor=_PAUSE_GROWTH)
+                host_answers = not self.reach.is_in_doubt or await _takes_connections(address, port)
                 # Capped, since a stall of our own loop says nothing of the pod.
-                self.out_of_reach += min(time.monotonic() - began, _DIAL_TIMEOUT) + pause
-                if self._lost_at is not None and time.monotonic() - self._lost_at > LINGER:
-                    self.end_session(PodTerminatedError(self._pod, "Unreachable"))
+                spent = min(time.monotonic() - began, _DIAL_TIMEOUT + _PROBE_TIMEOUT) + pause
+                self.reach.failed(spent, host_answers=host_answers)
+                self._give_up_if_due()
                 await asyncio.sleep(pause)
+
+    def _give_up_if_due(self) -> None:
+        if self._is_suspended and self.reach.blamed > LINGER:
+            self.end_session(PodTerminatedError(self._pod, "Unreachable"))
+        elif self._is_suspended and self.reach.blamed + self.reach.excused > self._patience:
+            self._lose_calls(f"the gateway could not reach {self._pod} for {self._patience:g} s")
+
+    def _lose_calls(self, why: str) -> None:
+        self.end_session(CallLost(f"the call may or may not have run: {why}"))
 
     def _explain(self, error: Exception) -> str | None:
         if not isinstance(error, OSError):
             return str(error)
         # A pod that is starting does not listen yet.
-        return f"the gateway cannot reach it: {str(error) or 'timed out'}" if self.was_reached else None
+        return f"the gateway cannot reach it: {str(error) or 'timed out'}" if self.reach.was_reached else None
 
     async def _connect_and_carry(self, url: str) -> None:
         link, headers = await dial(url, timeout=_DIAL_TIMEOUT)
@@ -102,14 +124,14 @@ class PodConnection:
         try:
             await self._prove(dialer, link, headers.get(CHALLENGE_HEADER, ""))
             if dialer is self._dialer:
-                self.connected, self.trouble, self._lost_at = True, None, None
-                self.was_reached, self.out_of_reach, self.fenced = True, 0.0, False
+                self.reach.succeeded()
+                self.trouble, self._is_suspended, self.fenced = None, False, False
                 self._on_change()
                 await dialer.carry(link)
         finally:
             link.close()
             if self.connected:
-                self.connected, self._lost_at = False, time.monotonic()
+                self.reach.connected, self._is_suspended = False, True
                 self._on_change()
 
     async def _prove(self, dialer: Dialer, link: Link, theirs: str) -> None:
@@ -119,3 +141,13 @@ class PodConnection:
         expected = proof(self._credential, f"pod:{self._pod}", ours)
         if not hmac.compare_digest(str(welcome.get("proof")).encode(errors="replace"), expected.encode()):
             raise AuthError(f"what answers at the address of {self._pod} is not that pod")
+
+
+async def _takes_connections(address: str, port: int) -> bool:
+    try:
+        async with asyncio.timeout(_PROBE_TIMEOUT):
+            transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, address, port)
+    except OSError:
+        return False
+    transport.close()
+    return True

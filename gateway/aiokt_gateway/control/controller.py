@@ -20,6 +20,7 @@ from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.storage.blobs import BlobStore
 from aiokt_gateway.backends.base import Backend, Group, ReplicaInfo
 from aiokt_gateway.control.pending_deploy import PendingDeploy
+from aiokt_gateway.control.reach import Reach
 from aiokt_gateway.control.records import Record, group_name, parse_record
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routing.origin import Origins
@@ -50,6 +51,7 @@ class Controller:
         self._backend = backend
         self._routers: dict[str, dict[str, ServiceRouter]] = {}
         self._stores: dict[str, BlobStore] = {}
+        self._peers: set[Reach] = set()
         self._unreadable: dict[ServiceKey, str] = {}
         self._removals: dict[ServiceKey, BackgroundTask] = {}
         self._tasks = tasks.child()
@@ -170,6 +172,7 @@ class Controller:
             self._backend,
             self.blobs(key.namespace),
             self.origins,
+            self._peers,
             self._settings,
             self._tasks,
             stored=stored,
@@ -311,7 +314,7 @@ class _Observer:
 
     def group_refused(self, service: ServiceKey, group: str, error: Exception) -> None:
         if running := self._controller.running(service):
-            running.refused(error, group)
+            running.pods_refused(group, error)
 
     def service_gone(self, service: ServiceKey) -> None:
         if known := self._controller.services.get(service):

@@ -3,9 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Collection, Mapping
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
 
 from aiokt.wire.backoff import backoff
+from aiokt.wire.errors import TransientError
 from aiokt_gateway.backends.base import Backend, Group
 from aiokt_gateway.control.records import Record, pack_record
 from aiokt_gateway.service_key import ServiceKey
@@ -13,6 +17,12 @@ from aiokt_gateway.service_key import ServiceKey
 logger = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 15.0
+
+
+class BackendRefusal(NamedTuple):
+    error: Exception
+    group: str | None  # None: the record
+    stood_at: float  # when it was last known to stand
 
 
 class Provisioner:
@@ -35,6 +45,7 @@ class Provisioner:
         self._remove: dict[str, str] = {}  # replica: group
         # After a restart, any group that the record names may exist, at a size that is not known.
         self._applied = {r.group: -1 for r in stored.revisions} if stored else {}
+        self._refusals: dict[str | None, BackendRefusal] = {}
         self._wake = asyncio.Event()
         self._stopping = False
 
@@ -44,15 +55,24 @@ class Provisioner:
         if record is not self.stored or sizes != self._applied or self._remove:
             self._wake.set()
 
-    def suspect(self, groups: Collection[str]) -> None:
-        """Take note of groups that have replicas, whether or not they were asked for."""
-        for group in groups:
-            self._applied.setdefault(group, -1)
-
     def doubt(self, group: str) -> None:
         """Have a group made sure of again: it lost a replica unasked, and may itself have been deleted."""
         if group in self._applied:
             self._applied[group] = -1
+
+    def refusal_for(self, group: str) -> BackendRefusal | None:
+        """What keeps this group from growing, short of an outage, which may end at any moment."""
+        return self._refusals.get(None) or self._refusals.get(group)
+
+    def pods_refused(self, group: str, error: Exception) -> None:
+        """The backend took the group, and cannot make its pods. That stands until it has made one."""
+        self._refusals[group] = BackendRefusal(error, group, math.inf)
+        self._on_error(error, group)
+
+    def pod_made(self, group: str) -> None:
+        """Take note of a group that has a replica, whether or not it was asked for."""
+        self._refusals.pop(group, None)
+        self._applied.setdefault(group, -1)
 
     def stop(self) -> None:
         """Have `run` return once the change under way is made. Cancelling could leave it in the air."""
@@ -92,6 +112,10 @@ class Provisioner:
             await change
         except Exception as error:  # whatever the backend's trouble, it is reported and tried again
             logger.warning("could not update %s: %s", self._key, error)
+            if isinstance(error, TransientError):
+                self._refusals.pop(group, None)
+            else:
+                self._refusals[group] = BackendRefusal(error, group, time.monotonic())
             self._on_error(error, group)
             return False
         return True
@@ -99,12 +123,14 @@ class Provisioner:
     async def _save(self, record: Record) -> None:
         await self._backend.save_record(self._key, pack_record(record))
         self.stored = record
+        self._refusals.pop(None, None)
         self._on_change()
 
     async def _apply_group(self, record: Record, name: str, size: int | None, leaving: list[str]) -> None:
         if size is None:
             await self._backend.delete_group(self._key, name)
             self._applied.pop(name, None)
+            self._refusals.pop(name, None)
         elif size != self._applied.get(name):
             revision = next((r for r in reversed(record.revisions) if r.group == name), None)
             self._applied[name] = -1
@@ -113,6 +139,7 @@ class Provisioner:
                     Group(self._key, name, revision.spec, record.credential), size, leaving
                 )
             self._applied[name] = size
+            self._refusals.pop(name, None)
         for replica in leaving:
             await self._backend.delete_replica(self._key, replica)
             del self._remove[replica]

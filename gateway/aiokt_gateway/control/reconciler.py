@@ -12,7 +12,7 @@ from aiokt.wire.errors import Error, GatewayUnavailable
 from aiokt_gateway.control.deploys import DeployLifecycle
 from aiokt_gateway.control.fleet import Fleet
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
-from aiokt_gateway.control.hopeless_calls import fail_hopeless_calls
+from aiokt_gateway.control.hopeless_calls import HopelessCalls
 from aiokt_gateway.control.provisioner import Provisioner
 from aiokt_gateway.control.state import ServiceState
 
@@ -36,6 +36,7 @@ class Reconciler:
         self._gangs = gangs
         self._deploys = deploys
         self._provisioner = provisioner
+        self._hopeless_calls = HopelessCalls(service, gangs, provisioner)
         self._adoption_ends = time.monotonic() + _ADOPTION_TIMEOUT if provisioner.stored else 0.0
         self._crashes = 0
 
@@ -107,7 +108,7 @@ class Reconciler:
             service.trouble = None
         deploys.finish(saved=saved)
         if deploys.pending is None:
-            fail_hopeless_calls(service, self._gangs, now)
+            self._hopeless_calls.fail(now)
         service.announce()
 
     def _is_taken_over(self) -> bool:

@@ -15,6 +15,7 @@ from aiokt.wire.schema.status import LogLine, Usage
 from aiokt_gateway.backends.base import ReplicaInfo
 from aiokt_gateway.control.connection import PodConnection, PodGreeting
 from aiokt_gateway.control.log_buffer import LogBuffer
+from aiokt_gateway.control.reach import Reach
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
@@ -32,6 +33,7 @@ class Replica:
         self,
         info: ReplicaInfo,
         greeting: PodGreeting,
+        peers: set[Reach],
         log_buffer: LogBuffer,
         tasks: Tasks,
         on_change: Callable[["Replica"], None],
@@ -55,7 +57,7 @@ class Replica:
         self._not_before = self._busy_at = 0.0
         self._step: BackgroundTask | None = None
         self._maintainer: BackgroundTask | None = None
-        self.connection = PodConnection(info.name, greeting, self._take_note, self._connection_changed)
+        self.connection = PodConnection(info.name, greeting, peers, self._take_note, self._connection_changed)
         self.destination = Destination(info.name, self.connection.caller, on_drained=self._changed)
         self._dial()
 
@@ -82,8 +84,9 @@ class Replica:
 
     def is_out_of_reach(self, launch_timeout: float) -> bool:
         """Whether it has not answered for too long, though the backend knows of nothing wrong with it."""
-        timeout = _REACH_TIMEOUT if self.connection.was_reached else max(_REACH_TIMEOUT, launch_timeout)
-        return _should_answer(self.info) and self.connection.out_of_reach > timeout
+        reach = self.connection.reach
+        timeout = _REACH_TIMEOUT if reach.was_reached else max(_REACH_TIMEOUT, launch_timeout)
+        return _should_answer(self.info) and reach.blamed > timeout
 
     def open_calls(self, now: float) -> int:
         """Those that its removal would cut off. A result on its way counts, for a moment."""
@@ -107,7 +110,7 @@ class Replica:
         if info.terminating and info.ended and str(info.ended) != str(self.info.ended):
             self.connection.caller.note("ending", info.ended.reason)  # the pod itself sees only a SIGTERM
         if not _should_answer(self.info):
-            self.connection.out_of_reach = 0.0
+            self.connection.reach.blamed = 0.0
         self.info = info
         self._dial()
         self._end_calls_if_dead()

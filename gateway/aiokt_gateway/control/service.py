@@ -13,7 +13,8 @@ from aiokt_gateway.control.deploys import DeployLifecycle
 from aiokt_gateway.control.fleet import Fleet
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.loader import Loader
-from aiokt_gateway.control.provisioner import Provisioner
+from aiokt_gateway.control.provisioner import BackendRefusal, Provisioner
+from aiokt_gateway.control.reach import Reach
 from aiokt_gateway.control.reconciler import Reconciler
 from aiokt_gateway.control.records import Record
 from aiokt_gateway.control.replica import Replica
@@ -32,6 +33,7 @@ class Service(ServiceState):
         backend: Backend,
         store: BlobStore,
         origins: Origins,
+        peers: set[Reach],
         settings: GatewaySettings,
         tasks: Tasks,
         *,
@@ -41,6 +43,7 @@ class Service(ServiceState):
         self._greeting = PodGreeting(
             record.credential, origins.epoch, settings.resume_window, settings.session_linger
         )
+        self._peers = peers
         self.released = False  # by the owner of an ephemeral service
         self.restarts = 0  # of replicas that are gone, so that the total never falls
         self._tasks = tasks = tasks.child()
@@ -48,7 +51,7 @@ class Service(ServiceState):
         self.gangs = GangCoordinator(self.router, self.log_buffer, tasks, self.wake)
         self.fleet = Fleet(self, self.gangs, Loader(backend, store, key, record.credential))
         self.deploys = DeployLifecycle(self, self.fleet, self.gangs)
-        self._provisioner = Provisioner(backend, key, record if stored else None, self.wake, self.refused)
+        self._provisioner = Provisioner(backend, key, record if stored else None, self.wake, self._refused)
         self.reconciler = Reconciler(self, self.fleet, self.gangs, self.deploys, self._provisioner)
         self._provisioning = tasks.keep_running(f"the provisioner of {key}", self._provisioner.run)
         tasks.keep_running(f"the reconciler of {key}", self.reconciler.run)
@@ -57,6 +60,10 @@ class Service(ServiceState):
     @property
     def saved(self) -> bool:
         return self._provisioner.stored is self.record
+
+    @property
+    def refusal(self) -> BackendRefusal | None:
+        return self._provisioner.refusal_for(self.serving.group) if self.serving else None
 
     @property
     def deploying(self) -> bool:
@@ -113,8 +120,10 @@ class Service(ServiceState):
             return
         if known is not None:
             self._lose(known, info.ended or PodTerminatedError(info.name, "Restarted"))
-        self.replicas[info.name] = Replica(info, self._greeting, self.log_buffer, self._tasks, self._stirred)
-        self._provisioner.suspect([info.group])
+        self.replicas[info.name] = Replica(
+            info, self._greeting, self._peers, self.log_buffer, self._tasks, self._stirred
+        )
+        self._provisioner.pod_made(info.group)
         self.wake()
 
     def replica_removed(self, info: ReplicaInfo) -> None:
@@ -125,7 +134,10 @@ class Service(ServiceState):
             self._lose(known, info.ended or PodTerminatedError(info.name, "Deleted"))
             self.log_buffer.bury(info.name)
 
-    def refused(self, error: Exception, group: str | None) -> None:
+    def pods_refused(self, group: str, error: Exception) -> None:
+        self._provisioner.pods_refused(group, error)
+
+    def _refused(self, error: Exception, group: str | None) -> None:
         self.trouble = str(error)
         self.log_buffer.event(self.trouble)
         self.deploys.refused(error, group, saved=self.saved)

@@ -14,7 +14,7 @@ import pytest
 
 from aiokt._client.connection.local import stop_gateway
 from aiokt.wire.codecs import encode
-from aiokt.wire.errors import Error, LimitExceeded, ServiceNotFound, ServiceTimeoutError
+from aiokt.wire.errors import CallLost, Error, LimitExceeded, ServiceNotFound, ServiceTimeoutError
 from aiokt.wire.host.home import LocalHome
 from aiokt.wire.host.processes import Process
 from aiokt.wire.schema.spec import Code, ServiceSpec, Target
@@ -275,11 +275,46 @@ async def test_a_frozen_pod_is_replaced(controller, home, monkeypatch):
         pod.signal(signal.SIGKILL)
 
 
+async def test_a_gateway_that_is_cut_off_from_every_pod_keeps_them_and_their_calls(controller, monkeypatch):
+    services = []
+    for name in "one", "other":
+        await deploy(controller, 1, key := ServiceKey("default", name))
+        services.append(controller.get(key))
+    pods = [replica for service in services for replica in service.replicas.values()]
+    running = [asyncio.create_task(pod.operate("exec", {"command": "echo done"})) for pod in pods]
+    monkeypatch.setattr(connections, "LINGER", 0.1)
+    monkeypatch.setattr(replicas, "_REACH_TIMEOUT", 0.1)
+
+    async def no_route(*_, **__):
+        raise OSError(errno.EHOSTUNREACH, "No route to host")
+
+    with monkeypatch.context() as cut:
+        cut.setattr(connections, "dial", no_route)
+        for pod in pods:
+            pod.connection._dialer.channel.carrier.abort()
+        for service, pod in zip(services, pods, strict=True):
+            await service.until(lambda pod=pod: pod.connection.reach.excused > 1 or pod.evicting)
+    assert [list(answer) for answer in await asyncio.gather(*running)] == [[0, "done\n", ""]] * 2
+    assert not any(pod.evicting for pod in pods)
+
+
+async def test_a_pod_that_gave_up_on_its_gateway_is_not_said_to_have_restarted(controller, monkeypatch):
+    await deploy(controller, 1)
+    service = controller.get(KEY)
+    (pod,) = service.replicas.values()
+    monkeypatch.setattr(connections, "_VERDICT_WAIT", 0)
+    pod.connection._dialer._session = "one that the pod no longer has"
+    pod.connection._dialer.channel.carrier.abort()
+    with pytest.raises(CallLost, match="no longer has its session"):
+        await pod.operate("exec", {"command": "true"})
+    await service.until(lambda: pod.routed)
+
+
 async def test_the_time_that_a_pod_takes_to_start_is_not_held_against_it(controller):
     await deploy(controller, 1)
     (replica,) = controller.get(KEY).replicas.values()
     running = replica.info
-    replica.connection.was_reached, replica.connection.out_of_reach = False, 500.0
+    replica.connection.reach.was_reached, replica.connection.reach.blamed = False, 500.0
     assert replica.is_out_of_reach(launch_timeout=400) and not replica.is_out_of_reach(launch_timeout=600)
     replica.info = replace(running, waiting=ServiceTimeoutError("pulling its image"))
     assert not replica.is_out_of_reach(launch_timeout=400)

@@ -68,6 +68,7 @@ def main(home):
     keeper.until_holding()
 
     with filled(home / "ballast"):
+        refused("a first gateway", lambda: asyncio.run(LocalLocator(home / "other").locate("default")))
         refused("new files", lambda: deploy(3))
         refused("a record", lambda: deploy(1))
         refused("a job", lambda: keeper.echo.spawn(bytes(500_000)))
@@ -75,6 +76,7 @@ def main(home):
         keeper.release()
         assert keeper.echo("meanwhile") == (2, "meanwhile")
         LocalHome(home).gateway().process.kill()
+        assert keeper.echo("adopted") == (2, "adopted")
 
     assert running.result() == bytes(500_000)
     assert (running.status(), running.attempts) == ("succeeded", 1)
@@ -86,7 +88,7 @@ def main(home):
 
 
 if __name__ == "__main__":
-    from aiokt._client.connection.local import stop_gateway
+    from aiokt._client.connection.local import LocalLocator, stop_gateway
     from aiokt.wire.host.home import LocalHome
 
     try:

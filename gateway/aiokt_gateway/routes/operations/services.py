@@ -1,6 +1,7 @@
 """Looking at services, and changing them without new code."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
@@ -113,18 +114,22 @@ async def scale(context: OperationContext, name: str, replicas: int) -> None:
         option = "autoscale(min_scale=, max_scale=)" if spec.autoscaling else "distribute(workers=)"
         raise ValueError(f"the size of {name} is set by {option}; deploy it again to change that")
     check_spec(replace(spec, replicas=replicas))
+    earlier = service.refusal
     service.scale(replicas, f"{context.principal.name} asked")
+
+    def refused() -> bool:
+        return service.refusal not in (None, earlier)
 
     def settled() -> bool:
         return service.record.replicas != replicas or (
             service.saved and len(service.router.destinations) == replicas
         )
 
-    try:
+    with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(spec.launch_timeout):
-            await service.until(settled)
-    except TimeoutError:
-        raise ServiceTimeoutError(f"{name} has not reached {replicas} replicas: {service.cause}") from None
+            await service.until(lambda: settled() or refused())
+    if not settled():
+        raise ServiceTimeoutError(f"{name} has not reached {replicas} replicas: {service.cause}")
 
 
 @operation("terminate_replica", scope="deploy")
