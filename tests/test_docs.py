@@ -44,3 +44,10 @@ def test_links_lead_somewhere(page):
         linked = page.parent / target if target else page
         assert linked.exists()
         assert not anchor or anchor in anchors(linked), f"{linked.name} has no heading for #{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    named = re.findall(r"`((?:aiokt|gateway|pod_server|tests)/[\w/]+(?:\.py|/))`", page.read_text())
+    assert named or page.name != "architecture.md"
+    assert [path for path in named if not (ROOT / path).exists()] == []
