@@ -13,6 +13,7 @@ from aiokt._client.map.mapping import Map, MapOptions, MapSettings
 from aiokt._client.modes import Awaited, Blocking, Mode
 from aiokt._client.options import RESERVED
 from aiokt.wire.errors import CallTimeout
+from aiokt.wire.signatures import annotations_of
 
 if TYPE_CHECKING:
     from collections.abc import Generator
@@ -146,7 +147,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         self._refuse_generator("map")
         if unknown := options.keys() - MapOptions.__optional_keys__:
             raise TypeError(
-                f"map has no option {min(unknown)!r}; it takes {', '.join(MapOptions.__annotations__)}. "
+                f"map has no option {min(unknown)!r}; it takes {', '.join(annotations_of(MapOptions))}. "
                 "Call options go in options(...), and the target's arguments in the inputs"
             )
         settings = MapSettings(**options)

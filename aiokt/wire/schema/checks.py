@@ -9,6 +9,7 @@ from typing import Any
 from aiokt.wire.schema import rules
 from aiokt.wire.schema.rules import check_amount, check_choice, check_count, check_digest, check_name, require
 from aiokt.wire.schema.spec import Autoscaling, Code, Distribution, ImageSpec, PodSpec, ServiceSpec, Serving
+from aiokt.wire.signatures import annotations_of
 
 __all__ = ["MAX_REPLICAS", "check_image", "check_name", "check_spec"]
 
@@ -83,7 +84,7 @@ def check_image(image: ImageSpec) -> None:
 def _check_options(options: object, *names: str) -> None:
     """Fields whose annotation lists their values."""
     for name in names:
-        choices = typing.get_args(type(options).__annotations__[name])
+        choices = typing.get_args(annotations_of(type(options))[name])
         flat = [value for choice in choices for value in typing.get_args(choice) or (choice,)]
         check_choice(getattr(options, name), name, [None if each is type(None) else each for each in flat])
 

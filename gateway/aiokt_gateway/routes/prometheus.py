@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from aiokt.wire.version import VERSION
 from aiokt_gateway.control.figures import Figures
@@ -17,7 +16,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4"
 
 _LABELS = ("namespace", "service")
 _STATES = ("pending", "starting", "ready", "unhealthy", "draining", "terminating")
-_BOUNDS = [*map(floatToGoString, LATENCY_BOUNDS), "+Inf"]
+_BOUNDS = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
 
 # Each row: the field, the metric, and its help.
 _COUNTERS = (
