@@ -1,4 +1,4 @@
-"""A small blocking client for the API server. kubernetes_asyncio takes too long to import for a caller."""
+"""A small blocking client for the API server."""
 
 import json
 import ssl

@@ -4,6 +4,7 @@ Unpacks the source that lies beside it, installs the libraries, and becomes the 
 the volume under the hash of what they came from, so a restart needs no package index.
 """
 
+import fcntl
 import hashlib
 import io
 import os
@@ -16,6 +17,18 @@ import zipfile
 from collections.abc import Callable
 from lzma import decompress
 from pathlib import Path
+
+
+def lock(volume: Path) -> None:
+    """Wait until no gateway runs from these files. The one that this process becomes keeps the lock."""
+    volume.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(volume / "lock", os.O_WRONLY | os.O_CREAT, 0o660)
+    os.set_inheritable(descriptor, True)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        print(f"Waiting for the gateway that is using {volume} to stop: only one runs at a time", flush=True)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 def kept(parent: Path, key: bytes, fill: Callable[[Path], None]) -> Path:
@@ -46,6 +59,7 @@ def install(requirements: Path, target: Path) -> None:
 
 def main(volume: str, *arguments: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # process 1 has no default handlers
+    lock(Path(volume))
     here = Path(sys.argv[0]).parent
     archive = b"".join(part.read_bytes() for part in sorted(here.glob("part-*")))
     source = kept(
@@ -57,6 +71,7 @@ def main(volume: str, *arguments: str) -> None:
     key = requirements.read_bytes() + sysconfig.get_config_var("SOABI").encode()
     libraries = kept(Path(volume, "libraries"), key, lambda to: install(requirements, to))
     os.environ["PYTHONPATH"] = f"{source}:{libraries}"
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the gateway has its own handler
     os.execv(sys.executable, [sys.executable, "-m", "aiokt_gateway", *arguments])
 
 

@@ -37,6 +37,7 @@ def gateway_destination(api: ClusterApi, namespace: str) -> ForwardTarget:
         raise lacking_right(f"list the pods in {namespace!r}", namespace) from None
     if not pods:
         raise not_installed(api, namespace)
+    pods.sort(key=lambda pod: "deletionTimestamp" in pod["metadata"])
     if (pod := next(filter(is_ready, pods), None)) is None:
         raise GatewayUnavailable("the gateway's pod is not ready. `kt check` says why.")
     tls = pod["spec"]["containers"][0]["ports"][0]["name"] == "https"

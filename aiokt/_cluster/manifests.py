@@ -15,6 +15,7 @@ GATEWAY_SELECTOR = f"{KIND_LABEL}=gateway"
 SOURCE_SELECTOR = f"{KIND_LABEL}=source"
 _LABELS = {KIND_LABEL: "gateway"}
 _USER = 1000
+_UNLIMITED = 10**9
 
 
 def manifest(kind: str, namespace: str | None, name: str, labels: Object = _LABELS, **body: Any) -> Object:
@@ -71,7 +72,7 @@ def gateway(plan: InstallPlan) -> list[Object]:
         claim["storageClassName"] = options.storage_class
     deployment = {
         "replicas": 1,
-        "strategy": {"type": "Recreate"},
+        "strategy": {"type": "Recreate"},  # a gateway of an earlier release holds no lock to wait on
         "revisionHistoryLimit": 0,  # older source is deleted, so there is nothing to roll back to
         "selector": {"matchLabels": dict(_LABELS)},
         "template": {"metadata": {"labels": dict(_LABELS)}, "spec": _pod(plan, scheme, sources)},
@@ -158,8 +159,8 @@ def _pod(plan: InstallPlan, scheme: str, sources: list[Object]) -> Object:
         "env": env,
         "ports": [{"name": scheme, "containerPort": GATEWAY_PORT, "protocol": "TCP"}],
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
-        "startupProbe": probe(1, 900),
-        "readinessProbe": probe(2, 6),
+        "startupProbe": probe(1, _UNLIMITED),  # it may be waiting for another gateway to stop
+        "readinessProbe": probe(1, 12),
         "livenessProbe": probe(10, 6),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in volumes],

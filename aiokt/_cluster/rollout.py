@@ -52,17 +52,16 @@ def find_obstacle(api: ClusterApi, namespace: str) -> Obstacle | None:
         return Obstacle("its old pod is stopping")
     if not pods or not status.get("updatedReplicas"):
         return Obstacle("its pod is being made")
-    return _pod_obstacle(api, pods[0])
+    return None if any(map(is_ready, pods)) else _pod_obstacle(api, pods[0])  # a second one only waits
 
 
 def is_ready(pod: Object) -> bool:
+    """A pod that is stopping stays so for as long as it serves."""
     conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
-    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+    return conditions.get("Ready") == "True"
 
 
-def _pod_obstacle(api: ClusterApi, pod: Object) -> Obstacle | None:
-    if is_ready(pod):
-        return None
+def _pod_obstacle(api: ClusterApi, pod: Object) -> Obstacle:
     for container in pod["status"].get("containerStatuses", ()):
         state = container["state"]
         if state.get("waiting", {}).get("reason") in _PULL_FAILURES:

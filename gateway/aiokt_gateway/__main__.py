@@ -6,6 +6,7 @@ import gc
 import math
 import os
 import resource
+import signal
 import socket
 import sys
 from collections.abc import Sequence
@@ -30,13 +31,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _allow_many_connections()
     gc.disable()  # importing makes much to scan, and no garbage
 
-    import uvloop
-
     from aiokt.wire.errors import Error
+    from aiokt_gateway.logs import log_to_stderr
 
+    log_to_stderr(as_json=options.json_logs)
     try:
         with contextlib.ExitStack() as held:
-            uvloop.run(_run(options, held))
+            listener = _take_over(options, held) if options.backend == "kubernetes" else None
+            import uvloop
+
+            uvloop.run(_run(options, held, listener))
     except (Error, OSError, ValueError) as error:
         sys.exit(f"aiokt gateway: {error}")
 
@@ -100,7 +104,24 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-async def _run(options: argparse.Namespace, held: contextlib.ExitStack) -> None:
+def _take_over(options: argparse.Namespace, held: contextlib.ExitStack) -> socket.socket:
+    """Wait to be the cluster's one gateway. Until then the port is shut, so the pod is not ready."""
+    from aiokt.wire.host.servers import listen
+    from aiokt_gateway.store.lock import sole_use_of
+
+    # Process 1 has no default handlers. Until it serves, a gateway has nothing to finish.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # the pod's bootstrap holds it back
+    held.enter_context(sole_use_of(options.data))
+    # Before the slow imports: a probe that comes early is then answered the moment that we serve.
+    port = CLUSTER_PORT if options.port is None else options.port
+    return held.enter_context(listen(options.host or "0.0.0.0", port))
+
+
+async def _run(
+    options: argparse.Namespace, held: contextlib.ExitStack, listener: socket.socket | None
+) -> None:
+    """A local gateway comes with no `listener`, since its home says which port to use."""
     from aiokt_gateway.tasks import Tasks, task_group
 
     def on_ready() -> None:
@@ -110,10 +131,13 @@ async def _run(options: argparse.Namespace, held: contextlib.ExitStack) -> None:
 
     async with task_group() as group:
         tasks = Tasks(group)
-        if options.backend == "local":
+        if listener is None:
             settings, backend, listener = _local(options, held, tasks)
         else:
-            settings, backend, listener = await _kubernetes(options, held, tasks)
+            from aiokt_gateway.backends.kubernetes import create
+
+            settings = _settings(options, options.data, None)
+            backend = create(settings, tasks)
 
         from aiokt_gateway.http.server import serve
 
@@ -131,7 +155,6 @@ def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None
         default_ttl=default_ttl,
         session_linger=options.session_linger,
         resume_window=options.resume_window,
-        json_logs=options.json_logs,
     )
 
 
@@ -146,18 +169,6 @@ def _local(
     return settings, *held.enter_context(
         occupy(home, settings, tasks, options.host or "127.0.0.1", options.port)
     )
-
-
-async def _kubernetes(
-    options: argparse.Namespace, held: contextlib.ExitStack, tasks: "Tasks"
-) -> "tuple[GatewaySettings, Backend, socket.socket]":
-    from aiokt.wire.host.servers import listen
-    from aiokt_gateway.backends.kubernetes import create
-
-    settings = _settings(options, options.data, None)
-    port = CLUSTER_PORT if options.port is None else options.port
-    listener = held.enter_context(listen(options.host or "0.0.0.0", port))
-    return settings, await create(settings, tasks), listener
 
 
 if __name__ == "__main__":

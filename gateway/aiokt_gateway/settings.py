@@ -16,7 +16,6 @@ class GatewaySettings:
     session_linger: float = 30.0
     resume_window: float = RESUME_WINDOW
     drain_timeout: float = 25.0  # how long a polite stop waits for calls that the next could not resume
-    json_logs: bool = False
 
     def blob_directory(self, namespace: str) -> Path:
         return self.data / "blobs" / namespace

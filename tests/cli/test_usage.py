@@ -20,7 +20,7 @@ def test_help_loads_no_server_or_kubernetes_library(kt):
     heavy = {
         "aiokt_gateway",
         "aiokt_pod",
-        "kubernetes_asyncio",
+        "aiohttp",
         "starlette",
         "uvicorn",
         "websockets",

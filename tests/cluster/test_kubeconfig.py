@@ -125,7 +125,7 @@ def test_with_no_kubeconfig_a_caller_gets_one_message_and_loads_no_kubernetes_li
         try:
             kt.Fn.from_name("anything")
         except kt.KubernetesCredentialsError as error:
-            print(error, "kubernetes_asyncio" in sys.modules)
+            print(error, "aiohttp" in sys.modules)
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     [line] = (done.stdout + done.stderr).splitlines()

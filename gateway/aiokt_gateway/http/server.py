@@ -15,7 +15,6 @@ from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.http.app import create_app
 from aiokt_gateway.http.shortcut import ShortcutProtocol
-from aiokt_gateway.logs import log_to_stderr
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.tasks import Tasks, task_group
 
@@ -40,7 +39,6 @@ async def serve(
     on_ready: Callable[[], None],
 ) -> None:
     """After SIGTERM the replicas stay, for the next gateway to adopt. Ctrl-C stops local ones too."""
-    log_to_stderr(as_json=settings.json_logs)
     gateway = Gateway(settings, backend, tasks)
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, lambda: gateway.state.stop(stop_replicas=False))

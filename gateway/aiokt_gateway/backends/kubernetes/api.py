@@ -2,16 +2,16 @@
 
 import asyncio
 import json
+import os
 import re
 import ssl
-from collections.abc import AsyncGenerator, Callable
+import time
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import aiohttp
-from kubernetes_asyncio.client import Configuration
-from kubernetes_asyncio.config import load_incluster_config
 
 from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import AuthError, Error, LimitExceeded, ResourceNotAvailableError, TransientError
@@ -25,18 +25,20 @@ MANAGER = "aiokt"
 # What a request may raise.
 FAILURES = (Error, ValueError)
 
+_TOKEN_SECONDS = 60.0  # the kubelet replaces the file well before its token expires
 _LARGEST_EVENT = 2**21  # etcd holds objects of up to 1.5 MiB
 _APPLY = "application/apply-patch+yaml"
 _UNSAFE_IN_YAML = re.compile("[\x7f-\uffff]")
 
 
 class KubernetesApi:
-    def __init__(self, configuration: Configuration, reload: Callable[[], None] = lambda: None) -> None:
-        """`reload` gives `configuration` fresh credentials, after the server has refused its own."""
-        tls = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
+    def __init__(self, server: str, account: Path) -> None:
+        """`account` is a directory with a service account's `token` and the cluster's `ca.crt`."""
+        tls = ssl.create_default_context(cafile=account / "ca.crt")
         tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # As kubectl does; Python 3.13 is stricter.
-        self._configuration = configuration
-        self._reload = reload
+        self._server = server
+        self._token_file = account / "token"
+        self._reload()
         # It ignores HTTPS_PROXY, which is for the way out of the cluster.
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=tls, limit=0),  # Watches must not use up the connections.
@@ -46,14 +48,12 @@ class KubernetesApi:
 
     @classmethod
     def in_cluster(cls, account: Path = SERVICE_ACCOUNT) -> Self:
-        configuration = Configuration()
+        host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+        return cls(f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}", account)
 
-        def load() -> None:
-            token, authority = str(account / "token"), str(account / "ca.crt")
-            load_incluster_config(configuration, token_filename=token, cert_filename=authority)
-
-        load()
-        return cls(configuration, load)
+    def _reload(self) -> None:
+        """The file is in memory, so this does not block."""
+        self._token, self._read_at = self._token_file.read_text().strip(), time.monotonic()
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -77,6 +77,15 @@ class KubernetesApi:
     async def apply(self, path: str, item: Json) -> Json:
         query = {"fieldManager": MANAGER, "force": "true"}
         return await self._request("PATCH", path, item, query, content_type=_APPLY) or {}
+
+    async def apply_if_unchanged(self, path: str, item: Json) -> Json | None:
+        """Gives None if the object no longer has the `resourceVersion` that `item` names."""
+        query = {"fieldManager": MANAGER, "force": "true"}
+        return await self._request("PATCH", path, item, query, content_type=_APPLY, absent=409)
+
+    async def replace_if_unchanged(self, path: str, item: Json) -> Json | None:
+        """Gives None if the object no longer has the `resourceVersion` that `item` names."""
+        return await self._request("PUT", path, item, {"fieldManager": MANAGER}, absent=409)
 
     async def patch(self, path: str, changes: Json) -> Json | None:
         """Gives None if there is no such object."""
@@ -150,17 +159,19 @@ class KubernetesApi:
         body: Json | None = None,
         content_type: str = "application/json",
     ) -> aiohttp.ClientResponse:
-        token = await self._configuration.get_api_key_with_prefix("BearerToken")
+        if time.monotonic() - self._read_at > _TOKEN_SECONDS:
+            self._reload()
+        token = self._token
         response = await self._session.request(
             method,
-            f"{self._configuration.host}{path}",
+            f"{self._server}{path}",
             params=query,
             data=None if body is None else _encode(body),
-            headers={"Content-Type": content_type} | ({"Authorization": token.strip()} if token else {}),
+            headers={"Content-Type": content_type, "Authorization": f"Bearer {token}"},
             timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=5),
         )
         # Of many requests refused at once, only the first finds its token still in place.
-        if response.status == 401 and token == self._configuration.api_key.get("BearerToken"):
+        if response.status == 401 and token == self._token:
             self._reload()
         return response
 
