@@ -38,8 +38,9 @@ class Gateway:
         self.clients = Clients(self.state, tasks)
         self.state.on_tokens_changed = self.clients.expel_revoked
         self.controller.on_tokens_changed = self.state.tokens_changed
-        self.controller.on_adopted = partial(self.state.ephemeral.adopt, linger=settings.session_linger)
-        self.controller.on_first_deploy.append(self.jobs.forget_predecessor)
+        self.controller.on_records_read.append(self.jobs.forget_gone)
+        self.controller.on_adopted.append(self.jobs.adopt)
+        self.controller.on_adopted.append(partial(self.state.ephemeral.adopt, linger=settings.session_linger))
         self.controller.on_teardown.append(self.jobs.forget_service)
 
     @contextlib.asynccontextmanager
@@ -47,9 +48,8 @@ class Gateway:
         handler = LogBufferHandler(self.state.log_buffer)
         logging.getLogger().addHandler(handler)
         try:
-            await self.jobs.load(self.backend)
+            await self.jobs.start()
             await self.controller.start()
-            self.jobs.resume()
             self.state.auth.reload()
             yield
         finally:

@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import inspect
 
-from aiokt._cluster.api import path_of, path_to
+from aiokt._cluster.api import API_VERSIONS, path_of, path_to
+
+# What `kubectl rollout restart` does.
+RESTART = {"spec": {"template": {"metadata": {"annotations": {"kubectl.kubernetes.io/restartedAt": "now"}}}}}
 
 
 async def until(condition, seconds=90):
@@ -28,6 +31,18 @@ def objects_of(installation, service, *kinds):
 def delete_pod(installation, name):
     """With no grace period."""
     installation.api.delete(path_to("Pod", installation.namespace, name) + "?gracePeriodSeconds=0")
+
+
+def log_of(installation, pod):
+    api, meta = installation.api, pod["metadata"]
+    place = path_to("Pod", meta["namespace"], meta["name"])
+    return api._exchange(api.credentials.get(), "GET", f"{place}/log", None)[1].decode()
+
+
+def edit(installation, kind, namespace, name, changes):
+    """Set some fields of an object, as someone other than aiokt."""
+    item = {"apiVersion": API_VERSIONS.get(kind, "v1"), "kind": kind, **changes}
+    installation.api.request("PATCH", f"{path_to(kind, namespace, name)}?fieldManager=other&force=true", item)
 
 
 @contextlib.contextmanager

@@ -47,7 +47,8 @@ def _rule(group: str, resources: str, verbs: str) -> dict[str, list[str]]:
 
 # The gateway's Role in each enrolled namespace. Pods are created only as dry runs, to ask admission.
 NAMESPACE_RULES = [
-    _rule("apps", "deployments statefulsets", "list create patch delete"),
+    _rule("apps", "deployments statefulsets", "list watch create patch update delete"),
+    _rule("apps", "replicasets", "list delete"),
     _rule("", "pods", "list watch create patch delete"),
     _rule("", "services", "create patch delete"),
     _rule("", "secrets", "get list watch create patch update delete"),

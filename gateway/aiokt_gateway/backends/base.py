@@ -1,6 +1,6 @@
 """The seam between the controller and the place where pods run."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -69,12 +69,24 @@ class VolumeInfo:
 
 
 class Observer(Protocol):
+    @property
+    def epoch(self) -> int:
+        """Higher than that of any earlier gateway."""
+
+    async def namespace_read(
+        self, namespace: str, records: Mapping[str, bytes], report: Callable[[], None]
+    ) -> None:
+        """All its records, which `Backend.records` did not give. `report` is called for their replicas."""
+
     def replica_changed(self, replica: ReplicaInfo) -> None: ...
 
     def replica_removed(self, replica: ReplicaInfo) -> None: ...
 
     def group_refused(self, service: ServiceKey, group: str, error: Exception) -> None:
         """Pods cannot be made at all: a quota, an admission policy."""
+
+    def group_edited(self, service: ServiceKey, group: str, what: str) -> None:
+        """Someone else changed it. It may need its size again."""
 
     def service_gone(self, service: ServiceKey) -> None:
         """It was removed with its namespace, so there is nothing left to look after."""
@@ -138,10 +150,13 @@ class Backend(Protocol):
         """Routes under /_/ that its pods need. They check their own credentials."""
 
     async def records(self) -> dict[ServiceKey, bytes]:
-        """All stored service records. Called only before `start`, perhaps more than once."""
+        """Stored service records, asked for before `start`. The rest come by `Observer.namespace_read`."""
 
     def has_read(self, namespace: str) -> bool:
-        """Whether `records` covered the namespace. If not, it may have services that are not known."""
+        """Whether its records have been given. If not, it may have services that are not known."""
+
+    def is_awaited(self, namespace: str) -> bool:
+        """Whether it is to be served, but could not be read so far."""
 
     async def start(self, observer: Observer) -> None:
         """Report every existing replica, then return and go on reporting changes until `aclose`."""

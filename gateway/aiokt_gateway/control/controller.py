@@ -4,8 +4,10 @@ import asyncio
 import difflib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import partial
+
+import anyio
 
 from aiokt.wire.errors import (
     CallLost,
@@ -44,8 +46,9 @@ class Controller:
     def __init__(self, settings: GatewaySettings, backend: Backend, tasks: Tasks) -> None:
         self.services: dict[ServiceKey, Service] = {}
         self.on_tokens_changed: Callable[[], None] = ignore
-        self.on_first_deploy: list[Callable[[ServiceKey], Awaitable[None]]] = []
-        self.on_adopted: Callable[[Service], None] = ignore
+        # Before records are adopted. It is given a test of whether a service is known not to exist.
+        self.on_records_read: list[Callable[[Callable[[ServiceKey], bool]], Awaitable[None]]] = []
+        self.on_adopted: list[Callable[[Service], None]] = []
         self.on_teardown: list[Callable[[ServiceKey], Awaitable[None]]] = []
         self._settings = settings
         self._backend = backend
@@ -60,20 +63,43 @@ class Controller:
         epoch = await asyncio.to_thread(next_epoch, self._settings.data)
         self.origins = Origins(epoch, asyncio.get_running_loop().call_later)
         records = await self._backend.records()
-        observer = _Observer(self)
+        await self._records_read(lambda key: self._backend.has_read(key.namespace) and key not in records)
+        observer = _Observer(self, records.keys())
         await self._backend.start(observer)
+        self._adopt(records, observer.release)
+        self._tasks.keep_running("the controller's clock", self._keep_time, vital=True)
+        self._tasks.keep_running("the blob collector", self._collect_blobs)
+
+    async def take_up(self, namespace: str, records: Mapping[str, bytes], report: Callable[[], None]) -> None:
+        """Adopt the services of a namespace that has just been read, or read again."""
+        await self._records_read(
+            lambda key: key.namespace == namespace and key.name not in records and key not in self.services
+        )
+        await anyio.lowlevel.checkpoint_if_cancelled()  # the namespace may have left again
+        for service in self.services_in(namespace):
+            service.doubt(revision.group for revision in service.record.current())
+        found = {ServiceKey(namespace, name): data for name, data in records.items()}
+        self._adopt({key: data for key, data in found.items() if key not in self.services}, report)
+
+    async def _records_read(self, is_gone: Callable[[ServiceKey], bool]) -> None:
+        for clean_up in self.on_records_read:
+            await clean_up(is_gone)
+
+    def _adopt(self, records: Mapping[ServiceKey, bytes], report_replicas: Callable[[], None]) -> None:
+        """In one step, so that nothing sees a service without its replicas."""
+        services = []
         for key, data in records.items():
             try:
-                self._add(key, parse_record(data), stored=True)
+                services.append(self._add(key, parse_record(data), stored=True))
+                self._unreadable.pop(key, None)
             except ValueError as error:
                 self._unreadable[key] = str(error)
                 logger.error("the record of %s cannot be read, and is left as it is: %s", key, error)
-        observer.release()
-        for service in self.services.values():
+        report_replicas()
+        for service in services:
             service.wake()
-            self.on_adopted(service)
-        self._tasks.keep_running("the controller's clock", self._keep_time, vital=True)
-        self._tasks.keep_running("the blob collector", self._collect_blobs)
+            for adopted in self.on_adopted:
+                adopted(service)
 
     async def aclose(self, *, for_next: bool = False) -> None:
         """With `for_next`, pods carry on with the calls that the next gateway can resume."""
@@ -137,9 +163,6 @@ class Controller:
         if known is None or known.serving is None or known.serving.group != group:
             credential = known.record.credential if known else "dry-run"
             warnings = await self._backend.check(Group(key, group, spec, credential))
-        if known is None:
-            for prepare in self.on_first_deploy:
-                await prepare(key)
         while key in self._removals:
             await self._removals[key].wait()
         service = self.services.get(key)
@@ -288,29 +311,41 @@ class Controller:
 
 
 class _Observer:
-    """Passes the backend's reports on. It holds the first ones back until all of them are in, since a
-    service that saw only some of its replicas would set about replacing the rest."""
+    """Passes the backend's reports on. It holds back those about the `awaited` services until all are in,
+    since a service that saw only some of its replicas would set about replacing the rest."""
 
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, awaited: Collection[ServiceKey]) -> None:
+        self.epoch = controller.origins.epoch
         self._controller = controller
-        self._held: dict[tuple[ServiceKey, str], ReplicaInfo] | None = {}
+        self._held: dict[ServiceKey, dict[str, ReplicaInfo]] = {key: {} for key in awaited}
 
     def release(self) -> None:
-        held, self._held = self._held or {}, None
-        for replica in held.values():
-            self.replica_changed(replica)
+        held, self._held = self._held, {}
+        for replicas in held.values():
+            for replica in replicas.values():
+                self.replica_changed(replica)
+
+    async def namespace_read(
+        self, namespace: str, records: Mapping[str, bytes], report: Callable[[], None]
+    ) -> None:
+        await self._controller.take_up(namespace, records, report)
 
     def replica_changed(self, replica: ReplicaInfo) -> None:
-        if self._held is not None:
-            self._held[replica.service, replica.name] = replica
+        if replica.service in self._held:
+            self._held[replica.service][replica.name] = replica
         elif service := self._controller.running(replica.service):
             service.replica_changed(replica)
 
     def replica_removed(self, replica: ReplicaInfo) -> None:
-        if self._held is not None:
-            self._held.pop((replica.service, replica.name), None)
+        if replica.service in self._held:
+            self._held[replica.service].pop(replica.name, None)
         elif service := self._controller.running(replica.service):
             service.replica_removed(replica)
+
+    def group_edited(self, service: ServiceKey, group: str, what: str) -> None:
+        if running := self._controller.running(service):
+            running.log_buffer.event(what)
+            running.doubt([group])
 
     def group_refused(self, service: ServiceKey, group: str, error: Exception) -> None:
         if running := self._controller.running(service):

@@ -17,6 +17,7 @@ from aiokt_gateway.service_key import ServiceKey
 logger = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 15.0
+_CHANGING = -2  # in place of a size. A doubt that comes meanwhile makes it -1, and so is not lost
 
 
 class BackendRefusal(NamedTuple):
@@ -133,12 +134,13 @@ class Provisioner:
             self._refusals.pop(name, None)
         elif size != self._applied.get(name):
             revision = next((r for r in reversed(record.revisions) if r.group == name), None)
-            self._applied[name] = -1
+            self._applied[name] = _CHANGING
             if revision is not None:
                 await self._backend.ensure_group(
                     Group(self._key, name, revision.spec, record.credential), size, leaving
                 )
-            self._applied[name] = size
+            if self._applied[name] == _CHANGING:
+                self._applied[name] = size
             self._refusals.pop(name, None)
         for replica in leaving:
             await self._backend.delete_replica(self._key, replica)

@@ -1,6 +1,6 @@
 """One service: its state, joined to the parts that look after it and to the backend's reports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from aiokt.wire.errors import (
     PodTerminatedError,
@@ -141,6 +141,12 @@ class Service(ServiceState):
         self.trouble = str(error)
         self.log_buffer.event(self.trouble)
         self.deploys.refused(error, group, saved=self.saved)
+
+    def doubt(self, groups: Iterable[str]) -> None:
+        """They may not be as the gateway left them."""
+        for group in groups:
+            self._provisioner.doubt(group)
+        self.wake()
 
     def _lose(self, replica: Replica, how: PodTerminatedError) -> None:
         self.restarts += replica.worker_restarts

@@ -9,8 +9,8 @@ from functools import partial
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, GatewayUnavailable, JobCancelled
 from aiokt.wire.protocol.endpoints import Caller
-from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.control.controller import Controller
+from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.runner import Runner
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
@@ -36,34 +36,35 @@ class Dispatcher:
         self._controller = controller
         self._ingress = ingress
         self._runners: dict[ServiceKey, Runner] = {}
-        self._running: list[StoredJob] = []
-        self._stranded: set[ServiceKey] = set()  # have jobs, in a namespace that could not be read
+        self._running: dict[ServiceKey, list[StoredJob]] = {}  # for services that are yet to be adopted
         self._unloaded: StoreError | None = None  # if so, what pods hold is left alone, and nothing is added
         self._tasks = tasks.child()
 
-    async def load(self, backend: Backend) -> None:
+    async def start(self) -> None:
         """Before the controller starts."""
         try:
-            self._running, busy = await self.store.running(), await self.store.busy_services()
-            records = await backend.records() if busy else {}
-            for key in busy:
-                if not backend.has_read(key.namespace):
-                    self._stranded.add(key)
-                elif key not in records:
-                    await self.forget_service(key)
+            for job in await self.store.running():
+                self._running.setdefault(ServiceKey(job.namespace, job.service), []).append(job)
         except StoreError as error:  # calls need no store
             logger.error("%s", error)
             self._unloaded = error
+        else:
+            self._tasks.keep_running("the jobs' clock", self._keep_time, vital=True)
 
-    def resume(self) -> None:
-        """Straight after the controller has started, before it can take a busy replica for an idle one."""
-        if self._unloaded is not None:
-            return
-        running, self._running = self._running, []
-        for key, service in self._controller.services.items():
-            own = [job for job in running if (job.namespace, job.service) == (key.namespace, key.name)]
-            self._runners[key] = Runner(service, self.store, self._ingress(key.namespace), own, self._tasks)
-        self._tasks.keep_running("the jobs' clock", self._keep_time, vital=True)
+    async def forget_gone(self, is_gone: Callable[[ServiceKey], bool]) -> None:
+        """A service that takes the name of one that is gone must not run its jobs."""
+        try:
+            for key in filter(is_gone, await self.store.busy_services()):
+                await self.forget_service(key)
+        except StoreError as error:
+            logger.error("%s", error)
+
+    def adopt(self, service: Service) -> None:
+        """With the service itself, before the controller can take a busy replica for an idle one."""
+        if self._unloaded is None:
+            key = service.key
+            running, ingress = self._running.pop(key, []), self._ingress(key.namespace)
+            self._runners[key] = Runner(service, self.store, ingress, running, self._tasks)
 
     async def aclose(self) -> None:
         """Running jobs carry on, for the next gateway to find."""
@@ -108,22 +109,14 @@ class Dispatcher:
 
     async def forget_service(self, key: ServiceKey) -> None:
         """On disk first: a job that is running there, and that no pod holds, would be run again."""
+        failure = pack_failure(JobCancelled(f"{key.name} was torn down before the job ended"))
+        self._running.pop(key, None)
         try:
-            await self._cancel_all(key)
+            await self.store.cancel_all(key, failure)
         except StoreError as error:  # a full disk must not stop a teardown
             logger.error("%s", error)
         if runner := self._runners.pop(key, None):
             await runner.abandon()
-
-    async def forget_predecessor(self, key: ServiceKey) -> None:
-        """A new service takes this name, and must not run the jobs of the one that had it."""
-        if key in self._stranded:
-            await self._cancel_all(key)
-            self._stranded.discard(key)
-
-    async def _cancel_all(self, key: ServiceKey) -> None:
-        failure = pack_failure(JobCancelled(f"{key.name} was torn down before the job ended"))
-        await self.store.cancel_all(key, failure)
 
     async def _keep_time(self) -> None:
         while True:

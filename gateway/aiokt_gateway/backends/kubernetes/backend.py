@@ -8,25 +8,21 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal
 
+import anyio
 from starlette.routing import BaseRoute
 
-from aiokt.wire.errors import AuthError
+from aiokt.wire.errors import AuthError, GatewayUnavailable
 from aiokt.wire.schema import cluster
 from aiokt.wire.schema.cluster import NamespaceDefaults
 from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, Token
 from aiokt_gateway.backends.kubernetes import enrolment
 from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi
 from aiokt_gateway.backends.kubernetes.gateway_address import GatewayAddress
-from aiokt_gateway.backends.kubernetes.namespace import (
-    Namespace,
-    Owners,
-    content_of,
-    owned_by,
-    service_in,
-    stored_records,
-)
+from aiokt_gateway.backends.kubernetes.namespace import Namespace, Owners
 from aiokt_gateway.backends.kubernetes.objects import Json, path
 from aiokt_gateway.backends.kubernetes.overrides import at
+from aiokt_gateway.backends.kubernetes.records import content_of, owned_by, service_in, stored_records
+from aiokt_gateway.backends.kubernetes.retrier import Retrier
 from aiokt_gateway.backends.kubernetes.runtime import Runtime
 from aiokt_gateway.backends.kubernetes.secrets import ClusterSecrets
 from aiokt_gateway.backends.kubernetes.templates import TRUST_FILE, in_pod
@@ -37,6 +33,8 @@ from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
+
+_FIRST_READ_SECONDS = 10.0  # how long a slow namespace may keep the others from being served
 
 
 class KubernetesBackend:
@@ -52,12 +50,13 @@ class KubernetesBackend:
         self.volumes = ClusterVolumes(api, self._enrolled_name)
         self._api = api
         self._own_namespace = own_namespace
-        self._runtime = Runtime(settings.data / "runtime", self._credential_of)
+        self._runtime = Runtime(tasks, self._credential_of)
         self._observer: Observer | None = None
         self._enrolled: dict[str, NamespaceDefaults] = {}
         self._owners: dict[str, Owners] = {}
         self._read: set[str] = set()
-        self._namespaces: dict[str, Namespace] = {}
+        self._namespaces: dict[str, Namespace] = {}  # those that are taken up
+        self._awaited: dict[str, Retrier] = {}  # the other enrolled ones
         self._tasks = tasks.child()
         self._config = Mirror(
             api,
@@ -71,42 +70,30 @@ class KubernetesBackend:
         return [self._runtime.route]
 
     async def records(self) -> dict[ServiceKey, bytes]:
-        await self._config.started()
-        if self._config.error:
-            raise self._config.error
-        found: dict[ServiceKey, bytes] = {}
-        for name in list(self._enrolled):
-            try:
-                records = await stored_records(self._api, name)
-            except AuthError as error:  # A namespace that was deleted must not stop the others.
-                logger.warning("Cannot read the services of the namespace %s: %s", name, error)
-                continue
-            self._read.add(name)
-            self._owners[name] = {service_in(record): owned_by(record) for record in records}
-            found |= {ServiceKey(name, service_in(record)): content_of(record) for record in records}
-        return found
+        """None: each namespace is taken up by itself, so that one which cannot be read stops no other."""
+        return {}
 
     def has_read(self, namespace: str) -> bool:
         return namespace in self._read
 
+    def is_awaited(self, namespace: str) -> bool:
+        return namespace in self._awaited
+
     async def start(self, observer: Observer) -> None:
-        self._runtime.prepare()
         await self._config.started()
+        if self._config.error:
+            raise self._config.error
         self._observer = observer
         self._follow_enrolment(observer)
-        for namespace in list(self._namespaces.values()):
-            await namespace.started()
-            # With no list of the pods, the controller would take every service for empty.
-            if (error := namespace.replicas.pods.error) and not isinstance(error, AuthError):
-                raise error
-            with suppress(AuthError):
-                await namespace.access.renew_trust()
+        with anyio.move_on_after(_FIRST_READ_SECONDS):
+            await asyncio.gather(*(retrier.try_now() for retrier in self._awaited.values()))
+        self._runtime.prepare()  # last, since it takes a core for a while
 
     async def aclose(self, *, stop_replicas: bool) -> None:
         """Pods always outlive the gateway: its successor takes them over."""
         await self._config.aclose()
-        await asyncio.gather(*(namespace.aclose() for namespace in self._namespaces.values()))
         await self._tasks.aclose()
+        await asyncio.gather(*(namespace.aclose() for namespace in self._namespaces.values()))
         await self._runtime.aclose()
         await self._api.aclose()
 
@@ -117,9 +104,9 @@ class KubernetesBackend:
         await self._namespace(service.namespace).delete_service(service.name)
 
     async def check(self, group: Group) -> list[str]:
-        namespace = self._namespace(group.service.namespace)
-        await namespace.started()
-        return await namespace.check(group)
+        if retrier := self._awaited.get(group.service.namespace):
+            await retrier.try_now()
+        return await self._namespace(group.service.namespace).check(group)
 
     async def ensure_group(self, group: Group, size: int, remove: Collection[str] = ()) -> None:
         await self._namespace(group.service.namespace).ensure_group(group, size, remove)
@@ -148,7 +135,9 @@ class KubernetesBackend:
     async def refresh_tokens(self, namespace: str) -> None:
         if namespace not in self._namespaces:
             await self._config.refresh()
-        if found := self._namespaces.get(namespace):
+        if retrier := self._awaited.get(namespace):
+            await retrier.try_now()
+        elif found := self._namespaces.get(namespace):
             await found.access.secrets.refresh()
 
     async def save_token(self, token: Token) -> None:
@@ -162,7 +151,12 @@ class KubernetesBackend:
         return namespace.access.credential(service.name) if namespace else None
 
     def _namespace(self, name: str) -> Namespace:
-        return self._namespaces[self._enrolled_name(name)]
+        if retrier := self._awaited.get(self._enrolled_name(name)):
+            error = retrier.error or GatewayUnavailable(
+                f"The gateway has not yet read the namespace {name!r}"
+            )
+            raise error.with_traceback(None)
+        return self._namespaces[name]
 
     def _enrolled_name(self, name: str) -> str:
         if name == self._own_namespace:
@@ -193,14 +187,42 @@ class KubernetesBackend:
             leave = partial(self._leave, name, self._namespaces.pop(name), observer)
             self._tasks.start(f"leaving the namespace {name}", leave)
             observer.tokens_changed()
+        for name in self._awaited.keys() - self._enrolled.keys():
+            self._awaited.pop(name).task.cancel()
         for name, defaults in self._enrolled.items():
             if name in self._namespaces:
                 self._namespaces[name].defaults = defaults
-            else:
-                owners = self._owners.setdefault(name, {})
-                self._namespaces[name] = Namespace(
-                    self._api, self._tasks, name, defaults, self._gateway_address, observer, owners
-                )
+            elif name not in self._awaited:
+                take_up = partial(self._take_up, name, observer)
+                self._awaited[name] = Retrier(self._tasks, f"read the namespace {name}", take_up)
+
+    async def _take_up(self, name: str, observer: Observer) -> None:
+        """Its services, their pods and its tokens appear together, so no caller finds a part missing."""
+        records = {service_in(record): record for record in await stored_records(self._api, name)}
+        owners = self._owners.setdefault(name, {})
+        namespace = Namespace(
+            self._api, self._tasks, name, self._enrolled[name], self._gateway_address, observer, owners
+        )
+
+        def report() -> None:
+            owners.update({service: owned_by(record) for service, record in records.items()})
+            namespace.defaults = self._enrolled[name]
+            self._namespaces[name] = namespace
+            del self._awaited[name]
+            self._read.add(name)
+            namespace.replicas.report_all()
+            observer.tokens_changed()
+
+        try:
+            await namespace.require_readable()
+            with suppress(AuthError):
+                await namespace.access.renew_trust()
+            contents = {service: content_of(record) for service, record in records.items()}
+            await observer.namespace_read(name, contents, report)
+        finally:
+            if self._namespaces.get(name) is not namespace:
+                with anyio.CancelScope(shield=True):
+                    await namespace.aclose()
 
     async def _leave(self, name: str, namespace: Namespace, observer: Observer) -> None:
         """`kt uninstall` takes our rights and the records. A mere slip in the ConfigMap loses no service."""

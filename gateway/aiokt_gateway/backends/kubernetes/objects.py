@@ -11,6 +11,7 @@ Json = dict[str, Any]
 
 _ROOTS = {
     "deployments": "/apis/apps/v1",
+    "replicasets": "/apis/apps/v1",
     "statefulsets": "/apis/apps/v1",
     "storageclasses": "/apis/storage.k8s.io/v1",
 }

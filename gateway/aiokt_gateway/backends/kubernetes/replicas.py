@@ -67,6 +67,11 @@ class Replicas:
         await self._news.aclose()
         await self._tasks.aclose()
 
+    def report_all(self) -> None:
+        """More services are `managed` than before."""
+        for pod in list(self.pods.items.values()):
+            self._report(pod)
+
     def labelled(self, key: str, value: str) -> list[Json]:
         return [pod for pod in self.pods.items.values() if label(pod, key) == value]
 

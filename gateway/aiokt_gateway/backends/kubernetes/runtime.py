@@ -4,19 +4,23 @@ import asyncio
 import hashlib
 import hmac
 import importlib.util
+import os
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
+import anyio
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from aiokt.wire.errors import StartupError
 from aiokt_gateway.backends.kubernetes import archive
 from aiokt_gateway.backends.kubernetes.boot import sign
 from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 PACKAGES = (
     "aiokt",
@@ -29,26 +33,41 @@ PACKAGES = (
     *("httpx", "httpcore", "certifi", "idna"),  # imported only by a pod that asks the API server
     *archive.NATIVE_ONLY,
 )
+_CHUNK = 2**20
+
+
+class _PackedRuntime:
+    """An open file that soon has no name, so nothing can change it once its hash is taken."""
+
+    def __init__(self, path: Path) -> None:
+        """Blocks."""
+        self.file = path.open("rb")
+        self.digest = hashlib.file_digest(self.file, "sha256").hexdigest()
+        self.size = self.file.tell()
+
+    def chunks(self) -> Iterator[bytes]:
+        for offset in range(0, self.size, _CHUNK):
+            yield os.pread(self.file.fileno(), _CHUNK, offset)
 
 
 class Runtime:
-    def __init__(self, directory: Path, credential_of: Callable[[ServiceKey], str | None]) -> None:
+    def __init__(self, tasks: Tasks, credential_of: Callable[[ServiceKey], str | None]) -> None:
         self.route = Route("/_/runtime/{namespace}/{service}", self._serve)
-        self._portable = directory / "portable.zip"
-        self._native = directory / "native.zip"
+        self._tasks = tasks.child()
         self._credential_of = credential_of
-        self._building: asyncio.Task[dict[Path, str]] | None = None
+        self._packed: list[_PackedRuntime] = []  # the portable one, and the native one
+        self._packing: BackgroundTask | None = None
 
-    def prepare(self) -> asyncio.Task[dict[Path, str]]:
-        """Start building the archives, unless that is under way or has worked."""
-        if self._building is None or (self._building.done() and self._building.exception()):
-            self._building = asyncio.create_task(self._build())
-        return self._building
+    def prepare(self) -> BackgroundTask:
+        """Start packing the archives, unless that is under way or has worked."""
+        if self._packing is None or self._packing.error:
+            self._packing = self._tasks.start("packing the pods' runtime", self._pack)
+        return self._packing
 
     async def aclose(self) -> None:
-        if self._building:
-            self._building.cancel()
-            await asyncio.gather(self._building, return_exceptions=True)
+        await self._tasks.aclose()
+        while self._packed:
+            self._packed.pop().file.close()
 
     async def _serve(self, request: Request) -> Response:
         service = ServiceKey(request.path_params["namespace"], request.path_params["service"])
@@ -59,32 +78,27 @@ class Runtime:
             proof.encode(), sign(credential, "fetch", nonce).encode()
         ):
             return PlainTextResponse("This needs proof of the service's credential", 401)
-        digests = await asyncio.shield(self.prepare())
-        file = self._native if request.headers.get("x-aiokt-abi") == EXTENSION_SUFFIXES[0] else self._portable
-        response = FileResponse(
-            file, headers={"X-Aiokt-Proof": sign(credential, "runtime", nonce, digests[file])}
+        await self.prepare().wait()
+        if not self._packed:
+            return PlainTextResponse("The gateway has no runtime to give; its log says why", 503)
+        portable, native = self._packed
+        packed = native if request.headers.get("x-aiokt-abi") == EXTENSION_SUFFIXES[0] else portable
+        proof = sign(credential, "runtime", nonce, packed.digest)
+        return StreamingResponse(
+            packed.chunks(), headers={"X-Aiokt-Proof": proof, "Content-Length": str(packed.size)}
         )
-        response.chunk_size = 2**20
-        return response
 
-    async def _build(self) -> dict[Path, str]:
-        files = (self._portable, self._native)
-        await asyncio.to_thread(self._native.parent.mkdir, parents=True, exist_ok=True)
+    async def _pack(self) -> None:
         packages = await asyncio.to_thread(_package_directories)
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", archive.__file__, *files, *packages, stderr=asyncio.subprocess.PIPE
-        )
-        try:
-            _, errors = await process.communicate()
-        finally:
-            if process.returncode is None:
-                process.kill()
-                await process.wait()
-        if process.returncode:
-            raise StartupError(
-                f"The gateway cannot pack the pods' runtime:\n{errors.decode(errors='replace')}"
-            )
-        return {file: await asyncio.to_thread(_digest, file) for file in files}
+        with tempfile.TemporaryDirectory(prefix="aiokt-runtime-") as directory:
+            files = [Path(directory, name) for name in ("portable.zip", "native.zip")]
+            command = [sys.executable, "-P", archive.__file__, *map(str, files), *packages]
+            done = await anyio.run_process(command, check=False)
+            if done.returncode:
+                raise StartupError(
+                    f"The gateway cannot pack the pods' runtime:\n{done.stderr.decode(errors='replace')}"
+                )
+            self._packed = await asyncio.to_thread(lambda: [_PackedRuntime(file) for file in files])
 
 
 def _package_directories() -> list[str]:
@@ -92,8 +106,3 @@ def _package_directories() -> list[str]:
     if missing := [name for name, spec in specs.items() if not spec and name not in archive.NATIVE_ONLY]:
         raise StartupError(f"The gateway's installation lacks {', '.join(missing)}, which pods need")
     return [str(Path(spec.origin).parent) for spec in specs.values() if spec and spec.origin]
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

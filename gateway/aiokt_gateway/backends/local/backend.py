@@ -78,6 +78,9 @@ class LocalBackend:
     def has_read(self, namespace: str) -> bool:
         return True
 
+    def is_awaited(self, namespace: str) -> bool:
+        return False
+
     async def save_record(self, service: ServiceKey, record: bytes) -> None:
         await asyncio.to_thread(write_atomically, inside(self._home.services, *service), record)
 

@@ -6,6 +6,7 @@ No gateway runs, so its pods get as far as asking for their runtime.
 import asyncio
 import base64
 import contextlib
+import itertools
 import json
 from dataclasses import replace
 from urllib.parse import urlsplit
@@ -17,11 +18,13 @@ from aiokt._cluster.api import path_of, path_to
 from aiokt.wire import errors
 from aiokt.wire.schema import cluster as names
 from aiokt.wire.schema.spec import SecretRef, VolumeRef
+from aiokt.wire.schema.status import Interface
 from aiokt_gateway.backends.base import Token, VolumeInfo
 from aiokt_gateway.backends.kubernetes import container_command, watch
 from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.backend import KubernetesBackend
 from aiokt_gateway.backends.kubernetes.objects import path
+from aiokt_gateway.control.records import Record, pack_record
 from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
@@ -29,17 +32,25 @@ from aiokt_gateway.store.jobs import JobSettings
 from support.cluster import fresh_namespaces
 from support.gateway_tasks import owned_tasks
 from support.groups import group, pod_template
-from support.kube import delete_pod, existing, objects_of, until
+from support.kube import RESTART, delete_pod, edit, existing, objects_of, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
 
 NOWHERE = {"node_selector": {"nowhere": "true"}}  # Pods that need no node cost nothing to make and delete.
+_epochs = itertools.count(1)
 
 
 class Witness:
     def __init__(self):
         self.replicas, self.removed, self.refusals, self.token_changes = {}, {}, {}, 0
-        self.gone = []
+        self.gone, self.records, self.edits, self.epoch = [], {}, [], next(_epochs)
+
+    async def namespace_read(self, namespace, records, report):
+        self.records |= {ServiceKey(namespace, name): record for name, record in records.items()}
+        report()
+
+    def group_edited(self, service, group, what):
+        self.edits.append(what)
 
     def replica_changed(self, replica):
         self.replicas[replica.name] = replica
@@ -79,9 +90,10 @@ def issue_token(site):
     return site.api.request("POST", f"{account}/token", {"spec": {}})["status"]["token"]
 
 
-def may_list(site, resource):
+def may_list(site, resource, namespace=""):
     user = f"system:serviceaccount:{site.install_namespace}:{names.GATEWAY_NAME}"
-    review = {"spec": {"user": user, "resourceAttributes": {"verb": "list", "resource": resource}}}
+    asked = {"verb": "list", "resource": resource, "namespace": namespace}
+    review = {"spec": {"user": user, "resourceAttributes": asked}}
     return site.api.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)["status"][
         "allowed"
     ]
@@ -120,7 +132,7 @@ async def running(site, data, api=None, **settings):
             tasks,
         )
         try:
-            backend.found, backend.witness = await backend.records(), Witness()
+            backend.witness = Witness()
             await backend.start(backend.witness)
             yield backend
         finally:
@@ -138,6 +150,16 @@ async def launched(backend, site, name, size, **options):
     await backend.save_record(made.service, b"record of " + name.encode())
     await backend.ensure_group(made, size)
     return made, await backend.witness.sees(made, size)
+
+
+async def guarded(site, service):
+    """The service's workload, once it carries its original."""
+
+    def find():
+        [workload] = objects_of(site, service, "Deployment", "StatefulSet")
+        return "aiokt.dev/original" in workload["metadata"].get("annotations", ()) and workload
+
+    return await until(find)
 
 
 async def test_a_group_loses_the_replicas_that_are_named_and_replaces_the_rest(backend, site):
@@ -174,17 +196,53 @@ async def test_the_record_owns_everything(backend, site):
 async def test_a_later_release_adopts_services_and_restarts_no_pod(backend, site, tmp_path, monkeypatch):
     text = "\N{ROCKET} \x7f \x85 \u2028 $(HOME)"
     made, replicas = await launched(backend, site, "adopted", 1, annotations={"note": text}, **NOWHERE)
-    [before] = objects_of(site, "adopted", "Deployment")
+    before = await guarded(site, "adopted")
     assert before["spec"]["template"]["metadata"]["annotations"]["note"] == text
     monkeypatch.setattr(container_command, "_BOOT", "a later boot script")
     (tmp_path / "tls.crt").write_text("a new certificate")
     async with running(site, tmp_path, tls_cert=tmp_path / "tls.crt") as successor:
-        assert successor.found[made.service] == b"record of adopted"
+        assert successor.witness.records[made.service] == b"record of adopted"
         assert successor.witness.staying(made).keys() == replicas.keys()
         await successor.ensure_group(made, 1)
     assert objects_of(site, "adopted", "Deployment")[0]["spec"] == before["spec"]
     credential = site.api.find(path_to("Secret", site.namespace, "aiokt-credential-adopted"))
     assert base64.b64decode(credential["data"]["ca.crt"]) == b"a new certificate"
+
+
+async def test_an_earlier_gateway_cannot_change_what_a_later_one_has_written(backend, site, tmp_path):
+    service, place = (
+        group("fenced", site.namespace).service,
+        ("Secret", site.namespace, "aiokt-record-fenced"),
+    )
+    await backend.save_record(service, b"first")
+    edit(site, *place, {"metadata": {"labels": {"backed-up": "yes"}}})
+    await backend.save_record(service, b"second")
+    async with running(site, tmp_path) as later:
+        await backend.save_record(service, b"too late")
+        await later.save_record(service, b"later")
+        for change in backend.save_record(service, b"earlier"), backend.delete_service(service):
+            with pytest.raises(errors.GatewayUnavailable, match="a later gateway"):
+                await change
+        assert base64.b64decode(site.api.find(path_to(*place))["data"]["record"]) == b"later"
+        await later.delete_service(service)
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet"])
+async def test_an_edit_made_with_no_gateway_is_put_back_by_a_later_release(site, tmp_path, monkeypatch, kind):
+    async with running(site, tmp_path) as first:
+        made, replicas = await launched(first, site, "edited", 4, gang=kind == "StatefulSet", **NOWHERE)
+        original = (await guarded(site, "edited"))["spec"]
+    edit(site, kind, site.namespace, made.name, RESTART)
+    monkeypatch.setattr(container_command, "_BOOT", "a later boot script")
+    async with running(site, tmp_path) as later:
+        await later.witness.sees(made, 5 if kind == "Deployment" else 4)
+        await later.ensure_group(made, 4)
+        [what] = await until(lambda: later.witness.edits)
+        assert f"{kind} {made.name} was edited from outside (spec.template), and is put back" in what
+        assert (await guarded(site, "edited"))["spec"] == original
+        assert (await later.witness.sees(made, 4)).keys() == replicas.keys()
+        await later.delete_service(made.service)
+    await until(lambda: not objects_of(site, "edited"))
 
 
 async def test_a_pod_deleted_while_the_watch_is_expired_is_reported(site, tmp_path):
@@ -352,30 +410,45 @@ async def test_a_namespace_that_leaves_loses_only_the_services_whose_records_wen
         site.api.delete(place)
 
 
-async def test_jobs_are_kept_where_no_record_could_be_read_until_a_new_service_takes_the_name(site, tmp_path):
-    gone, unread = ServiceKey(site.namespace, "gone"), ServiceKey(f"{site.namespace}-absent", "unread")
-    settings = GatewaySettings(tmp_path)
-    enrol(site, site.namespace, unread.namespace)
+async def test_a_namespace_that_cannot_be_read_is_taken_up_when_it_can(backend, site, tmp_path):
+    other, rights = site.other_namespace, manifests.enrolment(site.install_namespace, site.other_namespace)
+    made = group("late", other, cpus="10m", **NOWHERE)
+    record = Record.new(ephemeral=False).with_candidate("late", made.spec, None).promoted(Interface(), 1)
+    made = replace(made, name=record.revisions[0].group, credential=record.credential)
+    keys = made.service, ServiceKey(other, "gone")
+    for item in rights:
+        site.api.apply(item)
+    enrol(site, site.namespace, other)
+    await backend.refresh_tokens(other)
+    await backend.save_token(Token("late", other, "call", "value"))
+    await backend.save_record(made.service, pack_record(record))
+    await backend.ensure_group(made, 1)
+    [pod] = await backend.witness.sees(made, 1)
+    site.api.delete(path_of(rights[1]))
+    await until(lambda: not may_list(site, "secrets", other))
+
     async with owned_tasks() as tasks:
-        backend = KubernetesBackend(
-            settings, KubernetesApi.in_cluster(site.home), site.install_namespace, tasks
-        )
-        jobs = Gateway(settings, backend, tasks).jobs
+        settings, api = GatewaySettings(tmp_path), KubernetesApi.in_cluster(site.home)
+        gateway = Gateway(settings, KubernetesBackend(settings, api, site.install_namespace, tasks), tasks)
+        store, auth = gateway.jobs.store, gateway.state.auth
 
         async def states():
-            return [(await jobs.store.get(key.namespace, "job")).state for key in (gone, unread)]
+            return [(await store.get(other, key.name)).state for key in keys]
 
-        try:
-            for key in gone, unread:
-                await jobs.store.add(key, "job", "", JobSettings(), b"")
-            await jobs.load(backend)
-            assert await states() == ["cancelled", "queued"]
-            await jobs.forget_predecessor(unread)
-            assert await states() == ["cancelled", "cancelled"]
-        finally:
-            enrol(site, site.namespace)
-            await jobs.store.aclose()
-            await backend.aclose(stop_replicas=False)
+        for key in keys:
+            await store.add(key, key.name, "", JobSettings(), b"")
+        async with gateway.running():
+            with pytest.raises(errors.GatewayUnavailable, match=f"cannot read the namespace '{other}'"):
+                await auth.authenticate("value", other)
+            assert await states() == ["queued", "queued"]
+            site.api.apply(rights[1])
+            await until(lambda: auth.recognise("value", other))
+            service = gateway.controller.get(made.service)
+            assert list(service.replicas) == [pod]
+            assert await states() == ["queued", "cancelled"]
+            await until(lambda: service.router.demand)  # its job waits for the pod
+            await gateway.controller.teardown(made.service)
+    enrol(site, site.namespace)
 
 
 async def test_with_the_cluster_role_nodes_and_storage_classes_are_read(backend, site):

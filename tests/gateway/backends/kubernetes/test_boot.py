@@ -1,11 +1,14 @@
 """The pod's command, run here as a process against the real route."""
 
 import asyncio
+import contextlib
+import io
 import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import zipfile
 from importlib.machinery import EXTENSION_SUFFIXES
 
@@ -16,22 +19,29 @@ from starlette.routing import Router
 from aiokt.wire.schema.spec import ImageSpec
 from aiokt_gateway.backends.kubernetes import boot, container_command
 from aiokt_gateway.backends.kubernetes.runtime import Runtime
+from support.gateway_tasks import owned_tasks
 
 pytestmark = pytest.mark.anyio
 
 
+@contextlib.asynccontextmanager
+async def serving_runtime():
+    async with owned_tasks() as tasks:
+        runtime = Runtime(tasks, {("team", "model"): "right"}.get)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            server = uvicorn.Server(uvicorn.Config(Router([runtime.route]), log_config=None, lifespan="off"))
+            serving = asyncio.create_task(server.serve([listener]))
+            yield f"127.0.0.1:{listener.getsockname()[1]}", runtime
+            server.should_exit = True
+            await serving
+        await runtime.aclose()
+
+
 @pytest.fixture(scope="module")
-async def gateway(tmp_path_factory):
-    """The route's address, and the directory of its archives."""
-    directory = tmp_path_factory.mktemp("runtime")
-    runtime = Runtime(directory, {("team", "model"): "right"}.get)
-    await runtime.prepare()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(Router([runtime.route]), log_config=None, lifespan="off"))
-        serving = asyncio.create_task(server.serve([listener]))
-        yield f"127.0.0.1:{listener.getsockname()[1]}", directory
-        server.should_exit = True
-        await serving
+async def gateway():
+    """The route's address, and its Runtime."""
+    async with serving_runtime() as served:
+        yield served
 
 
 async def fetch(address, service="model", credential="right"):
@@ -44,15 +54,22 @@ async def test_the_runtime_needs_the_services_credential(gateway, service, crede
         await fetch(gateway[0], service, credential)
 
 
-async def test_a_damaged_archive_is_refused(gateway):
-    address, directory = gateway
+async def test_a_damaged_archive_is_refused(gateway, monkeypatch):
+    address, runtime = gateway
     whole = await fetch(address)
-    (directory / "native.zip").write_bytes(whole[:-1])
-    try:
-        with pytest.raises(OSError, match="does not match"):
+    monkeypatch.setattr(runtime._packed[1], "chunks", lambda: [whole[:-1], b"?"])
+    with pytest.raises(OSError, match="does not match"):
+        await fetch(address)
+
+
+async def test_a_failed_packing_is_tried_again_and_leaves_no_file_to_change(tmp_path, monkeypatch):
+    async with serving_runtime() as (address, _):
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "later"))
+        with pytest.raises(OSError, match="503"):
             await fetch(address)
-    finally:
-        (directory / "native.zip").write_bytes(whole)
+        (tmp_path / "later").mkdir()
+        assert "aiokt_pod/__main__.py" in zipfile.ZipFile(io.BytesIO(await fetch(address))).namelist()
+        assert os.listdir(tmp_path / "later") == []
 
 
 async def test_another_abi_gets_pure_python_that_is_enough(gateway, tmp_path, monkeypatch):
@@ -69,8 +86,11 @@ async def test_another_abi_gets_pure_python_that_is_enough(gateway, tmp_path, mo
     assert f"code object from '{tmp_path}/aiokt/wire/protocol/__pycache__/channel." in done.stderr
 
 
-async def test_the_client_works_from_the_runtime_beside_an_old_typing_extensions(gateway, tmp_path):
-    with zipfile.ZipFile(gateway[1] / "portable.zip") as archive:
+async def test_the_client_works_from_the_runtime_beside_an_old_typing_extensions(
+    gateway, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(boot, "EXTENSION_SUFFIXES", [".another-abi.so"])
+    with zipfile.ZipFile(io.BytesIO(await fetch(gateway[0]))) as archive:
         archive.extractall(tmp_path / "runtime")
     (tmp_path / "typing_extensions.py").write_text("OWNER = 'the image'")
     program = """
