@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 import aiokt as kt
 from aiokt._blocking import run
 from aiokt._client.client import default_client
+from aiokt.wire.host.home import LocalHome
 from support.command import Kt
 from support.watched import Unstartable, Watched
 
@@ -116,6 +117,18 @@ def test_logs_arrive_and_are_searched_by_text_and_request(page, url, watched):
     watched.say(*range(600))
     expect(lines.last).to_have_text("599")
     expect(lines).to_have_count(500)
+
+
+@in_browser
+def test_it_goes_on_with_the_next_gateway(page, url, watched):
+    watched.say("parting words")
+    page.goto(url)
+    expect(page.locator("#logs .text").last).to_have_text("parting words")
+    LocalHome(kt.config.home).gateway().process.kill()
+    expect(page.locator("#link")).to_have_text("offline")
+    watched.say("first words")
+    expect(page.locator("#link")).to_have_text("live")
+    expect(page.locator("#logs .text", has_text=" words")).to_have_text(["parting words", "first words"])
 
 
 @in_browser
