@@ -66,6 +66,8 @@ class _Tries:
             try:
                 self._session = session = await self._client._session(self._namespace)
             except GatewayUnavailable as error:
+                if self.is_repeat and not self._patient:
+                    raise CallLost(f"the gateway was lost before this had ended: {error}") from error
                 if is_local(self._client._locator):  # it could not be started, and waiting cures nothing
                     raise
                 await self._wait_or_raise(error)

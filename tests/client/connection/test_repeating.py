@@ -259,6 +259,22 @@ async def test_a_gateway_that_was_stopped_on_purpose_is_not_started_again(client
     assert gateway_status(kt.config.home) is None
 
 
+async def test_a_reader_that_comes_back_to_no_gateway_is_told_that_its_stream_was_lost(client):
+    await kt.cls(Book).to_async(kt.Compute())
+    address = (await client._session()).address
+    async with kt.AsyncClient(url=address.url, token=address.token) as afar:
+        statuses, session = afar.watch("book"), await afar._session()
+        await anext(statuses)
+        await end_gateway()
+        async with kt.AsyncClient() as starter:
+            await starter.services()
+        await until(lambda: not session.caller.calls)
+        await end_gateway()
+        await asyncio.wait([session.task])
+        with pytest.raises(kt.CallLost, match="cannot reach"):
+            await anext(statuses)
+
+
 async def test_repeating_ends_with_the_resume_window(client, monkeypatch):
     monkeypatch.setenv("AIOKT_RESUME_WINDOW", "0.5")
     book = await kt.cls(Book).to_async(kt.Compute())
