@@ -38,26 +38,47 @@ class Dispatcher:
         self._runners: dict[ServiceKey, Runner] = {}
         self._running: dict[ServiceKey, list[StoredJob]] = {}  # for services that are yet to be adopted
         self._unloaded: StoreError | None = None  # if so, what pods hold is left alone, and nothing is added
+        self._unchecked: list[Callable[[ServiceKey], bool]] = []  # what `forget_gone` was given meanwhile
         self._tasks = tasks.child()
 
     async def start(self) -> None:
         """Before the controller starts."""
         try:
-            for job in await self.store.running():
-                self._running.setdefault(ServiceKey(job.namespace, job.service), []).append(job)
+            await self._load()
         except StoreError as error:  # calls need no store
             logger.error("%s", error)
             self._unloaded = error
-        else:
-            self._tasks.keep_running("the jobs' clock", self._keep_time, vital=True)
+        self._tasks.keep_running("the jobs' clock", self._keep_time, vital=True)
+
+    async def _load(self) -> None:
+        self._running = {}
+        for job in await self.store.running():
+            self._running.setdefault(ServiceKey(job.namespace, job.service), []).append(job)
+
+    async def _load_late(self) -> None:
+        """A store that could not be opened, as on a full disk, is taken up once it can."""
+        await self._load()
+        while self._unchecked:
+            await self._forget_those(self._unchecked[0])
+            del self._unchecked[0]
+        self._unloaded = None
+        for service in self._controller.services.values():
+            if not service.stopping:
+                self.adopt(service)
 
     async def forget_gone(self, is_gone: Callable[[ServiceKey], bool]) -> None:
         """A service that takes the name of one that is gone must not run its jobs."""
+        if self._unloaded is not None:
+            self._unchecked.append(is_gone)
+            return
         try:
-            for key in filter(is_gone, await self.store.busy_services()):
-                await self.forget_service(key)
+            await self._forget_those(is_gone)
         except StoreError as error:
             logger.error("%s", error)
+
+    async def _forget_those(self, is_gone: Callable[[ServiceKey], bool]) -> None:
+        for key in filter(is_gone, await self.store.busy_services()):
+            await self.forget_service(key)
 
     def adopt(self, service: Service) -> None:
         """With the service itself, before the controller can take a busy replica for an idle one."""
@@ -74,7 +95,7 @@ class Dispatcher:
         self, key: ServiceKey, id: str, method: str, settings: JobSettings, arguments: bytes
     ) -> StoredJob:
         if self._unloaded is not None:
-            raise StoreError(f"{self._unloaded}. Restart the gateway once that is mended")
+            raise StoreError(f"{self._unloaded}. Try again once that is mended")
         service = self._controller.running(key)
         if service is None or key.name not in self._controller.routers(
             key.namespace
@@ -122,5 +143,7 @@ class Dispatcher:
         while True:
             await asyncio.sleep(_TICK)
             with contextlib.suppress(StoreError):
+                if self._unloaded is not None:
+                    await self._load_late()
                 await self.store.fail_overdue(_OVERDUE)
                 await self.store.forget_old()

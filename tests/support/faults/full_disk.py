@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import signal
 from pathlib import Path
 
 import aiokt as kt
@@ -85,6 +86,20 @@ def main(home):
     keeper = deploy(3, secrets=["kept"])
     assert keeper.echo.spawn("at last").result() == (3, "at last")
     assert keeper.variable("KEY") == "old"
+
+    running = keeper.hold.spawn()
+    keeper.until_holding()
+    leaving = LocalHome(home).gateway().process
+    leaving.signal(signal.SIGTERM)
+    assert leaving.wait(60)
+    with filled(home / "ballast"):  # the jobs' store was closed, and takes room to open
+        keeper.release()
+    assert (running.result(timeout=30), running.status(), running.attempts) == (
+        bytes(500_000),
+        "succeeded",
+        1,
+    )
+    assert keeper.echo.spawn("again").result() == (3, "again")
 
 
 if __name__ == "__main__":
