@@ -3,12 +3,19 @@
 import ast
 import os
 import re
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from importlib.machinery import all_suffixes
 from pathlib import Path
 
 from aiokt._code.scan import Scan
+
+# Deploys pack in threads. `catch_warnings` is not safe there, nor is `ast.parse` in early releases of 3.11.
+_parsing = threading.Lock()
+os.register_at_fork(
+    before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release
+)
 
 
 def add_imported(scan: Scan, import_paths: list[str], modules: Iterable[str]) -> None:
@@ -92,7 +99,7 @@ def _names_in(directory: Path) -> list[str]:
 def parse_source(source: bytes) -> ast.Module:
     """The syntax tree, or an empty one: a broken file is for its importer to report."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _parsing, warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
