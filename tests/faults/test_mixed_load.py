@@ -22,9 +22,11 @@ async def stage(backend, request):
     chance = random.Random(request.config.getoption("--fault-seed"))
     if backend == "kubernetes":
         async with ClusterStage(chance, request.getfixturevalue("installation")) as stage:
+            await stage.deploy_gang()
             yield stage
     else:
         async with kt.testing.gateway(), LocalStage(chance) as stage:
+            await stage.deploy_gang()
             await stage.kill_gateway()  # puts proxies before the pods
             yield stage
         assert not stage.processes()
@@ -70,14 +72,15 @@ async def test_nothing_is_lost_or_run_twice(stage, request):
         shuffled(kinds, len(kinds) if faults is None else faults // 2, stage.random)
         for kinds in (stage.harmless, stage.deadly)
     )
-    workload = Workload(stage.subject, random.Random(stage.random.random()))
+    workload = Workload(stage.subject, stage.gang, random.Random(stage.random.random()))
     await stage.settled()
+    await stage.gang.relay("", stage.subject, "")  # so that every rank has a session in the baseline
     await suffer(stage, workload, [], 0)
     baseline = await stage.baseline()
     memory = [stage.memory()]
 
     await suffer(stage, workload, harmless, calls // 2)
-    assert not workload.errors
+    assert not workload.errors, workload.first_error
     await back_to(baseline, stage)
     memory.append(stage.memory())
 
@@ -99,7 +102,7 @@ async def test_the_audit_notices_a_wrong_number_of_runs(error, recorded):
     async def runs():
         yield recorded
 
-    workload = Workload(types.SimpleNamespace(runs=runs), None)
+    workload = Workload(types.SimpleNamespace(runs=runs), None, None)
     workload._end("call-0", error)
     with pytest.raises(AssertionError, match=f"ran {len(recorded)} times"):
         await workload.audit()

@@ -6,12 +6,13 @@ import socket
 
 
 class Cutter:
-    def __init__(self, port, tls=None):
+    def __init__(self, port, tls=None, address="127.0.0.1"):
+        self.address = address
         self.upstream = port
         self.tls = tls
         self._claim = socket.socket()  # so that no one else gets the port while it refuses
         self._claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        self._claim.bind(("127.0.0.1", 0))
+        self._claim.bind((address, 0))
         self.port = self._claim.getsockname()[1]
         self.connections = 0
         self.uploaded = 0  # bytes
@@ -39,7 +40,7 @@ class Cutter:
 
     async def listen(self):
         self._server = await asyncio.start_server(
-            self._serve, "127.0.0.1", self.port, ssl=self.tls, reuse_port=True
+            self._serve, self.address, self.port, ssl=self.tls, reuse_port=True
         )
 
     def refuse(self):

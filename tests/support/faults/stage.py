@@ -2,59 +2,46 @@
 
 import asyncio
 import contextlib
-import importlib
 import itertools
 import os
 import re
 import secrets
-import shutil
 import signal
-import sys
-import tempfile
 
 import httpx
 import psutil
-import pytest
 
 import aiokt as kt
 from aiokt._client.client import default_client
-from aiokt.wire.host.home import POD_RECORD, LocalHome, write_document
-from aiokt.wire.host.processes import Process
-from aiokt.wire.schema.cluster import GATEWAY_NAME
 from support.faults import subject
+from support.faults.cluster_pods import delete_pod, kill_cluster_gateway, stop_cluster_gateway
+from support.faults.copies import copy_of
+from support.faults.machine import Machine
 from support.faults.proxy import Proxy, client_behind
-from support.faults.workload import HANG
-
-REPLICAS = 2
-
-
-@contextlib.contextmanager
-def _copy_of(module):
-    """Outside the checkout, so that a deploy sends one file."""
-    with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as patch:
-        shutil.copy(module.__file__, f"{directory}/fault_subject.py")
-        patch.syspath_prepend(directory)
-        yield importlib.import_module("fault_subject")
-        del sys.modules["fault_subject"]
+from support.faults.workload import HANG, RANKS, REPLICAS
 
 
 class Stage:
     """Faults that `harmless` names may delay a call but never fail it."""
 
-    harmless = ("cut", "stall", "delay", "freeze_worker", "redeploy")
-    deadly = ("kill_worker", "kill_pod", "kill_gateway", "replace_pods")
+    harmless = (
+        *("cut", "stall", "delay", "freeze_worker", "redeploy"),
+        *("kill_gateway", "stop_gateway", "kill_gateway_in_deploy", "kill_gateway_twice"),
+    )
+    deadly = ("kill_worker", "kill_pod", "replace_pods")
 
     def __init__(self, random):
         self.random = random
         self.name = f"subject-{secrets.token_hex(2)}"
         self.volume = kt.Volume(self.name, size="100Mi")
+        self.gang = None
         self._versions = itertools.count()
         self._shape = 0
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
         async with self._stack as stack:
-            self._target = stack.enter_context(_copy_of(subject)).Subject
+            self._target = stack.enter_context(copy_of(subject)).Subject
             self.front = await stack.enter_async_context(Proxy())
             self.client = await stack.enter_async_context(client_behind(self.front))
             stack.push_async_callback(self._clear)
@@ -65,9 +52,17 @@ class Stage:
     async def __aexit__(self, *_):
         await self._stack.aclose()
 
+    async def deploy_gang(self):
+        """Its ranks take SPMD calls, and call the subject from inside them."""
+        compute = kt.Compute(cpus="10m", volumes=[self.volume]).distribute("spmd", workers=RANKS)
+        self.gang = await kt.cls(self._target, name=f"{self.name}-gang").to_async(
+            compute, init_args={"volume": self.name, "version": 0}, client=self.client, stream_logs=False
+        )
+
     async def _clear(self):
-        with contextlib.suppress(kt.ServiceNotFound):
-            await default_client().teardown(self.name)
+        for name in self.name, f"{self.name}-gang":
+            with contextlib.suppress(kt.ServiceNotFound):
+                await default_client().teardown(name)
         await self.volume.delete_async()
 
     async def settled(self):
@@ -87,11 +82,12 @@ class Stage:
 
     async def holdings(self):
         """What must not grow, by name."""
-        status = await self.settled()
+        statuses = await self.settled(), await self.client.status(self.gang.service_name)
         return {
-            "calls queued": status.queued,
-            "calls in flight": sum(replica.in_flight for replica in status.replicas),
+            "calls queued": sum(status.queued for status in statuses),
+            "calls in flight": sum(replica.in_flight for status in statuses for replica in status.replicas),
             "tasks in workers": sum((await self.subject.holdings.broadcast()).values()),
+            "tasks in ranks": sum(await self.gang.holdings()),
             "calls in the client": len((await self.client._session()).caller.calls),
             "tasks in the client": sum(
                 "Proxy" not in task.get_coro().__qualname__ for task in asyncio.all_tasks()
@@ -155,27 +151,36 @@ class Stage:
         self._shape += 1
         await self.redeploy()
 
+    async def kill_gateway_in_deploy(self):
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.random.choice([self.redeploy, self.replace_pods])())
+            await asyncio.sleep(self._moment() / 2)
+            await self.kill_gateway()
+
+    async def kill_gateway_twice(self):
+        """The second kill comes as the client brings its calls back."""
+        returning = self.front.lose("down", rb"\xa4room")
+        await self.kill_gateway()
+        await returning.wait()
+        await self.kill_gateway()
+
 
 class LocalStage(Stage):
     """It signals only the processes that its own scratch home has on record."""
 
     harmless = (*Stage.harmless, "cut_pod_link", "freeze_pod", "freeze_gateway")
-    deadly = (*Stage.deadly, "stop_gateway", "kill_gateway_in_deploy")
 
     def __init__(self, random):
         super().__init__(random)
-        self.home = LocalHome(kt.config.home)
-        self._links = {}  # by the pod's process
+        self._machine = Machine()
+        self._stack.push_async_exit(self._machine)
+        self.home = self._machine.home
 
     def _pods(self):
-        records = self.home.pod_records().items()
-        pods = {
-            Process(r["pid"], r["birth"]): (path, r) for path, r in records if r and r["service"] == self.name
-        }
-        return {process: found for process, found in pods.items() if process.alive()}
+        return self._machine.pods(self.name)
 
     def pod_links(self):
-        return [self._links[pod] for pod in self._pods() if pod in self._links]
+        return self._machine.links(self.name)
 
     def _proxy(self):
         return self.random.choice([self.front, *self.pod_links()])
@@ -205,25 +210,8 @@ class LocalStage(Stage):
     async def stop_gateway(self):
         await self._restart(signal.SIGTERM)
 
-    async def kill_gateway_in_deploy(self):
-        deploy = asyncio.create_task(self.random.choice([self.redeploy, self.replace_pods])())
-        await asyncio.sleep(self._moment() / 2)
-        await self.kill_gateway()
-        with contextlib.suppress(kt.TransientError):
-            await deploy
-
     async def _restart(self, number):
-        """The next gateway dials each pod at the port in its record, so that becomes a proxy's."""
-        with contextlib.ExitStack() as stack:
-            await asyncio.to_thread(stack.enter_context, self.home.lock("start"))
-            gateway = self.home.gateway().process
-            gateway.signal(number)
-            await gateway.exited()
-            for pod, (directory, record) in self._pods().items():
-                if pod not in self._links:
-                    self._links[pod] = proxy = await self._stack.enter_async_context(Proxy(record["port"]))
-                    write_document(directory / POD_RECORD, record | {"port": proxy.port})
-        await default_client()._locator.locate("default")
+        await self._machine.replace_gateway(number)
 
     def processes(self):
         """The gateway, the pod servers, and all that they started, orphans included."""
@@ -232,12 +220,8 @@ class LocalStage(Stage):
 
     async def _server_tasks(self):
         """Pods are asked directly: through a proxy, the question would count as a connection."""
-        ports = [
-            self._links[pod].upstream if pod in self._links else record["port"]
-            for pod, (_, record) in self._pods().items()
-        ]
         async with httpx.AsyncClient(trust_env=False, verify=False, timeout=HANG) as http:
-            pods = [await http.get(f"http://127.0.0.1:{port}/health") for port in ports]
+            pods = [await http.get(f"{url}/health") for url in self._machine.pod_urls()]
             url, token = self.home.gateway().url, self.home.owner_token()
             metrics = await http.get(f"{url}/metrics", headers={"X-Aiokt-Token": token})
         return {
@@ -248,7 +232,7 @@ class LocalStage(Stage):
     async def holdings(self):
         held = await super().holdings()
         gateway, ours = psutil.Process(self.home.gateway().pid), self.processes()
-        proxied = sum(proxy.descriptors for proxy in self._links.values())
+        proxied = self._machine.descriptors
         held |= await self._server_tasks() | {
             "processes": len(ours),
             "descriptors in the client": psutil.Process().num_fds() - proxied,
@@ -277,16 +261,10 @@ class ClusterStage(Stage):
 
     async def kill_pod(self):
         replica = self.random.choice((await self.settled()).replicas)
-        await self._delete(self._installation.namespace, replica.name)
+        await asyncio.to_thread(delete_pod, self._installation, self._installation.namespace, replica.name, 1)
 
     async def kill_gateway(self):
-        namespace = self._installation.install_namespace
-        for pod in await asyncio.to_thread(self._installation.api.items, "Pod", namespace):
-            assert pod["metadata"]["name"].startswith(GATEWAY_NAME)
-            await self._delete(namespace, pod["metadata"]["name"])
+        await asyncio.to_thread(kill_cluster_gateway, self._installation)
 
-    async def _delete(self, namespace, name):
-        api, path = self._installation.api, f"/api/v1/namespaces/{namespace}/pods/{name}"
-        await asyncio.to_thread(api.delete, f"{path}?gracePeriodSeconds=1")
-        while await asyncio.to_thread(api.find, path):  # noqa: ASYNC110
-            await asyncio.sleep(0.2)
+    async def stop_gateway(self):
+        await asyncio.to_thread(stop_cluster_gateway, self._installation)

@@ -34,6 +34,10 @@ class Subject:
         self._note(key)
         return data[::-1]
 
+    async def relay(self, key, other, inner_key):
+        self._note(key)
+        return await other.call(inner_key, 0.05)
+
     async def stream(self, key, length):
         self._note(key)
         for index in range(length):

@@ -9,17 +9,21 @@ import aiokt as kt
 from support.faults.subject import answer_to
 
 HANG = 150  # seconds; longer than any wait that the product states
+REPLICAS = RANKS = 2
 _NEVER_STARTED = (kt.Overloaded, kt.GatewayUnavailable)
 _RETRIES = 50
 
 
 class Workload:
-    def __init__(self, subject, random):
+    def __init__(self, subject, gang, random):
         self.subject = subject
+        self.gang = gang
         self.random = random
         self.ended = collections.Counter()  # by kind of work
         self.errors = collections.Counter()  # by class
+        self.first_error = None
         self._allowed_runs = {}  # key: (least, most)
+        self._copies = {}  # key: how many processes run it, if not one
         self._numbers = itertools.count()
         self._progress = asyncio.Condition()
         self._stopping = False
@@ -28,6 +32,7 @@ class Workload:
     async def running(self):
         self._stopping = False
         kinds = [self._call, self._threaded, self._retried, self._large, self._stream, self._map]
+        kinds += [self._broadcast, self._spmd, self._nested]
         async with asyncio.TaskGroup() as tasks:
             for kind in [*kinds, self._call, self._job, self._job, self._retried_job]:
                 tasks.create_task(self._repeat(kind))
@@ -64,13 +69,15 @@ class Workload:
 
     def _end(self, key, error=None, retries=0):
         self.ended[key.rpartition("-")[0]] += 1
+        copies = self._copies.pop(key, 1)
         if error is None:
-            self._allowed_runs[key] = 1, 1 + retries
+            self._allowed_runs[key] = copies, copies + retries
             return
         if not isinstance(error, kt.TransientError):
             raise error
         self.errors[type(error).__name__] += 1
-        self._allowed_runs[key] = 0, retries + (not isinstance(error, _NEVER_STARTED))
+        self.first_error = self.first_error or f"{key}: {error!r}"
+        self._allowed_runs[key] = 0, retries + copies * (not isinstance(error, _NEVER_STARTED))
 
     @contextlib.contextmanager
     def _attempt(self, kind, retries=0):
@@ -116,6 +123,30 @@ class Workload:
             failed = isinstance(result, Exception)
             assert failed or result == answer_to(key)
             self._end(key, result if failed else None)
+
+    async def _broadcast(self):
+        with self._attempt("broadcast") as key:
+            self._copies[key] = 2 * REPLICAS  # at most, while pods are replaced
+            answers = await self.subject.call.broadcast(key, self.random.choice([0.02, 0.3]))
+            assert set(answers.values()) == {answer_to(key)}
+            self._copies[key] = len(answers)
+
+    async def _spmd(self):
+        with self._attempt("spmd") as key:
+            self._copies[key] = RANKS
+            assert await self.gang.call(key, self.random.choice([0.02, 0.3])) == [answer_to(key)] * RANKS
+
+    async def _nested(self):
+        rank = self.gang.options(workers=[self.random.randrange(RANKS)])
+        key, inner_key = self._key("nested"), self._key("inner")
+        try:
+            assert await rank.relay(key, self.subject, inner_key) == [answer_to(inner_key)]
+        except kt.TransientError as error:
+            self._end(inner_key, error)
+            self._allowed_runs[key] = 0, 1  # whatever the error says, as it may be the inner call's
+        else:
+            self._end(inner_key)
+            self._end(key)
 
     async def _job(self):
         with self._attempt("job") as key:

@@ -1,0 +1,169 @@
+"""A real installation of the last release is upgraded, with its services running and a client of its own."""
+
+import asyncio
+import contextlib
+import signal
+from pathlib import Path
+
+import pytest
+
+import aiokt as kt
+from aiokt._client.client import default_client
+from aiokt._client.connection.local import _start
+from aiokt._cluster.api import path_to
+from support.callers import small
+from support.cluster import fresh_namespaces
+from support.faults import witness
+from support.faults.cluster_pods import begin_to_stop_cluster_gateway, kill_cluster_gateway
+from support.faults.copies import copy_of
+from support.faults.last_release import LastRelease
+from support.faults.machine import Machine
+from support.faults.waiting import status_when
+from support.ledger import ready
+
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(400)]
+
+NEEDLESS_STOP = 1.0  # seconds; a gateway that waited for nothing would have hung up by then
+
+
+class LocalGateways:
+    """The test starts each next gateway, since the earlier release's client would start one of its own."""
+
+    def __init__(self, machine):
+        self._machine = machine
+
+    async def _replace(self, number):
+        async with self._machine.outage(number):
+            await asyncio.to_thread(_start, self._machine.home)
+
+    async def upgrade(self):
+        await self._replace(signal.SIGTERM)
+
+    async def kill(self):
+        await self._replace(signal.SIGKILL)
+
+    @contextlib.asynccontextmanager
+    async def stopping(self):
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._replace(signal.SIGTERM))
+            await self._machine.until_logged("draining")
+            yield
+
+
+class ClusterGateways:
+    def __init__(self, installation):
+        self._installation = installation
+
+    async def upgrade(self):
+        await asyncio.to_thread(self._installation.kt, "install")
+
+    async def kill(self):
+        await asyncio.to_thread(kill_cluster_gateway, self._installation)
+
+    @contextlib.asynccontextmanager
+    async def stopping(self):
+        name = await asyncio.to_thread(begin_to_stop_cluster_gateway, self._installation)
+        yield
+        path = path_to("Pod", self._installation.install_namespace, name)
+        while await asyncio.to_thread(self._installation.api.find, path):  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
+
+
+@pytest.fixture
+def release(tmp_path_factory):
+    return LastRelease(tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(params=["local", pytest.param("kubernetes", marks=pytest.mark.cluster)])
+async def gateways(request, release, tmp_path, monkeypatch):
+    if request.param == "local":
+        async with Machine.scratch() as machine:
+            yield LocalGateways(machine)
+        return
+    with fresh_namespaces(request.getfixturevalue("kubeconfig"), tmp_path) as fresh:
+        release.kt(fresh.environment, "install", "--namespace", fresh.namespace)
+        for name, value in fresh.settings.items():
+            monkeypatch.setenv(name, value)
+        yield ClusterGateways(fresh)
+        await default_client().aclose()
+
+
+async def until_served(*names):
+    for name in names:
+        await status_when(name, ready)
+
+
+@pytest.fixture
+def targets():
+    with copy_of(witness) as module:
+        yield module
+
+
+@pytest.fixture
+async def earlier(release, gateways, targets):
+    async with release.client(Path(targets.__file__).parent) as evaluate:
+        yield evaluate
+
+
+async def open_gate(service, gate):
+    """With an operation, which a stopping gateway takes even for a pod that cannot resume calls."""
+    await service.compute.run_bash_async(f"touch {gate}.open")
+
+
+async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, targets):
+    def earlier_call(service, call):
+        return asyncio.create_task(earlier(f"await (await service({service!r})).{call}"))
+
+    async def deploy(name):
+        return await kt.cls(targets.DistantWitness, name=name).to_async(small())
+
+    # The earlier gateway, with a client of each release.
+    await earlier("await kt.cls(fault_witness.DistantWitness, name='old').to_async(kt.Compute(cpus='10m'))")
+    job = await earlier("(await (await service('old')).in_thread.spawn('job', 'job')).id")
+    old = await kt.Cls.from_name_async("old")
+    await old.until("job", "started")
+    assert "epoch" not in (await default_client()._session()).welcome
+    new = await deploy("new")
+    assert [item async for item in new.stream("stream", 2)] == ["item 0.", "item 1."]
+    assert await new.in_thread.map("ab") == ["a", "b"]
+    await new.teardown()
+    state = await old.state()
+
+    await gateways.upgrade()
+    await until_served("old")
+    assert await earlier_call("old", "state()") == await old.state() == state
+    assert "epoch" in (await default_client()._session()).welcome
+    await open_gate(old, "job")
+    assert await earlier(f"await (await kt.AsyncClient().job({job!r})).result()") == "job"
+    assert await old.until("job", "started") == 1
+
+    new = await deploy("new")
+    assert await earlier("[item async for item in (await service('new')).stream('s', 1)]") == ["item 0."]
+
+    def start_unresumable(service, key):
+        """This release's client calls the earlier pod, and the earlier client this release's."""
+        if service is old:
+            return asyncio.create_task(old.call(key, key))
+        return earlier_call("new", f"call({key!r}, {key!r})")
+
+    for service in old, new:  # one at a time, so that each alone keeps the gateway
+        call = start_unresumable(service, "stop")
+        await service.until("stop", "started")
+        async with gateways.stopping():
+            await asyncio.wait([call], timeout=NEEDLESS_STOP)
+            await open_gate(service, "stop")
+            assert (await call)[0] == f"{witness.ANSWER} stop"
+        await until_served("old", "new")
+
+    calls = [start_unresumable(service, "kill") for service in (old, new)]
+    for service in old, new:
+        await service.until("kill", "started")
+    await gateways.kill()
+    for call in calls:
+        with pytest.raises(kt.CallLost):
+            await call
+    await until_served("old", "new")
+    for service in old, new:
+        await service.until("kill", "cancelled")
+        assert [await service.until(key, "started") for key in ("stop", "kill")] == [1, 1]
+    assert await old.state() == [state[0], state[1] + 2]
