@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 CLUSTER_PORT = 8080
 _LOCAL_TTL = 3600.0
 _OPEN_FILES = 10240  # the most that macOS grants
+# Calls in flight are no garbage, yet at the default of 700 the collector scans them again and again.
+_YOUNG_OBJECTS = 20_000
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -142,6 +144,7 @@ async def _run(
         from aiokt_gateway.http.server import serve
 
         gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         gc.enable()
         await serve(settings, backend, tasks, listener, on_ready)
 

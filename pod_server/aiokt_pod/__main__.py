@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from aiokt_pod.settings import PodSettings
 
+# Calls in flight are no garbage, yet at the default of 700 the collector scans them again and again.
+_YOUNG_OBJECTS = 20_000
+
 
 def main() -> None:
     if os.getpid() == 1 and (server := os.fork()):
@@ -44,6 +47,7 @@ async def _serve(settings: "PodSettings") -> None:
         from aiokt_pod.server import Server
 
         gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         gc.enable()
         await Server(settings, logs, spawner, tasks).run()
 

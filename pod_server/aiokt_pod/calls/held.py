@@ -121,9 +121,18 @@ class HeldCalls:
     def release(self, client: str, numbers: Iterable[int], delivered: bool) -> None:
         """Forget these, and cancel those that run. Unless they were `delivered`, the client may yet ask."""
         calls = self._clients.get(client, _ClientCalls())
+        is_plain = delivered and not self._unclaimed and client not in self._full
         for number in numbers:
-            if (call := calls.get(number)) is not None:
-                self._drop(call) if delivered else self._expire(call)
+            if (call := calls.get(number)) is None:
+                continue
+            if (
+                is_plain and call.ending is not None and len(calls) > 1
+            ):  # nearly all, and this is all they need
+                calls.size -= calls.pop(number).size
+            elif delivered:
+                self._drop(call)
+            else:
+                self._expire(call)
         if not self._clients:
             self._on_change()
 
