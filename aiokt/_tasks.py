@@ -28,7 +28,7 @@ async def task_group() -> AsyncIterator[TaskGroup]:
     raise first
 
 
-class BackgroundTask(asyncio.Task[None]):
+class StandaloneTask(asyncio.Task[None]):
     """For work that belongs to an object, and so has no block that a task group could span.
 
     `on_end` hears why it ends: its error, or None. When it is stopped, that is at once.

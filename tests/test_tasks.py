@@ -5,7 +5,7 @@ import asyncio
 import anyio
 import pytest
 
-from aiokt._tasks import BackgroundTask, task_group
+from aiokt._tasks import StandaloneTask, task_group
 from support.callers import python
 
 pytestmark = pytest.mark.anyio
@@ -24,7 +24,7 @@ async def test_a_group_raises_a_crash_as_its_own_class():
 
 async def test_the_owner_hears_of_a_crash_once():
     heard = []
-    await (task := BackgroundTask(crash, heard.append, "test"))
+    await (task := StandaloneTask(crash, heard.append, "test"))
     task.stop()
     assert [type(error) for error in heard] == [KeyError]
 
@@ -35,13 +35,13 @@ async def test_work_that_is_stopped_at_once_never_starts():
     async def work():
         started.append(True)
 
-    (task := BackgroundTask(work, lambda _: None, "test")).stop()
+    (task := StandaloneTask(work, lambda _: None, "test")).stop()
     await task
     assert not started
 
 
-@pytest.mark.parametrize("how", ["stop", "cancel"])
-async def test_the_owner_hears_of_the_end_before_the_work_unwinds(how):
+@pytest.mark.parametrize(("how", "expected"), [("stop", [None, "unwound"]), ("cancel", ["unwound", None])])
+async def test_the_owner_hears_once_of_the_end_and_at_once_if_it_stops_the_task(how, expected):
     events, started = [], asyncio.Event()
 
     async def work():
@@ -51,21 +51,34 @@ async def test_the_owner_hears_of_the_end_before_the_work_unwinds(how):
         finally:
             events.append("unwound")
 
-    task = BackgroundTask(work, events.append, "test")
+    task = StandaloneTask(work, events.append, "test")
     await started.wait()
     getattr(task, how)()
     await asyncio.wait([task])
-    assert events == [None, "unwound"]
+    assert events == expected
+
+
+async def test_a_timeout_inside_the_work_is_not_its_end():
+    events = []
+
+    async def work():
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0):
+                await anyio.sleep_forever()
+        events.append("went on")
+
+    await asyncio.wait([StandaloneTask(work, events.append, "test")])
+    assert events == ["went on", None]
 
 
 @pytest.mark.parametrize("last", ["task.abandon()", "pass"])
 def test_a_loop_that_closes_under_a_task_prints_nothing(tmp_path, last):
     source = f"""
         import asyncio
-        from aiokt._tasks import BackgroundTask
+        from aiokt._tasks import StandaloneTask
 
         async def start():
-            task = BackgroundTask(asyncio.Event().wait, print, "test")
+            task = StandaloneTask(asyncio.Event().wait, print, "test")
             await asyncio.sleep(0)
             return task
 

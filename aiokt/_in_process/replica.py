@@ -21,7 +21,7 @@ from aiokt_pod.worker.methods import TargetMethods, offers_of
 from aiokt_pod.worker.starting import start, step
 
 
-class _HeldCall:
+class _CallInProcess:
     """A call that waits for the target to start, with what its caller has sent since."""
 
     def __init__(self, callee: Callee, frame: Frame) -> None:
@@ -69,7 +69,7 @@ class InProcessReplica:
         # A handle may be used on several loops, and a worker's calls belong to one.
         self._offers = concurrent.futures.Future[dict[str, TargetMethods] | Error]()
         self._offers.set_running_or_notify_cancel()  # no waiter can cancel it now
-        self._held: dict[asyncio.AbstractEventLoop, list[_HeldCall]] = {}
+        self._held: dict[asyncio.AbstractEventLoop, list[_CallInProcess]] = {}
         self._calls: dict[asyncio.AbstractEventLoop, Calls] = {}
         self._stopped = False
 
@@ -78,10 +78,10 @@ class InProcessReplica:
         if refusal := self._refusal(frame[5]):
             callee.fail(frame[1], refusal)
         elif loop in self._held:  # also just after the start, so that no call overtakes another
-            self._held[loop].append(_HeldCall(callee, frame))
+            self._held[loop].append(_CallInProcess(callee, frame))
         elif not self._offers.done():
             self._starting = self._starting or loop.create_task(self._start_target())
-            self._held[loop] = [_HeldCall(callee, frame)]
+            self._held[loop] = [_CallInProcess(callee, frame)]
             asyncio.wrap_future(self._offers).add_done_callback(lambda _: self._release(loop))
         elif isinstance(offers := self._offers.result(), Error):
             callee.fail(frame[1], offers)

@@ -186,7 +186,7 @@ async def test_connections_that_never_greet_make_way_for_those_that_do(site, whi
                 links.append(link)
                 stack.callback(link.abort)
         error = unpack_failure(plain.unpack(await links[0].read())["failure"])
-        assert type(error) is kt.LimitExceeded and "have not greeted" in str(error)
+        assert type(error) is kt.Overloaded and "have not greeted" in str(error)
         async with kt.AsyncClient(site.url, site.token) as newcomer:
             assert await (await kt.Cls.from_name_async("kit", client=newcomer)).echo(1) == 1
 

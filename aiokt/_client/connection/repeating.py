@@ -25,7 +25,7 @@ _SAFE = frozenset(
     }
 )
 _IF_GONE = {"teardown": None, "release": True}  # the answer, if the earlier try had removed the service
-_PATIENCE = 60.0
+_OUTAGE_TIMEOUT = 60.0
 
 
 class SessionSource(Protocol):
@@ -96,7 +96,11 @@ class _Tries:
     async def _wait_or_raise(self, error: Exception) -> None:
         if not self._failures:
             self._away_since = time.monotonic()
-        if not self._patient or self._epoch is not None or time.monotonic() - self._away_since > _PATIENCE:
+        if (
+            not self._patient
+            or self._epoch is not None
+            or time.monotonic() - self._away_since > _OUTAGE_TIMEOUT
+        ):
             raise error
         self._failures += 1
         await asyncio.sleep(backoff(self._failures, 0.2, 1.0))

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import itertools
+import math
 import os
 import time
 from typing import Any, Protocol
@@ -14,7 +15,8 @@ from aiokt._client.connection.address import Address, GatewayStopped, Locator
 from aiokt._client.connection.attempt import Attempt, Unsent
 from aiokt._client.connection.limiter import CallLimiter
 from aiokt._client.connection.locators import is_local, is_loopback
-from aiokt._tasks import BackgroundTask
+from aiokt._client.console.output import notice
+from aiokt._tasks import StandaloneTask
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import PEER
 from aiokt.wire.calls.request import Request
@@ -28,6 +30,7 @@ from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import HEARTBEAT, LINGER, Dialer, Greeting, SessionExpired
 
 _FIRST_DIALS = 3
+_SAY_SO_AFTER = 10.0  # seconds of waiting for a gateway
 _LOCAL_STARTS = 3  # that fail in a row
 _STALL = 3 * HEARTBEAT  # a loop that stood still for this long may have missed the end of its session
 
@@ -84,7 +87,7 @@ class ClientSession:
         self.metering = False  # whether a look at its open calls is due
         self.address: Address
         self.welcome: Greeting = {}
-        self.task = BackgroundTask(self._run, self._on_task_end, "aiokt session")
+        self.task = StandaloneTask(self._run, self._on_task_end, "aiokt session")
 
     async def ready(self) -> bool:
         """Wait for a link. False means that this session is over, and a new one may well work."""
@@ -168,8 +171,9 @@ class ClientSession:
     async def _resume(self) -> Link:
         """Reach this gateway again, or the next."""
         failed: Exception | None = None
-        failed_starts = 0
-        with anyio.move_on_after(self.welcome.get("window", LINGER)):
+        failed_starts, window = 0, self.welcome.get("window", LINGER)
+        say_so_at = self.loop.time() + _SAY_SO_AFTER
+        with anyio.move_on_after(window):
             for failures in itertools.count(1):
                 try:
                     # To locate a local gateway is to start it.
@@ -187,6 +191,9 @@ class ClientSession:
                 failed_starts += isinstance(failed, GatewayUnavailable) and is_local(self._locator)
                 if failed_starts == _LOCAL_STARTS:
                     raise failed
+                if self._needs_gateway and self.loop.time() >= say_so_at:
+                    say_so_at = math.inf
+                    notice(f"calls wait for up to {window:g} s: {self._unreachable(failed)}")
                 await anyio.sleep(backoff(failures, 0.02, self._longest_pause))
         raise self._unreachable(failed)
 
@@ -312,7 +319,7 @@ def _leave_to_parent() -> None:
 def _say_bye() -> None:
     """A loop of the user's own ends its sessions by cancelling them. Ours never stops."""
 
-    async def stop(task: BackgroundTask) -> None:
+    async def stop(task: StandaloneTask) -> None:
         task.stop()
 
     for session in list(_sessions.values()):

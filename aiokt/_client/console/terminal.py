@@ -15,7 +15,7 @@ import anyio
 
 from aiokt._blocking import background_loop
 from aiokt._client.console.output import notice, show
-from aiokt._tasks import BackgroundTask
+from aiokt._tasks import StandaloneTask
 from aiokt.wire.schema.debugging import ASK, LINE_LIMIT, RESUME
 
 # How long a debugger keeps the terminal while its code runs. A rank that steps into a collective
@@ -84,13 +84,13 @@ class _Visit:
         self._loop.call_soon_threadsafe(lambda: self._task.stop())
 
     def _start(self) -> None:
-        self._task = BackgroundTask(self._serve, self._on_end, "aiokt terminal")
+        self._task = StandaloneTask(self._serve, self._on_end, "aiokt terminal")
 
     def _on_end(self, error: Exception | None) -> None:
         if error is not None:
             notice(f"the debugger cannot use this terminal: {error!r}")
             self._reply(None)  # as with no terminal, so that the call does not wait for a line
-            self._task = BackgroundTask(self._refuse, lambda _: None, "aiokt terminal")
+            self._task = StandaloneTask(self._refuse, lambda _: None, "aiokt terminal")
 
     async def _refuse(self) -> None:
         while True:

@@ -61,11 +61,11 @@ async def test_calls_and_streams_resume_with_nothing_lost_or_repeated(kit, cutte
 
 
 @pytest.mark.parametrize("how", ["refused", "silent", "expired"])
-async def test_a_lost_session_tells_sent_calls_from_unsent_ones(kit, direct, cutter, monkeypatch, how):
+async def test_a_lost_session_tells_sent_calls_from_unsent_ones(kit, direct, cutter, how):
     session = await session_of(kit)
     sent = asyncio.create_task(kit.hold(how))
     await direct.until(f"{how} started")
-    monkeypatch.setattr(sessions, "LINGER", 0.5 if how == "silent" else 30)
+    session.welcome["window"] = 30 if how == "expired" else 0.5
     cutter.admitting = False
     cutter.cut()
     await unlinked(session)
@@ -100,6 +100,22 @@ async def test_a_call_after_the_loop_stood_still_is_not_lost(kit, cutter, surviv
     session.loop.call_soon(session._renew_trust)  # the timer is overdue
     assert await kit.mark(f"stood still {survived}") == 1
     assert (await session_of(kit) is session) == survived
+
+
+async def test_a_long_wait_for_the_gateway_is_told_of_once(kit, direct, cutter, monkeypatch):
+    told = []
+    monkeypatch.setattr(sessions, "_SAY_SO_AFTER", 0)
+    monkeypatch.setattr(sessions, "notice", told.append)
+    held = asyncio.create_task(kit.hold("told"))
+    await direct.until("told started")
+    cutter.admitting, before = False, cutter.connections
+    cutter.cut()
+    while cutter.connections < before + 3:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    held.cancel()
+    cutter.admitting = True
+    await direct.until("told cancelled")
+    assert len(told) == 1 and cutter.url in told[0] and "120 s" in told[0]
 
 
 async def test_a_map_pauses_while_the_gateway_is_away(kit, cutter):

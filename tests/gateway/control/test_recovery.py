@@ -1,19 +1,17 @@
 """A local gateway that is killed or stopped, and the next one that takes over."""
 
 import asyncio
+import contextlib
 import os
 import signal
-import threading
 from pathlib import Path
 
 import psutil
 import pytest
 
 import aiokt as kt
-from aiokt._client.client import default_client
 from aiokt.wire.host.home import LocalHome
 from aiokt.wire.host.processes import Process
-from support.callers import session_of
 from support.ledger import Book, Ledger, ready, status_when
 from support.ranks import Ranks
 
@@ -30,17 +28,20 @@ def gateway_process():
     return LocalHome(kt.config.home).gateway().process
 
 
-async def until_logged(text):
-    while text not in (kt.config.home / "local" / "gateway.log").read_text():  # noqa: ASYNC110
-        await asyncio.sleep(0.02)
+@contextlib.asynccontextmanager
+async def gateway_away():
+    """No client can start the next one until the block ends."""
+    with contextlib.ExitStack() as stack:
+        await asyncio.to_thread(stack.enter_context, LocalHome(kt.config.home).lock("start"))
+        process = gateway_process()
+        process.signal(signal.SIGKILL)
+        await process.exited()
+        yield
 
 
 async def kill_gateway():
-    """Returns once the client has noticed, since whatever it sent before that would be lost."""
-    process, session = gateway_process(), await default_client()._session()
-    process.signal(signal.SIGKILL)
-    await process.exited()
-    await asyncio.wait([session.task])
+    async with gateway_away():
+        pass
 
 
 class SlowToStart(Ledger):
@@ -56,26 +57,28 @@ class SlowToStart(Ledger):
                 Path(folder, "pipe").read_text()
 
 
-async def test_the_next_gateway_drops_an_ephemeral_service_unless_a_plain_deploy_took_it_over(client):
-    async with kt.cls(Book).ephemeral(kt.Compute()) as taken, kt.cls(Book).ephemeral(kt.Compute()):
+async def test_a_plain_deploy_that_took_an_ephemeral_service_over_holds_under_the_next_gateway(client):
+    async with kt.AsyncClient() as owner:
+        taken = await kt.cls(Book).ephemeral(kt.Compute(), client=owner).__aenter__()
+        await kt.cls(Book).ephemeral(kt.Compute(), client=owner).__aenter__()
         await kt.cls(Book, name=taken.service_name).to_async(kt.Compute())
         await kill_gateway()
-        async with kt.AsyncClient() as later:
-            while len(left := await later.services()) > 1:  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
+        assert len(await owner.services()) == 2
+    while len(left := await client.services()) > 1:  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
     assert [(status.name, status.state != "stopping") for status in left] == [(taken.service_name, True)]
 
 
-async def test_a_killed_gateway_loses_its_calls_and_the_next_adopts_the_replicas(client):
+async def test_the_next_gateway_adopts_the_replicas_and_their_calls(client):
     book = await kt.cls(Book).to_async(kt.Compute())
     ledger = await kt.cls(Ledger).to_async(kt.Compute(replicas=2), init_args={"version": 1, "book": book})
     before = await ledger.who.broadcast()
-    held = asyncio.create_task(ledger.hold("never"))
-    await book.until_waiting("never")
+    held = asyncio.create_task(ledger.hold("later"))
+    await book.until_waiting("later")
 
     await kill_gateway()
-    with pytest.raises(kt.CallLost):
-        await held
+    await book.open("later")
+    assert await held == 1
 
     status = await status_when("ledger", lambda status: len(ready(status)) == 2, client)
     assert (status.revision, status.desired_replicas, len(status.replicas)) == (1, 2, 2)
@@ -107,12 +110,14 @@ async def test_a_drain_that_died_with_its_gateway_is_called_off(client):
     eviction = asyncio.create_task(client.terminate_replica("drainable", (await printed("holding")).replica))
     await printed("draining")
     await kill_gateway()
-    await asyncio.gather(held, eviction, return_exceptions=True)
+    with pytest.raises(kt.CallLost):
+        await eviction
     await status_when("drainable", ready, client)
-    assert not await remote.is_draining()
+    assert not await remote.is_draining() and not held.done()
+    held.cancel()
 
 
-async def test_a_killed_gateway_costs_a_map_only_its_running_items_and_a_few_more(client):
+async def test_a_killed_gateway_costs_a_map_nothing(client):
     book = await kt.cls(Book).to_async(kt.Compute())
     compute = kt.Compute().serving(concurrency=2)
     ledger = await kt.cls(Ledger).to_async(compute, init_args={"version": 1, "book": book})
@@ -121,10 +126,8 @@ async def test_a_killed_gateway_costs_a_map_only_its_running_items_and_a_few_mor
     await status_when("ledger", lambda status: status.queued == 198, client)  # the autoscaler sees them all
 
     await kill_gateway()
-    await status_when("book", ready)
-    await book.options(retries=3).open("shut")
-    results = await mapped
-    assert [type(result) for result in results[:10]] == [kt.CallLost] * 10 and results[10:] == [1] * 190
+    await book.open("shut")
+    assert await mapped == [1] * 200
 
 
 @pytest.mark.parametrize("env_vars", [{}, {"NEW": "pods"}], ids=["same pods", "new pods"])
@@ -141,8 +144,7 @@ async def test_the_next_gateway_finishes_a_rollout(client, tmp_path, env_vars):
             break
     (tmp_path / "open").touch()
     await kill_gateway()
-    with pytest.raises(kt.TransientError):
-        await deploy
+    await deploy
 
     await status_when(
         "ledger", lambda s: [(r.state, r.revision) for r in s.replicas] == [("ready", 2)] * 2, client
@@ -150,50 +152,26 @@ async def test_the_next_gateway_finishes_a_rollout(client, tmp_path, env_vars):
     assert {answer[2] for answer in (await ledger.who.broadcast()).values()} == {2}
 
 
-async def test_a_gateway_that_is_asked_to_stop_lets_running_calls_end_and_costs_a_map_nothing(client):
+async def test_a_gateway_that_is_asked_to_stop_leaves_calls_tails_and_watches_to_the_next(client):
     def wait_at(pipe):
-        print("waiting")
+        print("waiting" if pipe else "passing")
         return pipe and Path(pipe).read_text()
 
     pipe = kt.config.home / "pipe"
     os.mkfifo(pipe)
     remote = await kt.fn(wait_at, name="waiter").to_async(kt.Compute())
     call = asyncio.create_task(remote(str(pipe)))
-    async for _ in client.logs("waiter", follow=True):
-        break
-    process = gateway_process()
-    process.signal(signal.SIGTERM)
-    await until_logged("draining")
-    mapped = asyncio.ensure_future(remote.map([None] * 100))
-    gate = (await session_of(remote)).limiters["waiter"]
-    while len(gate._throttle.held) < 100:  # noqa: ASYNC110 - those that were refused come back
-        await asyncio.sleep(0.02)
-    await asyncio.to_thread(pipe.write_text, "finished")
-    assert await call == "finished"
-    await process.exited()
-    assert await mapped == [None] * 100
-
-
-async def test_what_outlasts_a_polite_stop_is_lost_and_never_said_to_be_unstarted_or_over(client):
-    def hold(_):
-        print("holding")
-        threading.Event().wait()
-
-    remote = await kt.fn(hold, name="holder").to_async(kt.Compute())
-    call, mapped = asyncio.create_task(remote(1)), asyncio.ensure_future(remote.map([1]))
-    lines, states = client.logs("holder", follow=True), client.watch("holder")
+    lines, states = client.logs("waiter", follow=True), client.watch("waiter")
     await asyncio.gather(anext(states), anext(lines))
-    await anext(lines)
     process = gateway_process()
     process.signal(signal.SIGTERM)
-
-    async def to_its_end(items):
-        async for item in items:
-            assert getattr(item, "state", None) != "stopping"
-
-    ends = await asyncio.gather(call, mapped, to_its_end(lines), to_its_end(states), return_exceptions=True)
+    mapped = asyncio.ensure_future(remote.map([None] * 100))
     await process.exited()
-    assert [type(end) for end in ends] == [kt.CallLost] * 4
+    await asyncio.to_thread(pipe.write_text, "finished")
+    assert await call == "finished" and await mapped == [None] * 100
+    assert [(await anext(lines)).text for _ in range(100)] == ["passing"] * 100
+    assert (await anext(states)).state != "stopping"
+    await asyncio.gather(lines.aclose(), states.aclose())
 
 
 async def test_items_queued_at_a_gateway_that_stops_go_to_the_next(client):
@@ -212,8 +190,8 @@ async def test_items_queued_at_a_gateway_that_stops_go_to_the_next(client):
 async def test_a_record_from_a_later_release_is_left_alone(client):
     await kt.cls(Book).to_async(kt.Compute())
     record = kt.config.home / "local" / "services" / "default" / "book"
-    await kill_gateway()
-    record.write_bytes(later := record.read_bytes().replace(b'"format": 1', b'"format": 99'))
+    async with gateway_away():
+        record.write_bytes(later := record.read_bytes().replace(b'"format": 1', b'"format": 99'))
     with pytest.raises(kt.ServiceNotFound, match="later release"):
         await kt.cls(Book).to_async(kt.Compute())
     assert record.read_bytes() == later
@@ -244,9 +222,9 @@ async def test_no_rank_starts_again_while_an_old_one_could_be_met(client, gatewa
 async def test_the_next_gateway_restarts_a_gang_that_lost_a_rank_meanwhile(client):
     gang, (head, other) = await a_gang()
     rank = Process.of(other["pid"])
-    await kill_gateway()
-    rank.signal(signal.SIGKILL)
-    await rank.exited()
+    async with gateway_away():
+        rank.signal(signal.SIGKILL)
+        await rank.exited()
     await status_when(gang.service_name, lambda status: "restarting every rank" in str(status), client)
     assert await gang.all_reduce() == [1, 1]
     assert (await gang.who())[0]["pid"] != head["pid"]
