@@ -71,6 +71,10 @@ def main(volume: str, *arguments: str) -> None:
     key = requirements.read_bytes() + sysconfig.get_config_var("SOABI").encode()
     libraries = kept(Path(volume, "libraries"), key, lambda to: install(requirements, to))
     os.environ["PYTHONPATH"] = f"{source}:{libraries}"
+    # The official images have no bytecode for the standard library, and compiling it doubles a start.
+    bytecode = libraries / "__pycache__"
+    os.environ["PYTHONPYCACHEPREFIX"] = str(bytecode)
+    kept(bytecode / source.parent.relative_to("/"), archive, lambda _: None)  # drops that of older source
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the gateway has its own handler
     os.execv(sys.executable, [sys.executable, "-m", "aiokt_gateway", *arguments])
 

@@ -34,9 +34,12 @@ def pod(directory, release):
     """Bootstraps a gateway that names its release and then runs until its input ends."""
     here, archive = directory / release, io.BytesIO()
     here.mkdir()
+    kept(directory / "volume/libraries", sysconfig.get_config_var("SOABI").encode(), lambda _: None)  # no pip
     with zipfile.ZipFile(archive, "w") as source:
         source.writestr("requirements.txt", "")
-        source.writestr("aiokt_gateway.py", f"import sys; print({release!r}, flush=True); sys.stdin.read()")
+        source.writestr(
+            "aiokt_gateway.py", f"import colorsys, sys; print({release!r}, flush=True); sys.stdin.read()"
+        )
     (here / "part-000").write_bytes(lzma.compress(archive.getvalue()))
     command = [sys.executable, shutil.copy(bootstrap.__file__, here), directory / "volume"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
@@ -47,7 +50,6 @@ def pod(directory, release):
 
 
 def test_a_second_pod_touches_nothing_until_the_first_gateway_is_gone(tmp_path):
-    kept(tmp_path / "volume/libraries", sysconfig.get_config_var("SOABI").encode(), lambda directory: None)
     with pod(tmp_path, "old") as first:
         assert first.stdout.readline() == "old\n"
         sources = os.listdir(tmp_path / "volume/source")
@@ -59,3 +61,12 @@ def test_a_second_pod_touches_nothing_until_the_first_gateway_is_gone(tmp_path):
             assert third.wait() == 0
             first.kill()
             assert second.stdout.readline() == "new\n"
+
+
+def test_the_volume_keeps_bytecode_for_the_standard_library_and_the_present_source(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    for release in "old", "new":
+        with pod(tmp_path, release) as gateway:
+            assert gateway.stdout.readline() == f"{release}\n"
+    compiled = [path.name.partition(".")[0] for path in (tmp_path / "volume").rglob("*.pyc")]
+    assert (compiled.count("colorsys"), compiled.count("aiokt_gateway")) == (1, 1)
