@@ -12,12 +12,12 @@ import re
 import pytest
 
 import aiokt as kt
-from support.faults import witness
+from support.faults import informant
 from support.faults.copies import copy_of
+from support.faults.informant import ANSWER, MIDDLE, Trail, digest, large
 from support.faults.machine import Machine
 from support.faults.proxy import Proxy, client_behind
 from support.faults.waiting import PATIENCE, in_flight, status_when
-from support.faults.witness import ANSWER, MIDDLE, Trail, digest, large
 
 pytestmark = pytest.mark.anyio
 
@@ -111,7 +111,7 @@ async def deployed(machine, tmp_path_factory):
         return kind
 
     async with contextlib.AsyncExitStack() as stack:
-        target = stack.enter_context(copy_of(witness)).Witness
+        target = stack.enter_context(copy_of(informant)).Informant
         kinds = await asyncio.gather(
             *(prepare(name, kt.Compute()) for name in ("plain", "map", "nested")),
             prepare("broadcast", kt.Compute(replicas=2), 2),

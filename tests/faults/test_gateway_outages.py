@@ -12,12 +12,12 @@ import pytest
 import aiokt as kt
 from aiokt._client.client import default_client
 from support.callers import session_of
-from support.faults import witness
+from support.faults import informant
 from support.faults.copies import copy_of
+from support.faults.informant import ANSWER, Trail
 from support.faults.machine import Machine
 from support.faults.proxy import Proxy, client_behind
 from support.faults.waiting import in_flight, status_when
-from support.faults.witness import ANSWER, Trail
 from support.ledger import ready
 from support.terminals import Terminal
 
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(scope="module")
 def targets():
-    with copy_of(witness) as module:
+    with copy_of(informant) as module:
         yield module
 
 
@@ -43,7 +43,7 @@ async def machine():
 
 @pytest.fixture
 def deploy(machine, targets, trail):
-    async def deploy(name, compute=None, target="Witness", **arguments):
+    async def deploy(name, compute=None, target="Informant", **arguments):
         return await kt.cls(getattr(targets, target), name=name).to_async(
             compute or kt.Compute(), init_args={"folder": str(trail.folder), **arguments}
         )
@@ -127,7 +127,7 @@ async def refuse_dials(machine, count):
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 async def test_collectives_that_reached_only_one_rank_meet_their_partners(machine, deploy, trail):
     compute = kt.Compute().distribute("pytorch", workers=2)
-    gang = await deploy("torch", compute, "TorchWitness")
+    gang = await deploy("torch", compute, "TorchInformant")
     await machine.replace_gateway()  # puts proxies before the pods
     loss = machine.links("torch")[1].lose("up", b"sum-1")
     sums = asyncio.gather(*(gang.all_reduce(f"sum-{number}", number) for number in (1, 10, 100)))
@@ -215,7 +215,7 @@ async def test_clients_that_miss_their_time_lose_calls_and_services_and_others_k
         stack.push_async_callback(owner.wait)
         stack.callback(lambda: owner.returncode is None and owner.kill())
         kept = await stack.enter_async_context(
-            kt.cls(targets.Witness).ephemeral(kt.Compute(), init_args={"folder": str(trail.folder)})
+            kt.cls(targets.Informant).ephemeral(kt.Compute(), init_args={"folder": str(trail.folder)})
         )
         state, abandoned = await kept.state(), (await owner.stdout.readline()).split()[-1].decode()
         front = await stack.enter_async_context(Proxy())
@@ -316,7 +316,7 @@ async def test_a_waiting_client_starts_no_gateway_after_kt_local_stop(machine, s
 
 async def test_the_owner_of_a_service_starts_no_gateway_after_ctrl_c(machine, targets):
     """It would after a kill. A running call would do too, but the gateway would first drain it."""
-    async with kt.cls(targets.Witness).ephemeral(kt.Compute(), init_args={"folder": ""}) as owned:
+    async with kt.cls(targets.Informant).ephemeral(kt.Compute(), init_args={"folder": ""}) as owned:
         gateway, session = machine.home.gateway().process, await session_of(owned)
         gateway.signal(signal.SIGINT)
         await gateway.exited()

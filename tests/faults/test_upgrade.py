@@ -13,7 +13,7 @@ from aiokt._client.connection.local import _start
 from aiokt._cluster.api import path_to
 from support.callers import small
 from support.cluster import fresh_namespaces
-from support.faults import witness
+from support.faults import informant
 from support.faults.cluster_pods import begin_to_stop_cluster_gateway, kill_cluster_gateway
 from support.faults.copies import copy_of
 from support.faults.last_release import LastRelease
@@ -95,7 +95,7 @@ async def until_served(*names):
 
 @pytest.fixture
 def targets():
-    with copy_of(witness) as module:
+    with copy_of(informant) as module:
         yield module
 
 
@@ -115,10 +115,12 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
         return asyncio.create_task(earlier(f"await (await service({service!r})).{call}"))
 
     async def deploy(name):
-        return await kt.cls(targets.DistantWitness, name=name).to_async(small())
+        return await kt.cls(targets.DistantInformant, name=name).to_async(small())
 
     # The earlier gateway, with a client of each release.
-    await earlier("await kt.cls(fault_witness.DistantWitness, name='old').to_async(kt.Compute(cpus='10m'))")
+    await earlier(
+        "await kt.cls(fault_informant.DistantInformant, name='old').to_async(kt.Compute(cpus='10m'))"
+    )
     job = await earlier("(await (await service('old')).in_thread.spawn('job', 'job')).id")
     old = await kt.Cls.from_name_async("old")
     await old.until("job", "started")
@@ -152,18 +154,23 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
         async with gateways.stopping():
             await asyncio.wait([call], timeout=NEEDLESS_STOP)
             await open_gate(service, "stop")
-            assert (await call)[0] == f"{witness.ANSWER} stop"
+            assert (await call)[0] == f"{informant.ANSWER} stop"
         await until_served("old", "new")
 
-    calls = [start_unresumable(service, "kill") for service in (old, new)]
-    for service in old, new:
-        await service.until("kill", "started")
-    await gateways.kill()
-    for call in calls:
-        with pytest.raises(kt.CallLost):
-            await call
-    await until_served("old", "new")
-    for service in old, new:
-        await service.until("kill", "cancelled")
-        assert [await service.until(key, "started") for key in ("stop", "kill")] == [1, 1]
-    assert await old.state() == [state[0], state[1] + 2]
+    async def outlast_a_stop():
+        async with gateways.stopping():
+            pass
+
+    for key, end_gateway in ("kill", gateways.kill), ("outlast", outlast_a_stop):
+        calls = [start_unresumable(service, key) for service in (old, new)]
+        for service in old, new:
+            await service.until(key, "started")
+        await end_gateway()
+        for call in calls:
+            with pytest.raises(kt.CallLost):
+                await call
+        await until_served("old", "new")
+        for service in old, new:
+            await service.until(key, "cancelled")
+            assert await service.until(key, "started") == await service.until("stop", "started") == 1
+    assert await old.state() == [state[0], state[1] + 3]

@@ -19,7 +19,7 @@ COMMIT = "8e70847"
 
 _CLIENT = """
 import asyncio, json, sys
-import aiokt as kt, fault_witness
+import aiokt as kt, fault_informant
 
 assert kt.__file__.startswith(sys.argv[1]), kt.__file__
 

@@ -159,10 +159,15 @@ class Stage:
 
     async def kill_gateway_twice(self):
         """The second kill comes as the client brings its calls back."""
-        returning = self.front.lose("down", rb"\xa4room")
-        await self.kill_gateway()
-        await returning.wait()
-        await self.kill_gateway()
+        session = await self.client._session()
+        epoch = session.welcome["epoch"]
+        first = asyncio.create_task(self.kill_gateway())
+        while session.welcome["epoch"] == epoch:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+        await asyncio.sleep(self._moment() / 50)
+        with self.front.stalled():
+            await first
+            await self.kill_gateway()
 
 
 class LocalStage(Stage):

@@ -58,7 +58,7 @@ class Trail:
             await asyncio.sleep(0.02)
 
 
-class Witness:
+class Informant:
     def __init__(self, folder, inner=None):
         self.trail, self.inner = Trail(folder), inner
         self.calls = 0
@@ -114,7 +114,7 @@ class Witness:
         return [os.getpid(), self.calls]
 
 
-class DistantWitness(Witness):
+class DistantInformant(Informant):
     """For a pod whose files the test cannot see."""
 
     def __init__(self):
@@ -125,7 +125,7 @@ class DistantWitness(Witness):
         return self.trail.count(key, event)
 
 
-class TorchWitness(Witness):
+class TorchInformant(Informant):
     def __init__(self, folder):
         import torch.distributed
 
