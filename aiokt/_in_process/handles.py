@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import math
+from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from aiokt._client.client import AsyncClient
@@ -19,8 +20,10 @@ from aiokt.wire import hooks
 from aiokt.wire.calls.fanout import Fanout
 from aiokt.wire.calls.operations import PEER, OperationRunner
 from aiokt.wire.codecs import plain
+from aiokt.wire.codecs.parts import Buffer
 from aiokt.wire.errors import Error, ServiceNotFound
-from aiokt.wire.protocol.endpoints import Callee, Caller, Endpoint, join
+from aiokt.wire.protocol.channel import Channel
+from aiokt.wire.protocol.endpoints import Callee, Caller, join
 from aiokt.wire.protocol.frames import Frame
 from aiokt.wire.schema.status import ServiceInfo
 
@@ -29,14 +32,25 @@ _numbers = itertools.count(1)
 _replicas: dict[str, InProcessReplica] = {}
 
 
+@dataclass
+class _Loopback:
+    peer: Channel
+    loop: asyncio.AbstractEventLoop
+
+    def write(self, message: bytes, tail: Buffer = b"", /) -> None:
+        """A turn of the loop later, as over a socket, and with none of the sender's context."""
+        self.loop.call_soon(self.peer.receive, message + tail, context=contextvars.Context())
+
+
 class _Session(ClientSession):
     first_room = math.inf
 
     async def _run(self) -> None:
         self._operation_runner = OperationRunner(_operate)
         callee = Callee(self._route)
-        self.caller.send = functools.partial(self._carry_to, callee)
-        callee.send = functools.partial(self._carry_to, self.caller)
+        near, far = self._dialer.channel, Channel(callee, self.loop.call_soon)
+        near.attach(_Loopback(far, self.loop))
+        far.attach(_Loopback(near, self.loop))
         self.address = Address("", "", "in-process:/")
         self.trusted_until = math.inf
         self._linked.set()
@@ -48,10 +62,6 @@ class _Session(ClientSession):
             callee.close(Error("the loop has ended"))
             for replica in list(_replicas.values()):
                 replica.leave(self.loop)
-
-    def _carry_to(self, side: Endpoint, frame: Frame) -> None:
-        """A turn of the loop later, as over a socket, and with none of the sender's context."""
-        self.loop.call_soon(side.deliver, frame, context=contextvars.Context())
 
     def _route(self, callee: Callee, frame: Frame) -> None:
         name, options = frame[2], frame[5]

@@ -70,7 +70,9 @@ class Gateway:
         for service in self.controller.services.values():
             if not service.router.destinations:
                 error = GatewayUnavailable("the gateway is stopping")
-                service.router.fail_waiting(error, only=lambda call: call.origin.name is None)
+                service.router.fail_waiting(
+                    error, only=lambda call: self.state.stop_replicas or call.origin.name is None
+                )
         with anyio.move_on_after(self.settings.drain_timeout):
             await self._wait_for_open_calls()
             stop_listening()  # or under steady load there would always be another
@@ -86,14 +88,15 @@ class Gateway:
     def _calls_that_would_be_lost(self) -> list[tuple[Origin, int]]:
         all_resume = not self.state.stop_replicas
         on_earlier_pods = {
-            key.name
-            for key, service in self.controller.services.items()
+            (origin, service.key.name)
+            for service in self.controller.services.values()
             if any(not replica.destination.can_hold for replica in service.replicas.values())
+            for origin in service.router.backlogs
         }
         return [
             (origin, number)
             for origin in self.controller.origins.all
             for number, call in origin.calls.items()
             if isinstance(call, BoundedRelay) and "job" not in call.frame[5]
-            if not (all_resume and origin.name is not None and call.frame[2] not in on_earlier_pods)
+            if not (all_resume and origin.name is not None and (origin, call.frame[2]) not in on_earlier_pods)
         ]

@@ -1,7 +1,6 @@
 """The pod's workers, active, staged and leaving, and the operations that move them along."""
 
 import asyncio
-import contextlib
 import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -22,7 +21,7 @@ from aiokt_pod.supervisor.environment import EnvironmentBuilder
 from aiokt_pod.supervisor.worker_group import WorkerGroup
 from aiokt_pod.supervisor.worker_supervisor import PodContext
 
-_RECEIPT_TIMEOUT = 5.0
+_SLOW_CLIENT_TIMEOUT = 5.0
 
 
 class Pod:
@@ -101,7 +100,7 @@ class Pod:
     def take_note(self, topic: str, data: Any) -> None:
         if topic == "release":
             self.calls.release(*data)
-        elif topic == "abandon":
+        elif topic == "drop":
             self.calls.expire_all()
         elif topic == "ending":
             self._context.ending = str(data)
@@ -109,7 +108,7 @@ class Pod:
             for worker in filter(None, (supervisor.worker for supervisor in self.active.supervisors)):
                 worker.note("draining", bool(data))
 
-    async def aclose(self) -> None:
+    async def aclose(self, has_gateway: Callable[[], bool]) -> None:
         self._closing = True
         self._context.ending = self._context.ending or "Terminated"
         self.spawner.drop_spare()
@@ -117,7 +116,7 @@ class Pod:
         if self.active is not None:
             self._see_out(self.active)
         await self._wait_for_leavers()
-        await self._wait_for_delivery()
+        await self._wait_for_delivery(has_gateway)
         await self.jobs.aclose()
         await self._operation_runner.aclose()
         await self.spawner.aclose()
@@ -133,13 +132,16 @@ class Pod:
         self._calls_stirred.set()
         self._on_change()
 
-    async def _wait_for_delivery(self) -> None:
+    async def _wait_for_delivery(self, has_gateway: Callable[[], bool]) -> None:
         """Results wait the whole window for a gateway, and only a moment for a client that is slow."""
-        with contextlib.suppress(TimeoutError):
-            while self.calls:
-                self._calls_stirred.clear()
-                async with asyncio.timeout(None if self.calls.holdings.unclaimed else _RECEIPT_TIMEOUT):
+        while self.calls:
+            self._calls_stirred.clear()
+            try:
+                async with asyncio.timeout(_SLOW_CLIENT_TIMEOUT):
                     await self._calls_stirred.wait()
+            except TimeoutError:
+                if has_gateway() and not self.calls.holdings.unclaimed:
+                    return
 
     def _terminated(self) -> PodTerminatedError:
         return PodTerminatedError(self._name, self._context.ending or "Terminated")

@@ -65,7 +65,7 @@ class Server:
             self._tasks.create_task(chore) for chore in (self._report_usage(), self._stop_if_orphaned())
         ]
         await self._stop.wait()
-        await self._pod.aclose()
+        await self._pod.aclose(self._has_gateway)
         for chore in chores:
             chore.cancel()
         listener.close()
@@ -108,13 +108,15 @@ class Server:
             raise AuthError(f"This is the pod {name}, and the gateway does not hold its service's credential")
         if (epoch := hello.get("epoch", 0)) < self._pod.calls.epoch:
             error = GatewayUnavailable(f"a later gateway has taken {name} over")
-            vars(error)["epoch"] = self._pod.calls.epoch
+            vars(error)["proof"] = proof(credential, f"fence:{name}", str(theirs))
             raise error
         if known is None and hello.get("session"):
             raise SessionExpired
         self._pod.calls.epoch = epoch
+        session = known or self._open_session(hello)
+        self._expire_unclaimed_in(hello.get("linger", LINGER))
         asyncio.get_running_loop().call_soon(self._logs.flush)  # by then the link carries the session
-        return known or self._open_session(hello), {"proof": proof(credential, f"pod:{name}", str(theirs))}
+        return session, {"proof": proof(credential, f"pod:{name}", str(theirs))}
 
     def _open_session(self, hello: Greeting) -> AcceptedSession:
         if self._session is not None:
@@ -125,7 +127,6 @@ class Server:
         )
         session.on_ending = self._pod.calls.detach
         self._pod.calls.attach(callee)
-        self._expire_unclaimed_in(hello.get("linger", LINGER))
         self._logs.send_to(session.channel)
         self._reported = None
         self._report()
@@ -140,7 +141,15 @@ class Server:
     def _expire_unclaimed_in(self, seconds: float) -> None:
         if self._expiry is not None:
             self._expiry.cancel()
-        self._expiry = asyncio.get_running_loop().call_later(seconds, self._pod.calls.expire_unclaimed)
+        self._expiry = asyncio.get_running_loop().call_later(seconds, self._expire_unclaimed)
+
+    def _expire_unclaimed(self) -> None:
+        # No client can come back through a gateway that is away. Its return or its end sets the next limit.
+        if self._session is None or self._has_gateway():
+            self._pod.calls.expire_unclaimed()
+
+    def _has_gateway(self) -> bool:
+        return self._session is not None and self._session.link is not None
 
     def _report(self) -> None:
         if self._session is not None and (state := self._pod.state()) != self._reported:
@@ -169,7 +178,7 @@ class Server:
         alone = 0.0
         while (alone < timeout or self._pod.jobs.worth_staying_for) and self._settings.directory.exists():
             await asyncio.sleep(_ORPHAN_BEAT)
-            alone = 0.0 if self._session and self._session.link else alone + _ORPHAN_BEAT
+            alone = 0.0 if self._has_gateway() else alone + _ORPHAN_BEAT
         if self._session is not None and self._session.link is None:
             self._session_server.end(self._session)
         self._pod.calls.expire_unclaimed()

@@ -43,6 +43,7 @@ def whole(payload):
 class World:
     def __init__(self, random, *, gang):
         self.random, self.is_gang = random, gang
+        self.serving = Serving()
         self.due = []  # ends of ticks and timers, in no particular order
         self.pipes = {}  # each with the channel that it leads to
         self.tasks = []
@@ -153,6 +154,8 @@ class ModelPod:
         self.world.tasks.append(asyncio.create_task(self._work(callee, Response(callee, frame), frame)))
 
     async def _work(self, callee, response, frame):
+        if frame[6] is None:  # output of no call goes to the oldest, even before its arguments have come
+            callee.send([LOG, response.call, "", b"unrelated"])
         try:
             key, items, size, lines, _ = plain.unpack(whole(await response.arguments()))
         except CallLost as error:
@@ -237,7 +240,7 @@ class ModelGateway:
         if self.gang:
             self.gang.members = pods if all(pod.has_answered for pod in pods) else []
         self.resumer.take_stock(pods)
-        self.router.configure(Serving(), routed, self.gang)
+        self.router.configure(self.world.serving, routed, self.gang)
         self.resumer.review(self.record.lives, self.record.lost_at, time.monotonic())
 
     def accept(self, client, returning):
@@ -261,7 +264,7 @@ class ModelClient:
     def __init__(self, world, name):
         self.world, self.name = world, name
         self.caller = Caller()
-        self.caller.on_note = self._take_note
+        self.caller.on_note = self.take_note
         self.channel = world.channel(self.caller)
         self.gateway, self.stamp, self.away = None, 0, False
         self.sent = {}  # by request: its options and arguments
@@ -284,7 +287,7 @@ class ModelClient:
         self.caller.note("resumed", None)
         self.gateway, self.stamp = gateway, gateway.origins.stamp
 
-    def _take_note(self, topic, data):
+    def take_note(self, topic, data):
         if topic == "receipt":
             self.caller.note("receipt", None)
         elif topic == "stamp":
@@ -299,7 +302,7 @@ class ModelClient:
     async def read(self, request):
         """Gives each lane's values and each source's lines, or the call's error."""
         values, lines = collections.defaultdict(list), collections.defaultdict(list)
-        request.on_log = lambda source, text: lines[source].append(text)
+        request.on_log = lambda source, text: source and lines[source].append(text)
         try:
             if (answer := await request.answer) is not None:
                 values[None].append(whole(answer))

@@ -92,12 +92,12 @@ class Pod:
         except urllib.error.HTTPError as error:
             return error.code
 
-    async def connect(self, credential=CREDENTIAL):
+    async def connect(self, credential=CREDENTIAL, **terms):
         link, headers = await dial(self.url, timeout=60)
         dialer = Dialer()
         dialer.caller.on_note = self._take_note
         hello = {"proof": proof(credential, f"gateway:{NAME}", headers[CHALLENGE_HEADER]), "challenge": "c"}
-        welcome = await dialer.greet(link, hello)
+        welcome = await dialer.greet(link, hello | terms)
         assert welcome["proof"] == proof(CREDENTIAL, f"pod:{NAME}", "c")
         self.dialer = dialer
         self._carriers.append(carrier := asyncio.create_task(dialer.carry(link)))

@@ -19,6 +19,7 @@ from aiokt.wire.codecs.parts import Buffer
 from aiokt.wire.errors import ProtocolError
 from aiokt.wire.protocol.endpoints import Endpoint
 from aiokt.wire.protocol.frames import CHUNK, LANE, Frame, fault
+from aiokt.wire.schema.resuming import NO_LANE
 
 # A full message leaves before the tick ends, so that the peer can start on it. With larger ones, a
 # hundred calls cross the hops as one convoy, and keep only one core busy.
@@ -28,7 +29,6 @@ _ACKNOWLEDGE_AFTER = 512 * 1024
 _CONGESTED_AFTER = 16 * 1024 * 1024
 _CHUNK_HEADER = struct.Struct("!cQQq")  # mark, received, call, lane
 _CHUNK_MARK = b"\xc1"  # the one byte that msgpack does not use
-_NO_LANE = -1
 
 
 class Carrier(Protocol):
@@ -57,7 +57,7 @@ class Channel:
         if type(last) is bytes:
             self._outbox_bytes += len(last)
         elif type(last) is memoryview:
-            return self._send_chunk(frame[1], frame[2] if frame[0] == LANE else _NO_LANE, last)
+            return self._send_chunk(frame[1], frame[2] if frame[0] == LANE else NO_LANE, last)
         elif type(last) is list:
             self._outbox_bytes += 9 * len(last)
         outbox = self._outbox
@@ -159,7 +159,7 @@ def _parse(message: Buffer) -> tuple[Any, list[Any]]:
     if message[:1] == _CHUNK_MARK and len(message) >= _CHUNK_HEADER.size:
         _, received, call, lane = _CHUNK_HEADER.unpack_from(message)
         data = memoryview(message)[_CHUNK_HEADER.size :]
-        return received, [[CHUNK, call, data] if lane == _NO_LANE else [LANE, call, lane, [CHUNK, 0, data]]]
+        return received, [[CHUNK, call, data] if lane == NO_LANE else [LANE, call, lane, [CHUNK, 0, data]]]
     try:
         received, frames = msgpack.unpackb(message, unicode_errors="surrogatepass")
     except (ValueError, TypeError):

@@ -44,7 +44,7 @@ class Holdings:
     """What a pod has of calls, beyond those that its present gateway has sent it."""
 
     orphans: int = 0  # calls that take up a worker, and are open on no session
-    abandoned: int = 0  # those of them that have been cancelled
+    cancelled: int = 0  # those of them that have been cancelled
     unclaimed: bool = False  # whether it keeps calls, running or ended, for clients that have not come back
     expired: bool = False  # whether it has ever given up on a client
     full: tuple[str, ...] = ()  # the clients for which it holds all that it may

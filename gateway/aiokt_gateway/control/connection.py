@@ -30,6 +30,10 @@ class PodGreeting:
     linger: float  # and then for its clients
 
 
+class _Fenced(Exception):
+    """The pod has proved that it answers only to a later gateway."""
+
+
 class PodConnection:
     def __init__(
         self,
@@ -46,7 +50,7 @@ class PodConnection:
         self._on_note = on_note
         self._on_change = on_change
         self.reach = Reach(peers, greeting.window)
-        self._patience = max(greeting.window, LINGER)
+        self._outage_timeout = max(greeting.window, LINGER)
         self.trouble: str | None = None
         self._is_suspended = False  # whether there is a session to resume
         self._begin()
@@ -91,7 +95,7 @@ class PodConnection:
                 self._lose_calls(f"{self._pod} no longer has its session with the gateway")
             except Exception as error:  # whatever has the address may refuse with any class
                 self.trouble = self._explain(error)
-                self.fenced = isinstance(error, GatewayUnavailable) and hasattr(error, "epoch")
+                self.fenced = isinstance(error, _Fenced)
                 if self.fenced and self._is_suspended:
                     self._lose_calls(str(error))
                 failures += 1
@@ -106,8 +110,8 @@ class PodConnection:
     def _give_up_if_due(self) -> None:
         if self._is_suspended and self.reach.blamed > LINGER:
             self.end_session(PodTerminatedError(self._pod, "Unreachable"))
-        elif self._is_suspended and self.reach.blamed + self.reach.excused > self._patience:
-            self._lose_calls(f"the gateway could not reach {self._pod} for {self._patience:g} s")
+        elif self._is_suspended and self.reach.blamed + self.reach.excused > self._outage_timeout:
+            self._lose_calls(f"the gateway could not reach {self._pod} for {self._outage_timeout:g} s")
 
     def _lose_calls(self, why: str) -> None:
         self.end_session(CallLost(f"the call may or may not have run: {why}"))
@@ -137,9 +141,18 @@ class PodConnection:
     async def _prove(self, dialer: Dialer, link: Link, theirs: str) -> None:
         ours = secrets.token_hex(16)
         hello = {"proof": proof(self._credential, f"gateway:{self._pod}", theirs), "challenge": ours}
-        welcome = await dialer.greet(link, hello | self._terms)
-        expected = proof(self._credential, f"pod:{self._pod}", ours)
-        if not hmac.compare_digest(str(welcome.get("proof")).encode(errors="replace"), expected.encode()):
+
+        def is_from_pod(given: object, role: str) -> bool:
+            expected = proof(self._credential, f"{role}:{self._pod}", ours)
+            return hmac.compare_digest(str(given).encode(errors="replace"), expected.encode())
+
+        try:
+            welcome = await dialer.greet(link, hello | self._terms)
+        except GatewayUnavailable as error:
+            if is_from_pod(vars(error).get("proof"), "fence"):
+                raise _Fenced(str(error)) from None
+            raise
+        if not is_from_pod(welcome.get("proof"), "pod"):
             raise AuthError(f"what answers at the address of {self._pod} is not that pod")
 
 

@@ -110,7 +110,7 @@ class Controller:
             service.stopping = True
             for replica in service.replicas.values():
                 if not for_next:
-                    replica.connection.caller.note("abandon", None)
+                    replica.connection.caller.note("drop", None)
                 replica.hang_up()  # all before any call fails here, which would cancel it on other pods
         why = GatewayUnavailable("the gateway is stopping")
         lost = CallLost("the gateway stopped before this had ended; try again once it is back")
@@ -242,7 +242,7 @@ class Controller:
             for clean_up in self.on_teardown:
                 await clean_up(key)
             for replica in service.replicas.values():
-                replica.connection.caller.note("abandon", None)
+                replica.connection.caller.note("drop", None)
                 replica.close(PodTerminatedError(replica.name, "the service was torn down"))
             await service.aclose(ServiceNotFound(f"{key.name} was torn down"))
             await self._backend.delete_service(key)

@@ -105,7 +105,7 @@ class Fleet:
         patient = broken or (replica.destination.jobs and revision.number == record.serving)
         hurried = not patient or replica.evicting or record.candidate is not None
         overdue = hurried and now - replica.draining_since > revision.spec.serving.drain_timeout
-        interrupted = self._gangs.is_interrupted or replica.destination.holdings.abandoned
+        interrupted = self._gangs.is_interrupted or replica.destination.holdings.cancelled
         return 0 if overdue or (broken and interrupted) else calls
 
     def carry_out(self, plan: RolloutPlan, now: float) -> dict[str, str]:

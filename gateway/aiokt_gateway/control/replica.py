@@ -1,6 +1,7 @@
 """One run of one pod: what the backend and the pod say of it, and the step that it is taking."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
@@ -17,10 +18,12 @@ from aiokt_gateway.control.connection import PodConnection, PodGreeting
 from aiokt_gateway.control.log_buffer import LogBuffer
 from aiokt_gateway.control.reach import Reach
 from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.resumer import ANSWER_TIMEOUT
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 _LONGEST_BACKOFF = 30.0
 _RECEIPT_TIMEOUT = 2.0
+_RETURN_TIMEOUT = 5.0  # by when the clients that were waiting for a gateway have found it
 _REACH_TIMEOUT = 60.0  # twice a session's linger: its calls are given up on well before its state is
 
 
@@ -37,7 +40,10 @@ class Replica:
         log_buffer: LogBuffer,
         tasks: Tasks,
         on_change: Callable[["Replica"], None],
+        *,
+        may_hold_calls: bool = False,
     ) -> None:
+        self._adopted_at = time.monotonic() if may_hold_calls else -math.inf
         self.info = info
         self.name = info.name
         self.state: PodState | None = None  # until this session's first report
@@ -91,6 +97,11 @@ class Replica:
     def open_calls(self, now: float) -> int:
         """Those that its removal would cut off. A result on its way counts, for a moment."""
         destination = self.destination
+        if destination.life is None and now - self._adopted_at < ANSWER_TIMEOUT:
+            return 1
+        # Its end would leave in doubt the queued calls of every client that is not back yet.
+        if destination.holdings.expired and now - self._adopted_at < _RETURN_TIMEOUT:
+            return 1
         if destination.in_flight or destination.holdings.unclaimed:
             self._busy_at = now
             return max(destination.in_flight, 1)

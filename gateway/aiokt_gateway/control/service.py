@@ -120,8 +120,15 @@ class Service(ServiceState):
             return
         if known is not None:
             self._lose(known, info.ended or PodTerminatedError(info.name, "Restarted"))
+        on_record = known is None and any(life.startswith(f"{info.name}/") for life in self.record.lives)
         self.replicas[info.name] = Replica(
-            info, self._greeting, self._peers, self.log_buffer, self._tasks, self._stirred
+            info,
+            self._greeting,
+            self._peers,
+            self.log_buffer,
+            self._tasks,
+            self._stirred,
+            may_hold_calls=on_record,
         )
         self._provisioner.pod_made(info.group)
         self.wake()

@@ -82,6 +82,8 @@ class Clients:
         epoch, returning = self._gateway.controller.origins.epoch, bool(hello.get("session"))
         if returning and (client is None or _whole(hello, "epoch") in (0, epoch)):
             raise SessionExpired
+        if returning and self._gateway.backend.is_awaited(context.namespace):
+            raise GatewayUnavailable(f"the gateway cannot read the namespace {context.namespace!r} yet")
         last_number, last = self._latest.get(client or "", (-1, None))
         if _whole(hello, "epoch") > epoch or number <= last_number:
             raise GatewayUnavailable("this client has been with a later gateway, or on a later connection")

@@ -62,7 +62,11 @@ class CallIngress:
             return False
         if self.context.session is None:
             return "job" in options
-        return self.callee.name is None or not (router is None or router.can_resume)
+        return (
+            self._gateway.stop_replicas
+            or self.callee.name is None
+            or not (router is None or router.can_resume)
+        )
 
     def _resume(self, frame: Frame) -> None:
         service = self._gateway.controller.running(self.context.key(frame[2]))

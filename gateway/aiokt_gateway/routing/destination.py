@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt.wire.schema.resuming import Holdings
 
+# A pod runs its owner's code, and the gateway is shared.
+_TOLD_LIMIT = 500_000
+_NAME_LIMIT = 64
+
 
 class HeldPart(NamedTuple):
     """One pod's share of a call that it was sent on an earlier session."""
@@ -73,19 +77,24 @@ class Destination:
         """What a pod says of earlier sessions, ahead of its first state."""
         if self.has_answered:
             return
+        if len(self._held) + len(self.expired) > _TOLD_LIMIT:
+            raise ValueError(f"a pod may tell of {_TOLD_LIMIT:,} calls at most")
         if topic == "held":
             for client, number, *share in data:
                 first, count, pods, epoch, turn = map(int, share or (0, 0, 1, 0, 0))
                 part = HeldPart(self.caller, range(first, first + count), pods, (epoch, turn))
-                self._held.append(((str(client), int(number)), part))
+                self._held.append(((str(client)[:_NAME_LIMIT], int(number)), part))
         elif topic == "expired":
-            self.expired.update((str(client), int(number)) for client, number in data)
+            self.expired.update((str(client)[:_NAME_LIMIT], int(number)) for client, number in data)
         elif topic == "forgotten":
             self.forgotten = int(data)
 
     def take_holdings(self, life: str | None, holdings: Holdings) -> None:
         """From a pod's state. Its orphans take up room like any other call."""
-        self.life, self.can_hold, self.has_answered = f"{self.name}/{life or ''}", life is not None, True
+        named = f"{self.name}/{(life or '')[:_NAME_LIMIT]}"
+        if self.has_answered and named != self.life:
+            raise ValueError("a pod has one life in a session")
+        self.life, self.can_hold, self.has_answered = named, life is not None, True
         self.in_flight += holdings.orphans - self.holdings.orphans
         self.holdings = holdings
 

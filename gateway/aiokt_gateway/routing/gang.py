@@ -74,6 +74,8 @@ class Gang:
         members = self.members
         if not members or self.is_interrupted:
             return False
+        if self.has_collectives and any(member.holdings.orphans for member in members):
+            return False  # an earlier gateway's call may run on only some ranks, and would pair with this one
         try:
             chosen = self.choose(call.options)
         except (ValueError, RecursionError) as error:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from aiokt.wire.codecs import plain
 from aiokt.wire.errors import CallLost, ProtocolError
 from aiokt.wire.protocol.frames import NOTE, Frame
+from aiokt.wire.schema.debugging import LINE_LIMIT
 from aiokt.wire.schema.resuming import Progress
 from aiokt_gateway.routing.destination import Destination, HeldPart
 from aiokt_gateway.routing.origin import Origin, Origins, epoch_of
@@ -17,23 +18,34 @@ from aiokt_gateway.routing.router import RoutedCall, ServiceRouter
 
 ANSWER_TIMEOUT = 30.0  # for pods that are there, and have not said what they hold
 _ORDER_TIMEOUT = 5.0  # how long a client's new calls wait behind those that it brought back
+_PARSED_GROWTH = 32  # from a progress's bytes to its objects
+_REPLY_LIMIT = LINE_LIMIT + 16
+_NO_PROGRESS = Progress()
 
 Key = tuple[str, int]  # a client's name, and its number for the call
 Parts = dict[Destination, HeldPart]
 
 
 class ResumedCall(RoutedCall):
-    __slots__ = ("key", "progress", "undecided")
+    __slots__ = ("key", "late_reply", "progress", "size", "undecided")
 
-    def __init__(self, router: ServiceRouter, origin: Origin, frame: Frame, progress: Progress) -> None:
+    def __init__(self, router: ServiceRouter, origin: Origin, frame: Frame) -> None:
+        packed = frame[5].pop("resume")
+        self.progress = Progress.load(plain.unpack(packed))
         RoutedCall.__init__(self, router, origin, frame)
         self.key: Key = origin.name or "", self.call
-        self.progress = progress
+        self.size = _PARSED_GROWTH * len(packed) + len(frame[6] or b"")
         self.undecided = True
+        self.late_reply: Frame | None = None  # to a debugger, which gets one at a time
 
     def on_request(self, frame: Frame) -> None:
-        if self.undecided and frame[0] == NOTE and frame[2] in self.progress.notes:
-            self.progress.replies[frame[2]] = frame[3]
+        if (
+            self.undecided
+            and frame[0] == NOTE
+            and "terminal" in self.options
+            and len(frame[3]) <= _REPLY_LIMIT
+        ):
+            self.late_reply = frame
         else:
             RoutedCall.on_request(self, frame)
 
@@ -43,10 +55,12 @@ class Resumer:
         self._router = router
         self._origins = origins
         self._waiting: dict[Key, ResumedCall] = {}
+        self._waiting_bytes = 0
         self._held: dict[Key, Parts] = {}
         self._pods: Sequence[Destination] = ()
         self._lost_at: int | None = None  # None until it has been told
         self._all_answered = self._all_can_answer = False
+        router.set_settling(True)
 
     @property
     def has_unclaimed(self) -> bool:
@@ -66,22 +80,26 @@ class Resumer:
         self._release_unlisted()
         self._hold_back(now)
         self._router.refill()
+        unclaimed = any(pod.holdings.unclaimed for pod in pods)
+        self._router.set_settling(unclaimed or bool(self._waiting) or not self._all_answered)
 
     def resume(self, origin: Origin, frame: Frame) -> None:
         try:
-            progress = Progress.load(plain.unpack(frame[5].pop("resume")))
+            call = ResumedCall(self._router, origin, frame)
         except ProtocolError as error:
             origin.fail(frame[1], error)
             return
-        call = ResumedCall(self._router, origin, frame, progress)
         self._router.admit(call)
-        if overflow := self._router.overflow(len(self._waiting)):
-            self._lose(call, str(overflow))
-            return
+        if (
+            earlier := self._waiting.get(call.key)
+        ) is not None:  # it was cancelled, and its number used again
+            self._settled(earlier)
         self._waiting[call.key] = call
-        if self._decide(call, time.monotonic()):
-            self._router.enqueue(call)
-            self._router.refill()
+        self._waiting_bytes += call.size
+        if overflow := self._router.overflow(len(self._waiting), self._waiting_bytes):
+            self._lose(call, str(overflow))
+        elif self._decide(call, time.monotonic()):
+            self._router.offer(call)
         elif call.undecided:
             self._router.pause(origin)
             self._router.gang_waits = True
@@ -162,7 +180,11 @@ class Resumer:
         if not set(gang.members).issuperset(parts):
             self._lose(call, "it had reached only some ranks of a gang that has been replaced")
             return None
-        lacking = [pod for pod in gang.choose(call.options) if pod not in parts]
+        try:
+            lacking = [pod for pod in gang.choose(call.options) if pod not in parts]
+        except (ValueError, RecursionError) as error:
+            self._lose(call, str(error))
+            return None
         if any(pod.in_flight >= pod.capacity for pod in lacking):
             return None
         lanes = self._router.lanes_of(gang.members)
@@ -176,25 +198,27 @@ class Resumer:
         return filter(_is_partial, self._held.values())
 
     def _attach(self, call: ResumedCall, lacking: dict[Destination, range]) -> None:
+        parts, progress = self._held.pop(call.key), plain.pack(call.progress.dump())
         self._settled(call)
-        parts = self._held.pop(call.key)
-        progress = plain.pack(call.progress.dump())
         (pod, part), *_ = parts.items()
-        if not part.lanes:
+        if part.lanes:
+            lanes = {pod: part.lanes for pod, part in parts.items()} | lacking
+            fanout = self._router.fan_out(call, lanes, lanes, parts, progress)
+            if fanout is not None and self._router.gang is not None:
+                self._router.gang.watch(fanout)
+        else:
             self._router.attach(call, pod, progress)
-            return
-        lanes = {pod: part.lanes for pod, part in parts.items()} | lacking
-        fanout = self._router.fan_out(call, lanes, lanes, parts, progress)
-        if fanout is not None and self._router.gang is not None:
-            self._router.gang.watch(fanout)
+        if call.late_reply is not None:
+            call.origin.deliver(call.late_reply)
 
     def _lose(self, call: ResumedCall, why: str) -> None:
         self._settled(call)
         call.fail(CallLost(f"the call lost its gateway, and may or may not have run: {why}"))
 
     def _settled(self, call: ResumedCall) -> None:
-        call.undecided = False
-        self._waiting.pop(call.key, None)
+        call.undecided, call.progress = False, _NO_PROGRESS
+        del self._waiting[call.key]
+        self._waiting_bytes -= call.size
 
     def _release_unlisted(self) -> None:
         """A client that is back, and does not ask for a call, has its ending or has cancelled it."""

@@ -103,6 +103,7 @@ class ServiceRouter:
         self._pick: Balancer[Destination] = balancer(self._serving.balance)
         self._turns = itertools.count()
         self._room = 0
+        self._is_settling = False
         self._placing = False
         self._refill_due = False
 
@@ -172,29 +173,55 @@ class ServiceRouter:
 
     def submit(self, origin: Origin, frame: Frame) -> None:
         self.admit(call := RoutedCall(self, origin, frame))
+        self.offer(call)
+
+    def offer(self, call: RoutedCall) -> None:
         queue = self._queue
-        if (not queue.size or "via" in call.options) and origin not in queue.paused and self._place(call):
+        if (
+            (not queue.size or "via" in call.options)
+            and call.origin not in queue.paused
+            and self._place(call)
+        ):
             return
         if refusal := self._refusal(call):
             call.fail(refusal)
             return
-        self.enqueue(call)
+        self.enqueue(call, first=self._is_settling and "via" in call.options)
         if self.waiting == 1 and not self.destinations:
             self.on_starved()
 
+    def set_settling(self, settling: bool) -> None:
+        """While calls of an earlier gateway are being claimed, what looks full may not be."""
+        was, self._is_settling = self._is_settling, settling
+        if was and not settling:
+            self.fail_waiting(self._waits_on_itself(), only=self._may_wait_on_itself)
+
+    def _may_wait_on_itself(self, call: RoutedCall) -> bool:
+        return (
+            "via" in call.options and bool(self.destinations) and self.name in call.options["via"].split(",")
+        )
+
+    def _waits_on_itself(self) -> Overloaded:
+        return Overloaded(
+            f"{self.name} is full of calls, and one of them waits for this one; "
+            "raise serving(concurrency=) or add replicas"
+        )
+
     def _refusal(self, call: RoutedCall) -> Exception | None:
-        if "via" in call.options and self.destinations and self.name in call.options["via"].split(","):
-            return Overloaded(
-                f"{self.name} is full of calls, and one of them waits for this one; "
-                "raise serving(concurrency=) or add replicas"
-            )
+        if self._is_settling:
+            return self.overflow()
+        if self._may_wait_on_itself(call):
+            return self._waits_on_itself()
         limit = self._serving.max_queued
         if limit is not None and self.waiting >= (limit if self.destinations else max(limit, 1)):
             return Overloaded(f"{self.name} has {self.waiting} calls waiting, and max_queued={limit}")
         return self.overflow()
 
-    def overflow(self, others: int = 0) -> Exception | None:
-        if self.waiting + others >= _WAITING_LIMIT or self._waiting_bytes >= _WAITING_BYTES_LIMIT:
+    def overflow(self, others: int = 0, their_bytes: int = 0) -> Exception | None:
+        if (
+            self.waiting + others >= _WAITING_LIMIT
+            or self._waiting_bytes + their_bytes >= _WAITING_BYTES_LIMIT
+        ):
             return Overloaded(f"{self.name} has more calls waiting than the gateway holds; try again later")
         return None
 

@@ -86,7 +86,7 @@ class HeldCalls:
     def holdings(self) -> Holdings:
         return Holdings(
             orphans=len(self._orphans),
-            abandoned=sum(call.cancelled for call in self._orphans),
+            cancelled=sum(call.cancelled for call in self._orphans),
             unclaimed=bool(self._unclaimed),
             expired=bool(self._expired),
             full=tuple(sorted(self._full)),
@@ -217,11 +217,11 @@ class HeldCalls:
             if gateway is not None and not frame[1]:  # a note about the pod
                 gateway.send(frame)
             return
-        if call.attempt is not None and frame[0] != CREDIT:
+        if call.attempt is not None and not call.lacks_arguments:  # until then it would be sent afresh
+            if frame[0] == CREDIT:
+                return  # a client that has resumed would answer it with its arguments, again
             call.replay = call.replay or Replay()
             frame = call.replay.keep(frame)
-        elif call.attempt is not None and not call.lacks_arguments:
-            return  # a client that has resumed would answer this credit with its arguments, again
         if gateway is not None and call.onward:
             frame[1] = call.onward
             gateway.send(frame)

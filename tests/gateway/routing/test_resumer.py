@@ -6,8 +6,10 @@ import random
 import pytest
 
 from aiokt.wire.codecs import plain
-from aiokt.wire.errors import TransientError
+from aiokt.wire.errors import CallLost, Overloaded, TransientError
 from aiokt.wire.schema.resuming import Holdings
+from aiokt.wire.schema.spec import Serving
+from aiokt_pod.calls import held, replay
 from support.failover import CONCURRENCY, INLINE_LIMIT, World, value
 
 pytestmark = pytest.mark.anyio
@@ -144,3 +146,82 @@ async def test_nothing_runs_twice_when_pods_die_too_or_give_up_on_their_clients(
                 check_answer(world, key, call, sent, seen)
         check_world(world)
     assert errors
+
+
+SMALL = {"items": 0, "size": 10, "lines": 0, "padding": 0, "options": {}}
+
+
+async def at_rest(world):
+    while await world.step():
+        pass
+    return world
+
+
+async def outcomes(world, client, requests):
+    readers = [asyncio.create_task(client.read(request)) for request in requests]
+    await at_rest(world)
+    return [reader.result() for reader in readers]
+
+
+async def test_max_queued_refuses_nothing_until_the_next_gateway_knows_its_room():
+    world = await at_rest(World(random.Random(0), gang=False))
+    world.serving, client = Serving(max_queued=1), world.clients[0]
+    world.kill_gateway()
+    world.start_gateway()
+    world.gateway.reconcile()
+    client.connect(world.gateway)
+    for count, refused in (6, 0), (20, 13):
+        requests = [client.start(key, **SMALL) for key in range(count)]
+        client.channel.flush()
+        world.gateway.channels[0].receive(client.channel.carrier.popleft())
+        assert (
+            sum(isinstance(seen, Overloaded) for seen in await outcomes(world, client, requests)) == refused
+        )
+
+
+async def test_a_half_started_call_that_comes_back_for_other_workers_fails_alone():
+    world = await at_rest(World(random.Random(0), gang=True))
+    client = world.clients[0]
+    request = client.start(0, **SMALL)
+    world.cut(to=world.pods[1].channel)
+    while not world.runs:
+        await world.step()
+    world.kill_gateway()
+    client.sent[request] = {"workers": "[7]"}, b""
+    world.start_gateway()
+    [lost] = await outcomes(world, client, [request])
+    assert isinstance(lost, CallLost) and "out of range" in str(lost)
+    [(values, _)] = await outcomes(world, client, [client.start(1, **SMALL)])
+    assert sorted(values) == [0, 1, 2]
+
+
+async def test_a_client_that_confirms_nothing_is_kept_waiting_and_holds_up_no_other(monkeypatch):
+    monkeypatch.setattr(held, "CLIENT_LIMIT", 2000)
+    world = await at_rest(World(random.Random(0), gang=False))
+    deaf, other = world.clients
+    deaf.caller.on_note = lambda *_: None
+    requests = [deaf.start(key, **SMALL) for key in range(200)]
+    [(values, _)] = await outcomes(world, other, [other.start("other", **SMALL)])
+    assert values[None] == [value("other", 0, 10)] and 4 <= len(world.runs) < 50
+
+    deaf.caller.on_note = deaf.take_note
+    deaf.take_note("receipt", None)
+    assert [seen[0][None] for seen in await outcomes(world, deaf, requests)] == [
+        [value(n, 0, 10)] for n in range(200)
+    ]
+
+
+async def test_lines_that_a_pod_could_not_keep_are_counted(monkeypatch):
+    monkeypatch.setattr(replay, "LOG_LIMIT", 400)
+    world = await at_rest(World(random.Random(0), gang=False))
+    client = world.clients[0]
+    reader = asyncio.create_task(client.read(client.start(0, **SMALL | {"lines": 10})))
+    while not world.runs:
+        await world.step()
+    world.cut(to=client.channel)
+    world.kill_gateway()
+    await at_rest(world)
+    world.start_gateway()
+    await at_rest(world)
+    [lines] = reader.result()[1].values()
+    assert lines == [b"[aiokt dropped 7 lines that were not read in time]", b"7", b"8", b"9"]

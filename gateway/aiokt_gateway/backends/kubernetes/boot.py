@@ -73,7 +73,7 @@ def fetch_patiently(gateway: str, trust: str) -> bytes:
             sys.exit(f"{problem}. A network policy may be in the way.")
         print(problem, file=sys.stderr, flush=True)
         time.sleep(pause)
-        pause = min(pause * 2, 3)
+        pause = min(pause * 2, 3)  # aiokt's own backoff is in what this fetches
 
 
 def link_files(source: str, target: str) -> None:

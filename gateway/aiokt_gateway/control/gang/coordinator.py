@@ -29,7 +29,7 @@ class GangCoordinator:
         self._formed: list[Replica] = []
         self._key = ""
         self._restarting = False
-        self._abandoned_at: float | None = None
+        self._cancelled_at: float | None = None
         self._restart_numbers = itertools.count(1)
 
     @property
@@ -91,9 +91,9 @@ class GangCoordinator:
     def _is_stuck(self) -> bool:
         """Whether ranks go on with a call that was cancelled while no gateway watched it."""
         now = time.monotonic()
-        abandoned = any(member.destination.holdings.abandoned for member in self._formed)
-        self._abandoned_at = (self._abandoned_at or now) if abandoned else None
-        return self._abandoned_at is not None and now - self._abandoned_at > STUCK_AFTER
+        cancelled = any(member.destination.holdings.cancelled for member in self._formed)
+        self._cancelled_at = (self._cancelled_at or now) if cancelled else None
+        return self._cancelled_at is not None and now - self._cancelled_at > STUCK_AFTER
 
     def _restart(self) -> None:
         if self._formed and not self._restarting:

@@ -130,7 +130,7 @@ def test_no_two_tensorflow_workers_on_a_machine_share_a_port(local_port, used):
 )
 def test_only_a_loss_takes_the_place_of_the_first_error(later, heard):
     client, pods, sent = Callee(None), [Caller(), Caller()], []
-    client.send = sent.append
+    client.connect(sent.append)
     fanout = LanedFanout(client, [CALL, 1, "gang", "", "id", {}, b""])
     fanout.doubts_errors = True
     for lane, pod in enumerate(pods):
