@@ -1,7 +1,6 @@
 """Dials that get no answer, and many at once."""
 
 import asyncio
-import functools
 import resource
 from urllib.parse import urlsplit
 
@@ -9,7 +8,6 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.connection import session as sessions
-from aiokt.wire.transport.dial import dial
 from support.callers import session_of
 from support.faults.proxy import Proxy
 
@@ -18,7 +16,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture
 async def front(site, monkeypatch):
-    monkeypatch.setattr(sessions, "dial", functools.partial(dial, timeout=0.2))
+    monkeypatch.setattr(sessions, "DIAL_TIMEOUT", 0.5)
     async with Proxy(urlsplit(site.url).port) as front:
         yield front
 
@@ -59,6 +57,16 @@ async def test_a_gateway_that_never_answers_is_called_unreachable(site, front):
         with front.stalled(), pytest.raises(kt.GatewayUnavailable, match="cannot reach the gateway"):
             await client.services()
     await until(lambda: front.descriptors == idle)
+
+
+async def test_a_service_soon_gives_up_on_a_dial_that_went_to_its_gateways_last_pod(site, front, monkeypatch):
+    monkeypatch.setattr(sessions, "DIAL_TIMEOUT", 3600)
+    monkeypatch.setenv("KT_SERVICE_NAME", "caller")
+    monkeypatch.setenv("AIOKT_API_URL", front.url)
+    async with kt.AsyncClient(front.url, site.token) as client, asyncio.timeout(30):
+        loss = front.lose("up", b"GET")
+        assert (await client.status("kit")).name == "kit"
+        assert loss.is_set()
 
 
 async def test_a_thousand_clients_that_connect_at_once_all_get_in(site):

@@ -25,11 +25,12 @@ from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, Overloaded
 from aiokt.wire.protocol.frames import ERROR
 from aiokt.wire.schema.resuming import RESUME_WINDOW
-from aiokt.wire.transport.dial import dial
+from aiokt.wire.transport.dial import DIAL_TIMEOUT, dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import HEARTBEAT, LINGER, Dialer, Greeting, SessionExpired
 
 _FIRST_DIALS = 3
+_BRIEF_DIAL = 1.0  # in a cluster, a dial that was routed to the last gateway's pod is never answered
 _SAY_SO_AFTER = 10.0  # seconds of waiting for a gateway
 _LOCAL_STARTS = 3  # that fail in a row
 _STALL = 3 * HEARTBEAT  # a loop that stood still for this long may have missed the end of its session
@@ -73,6 +74,7 @@ class ClientSession:
         self._secret = os.urandom(16)  # by which the next gateway knows this session's calls
         self._greetings = itertools.count()
         self._stamp = 0
+        self._brief_dial = _BRIEF_DIAL
         self._owns_services = False
         self._link: Link | None = None
         self._descriptor = -1
@@ -162,7 +164,7 @@ class ClientSession:
         raise self._unreachable(failed)
 
     def _worth_waiting(self, failure: Exception) -> float:
-        if "KT_SERVICE_NAME" in os.environ and self.address.url == os.environ.get("AIOKT_API_URL"):
+        if self._is_from_own_service:
             return RESUME_WINDOW  # a service's own gateway exists, so it is only being replaced
         # A crowded gateway turns connections away, and a proxy answers for one that is restarting.
         crowded = isinstance(failure, Overloaded | ConnectionAbortedError)
@@ -204,6 +206,10 @@ class ClientSession:
         return "epoch" in self.welcome and (bool(self.caller.calls) or self._owns_services or not is_idle)
 
     @property
+    def _is_from_own_service(self) -> bool:
+        return "KT_SERVICE_NAME" in os.environ and self.address.url == os.environ.get("AIOKT_API_URL")
+
+    @property
     def _longest_pause(self) -> float:
         return 0.25 if is_loopback(self.address.url) else 1.0
 
@@ -224,7 +230,15 @@ class ClientSession:
         return await self._greet(self.address)  # the token had been replaced
 
     async def _greet(self, to: Address) -> Link:
-        link, _ = await dial(to.url, headers=to.headers, tls=to.tls, proxy=to.proxy, **to.socket_options)
+        timeout = min(self._brief_dial, DIAL_TIMEOUT) if self._is_from_own_service else DIAL_TIMEOUT
+        try:
+            link, _ = await dial(
+                to.url, headers=to.headers, tls=to.tls, proxy=to.proxy, timeout=timeout, **to.socket_options
+            )
+        except TimeoutError:
+            self._brief_dial = 2 * timeout  # the gateway may only be busy
+            raise
+        self._brief_dial = _BRIEF_DIAL
         self._link, self._descriptor = link, link.transport.get_extra_info("socket").fileno()
         hello = {"token": to.token, "namespace": self.namespace, "secret": self._secret}
         hello |= {"epoch": self.welcome.get("epoch", 0), "greeting": next(self._greetings)}

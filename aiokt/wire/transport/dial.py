@@ -10,6 +10,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from aiokt.wire.transport.link import Link
 
 CHANNEL_PATH = "/_/channel"
+DIAL_TIMEOUT = 10.0
 
 
 class Rejected(ConnectionError):
@@ -27,7 +28,7 @@ async def dial(
     headers: Mapping[str, str] | None = None,
     tls: ssl.SSLContext | None = None,
     proxy: str | bool = False,
-    timeout: float = 10.0,
+    timeout: float = DIAL_TIMEOUT,
     **socket_options: Any,
 ) -> tuple[Link, Mapping[str, str]]:
     """Connect to the channel under `url` (http or https). Gives the link and the reply's headers.
