@@ -191,6 +191,9 @@ class LocalStage(Stage):
         return self.random.choice([self.front, *self.pod_links()])
 
     async def cut_pod_link(self):
+        if not self.pod_links():  # the pods are new, and get their proxies between two gateways
+            await self.kill_gateway()
+            await self.settled()
         await self._cut(self.random.choice(self.pod_links()))
 
     async def freeze_pod(self):
