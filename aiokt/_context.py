@@ -1,7 +1,7 @@
 """`kt.context()`: what code in a service can learn about the call that it runs and where it runs."""
 
+import contextvars
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Protocol
 
 
@@ -30,7 +30,7 @@ class RunningCall(Protocol):
         """Run `callback` once the call is cancelled, on any thread. Gives a function that undoes this."""
 
 
-current: ContextVar[RunningCall | None] = ContextVar("aiokt_call", default=None)
+current: contextvars.ContextVar[RunningCall | None] = contextvars.ContextVar("aiokt_call", default=None)
 
 
 class Place:
@@ -42,6 +42,7 @@ class Place:
     rank: int = 0
     world_size: int = 1
     draining: bool = False
+    variables = contextvars.Context()  # as the target's start left them; each call gets a copy
 
 
 place = Place()

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from aiokt._code.project import relative_to_project
+from aiokt.wire.hooks import THREAD_DEFAULTS
 from aiokt.wire.schema.spec import Host
 
 
@@ -15,7 +16,8 @@ def host(root: Path | None) -> Host:
     live tree, which an editable install adds, would supply whatever the snapshot rightly lacks.
     """
     env = {name: value for name, value in os.environ.items() if _is_utf8(name + value)}
-    env.pop("AIOKT_TOKEN", None)
+    for name in "AIOKT_TOKEN", *env.pop(THREAD_DEFAULTS, "").split(","):
+        env.pop(name, None)
     if entries := _outside(root, env.pop("PYTHONPATH").split(os.pathsep) if env.get("PYTHONPATH") else []):
         env["PYTHONPATH"] = os.pathsep.join(entries)
     return Host(python=sys.executable, path=_outside(root, sys.path), env=env)

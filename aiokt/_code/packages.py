@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from aiokt._code.arguments import pack_arguments
 from aiokt._code.hashes import hash_files
 from aiokt._code.imports import add_imported
 from aiokt._code.locate import Source, locate, real_name
@@ -47,10 +48,12 @@ def package(obj: object, kind: Literal["fn", "cls", "asgi"], *, freeze: bool = F
         digest = _add(blobs, dump_target(obj))
         target = replace(target, pickled=digest, python="{}.{}".format(*sys.version_info))
     start = source.import_root if source else Path.cwd()
+    arguments = pack_arguments(as_typed=source is not None and source.is_script)
+    argv = _add(blobs, arguments) if arguments else None
     if freeze:
         if source and qualname:
             target = replace(target, module=source.module or source.file.stem)
-        return Package(Code(target, import_paths=(str(start),)), blobs)
+        return Package(Code(target, import_paths=(str(start),), argv=argv), blobs)
 
     root = find_root(start)
     scan = Scan(root or start)
@@ -63,7 +66,7 @@ def package(obj: object, kind: Literal["fn", "cls", "asgi"], *, freeze: bool = F
         scan.add_tree()
     else:
         add_imported(scan, paths, modules_loaded_from(scan.root))
-    return _package(target, scan, paths, blobs)
+    return _package(target, scan, paths, blobs, argv)
 
 
 def package_command(
@@ -116,8 +119,8 @@ def _add_source(scan: Scan, source: Source) -> None:
         scan.add_file(str(file.relative_to(scan.root)))
 
 
-def _package(target: Target, scan: Scan, paths: list[str], blobs: Blobs) -> Package:
-    code = Code(target, _add_snapshot(blobs, scan), tuple(paths))
+def _package(target: Target, scan: Scan, paths: list[str], blobs: Blobs, argv: str | None = None) -> Package:
+    code = Code(target, _add_snapshot(blobs, scan), tuple(paths), argv=argv)
     count, size = len(scan.files), sum(status.st_size for status in scan.files.values())
     if count <= BIG_PROJECT_FILES and size <= BIG_PROJECT_BYTES:
         return Package(code, blobs, scan.root)

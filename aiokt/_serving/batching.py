@@ -1,7 +1,6 @@
 """`@batched`: callers pass one item each, and the function gets lists."""
 
 import asyncio
-import contextvars
 import functools
 import inspect
 import itertools
@@ -9,6 +8,7 @@ import math
 from collections.abc import Callable, Coroutine, Mapping, Set
 from typing import Any, ClassVar, overload
 
+from aiokt._context import place
 from aiokt._serving.decorated import Decorated, check_count
 
 SingleItem = Callable[..., Coroutine[Any, Any, Any]]
@@ -42,7 +42,7 @@ def batched(
     async def call(*args: Any, **kwargs: Any) -> Any:
         return await _Queue.of(target, args, max_size, max_wait).submit(target.bind(args, kwargs))
 
-    vars(call)["__aiokt_batched__"] = True
+    vars(call)["__aiokt_batched__"] = max_size
     return call
 
 
@@ -107,7 +107,7 @@ class _Queue:
     def _start(self) -> None:
         self._stop_timer()
         # A batch belongs to no one caller, so it inherits no one's deadline or cancellation.
-        self._batch = self._loop.create_task(self._run(), context=contextvars.Context())
+        self._batch = self._loop.create_task(self._run(), context=place.variables.copy())
         self._batch.add_done_callback(self._on_batch_done)
 
     def _on_batch_done(self, _: object) -> None:

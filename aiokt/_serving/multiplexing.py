@@ -1,7 +1,6 @@
 """`@multiplexed`: a loader keeps its most recently used models, and the gateway learns which."""
 
 import asyncio
-import contextvars
 import functools
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
@@ -124,7 +123,8 @@ class _Cache:
 
     def _start_loading(self, ask: _Ask) -> None:
         # Others may come to wait for this load, so it does not end with the call that began it.
-        loading = ask.task.get_loop().create_task(_contained(ask.load), context=contextvars.Context())
+        variables = _context.place.variables.copy()
+        loading = ask.task.get_loop().create_task(_contained(ask.load), context=variables)
         model = self.models[ask.model_id] = _Model(loading)
         loading.add_done_callback(functools.partial(self._on_loaded, ask.model_id, model))
         _report()

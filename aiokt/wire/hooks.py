@@ -1,12 +1,15 @@
-"""What the client and the worker tell the codecs. `import aiokt` loads this, so it needs no library."""
+"""What the client, the worker and the codecs tell each other. `import aiokt` loads it: no libraries."""
 
 from collections.abc import Callable
 from typing import Any
 
 from aiokt.wire.errors import SerializationError
 
-# The name under which a worker imports the user's script.
+# A worker's other name for the user's script, and the one that the script's guard sees.
 MAIN_ALIAS = "__aiokt_main__"
+
+# Lists the variables that follow a service's `cpus`, and so are not for a service that it deploys.
+THREAD_DEFAULTS = "AIOKT_THREAD_DEFAULTS"
 
 _handle_loader: Callable[[dict[str, Any]], object] | None = None
 

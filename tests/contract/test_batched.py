@@ -29,6 +29,16 @@ async def test_a_call_that_timed_out_has_left_the_batch(backend):
         assert await remote.map([1, 2, 3, 4]) == [10] * 4
 
 
+@pytest.mark.parametrize("concurrency", [3, 4])
+async def test_a_deploy_warns_of_batches_that_cannot_fill(backend, capfd, concurrency):
+    compute = kt.Compute(cpus="10m").serving(concurrency=concurrency)
+    await kt.fn(totals, name="unfilled").to_async(compute, stream_logs=False)
+    warned = "totals is batched with max_size=4, but a process runs only 3" in (
+        said := capfd.readouterr().err
+    )
+    assert warned == ("batched" in said) == (concurrency == 3)
+
+
 async def test_a_wrong_count_is_a_clear_error(models):
     with pytest.raises(RuntimeError, match="returned 0 for a batch of 1"):
         await models.too_few(1)

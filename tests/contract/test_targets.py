@@ -117,3 +117,33 @@ async def test_a_context_manager_is_entered_and_exited_and_may_own_tasks():
         assert await anext(
             line async for line in client.logs(managed.service_name, follow=True) if line.text == "exited"
         )
+
+
+def test_a_script_sees_its_flags_and_pickles_as_main(tmp_path):
+    script = """
+        import argparse, dataclasses, logging, multiprocessing, pickle, sys
+
+        mode = sys.argv.pop(1)
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--password", required=True)
+        args = parser.parse_args()
+
+        @dataclasses.dataclass
+        class Fitted:
+            slope: float
+        def double(model): return Fitted(2 * model.slope)
+        def refit(data):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pickle.dumps(pool.apply(double, [pickle.loads(data)]))
+        def f(data): return refit(data), mode, args.password, logging.getLogger(__name__).name
+
+        if __name__ == "__main__":
+            import aiokt as kt
+            data, compute = pickle.dumps(Fitted(1.0)), kt.Compute(cpus="10m")
+            remote = kt.fn(f, name="script").to(compute)
+            fitted, *seen = remote(data)
+            assert (pickle.loads(fitted), seen) == (Fitted(2.0), ["fit", "sésame 1", "__main__"]), seen
+            assert "same" not in repr(remote._service.spec)
+    """
+    done = run_script(tmp_path, {"main.py": script}, "-X", "utf8", "main.py", "fit", "--password", "sésame 1")
+    assert "same" not in done.stdout + done.stderr

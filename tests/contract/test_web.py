@@ -255,6 +255,8 @@ async def test_fastapi_knows_where_it_is_mounted(backend):
         }
         assert (await http.get("/items/x/")).headers["location"] == f"{web.url}/items/x"
         assert f"{web.prefix}/openapi.json" in (await http.get("/docs")).text
+        assert (await http.get("/api/v1/items/a")).json()["url"] == f"{web.url}/api/v1/items/x"
+        assert (await http.get("/login", follow_redirects=True)).json() == {"user": "ada"}
         response = await http.get("/die")
         assert (response.status_code, response.json()["error_type"]) == (502, "WorkerCrashed")
         assert (await http.get("/items/again")).status_code == 200

@@ -83,13 +83,15 @@ class DeployBundle:
         spec, blobs = await self.compute._prepare(client, self.namespace, self.package.code)
         spec = self._completed(spec)
         await client._upload(self.package.blobs | blobs, self.namespace)
+        session = await client._session(self.namespace)
+        if "epoch" not in session.welcome:  # a gateway of the first release, which would refuse the field
+            spec = replace(spec, code=replace(spec.code, argv=None))
         arguments = {
             "name": self.name,
             "spec": dataclass_codec.dump(spec),
             "ephemeral": ephemeral,
             "follow": follow,
         }
-        session = await client._session(self.namespace)
         if session.welcome.get("backend") == "local":
             # The environment holds the user's keys, which stay on this machine.
             env = self.host.env if is_loopback(session.address.url) else essentials(self.host.env)

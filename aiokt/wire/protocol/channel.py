@@ -41,7 +41,7 @@ class Channel:
         self.carrier: Carrier | None = None
         self.received = 0
         self.backlog = 0  # bytes sent and not yet acknowledged
-        self._call_soon = call_soon
+        self.call_soon = call_soon
         self._pack = msgpack.Packer(unicode_errors="surrogatepass").pack
         self._outbox: list[Frame] = []
         self._outbox_bytes = 0
@@ -66,7 +66,7 @@ class Channel:
             self.flush()
         elif not self._flush_due:
             self._flush_due = True
-            self._call_soon(self._end_of_tick)
+            self.call_soon(self._end_of_tick)
 
     def _send_chunk(self, call: int, lane: int, data: memoryview) -> None:
         self.flush()

@@ -27,6 +27,7 @@ class Code:
     import_paths: tuple[str, ...] = ()  # relative to the project's root, or absolute in the image
     init_args: str | None = None  # a blob
     init_codec: str = "msgpack"
+    argv: str | None = None  # a blob, since flags may hold secrets
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,8 @@ class ServiceSpec:
 
     def blobs(self) -> set[str]:
         """The blobs named here; those that the manifests list come on top."""
-        return self.manifests() | {d for d in (self.code.init_args, self.code.target.pickled) if d}
+        named = self.code.init_args, self.code.target.pickled, self.code.argv
+        return self.manifests() | {digest for digest in named if digest}
 
 
 @dataclass(frozen=True)

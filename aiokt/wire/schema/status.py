@@ -18,6 +18,7 @@ class Interface:
     """What a worker found in the target. A function has the one method ""."""
 
     methods: dict[str, MethodInfo] = field(default_factory=dict)
+    batch_sizes: dict[str, int] = field(default_factory=dict)  # of what is `@batched`, by its name
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,16 @@ def concurrency_of(spec: ServiceSpec, interface: Interface | None) -> int:
     return _ASYNC_CONCURRENCY if is_async or spec.code.target.kind in ("asgi", "app") else _SYNC_CONCURRENCY
 
 
+def batch_warnings(spec: ServiceSpec, interface: Interface) -> list[str]:
+    limit = concurrency_of(spec, interface)
+    return [
+        f"{name} is batched with max_size={size}, but a process runs only {limit} of its calls at once, "
+        f"so they cannot fill a batch. Set .serving(concurrency={size}) or more, or lower max_size"
+        for name, size in interface.batch_sizes.items()
+        if size > limit
+    ]
+
+
 class Loader:
     def __init__(self, backend: Backend, store: BlobStore, key: ServiceKey, credential: str) -> None:
         self._backend = backend

@@ -17,6 +17,7 @@ from aiokt_pod.code.checkout import Checkouts
 from aiokt_pod.image import build
 from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.settings import PodSettings
+from aiokt_pod.supervisor.thread_counts import thread_counts
 from aiokt_pod.worker.assignment import Assignment
 
 _LINK_ABOVE = 16 * 1024 * 1024
@@ -68,7 +69,7 @@ class EnvironmentBuilder:
             cache=settings.cache,
             output=self._logs.say,
         )
-        env = {**built.env, "PYTHONUNBUFFERED": "1"}
+        env = {**built.env, **thread_counts(load, built.env), "PYTHONUNBUFFERED": "1"}
         with _writing_to(settings.directory):
             checkout = await asyncio.to_thread(self._checkouts.create, name, code.manifest)
         project_path = _resolve(checkout, code.import_paths or (".",))
@@ -97,6 +98,7 @@ class EnvironmentBuilder:
             init_args=code.init_args and str(self._blobs.path(code.init_args)),
             init_codec=code.init_codec,
             distribution=load.spec.distribution,
+            argv=code.argv and str(self._blobs.path(code.argv)),
         )
         return WorkerEnvironment(
             built.python, env, checkout, [_for_process(shared, own) for own in load.processes]

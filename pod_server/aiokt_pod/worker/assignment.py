@@ -31,3 +31,4 @@ class Assignment:
     distribution: Distribution | None = None
     rank: int | None = None  # None outside a gang
     world_size: int = 1
+    argv: str | None = None  # a file

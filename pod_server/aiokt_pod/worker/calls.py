@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
@@ -41,12 +42,15 @@ class Calls:
         assignment: Assignment,
         offers: dict[str, TargetMethods],
         serve_web: Callable[[Response], Awaitable[None]] | None = None,
+        threads: Threads | None = None,
+        new_context: Callable[[], contextvars.Context] = contextvars.copy_context,
     ) -> None:
         self._assignment = assignment
         self._offers = offers
         self._serve_web = serve_web
         self._loop = asyncio.get_running_loop()
-        self._threads = Threads(assignment.threads)
+        self._threads = threads or Threads(assignment.threads)
+        self._new_context = new_context
         self._running: dict[WorkerCall, asyncio.Task[None] | ThreadWork] = {}
         self._one_ended = asyncio.Event()
         self._closed = False
@@ -54,13 +58,15 @@ class Calls:
     def start(self, callee: Callee, frame: Frame) -> None:
         call, response = WorkerCall(frame), Response(callee, frame)
         response.on_cancel = call.cancel
-        offer = self._offers.get(frame[3])
+        offer, context = self._offers.get(frame[3]), self._new_context()
         if offer and not offer.is_async and frame[6] is not None and _NEED_A_TASK.isdisjoint(call.options):
             arguments = call, offer, frame[6], response
-            job = self._threads.start(self._invoke_in_thread, arguments, self._take_from_thread)
+            job = self._threads.start(self._invoke_in_thread, arguments, self._take_from_thread, context)
             self._running[call] = call.runner = job
         else:
-            self._running[call] = self._loop.create_task(self._answer(call, frame[3], response))
+            self._running[call] = self._loop.create_task(
+                self._answer(call, frame[3], response), context=context
+            )
 
     def close(self) -> None:
         """Cancel the calls that run, and let the threads go. For a process that outlives its target."""
@@ -82,7 +88,8 @@ class Calls:
     ) -> None:
         call, _, _, response = arguments
         if isinstance(outcome, _Unfinished):
-            self._running[call] = self._loop.create_task(self._answer(call, "", response, outcome))
+            answer = self._answer(call, "", response, outcome)
+            self._running[call] = self._loop.create_task(answer, context=self._new_context())
             return
         self._forget(call)
         if error is None:

@@ -1,8 +1,7 @@
-"""Sending what Python code prints and logs to the server, tagged with the call that wrote it."""
+"""Sending what Python code prints to the server, tagged with the call that wrote it."""
 
 import faulthandler
 import io
-import logging
 import os
 import select
 import sys
@@ -52,12 +51,3 @@ def capture_output() -> None:
     # The C stack, which Python 3.14 adds, would push the user's frames out of a crash's last lines.
     no_c_stack = {"c_stack": False} if sys.version_info >= (3, 14) else {}
     faulthandler.enable(pipe, all_threads=False, **no_c_stack)
-    _show_unconfigured_logging()
-
-
-def _show_unconfigured_logging() -> None:
-    # No handler on the root logger: with one there, the user's `basicConfig` would do nothing.
-    if logging.lastResort is not None:
-        logging.lastResort.setLevel(logging.INFO)
-        logging.lastResort.setFormatter(logging.Formatter("%(asctime)s | %(levelname)s | %(message)s"))
-    logging.root.setLevel(logging.INFO)

@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import math
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -17,10 +19,26 @@ class Health:
     def __init__(self, check: TargetMethods) -> None:
         self._check = check
         self._thread = Threads(1)  # its own, so that it never waits behind calls
+        self._began = math.inf
 
-    async def check(self) -> None:
-        function = self._check.function
-        outcome = function() if self._check.is_async else await self._thread.run(function)
+    async def check_first(self, main_thread: Threads | None) -> None:
+        """A check that passes only on the thread where calls run takes turns with them from now on."""
+        try:
+            return await self._run()
+        except Exception:
+            if main_thread is None:
+                raise
+        self._thread.close()
+        self._thread = main_thread
+        await self._run()
+
+    def _begin(self) -> object:
+        self._began = time.monotonic()
+        return self._check.function()
+
+    async def _run(self) -> None:
+        self._began = math.inf
+        outcome = self._begin() if self._check.is_async else await self._thread.run(self._begin)
         if inspect.isawaitable(outcome):
             await outcome
 
@@ -30,17 +48,16 @@ class Health:
             await asyncio.sleep(INTERVAL)
             verdict = asyncio.create_task(self._verdict())
             try:
-                timeout = _TIMEOUT
-                while not (await asyncio.wait([verdict], timeout=timeout))[0]:
-                    report(f"The health check has not returned for over {_TIMEOUT:g} seconds")
-                    timeout = INTERVAL
+                while not (await asyncio.wait([verdict], timeout=INTERVAL))[0]:
+                    if time.monotonic() - self._began > _TIMEOUT - 1:  # it begins a moment after this wait
+                        report(f"The health check has not returned for over {_TIMEOUT:g} seconds")
             finally:
                 verdict.cancel()
             report(verdict.result())
 
     async def _verdict(self) -> str | None:
         try:
-            await self.check()
+            await self._run()
         except BaseException as error:
             return f"The health check failed: {describe(error):.1000}"
         return None

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import importlib.machinery
-import importlib.util
+import json
 import os
 import sys
 import time
@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from aiokt._context import place
-from aiokt.wire.hooks import MAIN_ALIAS
 from aiokt_pod.worker.assignment import Assignment
+from aiokt_pod.worker.script import run_script
 
 _IMPORTING = "AIOKT_IMPORTING"
 _OUR_LIBRARIES = ("msgpack", "uvloop")
@@ -30,7 +30,8 @@ def move_in(assignment: Assignment, own_path: list[str]) -> None:
     libraries = own_path if assignment.library_path is None else assignment.library_path
     runtime = [assignment.runtime] if assignment.runtime else []
     sys.path[:] = dict.fromkeys([*assignment.project_path, *libraries, *runtime, _FOR_CHILDREN])
-    sys.argv[:] = [assignment.target.script or assignment.target.name]
+    sys.argv[:] = _command_line(assignment)
+    sys.orig_argv[1:] = sys.argv
     sys.modules["__main__"] = ModuleType("__main__")  # else multiprocessing's children would run boot.py
     importlib.invalidate_caches()
     for library in _OUR_LIBRARIES:
@@ -42,6 +43,15 @@ def move_in(assignment: Assignment, own_path: list[str]) -> None:
                 del sys.modules[name]
     place.service, place.replica, place.revision = assignment.service, assignment.replica, assignment.revision
     place.rank, place.world_size = assignment.rank or 0, assignment.world_size
+
+
+def _command_line(assignment: Assignment) -> list[str]:
+    program = assignment.target.script or assignment.target.name
+    if assignment.script and not os.path.exists(program):  # the working directory is not the project's
+        program = assignment.script
+    if assignment.argv is None:
+        return [program]
+    return [program, *json.loads(Path(assignment.argv).read_bytes())["arguments"]]
 
 
 def import_target(assignment: Assignment) -> Any:
@@ -62,7 +72,7 @@ def _find(assignment: Assignment) -> Any:
 
         return _unwrap(load_target(Path(assignment.pickled).read_bytes()))
     if assignment.script:
-        module = _run_script(assignment.script, target.module)
+        module = run_script(assignment.script, target.module)
     else:
         module = importlib.import_module(target.module or "")
     names = (target.qualname or target.name).split(".")
@@ -71,18 +81,3 @@ def _find(assignment: Assignment) -> Any:
 
 def _unwrap(found: Any) -> Any:
     return found if isinstance(found, type) else getattr(found, "__aiokt_target__", found)
-
-
-def _run_script(path: str, real_name: str | None) -> ModuleType:
-    """Run a script as Python would, but under a name that its `__main__` guard does not match."""
-    module = ModuleType(MAIN_ALIAS)
-    module.__file__ = path
-    module.__loader__ = loader = importlib.machinery.SourceFileLoader(MAIN_ALIAS, path)
-    if real_name:  # it ran with -m, and may use relative imports
-        module.__spec__ = importlib.util.spec_from_file_location(real_name, path)
-        if package := real_name.rpartition(".")[0]:
-            module.__package__ = package
-            importlib.import_module(package)
-    sys.modules[MAIN_ALIAS] = sys.modules["__main__"] = module
-    loader.exec_module(module)
-    return module

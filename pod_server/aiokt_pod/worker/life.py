@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import os
 import socket
@@ -20,15 +21,19 @@ from aiokt.wire.protocol.channel import Channel
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
 from aiokt.wire.schema.status import Interface
-from aiokt.wire.transport.link import link_over
+from aiokt.wire.transport.link import Link, link_over
 from aiokt_pod.loops import new_loop
 from aiokt_pod.worker import breakpoints, lifeline, ray_node
 from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.background import essential
 from aiokt_pod.worker.calls import Calls
 from aiokt_pod.worker.capture import capture_output
+from aiokt_pod.worker.event_loops import OfferedLoop
 from aiokt_pod.worker.health import Health
 from aiokt_pod.worker.importing import import_target, move_in
+from aiokt_pod.worker.log_defaults import show_unconfigured_logging
+from aiokt_pod.worker.main_thread import MainThread
+from aiokt_pod.worker.methods import batch_sizes
 from aiokt_pod.worker.starting import start, step
 
 _EXIT_TIMEOUT = 2.0
@@ -37,17 +42,21 @@ _EXIT_TIMEOUT = 2.0
 def live(link: int, lifeline_end: int, debug_socket: int, own_path: list[str]) -> None:
     lifeline.hold(lifeline_end)
     capture_output()
+    show_unconfigured_logging()
     breakpoints.install(debug_socket)
     loop = new_loop()
-    asyncio.set_event_loop(loop)
+    offered = OfferedLoop()
     worker = Worker(loop)
     _warm_up(worker)
     assignment, answer = loop.run_until_complete(worker.await_assignment(link))
     try:
         # With no loop running, so that a module may call asyncio.run as it could in any program.
         target = _prepare(assignment, own_path)
+        if standard := offered.if_needed():
+            worker.move_to(loop := standard)
         asyncio.set_event_loop(loop)
-        loop.run_until_complete(worker.serve(assignment, target, answer))
+        main_thread = MainThread(loop)
+        main_thread.run(worker.serve(assignment, target, answer, main_thread))
     except Error as error:
         answer.fail(pack_failure(error, pod_name=assignment.replica))
         loop.run_until_complete(worker.stop.wait())
@@ -89,30 +98,48 @@ class Worker:
         self._callee.on_note = self._take_note
         self._channel = Channel(self._callee, loop.call_soon)
         self._assigned: asyncio.Future[Response] = loop.create_future()
+        self._link: Link
+        self._descriptor: int
         self._calls: Calls | None = None
         self.stop = asyncio.Event()
 
     async def await_assignment(self, descriptor: int) -> tuple[Assignment, Response]:
         os.set_inheritable(descriptor, False)
-        link = await link_over(socket.socket(fileno=descriptor))
-        self._channel.attach(link)
-        link.deliver_to(self._channel.receive)
+        self._descriptor = descriptor
+        await self._open_link()
         answer = await self._assigned
         return dataclass_codec.load(Assignment, plain.unpack(await answer.arguments())), answer
 
-    async def serve(self, assignment: Assignment, target: Any, answer: Response) -> None:
+    async def _open_link(self) -> None:
+        self._channel.carrier = self._link = await link_over(socket.socket(fileno=self._descriptor))
+        self._link.deliver_to(self._channel.receive)
+
+    def move_to(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Go on with the same socket on another loop. Neither runs, and no message is on its way."""
+        self._channel.flush()
+        self._descriptor = os.dup(self._descriptor)
+        self._link.abort()
+        self._loop.run_until_complete(self._link.closed)
+        self._loop.close()
+        self._loop, self._channel.call_soon = loop, loop.call_soon
+        loop.run_until_complete(self._open_link())
+
+    async def serve(self, assignment: Assignment, target: Any, answer: Response, main: MainThread) -> None:
         stack = contextlib.AsyncExitStack()
         try:
             started = await start(assignment, target, stack)
+            place.variables = contextvars.copy_context()
+            one_thread = assignment.threads == 1 and started.is_sync
+            threads = await stack.enter_async_context(main.lent()) if one_thread else None
             if started.check_health is not None:
                 health = Health(started.check_health)
                 with step("The first health check", assignment, ServiceHealthError):
-                    await health.check()
+                    await health.check_first(threads)
                 watching = health.watch(lambda cause: self._callee.note("health", cause))
                 stack.enter_context(essential("The health checks", watching))
-            self._calls = Calls(assignment, started.offers, started.serve_web)
-            interface = Interface({name: offer.describe() for name, offer in started.offers.items()})
-            answer.finish(plain.pack(dataclass_codec.dump(interface)))
+            self._calls = Calls(assignment, started.offers, started.serve_web, threads, place.variables.copy)
+            methods = {name: offer.describe() for name, offer in started.offers.items()}
+            answer.finish(plain.pack(dataclass_codec.dump(Interface(methods, batch_sizes(target)))))
             await self.stop.wait()
             await self._calls.wait_for_cancelled()
         finally:

@@ -21,7 +21,12 @@ class TargetMethods:
     @functools.cached_property
     def convert(self) -> Callable[[tuple[Any, ...], dict[str, Any]], declared.Arguments] | None:
         """Turns a JSON caller's arguments into the declared types."""
-        return declared.converter(self.function, batched=getattr(self.function, "__aiokt_batched__", False))
+        return declared.converter(self.function, batched=hasattr(self.function, "__aiokt_batched__"))
+
+    @property
+    def needs_loop(self) -> bool:
+        """Also if a sync decorator hides an `async def`."""
+        return self.is_async or TargetMethods(inspect.unwrap(self._body)).is_async
 
     def describe(self) -> MethodInfo:
         # Not by what it wraps: a decorator may collect a generator's items into one value.
@@ -51,6 +56,18 @@ def offers_of(instance: object) -> dict[str, TargetMethods]:
         if not name.startswith("_") and _is_method(member) and callable(bound := getattr(instance, name)):
             offers[name] = TargetMethods(bound)
     return offers
+
+
+def batch_sizes(target: object) -> dict[str, int]:
+    """Of a batched function, or of a class's batched methods, the private ones too."""
+    is_class = issubclass(type(target), type)
+    members = [inspect.getattr_static(target, name, None) for name in dir(target)] if is_class else [target]
+    functions = (each.__func__ if isinstance(each, staticmethod | classmethod) else each for each in members)
+    return {
+        function.__name__: size
+        for function in functions
+        if inspect.isfunction(function) and (size := vars(function).get("__aiokt_batched__"))
+    }
 
 
 def _is_method(member: object) -> bool:

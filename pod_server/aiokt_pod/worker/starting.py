@@ -20,6 +20,7 @@ class Started:
     offers: dict[str, TargetMethods]
     check_health: TargetMethods | None = None
     serve_web: Callable[[Response], Awaitable[None]] | None = None
+    is_sync: bool = False  # none of what we call in it runs on the loop
 
 
 @contextlib.contextmanager
@@ -51,7 +52,8 @@ async def start(assignment: Assignment, target: Any, stack: contextlib.AsyncExit
     if ray_node.is_node(assignment) and assignment.rank:
         return Started({})
     if kind == "fn":
-        return Started({"": TargetMethods(target)})
+        function = TargetMethods(target)
+        return Started({"": function}, is_sync=not function.needs_loop)
     if kind != "cls":
         with step(f"Starting {name}", assignment):
             from aiokt_pod.worker.web import hosting
@@ -70,7 +72,10 @@ async def start(assignment: Assignment, target: Any, stack: contextlib.AsyncExit
         elif isinstance(instance, contextlib.AbstractContextManager):
             stack.enter_context(instance)
         offers = offers_of(instance)
-    return Started(offers, offers.get("check_health"))
+        needs_loop = isinstance(instance, contextlib.AbstractAsyncContextManager) or any(
+            offer.needs_loop for offer in offers.values()
+        )
+    return Started(offers, offers.get("check_health"), is_sync=not needs_loop)
 
 
 def _init_args(assignment: Assignment) -> dict[str, Any]:

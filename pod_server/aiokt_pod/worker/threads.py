@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+NAME_PREFIX = "aiokt-call-"
 
 # Called on the loop with the job's arguments, and its value or its error.
 OnDone = Callable[[tuple[Any, ...], Any, BaseException | None], None]
@@ -33,6 +34,8 @@ class ThreadWork:
 
 
 class Threads:
+    """With a limit of 0, it starts none, and one thread of the owner's must call `work`."""
+
     def __init__(self, limit: int) -> None:
         self._loop = asyncio.get_running_loop()
         self._limit = limit
@@ -42,12 +45,22 @@ class Threads:
         self._finished: deque[tuple[ThreadWork, tuple[Any, ...], Any, BaseException | None]] = deque()
         self._wake_due = False
 
-    def start(self, function: Callable[..., Any], arguments: tuple[Any, ...], on_done: OnDone) -> ThreadWork:
-        job = ThreadWork(self, (contextvars.copy_context(), function, arguments), on_done)
+    @property
+    def is_busy(self) -> bool:
+        return self._open > 0
+
+    def start(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        on_done: OnDone,
+        context: contextvars.Context,
+    ) -> ThreadWork:
+        job = ThreadWork(self, (context, function, arguments), on_done)
         self._open += 1
         if self._started < self._open and self._started < self._limit:
             try:
-                threading.Thread(target=self._work, name=f"aiokt-call-{self._started}", daemon=True).start()
+                threading.Thread(target=self.work, name=f"{NAME_PREFIX}{self._started}", daemon=True).start()
             except RuntimeError as error:  # the system allows no more
                 job.work.clear()
                 self.report(job, arguments, None, error)
@@ -65,7 +78,7 @@ class Threads:
             outcome.extend((value, error))
             done.set()
 
-        job, cancelled = self.start(function, arguments, on_done), False
+        job, cancelled = self.start(function, arguments, on_done, contextvars.copy_context()), False
         while not outcome:
             try:
                 await done.wait()
@@ -81,11 +94,11 @@ class Threads:
 
     def close(self) -> None:
         """Each thread ends once the jobs that are queued have been taken."""
-        for _ in range(self._started):
+        for _ in range(self._started if self._limit else 1):
             self._queue.put(None)
         self._started = 0
 
-    def _work(self) -> None:
+    def work(self) -> None:
         while self._run_one(self._queue.get()):  # in one expression, so that an idle thread holds no job
             pass
 

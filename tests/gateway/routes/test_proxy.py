@@ -11,7 +11,6 @@ from aiokt.wire.protocol.frames import CALL, RESULT
 from aiokt.wire.schema.spec import Target
 from aiokt_gateway.routes.proxy import serve_app
 from aiokt_pod.worker.web import hosting
-from aiokt_pod.worker.web.hop import _relocated
 
 pytestmark = pytest.mark.anyio
 
@@ -77,19 +76,3 @@ async def test_a_failure_becomes_its_status(error, status):
 async def test_a_prefix_with_an_encoded_slash_is_refused():
     (start, _), frames = await request(None, raw_path=b"/default%2Fsite/http/x")
     assert (start["status"], frames) == (400, [])
-
-
-@pytest.mark.parametrize(
-    ("location", "expected"),
-    [
-        (b"/login?next=/", b"/p/login?next=/"),
-        (b"http://here/login", b"/p/login"),
-        (b"/pages", b"/p/pages"),
-        *(
-            (same, same)
-            for same in (b"/p", b"/p/login", b"login", b"//elsewhere/", b"https://elsewhere/", b"http://[")
-        ),
-    ],
-)
-def test_only_a_commands_redirects_to_itself_get_the_prefix(location, expected):
-    assert _relocated(location, b"/p", b"here") == expected

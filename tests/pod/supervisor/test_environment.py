@@ -73,3 +73,11 @@ async def test_workers_see_none_of_the_servers_variables(pod):
     for env in {}, {"PYTHONHASHSEED": "1"}:  # in the spare, and in a worker that cannot be the spare
         await pod.deploy("import os\ndef f(): return list(os.environ)", "f", env=env, host=None)
         assert [name for name in await pod.call("") if name.startswith(("AIOKT_POD", "AIOKT_IMP"))] == []
+
+
+async def test_thread_pools_follow_cpus_unless_an_image_step_sizes_them(pod):
+    image = ImageSpec(steps=(ImageStep("env", env={"RAYON_NUM_THREADS": "7"}),))
+    source = "import os\ndef f(): return os.environ['OMP_NUM_THREADS'], os.environ['RAYON_NUM_THREADS']"
+    local = dataclasses.replace(host(None), env={})
+    await pod.deploy(source, "f", spec={"pod": PodSpec(cpus="1", image=image)}, host=local)
+    assert await pod.call("") == ("1", "7")

@@ -10,6 +10,7 @@ from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.schema.checks import check_name, check_spec
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface, ServiceInfo
+from aiokt_gateway.control.loader import batch_warnings
 from aiokt_gateway.control.log_buffer import Feed, NumberedLine, Position
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
@@ -97,7 +98,10 @@ async def deploy(
             if service.serving is None and not service.deploying and not service.stopping:
                 await gateway.controller.discard(service).wait()
             raise pending.error
-        yield {"done": info_of(service, service.record.revision(pending.revision.number) or pending.revision)}
+        revision = service.record.revision(pending.revision.number) or pending.revision
+        for warning in batch_warnings(revision.spec, revision.interface or Interface()):
+            yield {"warning": warning}
+        yield {"done": info_of(service, revision)}
         if follow:
             async for batch in lines:
                 yield {"lines": dataclass_codec.dump(batch)}

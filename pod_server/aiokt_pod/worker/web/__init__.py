@@ -8,6 +8,7 @@ from aiokt.wire.calls.web import App
 from aiokt.wire.errors import StartupError
 from aiokt.wire.schema.spec import Target
 from aiokt_pod.worker.web.lifespan import lifespan
+from aiokt_pod.worker.web.prefix import with_root_below_prefix
 from aiokt_pod.worker.web.site import AsgiHost
 
 
@@ -23,6 +24,6 @@ async def hosting(target: Target, app: object | None) -> AsyncIterator[AsgiHost]
     if not callable(app):
         raise StartupError(f"{target.name} is a {type(app).__name__}, not an ASGI app")
     async with lifespan(cast(App, app)) as state:
-        site = AsgiHost(cast(App, app), state)
+        site = AsgiHost(with_root_below_prefix(cast(App, app)), state)
         yield site
         await site.drain()

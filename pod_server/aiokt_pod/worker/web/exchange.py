@@ -12,6 +12,7 @@ from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallLost, Error
 from aiokt.wire.protocol.frames import INLINE_LIMIT
+from aiokt_pod.worker.web.prefix import under_prefix
 
 
 class Exchange:
@@ -52,7 +53,7 @@ class Exchange:
         if self._over.is_set():
             raise RuntimeError(f"{kind} was sent after the response had ended")
         if kind == f"{self._response_type}.start" and self._head is None:
-            self._head = WebResponse(int(message["status"]), _headers(message))
+            self._head = WebResponse(int(message["status"]), under_prefix(_headers(message), self._request))
             asyncio.get_running_loop().call_soon(self._open)
         elif kind == f"{self._response_type}.body" and self._head is not None:
             await self._write(self._head, bytes(message.get("body", b"")), message.get("more_body", False))

@@ -1,7 +1,7 @@
 """An ASGI app that hands each request to the server on a port, with the prefix taken off its path."""
 
 import contextlib
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import h11
 
@@ -10,6 +10,7 @@ from aiokt.wire.calls.web import Headers, Receive, Scope, Send
 from aiokt.wire.errors import Error, ProtocolError, ServiceHealthError
 from aiokt_pod.worker.background import beside
 from aiokt_pod.worker.web.connections import Connection, ConnectionPool
+from aiokt_pod.worker.web.prefix import relocated
 
 
 class Hop:
@@ -56,7 +57,7 @@ class Hop:
         async with beside(_upload(connection, receive)) if more else contextlib.nullcontext():
             response = await connection.response()
             answer = [
-                (name, _relocated(value, prefix, host) if name == b"location" else value)
+                (name, relocated(value, prefix, host) if name == b"location" else value)
                 for name, value in web.end_to_end(response.headers)
             ]
             await send({"type": "http.response.start", "status": response.status_code, "headers": answer})
@@ -96,16 +97,3 @@ async def _upload(connection: Connection, receive: Receive) -> None:
             if not message["more_body"]:
                 await connection.send(h11.EndOfMessage())
                 return
-
-
-def _relocated(location: bytes, prefix: bytes, host: bytes | None) -> bytes:
-    """Keep a redirect within the app under its prefix, of which the app need not know."""
-    try:
-        parts = urlsplit(location)
-    except ValueError:
-        return location
-    ours = parts.netloc == host or not (parts.scheme or parts.netloc)
-    if ours and parts.path.startswith(b"/") and not (parts.path + b"/").startswith(prefix + b"/"):
-        start = location.index(parts.netloc, len(parts.scheme)) + len(parts.netloc)
-        return prefix + location[start:]
-    return location
