@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from aiokt._blocking import run
 from aiokt._client.client import default_client
-from aiokt._cluster import manifests
+from aiokt._cluster import manifests, rights
 from aiokt._cluster.api import ClusterApi, Refused, path_of, path_to
 from aiokt._cluster.lookups import gateway_scheme, namespace_token
 from aiokt._cluster.plan import installed_plan
@@ -15,7 +15,7 @@ from aiokt._cluster.rollout import find_obstacle
 from aiokt._config import config
 from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import AuthError, Error, GatewayUnavailable
-from aiokt.wire.schema.cluster import CONFIG_NAME, NAMESPACE_RULES
+from aiokt.wire.schema.cluster import CONFIG_NAME, NEEDED_RULES, OPTIONAL_RULES
 from aiokt.wire.version import VERSION
 
 _TIMEOUT = 60.0
@@ -24,8 +24,12 @@ _TIMEOUT = 60.0
 @dataclass(frozen=True)
 class CheckResult:
     check: str
-    state: str  # "ok", "failed", or "unknown" when this user may not look
+    state: str  # "ok", "warning", "failed", or "unknown" when this user may not look
     detail: str
+
+
+class _Impaired(Exception):
+    """Deploying works, but something else does not."""
 
 
 def findings() -> Iterator[CheckResult]:
@@ -35,6 +39,8 @@ def findings() -> Iterator[CheckResult]:
     for name, step in (steps | {"connection": connection}).items():
         try:
             yield CheckResult(name, "ok", step())
+        except _Impaired as error:
+            yield CheckResult(name, "warning", str(error))
         except Refused as error:
             yield CheckResult(name, "unknown", f"only an administrator can tell: {error}")
         except (Error, ValueError) as error:
@@ -104,16 +110,24 @@ class _ClusterChecks:
         role, binding = (
             self.api.find(path_of(item)) for item in manifests.enrolment(self.home, self.namespace)[:2]
         )
-        if not role or not binding or role.get("rules") != NAMESPACE_RULES:
-            raise ValueError(
-                f"the gateway's rights in {self.namespace!r} are missing or altered. {self.mend}"
-            )
+        if not role or not binding:
+            raise ValueError(f"the gateway's rights in {self.namespace!r} are missing. {self.mend}")
+        granted = role.get("rules") or []
+        if lacking := ", ".join(rights.lacking(granted, NEEDED_RULES)):
+            raise ValueError(f"in {self.namespace!r} the gateway may not {lacking}. {self.mend}")
         for name in plan.namespaces[self.namespace].pull_secrets:
             if self.api.find(path_to("Secret", self.namespace, name)) is None:
                 raise ValueError(
                     f"the pull secret {name!r} is not in {self.namespace!r}. Create it, or name another with "
                     f"`kt install --namespace {self.namespace} --pull-secret NAME`."
                 )
+        off = [
+            f"{what}, since the gateway may not {lacking}"
+            for what, rules in OPTIONAL_RULES.items()
+            if (lacking := ", ".join(rights.lacking(granted, rules)))
+        ]
+        if off:
+            raise _Impaired(f"{'; '.join(off)}. {self.mend}")
         return f"the gateway has its rights in {self.namespace!r}"
 
     def token(self) -> str:

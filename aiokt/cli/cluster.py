@@ -206,7 +206,7 @@ def check(namespace: options.Namespace = None, as_json: options.Json = False) ->
             output.say(f"{finding.state:8}{finding.check:14}{finding.detail}", style)
     if as_json:
         output.print_json(found)
-    raise typer.Exit(found[-1].state != "ok")
+    raise typer.Exit(found[-1].state == "failed")
 
 
 def _use_cluster() -> None:

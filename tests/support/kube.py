@@ -9,6 +9,19 @@ from aiokt._cluster.api import API_VERSIONS, path_of, path_to
 # What `kubectl rollout restart` does.
 RESTART = {"spec": {"template": {"metadata": {"annotations": {"kubectl.kubernetes.io/restartedAt": "now"}}}}}
 
+# The gateway's Role as the first release made it. It must always be enough.
+FIRST_ROLE = [
+    {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
+    for group, resources, verbs in [
+        ("apps", "deployments statefulsets", "list create patch delete"),
+        ("", "pods", "list watch create patch delete"),
+        ("", "services", "create patch delete"),
+        ("", "secrets", "get list watch create patch update delete"),
+        ("", "persistentvolumeclaims", "get list create delete"),
+        ("", "events", "list watch"),
+    ]
+]
+
 
 async def until(condition, seconds=90):
     """Gives the first true value of `condition()`. The cluster offers a test nothing simpler to wait on."""

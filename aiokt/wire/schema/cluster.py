@@ -46,15 +46,22 @@ def _rule(group: str, resources: str, verbs: str) -> dict[str, list[str]]:
 
 
 # The gateway's Role in each enrolled namespace. Pods are created only as dry runs, to ask admission.
-NAMESPACE_RULES = [
-    _rule("apps", "deployments statefulsets", "list watch create patch update delete"),
-    _rule("apps", "replicasets", "list delete"),
+NEEDED_RULES = [
+    _rule("apps", "deployments statefulsets", "list create patch delete"),
     _rule("", "pods", "list watch create patch delete"),
     _rule("", "services", "create patch delete"),
     _rule("", "secrets", "get list watch create patch update delete"),
     _rule("", "persistentvolumeclaims", "get list create delete"),
     _rule("", "events", "list watch"),
 ]
+# Rights that the first release's Role lacks, under what is off without them. Every new right goes here.
+OPTIONAL_RULES = {
+    "edits made to a service with kubectl are not put back": [
+        _rule("apps", "deployments statefulsets", "watch update"),
+        _rule("apps", "replicasets", "list delete"),
+    ],
+}
+NAMESPACE_RULES = [*NEEDED_RULES, *(rule for rules in OPTIONAL_RULES.values() for rule in rules)]
 
 # Its Role in its own namespace.
 GATEWAY_RULES = [{**_rule("", "configmaps", "list watch"), "resourceNames": [CONFIG_NAME]}]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 from aiokt.wire.backoff import backoff
+from aiokt.wire.errors import AuthError
 from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import Json, name_of
 from aiokt_gateway.tasks import Tasks, task_group
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 WATCH_SECONDS = 24.0  # A watch that has gone silent is noticed a little after this.
 LIST_SPACING = 0.1  # Anyone with a wrong token can ask for a refresh.
 LONGEST_PAUSE = 15.0
+REFUSED_PAUSE = 60.0  # of a watch whose right is optional, and so may be missing for good
 
 Changed = Callable[[Json | None, Json | None], None]  # before, after
 
@@ -22,8 +24,11 @@ Changed = Callable[[Json | None, Json | None], None]  # before, after
 class Watch:
     """Lists, then watches, and lists again whenever a change may have been missed."""
 
+    is_optional = False
+
     def __init__(self, api: KubernetesApi, tasks: Tasks, path: str, **selectors: str) -> None:
         self.error: Exception | None = None  # why the last attempt failed
+        self._logged: str | None = None  # since a watch last worked, which a list does not prove
         self._api = api
         self._path = path
         self._selectors = selectors
@@ -60,13 +65,16 @@ class Watch:
                 await self._watch_until_wanted(version)
                 failures = 0
             except Exception as error:  # Nothing may end the watch.
-                if str(error) != str(self.error):
-                    unexpected = not isinstance(error, FAILURES)
+                if str(error) != self._logged:
+                    self._logged, unexpected = str(error), not isinstance(error, FAILURES)
                     logger.warning("Cannot watch %s: %s", self._path, error, exc_info=unexpected)
                 self.error = error
                 failures += 1
+                pause = backoff(failures, 2 * LIST_SPACING, LONGEST_PAUSE)
+                if self.is_optional and isinstance(error, AuthError):
+                    pause = backoff(failures, REFUSED_PAUSE, REFUSED_PAUSE)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(backoff(failures, 2 * LIST_SPACING, LONGEST_PAUSE)):
+                    async with asyncio.timeout(pause):
                         await self._wanted.wait()
             await asyncio.sleep(LIST_SPACING)
 
@@ -95,6 +103,7 @@ class Watch:
             events = self._api.watch(self._path, WATCH_SECONDS, resourceVersion=version, **self._selectors)
             async with aclosing(events):
                 async for event in events:
+                    self._logged = None
                     if event["type"] == "ERROR":
                         return
                     version = event["object"]["metadata"]["resourceVersion"]

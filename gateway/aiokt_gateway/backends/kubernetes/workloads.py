@@ -6,11 +6,13 @@ be what the record says. A workload carries its own original, since the next rel
 
 import base64
 import json
+import logging
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from aiokt.wire.errors import AuthError
 from aiokt.wire.schema import cluster
 from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import Json, annotation, name_of, path
@@ -18,11 +20,17 @@ from aiokt_gateway.backends.kubernetes.retrier import Retrier
 from aiokt_gateway.backends.kubernetes.watch import Mirror
 from aiokt_gateway.tasks import Tasks
 
+logger = logging.getLogger(__name__)
+
 _ORIGINAL = "aiokt.dev/original"  # an annotation: the spec but for its size, compressed
 _LARGEST_ORIGINAL = 2**17  # half of what an object's annotations may hold
 _KINDS = {"deployments": "Deployment", "statefulsets": "StatefulSet"}
 # Kubernetes acts on an edit before we can. This way it stops no pod until a new one is ready.
 _CAUTIOUS = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
+
+
+class _WorkloadMirror(Mirror):
+    is_optional = True
 
 
 class Workloads:
@@ -38,9 +46,10 @@ class Workloads:
         self._originals: dict[str, Json] = {}  # by uid
         self._outdated: dict[str, str] = {}  # by group: a resourceVersion that is known to have passed
         self._repairing: set[str] = set()
+        self._was_refused = False
         selector = f"{cluster.KIND_LABEL}={cluster.REPLICA_KIND}"
         self._mirrors = {
-            resource: Mirror(
+            resource: _WorkloadMirror(
                 api, self._tasks, path(resource, namespace), self._changed, labelSelector=selector
             )
             for resource in _KINDS
@@ -112,16 +121,25 @@ class Workloads:
     async def _repair(self, group: str) -> None:
         while (latest := self._latest(group)) and (repaired := self._repaired(latest[1])):
             resource, workload = latest
-            kind = {"apiVersion": "apps/v1", "kind": _KINDS[resource]}
-            saved = await self._api.replace_if_unchanged(
-                path(resource, self._namespace, group), kind | repaired
-            )
-            if saved:
+            if saved := await self._replace(resource, group, repaired):
                 # The server has the last word: a later Kubernetes fills in more defaults.
                 self._originals[saved["metadata"]["uid"]] = _shape(saved)
                 await self._clear_up(workload, saved)
             self._outdated[group] = workload["metadata"]["resourceVersion"]
         self._repairing.remove(group)
+
+    async def _replace(self, resource: str, group: str, repaired: Json) -> Json | None:
+        """The right is optional, so a refusal stands until the workload changes again."""
+        item = {"apiVersion": "apps/v1", "kind": _KINDS[resource]} | repaired
+        try:
+            saved = await self._api.replace_if_unchanged(path(resource, self._namespace, group), item)
+        except AuthError as error:
+            if not self._was_refused:
+                logger.warning("Edits to the workloads of %s are not put back: %s", self._namespace, error)
+            self._was_refused = True
+            return None
+        self._was_refused = False
+        return saved
 
     async def _clear_up(self, before: Json, after: Json) -> None:
         group, was, now = name_of(after), _shape(before), _shape(after)
