@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from aiokt._blocking import run
 from aiokt._client.client import default_client
@@ -14,7 +15,7 @@ from aiokt._cluster.plan import installed_plan
 from aiokt._cluster.rollout import find_obstacle
 from aiokt._config import config
 from aiokt.wire.backoff import backoff
-from aiokt.wire.errors import AuthError, Error, GatewayUnavailable
+from aiokt.wire.errors import AuthError, Error, GatewayUnavailable, ProtocolError
 from aiokt.wire.schema.cluster import CONFIG_NAME, NEEDED_RULES, OPTIONAL_RULES
 from aiokt.wire.version import VERSION
 
@@ -36,7 +37,7 @@ def findings() -> Iterator[CheckResult]:
     """Each step needs those before it, so they end with the first failure."""
     on_cluster = config.backend == "kubernetes" and not config.api_url
     steps = _ClusterChecks().steps() if on_cluster else {}
-    for name, step in (steps | {"connection": connection}).items():
+    for name, step in (steps | {"connection": connection, "files": _files}).items():
         try:
             yield CheckResult(name, "ok", step())
         except _Impaired as error:
@@ -50,12 +51,34 @@ def findings() -> Iterator[CheckResult]:
 
 def connection(namespace: str | None = None) -> str:
     namespace = namespace or config.namespace
-    try:
-        services = run(asyncio.wait_for(default_client()._operate("services", {}, namespace), _TIMEOUT))
-    except TimeoutError:
-        raise GatewayUnavailable(f"the gateway gave no answer in {_TIMEOUT:.0f} s") from None
+    services = _ask("services", namespace)
     where = config.api_url or f"the {config.backend} gateway"
     return f"{where} takes your token for {namespace!r}; services there: {len(services)}"
+
+
+def _files() -> str:
+    try:
+        found = _ask("blobs.check", config.namespace)
+    except ProtocolError:
+        raise _Impaired("this gateway is too old to tell whether it has lost any; upgrade it") from None
+    if found["lost"]:
+        raise Error(
+            f"the gateway has lost files of {', '.join(found['lost'])}, so no new pod of theirs can start. "
+            "Deploy them again, or run `kt restore FILE`, which also brings back jobs."
+        )
+    if found["mended"]:
+        raise _Impaired(
+            f"the gateway lost files of {', '.join(found['mended'])}, and their pods gave them back. "
+            "If it lost its volume, earlier revisions and jobs went too: `kt restore FILE` brings them back."
+        )
+    return "the gateway has the code of every service"
+
+
+def _ask(operation: str, namespace: str) -> Any:
+    try:
+        return run(asyncio.wait_for(default_client()._operate(operation, {}, namespace), _TIMEOUT))
+    except TimeoutError:
+        raise GatewayUnavailable(f"the gateway gave no answer in {_TIMEOUT:.0f} s") from None
 
 
 def await_enrolment(namespace: str) -> None:

@@ -65,6 +65,8 @@ async def compare(client: AsyncClient, service: Packaged, *, always: bool) -> Ou
     differences = changes(spec, wanted)
     if status.state in _HOPELESS or status.revision is None:
         differences.append(Change("state", status.state, "ready"))
+    if status.lost_files:
+        differences.append(Change("files", "lost by the gateway", "sent again"))
     return Outcome(
         service.name, service.namespace, "update" if differences or always else "keep", differences
     )

@@ -46,6 +46,7 @@ class Pod:
         self.operations: dict[str, Callable[..., Coroutine[Any, Any, Any]]] = {
             "blobs.missing": blob_cache.missing,
             "blobs.write": blob_cache.write,
+            "blobs.read": blob_cache.read,
             "load": self._load,
             "activate": self._activate,
             "discard": self._discard,

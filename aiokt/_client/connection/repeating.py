@@ -22,6 +22,7 @@ _SAFE = frozenset(
         *("lookup", "services", "status", "describe", "metrics", "scale", "teardown", "release"),
         *("secrets.put", "secrets.get", "secrets.list", "secrets.delete", "tokens.list"),
         *("volumes.create", "volumes.get", "volumes.list", "volumes.delete", "jobs.get", "jobs.list"),
+        *("blobs.read", "blobs.check"),
     }
 )
 _IF_GONE = {"teardown": None, "release": True}  # the answer, if the earlier try had removed the service

@@ -89,6 +89,7 @@ class ServiceStatus:
     revisions: tuple[RevisionStatus, ...] = ()
     events: tuple[Event, ...] = ()
     autoscaler: dict[str, Any] | None = None  # its inputs and its last decision
+    lost_files: int = 0  # of the serving revision's, as far as known. No new pod can start without them
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Files kept under the hash of their content, and sending a peer the ones it lacks."""
+"""Files kept under the hash of their content, and moving them to and from a peer."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,12 @@ import io
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal, Protocol
 
-from aiokt.wire.errors import Error, LimitExceeded
+from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.schema.rules import check_digest
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.storage.atomic import flush_to_disk
@@ -22,8 +22,16 @@ from aiokt.wire.storage.manifest import MAX_MANIFEST_BYTES, MAX_TOTAL_BYTES, Ent
 BATCH_BYTES = 1 << 20
 _PIECE_OVERHEAD = 100  # the digest and framing, so that tiny files also fill a batch
 _DIGESTS_PER_QUESTION = 10_000
+_DIGESTS_PER_READ = 1000
 _FLUSHING_THREADS = 16
 _UPLOAD_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+
+Operate = Callable[[str, dict[str, Any]], Awaitable[Any]]  # performs an operation at a peer
+Piece = tuple[str, int, bytes, bool]  # digest, offset, data, last
+
+
+class Openable(Protocol):
+    def open(self, mode: Literal["rb"], /) -> IO[bytes]: ...
 
 
 def digest_of(data: bytes) -> str:
@@ -67,6 +75,32 @@ class BlobStore:
     def needed_by(self, spec: ServiceSpec) -> set[str]:
         """Raises ValueError for a bad manifest."""
         return spec.blobs() | {entry.digest for each in spec.manifests() for entry in self.manifest(each)}
+
+    def sizes(self, spec: ServiceSpec) -> dict[str, int | None]:
+        """As `needed_by`, but passing over manifests that are lost. Only a manifest tells a size."""
+        sizes: dict[str, int | None] = dict.fromkeys(spec.blobs())
+        for manifest in spec.manifests():
+            with contextlib.suppress(FileNotFoundError):
+                sizes |= {entry.digest: entry.size for entry in self.manifest(manifest)}
+        return sizes
+
+    def lacking(self, spec: ServiceSpec) -> dict[str, int | None]:
+        """Those of `sizes` that are not stored. Unlike `missing`, it writes nothing."""
+        sizes = self.sizes(spec).items()
+        return {digest: size for digest, size in sizes if not os.path.exists(f"{self._whole}/{digest}")}
+
+    def read(self, digests: Iterable[str], offset: int = 0) -> list[list[Any]]:
+        """One batch of pieces, from `offset` in the first blob on. Blobs that are not stored are left out."""
+        batch, room = [], BATCH_BYTES
+        for digest in digests:
+            with contextlib.suppress(FileNotFoundError), self.path(digest).open("rb") as file:
+                file.seek(offset)
+                data = file.read(room)
+                batch.append([digest, offset, data, len(data) < room])
+                if (room := room - len(data) - _PIECE_OVERHEAD) <= 0:
+                    break
+            offset = 0
+        return batch
 
     def missing(self, digests: Iterable[str]) -> list[str]:
         """Those not stored. The others count as new again, so that `collect` spares them."""
@@ -129,7 +163,7 @@ class BlobStore:
             yield
 
 
-def _checked_piece(piece: object) -> tuple[str, int, bytes, bool]:
+def _checked_piece(piece: object) -> Piece:
     match piece:
         case [digest, int(offset), bytes() | bytearray() | memoryview() as data, bool(last)] if offset >= 0:
             if offset + len(data) > MAX_TOTAL_BYTES:
@@ -145,10 +179,28 @@ def _extend(draft: str, offset: int, data: bytes) -> None:
         file.write(data)
 
 
-async def push(
-    operate: Callable[[str, dict[str, Any]], Awaitable[Any]], sources: Mapping[str, Path | bytes]
-) -> None:
-    """Give a peer the blobs it lacks. `operate(name, arguments)` performs an operation there."""
+async def pull(operate: Operate, limits: Mapping[str, int]) -> AsyncIterator[list[Piece]]:
+    """Batches of those blobs that a peer has, each in order and within its limit. Hashes are not checked."""
+    digests, start, offset = list(limits), 0, 0
+    while asked := digests[start : start + _DIGESTS_PER_READ]:
+        answer = await operate("blobs.read", {"digests": asked, "offset": offset})
+        batch, done = [_checked_piece(piece) for piece in answer], 0
+        for digest, at, data, last in batch:
+            expected = asked[done : done + 1] if offset else asked[done:]
+            if digest not in expected or at != offset or at + len(data) > limits[digest]:
+                raise ProtocolError(f"it sent a piece of blob {digest} that was not asked for")
+            if not last and len(data) < BATCH_BYTES and len(batch) == 1:
+                raise ProtocolError(f"it sent too little of blob {digest}")
+            done, offset = asked.index(digest, done) + last, 0 if last else at + len(data)
+        if batch:
+            yield batch
+        elif offset:
+            raise ProtocolError(f"it broke off in the middle of blob {asked[0]}")
+        start += done if batch else len(asked)
+
+
+async def push(operate: Operate, sources: Mapping[str, Openable | bytes]) -> None:
+    """Give a peer the blobs it lacks."""
     digests = list(sources)
     lacking: list[str] = []
     for start in range(0, len(digests), _DIGESTS_PER_QUESTION):
@@ -171,11 +223,11 @@ def _next_batch(pieces: Iterator[list[Any]]) -> list[list[Any]]:
     return batch
 
 
-def _pieces(digest: str, source: Path | bytes) -> Iterator[list[Any]]:
+def _pieces(digest: str, source: Openable | bytes) -> Iterator[list[Any]]:
     name = source if isinstance(source, Path) else f"blob {digest}"
     seen, offset, last = hashlib.sha256(), 0, False
     try:
-        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             while not last:
                 data = file.read(BATCH_BYTES)
                 seen.update(data)

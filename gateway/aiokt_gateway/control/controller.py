@@ -185,7 +185,7 @@ class Controller:
         store = self.blobs(namespace)
         if missing := store.missing(spec.blobs()) or store.missing(store.needed_by(spec)):
             raise ValueError(
-                f"{len(missing)} of the files that the deploy names were not uploaded; deploy again"
+                f"{len(missing)} of the revision's files were not uploaded, or have been lost; deploy it again"
             )
 
     def _add(self, key: ServiceKey, record: Record, *, stored: bool) -> Service:
@@ -302,7 +302,7 @@ class Controller:
             revision.spec for service in self.services_in(namespace) for revision in service.record.revisions
         ]
         await asyncio.to_thread(
-            lambda: store.collect({digest for spec in specs for digest in store.needed_by(spec)}, older_than)
+            lambda: store.collect({digest for spec in specs for digest in store.sizes(spec)}, older_than)
         )
 
     def running(self, key: ServiceKey) -> Service | None:

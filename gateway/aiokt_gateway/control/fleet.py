@@ -6,6 +6,7 @@ from functools import partial
 from aiokt.wire.schema.status import Interface
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.loader import Loader, concurrency_of
+from aiokt_gateway.control.lost_files import LostFiles
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
@@ -16,10 +17,13 @@ from aiokt_gateway.routing.destination import Destination
 
 
 class Fleet:
-    def __init__(self, service: ServiceState, gangs: GangCoordinator, loader: Loader) -> None:
+    def __init__(
+        self, service: ServiceState, gangs: GangCoordinator, loader: Loader, files: LostFiles
+    ) -> None:
         self._service = service
         self._gangs = gangs
         self._loader = loader
+        self._files = files
 
     def key_of(self, revision: Revision) -> str:
         """The name that a pod knows this revision's workers by."""
@@ -133,7 +137,9 @@ class Fleet:
             # New ranks would meet old ones at the same port, so all of those go before any of these starts.
             if not any(member.has_workers_besides(key) for member in members):
                 load = partial(self._loader.load, replica, revision, key, members, exclusive=step == "swap")
-                replica.begin(key, load, revision.spec.launch_timeout)
+                replica.begin(
+                    key, partial(self._files.explaining, revision, load), revision.spec.launch_timeout
+                )
             elif replica.has_workers_besides(key) and not any(
                 self._calls_to_wait_for(m, now) for m in members
             ):

@@ -79,4 +79,5 @@ def status_of(service: Service) -> ServiceStatus:
         revisions=tuple(_revision_status(revision, record) for revision in record.revisions),
         events=tuple(service.log_buffer.events),
         autoscaler=service.scaler.report if spec.autoscaling else None,
+        lost_files=service.lost_files,
     )

@@ -13,6 +13,7 @@ from aiokt_gateway.control.deploys import DeployLifecycle
 from aiokt_gateway.control.fleet import Fleet
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.loader import Loader
+from aiokt_gateway.control.lost_files import LostFiles
 from aiokt_gateway.control.provisioner import BackendRefusal, Provisioner
 from aiokt_gateway.control.reach import Reach
 from aiokt_gateway.control.reconciler import Reconciler
@@ -49,12 +50,14 @@ class Service(ServiceState):
         self._tasks = tasks = tasks.child()
         self._lost: Exception | None = None
         self.gangs = GangCoordinator(self.router, self.log_buffer, tasks, self.wake)
-        self.fleet = Fleet(self, self.gangs, Loader(backend, store, key, record.credential))
+        self.files = LostFiles(self, store, suspect=stored)
+        self.fleet = Fleet(self, self.gangs, Loader(backend, store, key, record.credential), self.files)
         self.deploys = DeployLifecycle(self, self.fleet, self.gangs)
         self._provisioner = Provisioner(backend, key, record if stored else None, self.wake, self._refused)
         self.reconciler = Reconciler(self, self.fleet, self.gangs, self.deploys, self._provisioner)
         self._provisioning = tasks.keep_running(f"the provisioner of {key}", self._provisioner.run)
         tasks.keep_running(f"the reconciler of {key}", self.reconciler.run)
+        tasks.keep_running(f"the search for lost files of {key}", self.files.run)
         self.router.on_starved = self.wake
 
     @property

@@ -16,6 +16,13 @@ from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.service_key import ServiceKey
 
 
+def loss_of(revision: Revision) -> str:
+    return (
+        f"the gateway has lost files of revision {revision.number}, so no new pod can start. "
+        "Deploy it again, or run `kt restore FILE`"
+    )
+
+
 class ServiceState:
     def __init__(self, key: ServiceKey, record: Record, origins: Origins) -> None:
         self.key = key
@@ -28,6 +35,7 @@ class ServiceState:
         self.scaler = Scaler(self.router, record.replicas, time.monotonic())
         self.stopping = False
         self.trouble: str | None = None
+        self.lost: dict[str, int] = {}  # by revision's uid: how many of its files the gateway lacks
         self.fell_back = False
         self.changed = asyncio.Event()  # set, and replaced, after every pass
         self.due = asyncio.Event()  # another pass is wanted
@@ -41,10 +49,16 @@ class ServiceState:
         return (self.serving or self.record.revisions[-1]).spec
 
     @property
+    def lost_files(self) -> int:
+        return self.lost.get(self.serving.uid, 0) if self.serving else 0
+
+    @property
     def cause(self) -> str | None:
         """Why it is not as it should be, if anything is known."""
         if self.trouble:
             return self.trouble
+        if self.serving and self.lost_files:
+            return loss_of(self.serving)
         for replica in self.replicas.values():
             if not replica.leaving and (cause := replica.cause):
                 return f"{replica.name}: {cause}"

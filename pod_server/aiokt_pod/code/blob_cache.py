@@ -27,6 +27,10 @@ class BlobCache:
     async def write(self, upload: str, pieces: Any) -> None:
         await asyncio.to_thread(self.store.write, upload, pieces)
 
+    async def read(self, digests: Any, offset: int) -> list[list[Any]]:
+        """For a gateway that has lost its own copies."""
+        return await asyncio.to_thread(self.store.read, digests, offset)
+
     def hold(self, name: str, spec: ServiceSpec) -> None:
         self._held[name] = spec
         self._latest, self._latest_at = [spec], time.time()

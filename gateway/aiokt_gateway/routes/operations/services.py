@@ -63,6 +63,7 @@ def _health(status: ServiceStatus) -> ServiceStatus:
 @operation("describe", scope="deploy")
 async def describe(context: OperationContext, name: str) -> Any:
     service = await context.adopted_service(name)
+    await service.files.look()
     return dataclass_codec.dump(Description(status_of(service), service.spec))
 
 
