@@ -59,6 +59,9 @@ def connection(namespace: str | None = None) -> str:
 def _files() -> str:
     try:
         found = _ask("blobs.check", config.namespace)
+    except AuthError:  # a `call` token sees what the gateway has found by itself
+        services = _ask("services", config.namespace)
+        found = {"lost": [each["name"] for each in services if each.get("lost_files")], "mended": []}
     except ProtocolError:
         raise _Impaired("this gateway is too old to tell whether it has lost any; upgrade it") from None
     if found["lost"]:

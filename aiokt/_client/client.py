@@ -24,6 +24,7 @@ from aiokt.wire.schema.status import Description, LogLine, ServiceStatus
 
 if TYPE_CHECKING:
     from aiokt._client.connection.session import ClientSession, SessionKey
+    from aiokt.wire.storage.blobs import Openable
 
 _defaults: dict[tuple[Locator, str], "AsyncClient"] = {}
 
@@ -208,7 +209,7 @@ class AsyncClient:
     ) -> AsyncGenerator[Any, None]:
         return repeating.follow(self, namespace, name, arguments)
 
-    async def _upload(self, blobs: Mapping[str, Path | bytes], namespace: str | None = None) -> None:
+    async def _upload(self, blobs: Mapping[str, "Openable | bytes"], namespace: str | None = None) -> None:
         """The next gateway is asked afresh what it lacks, so only a file that was half sent is sent twice."""
         from aiokt.wire.storage.blobs import push
 

@@ -25,6 +25,7 @@ _MODULES = (
     "tunnels",
     "secrets",
     "volumes",
+    "backups",
     "config",
     "gateways",
     "tokens",

@@ -1,5 +1,6 @@
 """What earlier releases stored must open whole. Never edit a sample: a new format gets a new directory."""
 
+import asyncio
 import contextlib
 import dataclasses
 import datetime
@@ -15,6 +16,8 @@ from pathlib import Path
 import pytest
 
 import aiokt as kt
+from aiokt._backup.archive import reading
+from aiokt._backup.restoring import Restorer
 from aiokt._cluster.plan import GatewayOptions, installed_plan
 from aiokt.wire.schema.cluster import NamespaceDefaults
 from aiokt.wire.storage.manifest import parse_manifest
@@ -84,6 +87,32 @@ async def test_stored_tokens_secrets_and_volumes_are_there(client):
     secret = await client._operate("secrets.get", {"name": "sample", "reveal": True})
     assert secret["values"] == {"WORD": "sésame"}
     assert (await kt.Volume.from_name_async("notes")).size == "1Gi"
+
+
+async def test_a_backup_is_restored_whole(client, monkeypatch):
+    def restore():
+        with reading(SAMPLES / "backup.zip") as backup:
+            [page] = backup.pages  # Outcomes are kept for seven days, and the sample is older.
+            jobs = [dataclasses.replace(job, ended=job.ended and time.time()) for job in backup.jobs(page)]
+            monkeypatch.setattr(backup, "jobs", lambda _: jobs)
+            restorer = Restorer(fresh, backup, (), dry_run=False)
+            return [each.state for each in (*restorer.secrets(), *restorer.services())], restorer.jobs(
+                rerun=True
+            )
+
+    async with kt.AsyncClient(namespace="restored") as fresh:
+        await fresh._operate("volumes.create", {"name": "notes", "size": "1Gi", "mount_path": "/ktfs/notes"})
+        assert await asyncio.to_thread(restore) == (["restored"] * 2, {"restored": 4, "queued": 2})
+        jobs = {job.id: job for job in await fresh.jobs()}
+        assert await jobs["queued"].result() == await jobs["running"].result() == "Grüß dich, Grace"
+        assert await jobs["succeeded"].result() == "Grüß dich, Ada"
+        assert [line.text async for line in jobs["succeeded"].logs()] == ["greeting Ada"]
+        with pytest.raises(KeyError, match="nobody"):
+            await jobs["failed"].result()
+        status = await fresh.status("greeter")
+        assert [(each.number, each.state) for each in status.revisions] == [(1, "retired"), (2, "serving")]
+        secret = await fresh._operate("secrets.get", {"name": "sample", "reveal": True})
+        assert secret["values"] == {"WORD": "sésame"}
 
 
 def test_a_record_keeps_every_field():

@@ -22,7 +22,8 @@ _SAFE = frozenset(
         *("lookup", "services", "status", "describe", "metrics", "scale", "teardown", "release"),
         *("secrets.put", "secrets.get", "secrets.list", "secrets.delete", "tokens.list"),
         *("volumes.create", "volumes.get", "volumes.list", "volumes.delete", "jobs.get", "jobs.list"),
-        *("blobs.read", "blobs.check"),
+        *("blobs.read", "blobs.check", "backup.service", "backup.jobs", "backup.secret"),
+        *("restore.service", "restore.jobs"),
     }
 )
 _IF_GONE = {"teardown": None, "release": True}  # the answer, if the earlier try had removed the service

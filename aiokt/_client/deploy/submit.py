@@ -92,10 +92,7 @@ class DeployBundle:
             "ephemeral": ephemeral,
             "follow": follow,
         }
-        if session.welcome.get("backend") == "local":
-            # The environment holds the user's keys, which stay on this machine.
-            env = self.host.env if is_loopback(session.address.url) else essentials(self.host.env)
-            arguments["host"] = dataclass_codec.dump(replace(self.host, env=env))
+        arguments |= await host_argument(client, self.namespace, self.host)
         return spec, client._follow("deploy", arguments, self.namespace)
 
     def _completed(self, spec: ServiceSpec) -> ServiceSpec:
@@ -104,6 +101,15 @@ class DeployBundle:
         spec = replace(spec, serialization=codec, allowed_serialization=allowed, owner=self.owner)
         check_spec(spec)
         return spec
+
+
+async def host_argument(client: AsyncClient, namespace: str, host: Host) -> dict[str, Any]:
+    """Only a local gateway takes one. The environment holds the user's keys, which stay on this machine."""
+    session = await client._session(namespace)
+    if session.welcome.get("backend") != "local":
+        return {}
+    env = host.env if is_loopback(session.address.url) else essentials(host.env)
+    return {"host": dataclass_codec.dump(replace(host, env=env))}
 
 
 async def deploy(service: ServiceRef, order: DeployOptions) -> None:

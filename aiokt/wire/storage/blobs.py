@@ -8,7 +8,7 @@ import io
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol
@@ -179,7 +179,7 @@ def _extend(draft: str, offset: int, data: bytes) -> None:
         file.write(data)
 
 
-async def pull(operate: Operate, limits: Mapping[str, int]) -> AsyncIterator[list[Piece]]:
+async def pull(operate: Operate, limits: Mapping[str, int]) -> AsyncGenerator[list[Piece], None]:
     """Batches of those blobs that a peer has, each in order and within its limit. Hashes are not checked."""
     digests, start, offset = list(limits), 0, 0
     while asked := digests[start : start + _DIGESTS_PER_READ]:
@@ -189,7 +189,7 @@ async def pull(operate: Operate, limits: Mapping[str, int]) -> AsyncIterator[lis
             expected = asked[done : done + 1] if offset else asked[done:]
             if digest not in expected or at != offset or at + len(data) > limits[digest]:
                 raise ProtocolError(f"it sent a piece of blob {digest} that was not asked for")
-            if not last and len(data) < BATCH_BYTES and len(batch) == 1:
+            if not last and not done and len(data) < BATCH_BYTES:  # or it could go on for ever
                 raise ProtocolError(f"it sent too little of blob {digest}")
             done, offset = asked.index(digest, done) + last, 0 if last else at + len(data)
         if batch:

@@ -156,6 +156,28 @@ class Controller:
 
         `ephemeral=False` makes an ephemeral service last, if the deploy succeeds. None leaves it as it is.
         """
+        service, warnings = await self._admit(key, spec)
+        if service is None:
+            service = self._add(
+                key, Record.new(ephemeral=bool(ephemeral), stamp=self.origins.next_stamp()), stored=False
+            )
+        logger.info("deploying %s", key)
+        pending = service.deploys.begin(spec, host, deploy_id)
+        pending.lasting = ephemeral is False
+        return service, pending, warnings
+
+    async def restore(self, key: ServiceKey, record: Record) -> tuple[Service | None, list[str]]:
+        """Add a service that has served before, if its deploy would be let in. None if its name is taken."""
+        known, warnings = await self._admit(key, record.current()[0].spec)
+        if known is not None:
+            return None, []
+        logger.info("restoring %s", key)
+        service = self._add(key, record, stored=False)
+        service.wake()
+        return service, warnings
+
+    async def _admit(self, key: ServiceKey, spec: ServiceSpec) -> tuple[Service | None, list[str]]:
+        """Raises unless `spec` may run. Gives the service of that name; if none, there is room for one."""
         if key in self._unreadable:
             raise self.not_found(key)
         await asyncio.to_thread(self._check_blobs, key.namespace, spec)
@@ -168,24 +190,17 @@ class Controller:
         service = self.services.get(key)
         if service is not None and service.stopping:
             raise Error(f"{key.name} could not be cleaned up ({service.trouble}); tear it down again first")
-        if service is None:
-            if len(self.routers(key.namespace)) >= SERVICES_PER_NAMESPACE:
-                raise LimitExceeded(
-                    f"a namespace holds at most {SERVICES_PER_NAMESPACE} services; tear some down"
-                )
-            service = self._add(
-                key, Record.new(ephemeral=bool(ephemeral), stamp=self.origins.next_stamp()), stored=False
+        if service is None and len(self.routers(key.namespace)) >= SERVICES_PER_NAMESPACE:
+            raise LimitExceeded(
+                f"a namespace holds at most {SERVICES_PER_NAMESPACE} services; tear some down"
             )
-        logger.info("deploying %s", key)
-        pending = service.deploys.begin(spec, host, deploy_id)
-        pending.lasting = ephemeral is False
-        return service, pending, warnings
+        return service, warnings
 
     def _check_blobs(self, namespace: str, spec: ServiceSpec) -> None:
         store = self.blobs(namespace)
         if missing := store.missing(spec.blobs()) or store.missing(store.needed_by(spec)):
             raise ValueError(
-                f"{len(missing)} of the revision's files were not uploaded, or have been lost; deploy it again"
+                f"{len(missing)} of the revision's files were not uploaded, or are lost; deploy it again"
             )
 
     def _add(self, key: ServiceKey, record: Record, *, stored: bool) -> Service:

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _UNSIZED_LIMIT = 256 * 1024**2  # for a blob whose size no manifest tells: a pod must not fill the disk
 _ANSWER_TIMEOUT = 30.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
+_ASK_AGAIN_EVERY = 50  # tries. A pod may have been slow, or our disk full
 
 
 class LostFiles:
@@ -37,6 +38,8 @@ class LostFiles:
         """While files are lost, a pod that has them may connect, or someone may upload them."""
         while await self._due.wait():
             for tries in itertools.count(1):
+                if tries % _ASK_AGAIN_EVERY == 0:
+                    self._asked.clear()
                 await self.mend()
                 if not self._service.lost:
                     break
@@ -56,6 +59,9 @@ class LostFiles:
                     if revision.uid not in service.lost:
                         logger.error("%s: %s", service.key, loss_of(revision))
                         service.log_buffer.event(loss_of(revision))
+            if service.lost and not lost:  # those that failed for want of files need not wait their turn
+                for replica in service.replicas.values():
+                    replica.forget_failures(but=())
             if lost != service.lost:
                 service.lost = lost
                 service.wake()

@@ -65,6 +65,10 @@ class Service(ServiceState):
         return self._provisioner.stored is self.record
 
     @property
+    def was_stored(self) -> bool:
+        return self._provisioner.stored is not None
+
+    @property
     def refusal(self) -> BackendRefusal | None:
         return self._provisioner.refusal_for(self.serving.group) if self.serving else None
 

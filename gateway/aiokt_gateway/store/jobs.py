@@ -8,8 +8,8 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from sqlite3 import Connection, Row
 from typing import Any
@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 from aiokt.wire.codecs import plain
 from aiokt.wire.errors import JobNotFound, LimitExceeded
+from aiokt.wire.schema.backup import SavedJob
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store.database import Database
 
@@ -25,6 +26,8 @@ LOG_LIMIT = 4 * 1024**2  # a job's latest output
 KEPT_FOR = 7 * 24 * 3600.0
 KEPT_BYTES = 2 * 1024**3  # of all ended jobs together; a fifth of the default volume
 _AT_A_TIME = 10_000
+_PAGE_JOBS, _PAGE_BYTES = 500, 1024**2
+IN_DOUBT = "in doubt"  # the key of a job that a restore has ended, not knowing whether it ran
 
 _SCHEMA = """
 CREATE TABLE jobs (
@@ -246,6 +249,45 @@ class JobStore:
         rows = await self._database.run(lambda db: db.execute(query, (job.number, after)).fetchall())
         return [batch for _, data in rows for batch in plain.unpack(data)], rows[-1][0] if rows else after
 
+    async def page(self, namespace: str, before: int | None) -> tuple[list[SavedJob], int | None]:
+        """The newest jobs `before` a place, each whole as of one moment, and the place to go on from."""
+
+        def page(db: Connection) -> tuple[list[SavedJob], int | None]:
+            where = "+namespace = ? AND number < ? ORDER BY number DESC LIMIT ?"
+            jobs, size, place = [], 0, None
+            for job in _jobs(db, where, namespace, 2**63 - 1 if before is None else before, _PAGE_JOBS):
+                jobs.append(saved := _saved(db, job))
+                size, place = size + len(saved.payload) + sum(map(len, saved.output)), job.number
+                if size >= _PAGE_BYTES:
+                    break
+            return jobs, place
+
+        return await self._database.run(page)
+
+    async def restore(
+        self, namespace: str, jobs: Sequence[SavedJob], doubt: bytes, *, dry_run: bool
+    ) -> list[str]:
+        """Add those that it lacks, the newest first. None can run: an unfinished one fails with `doubt`.
+
+        Says of each whether it was "restored", "in doubt", "kept" or "expired".
+        """
+
+        def restore(db: Connection, job: SavedJob) -> str:
+            if _jobs(db, "namespace = ? AND id = ?", namespace, job.id):
+                return "kept"
+            now = self._clock()
+            if job.ended is not None and job.ended < now - KEPT_FOR:
+                return "expired"
+            if not dry_run:
+                _insert_ended(db, namespace, job, doubt, now)
+            return "in doubt" if job.ended is None else "restored"
+
+        return await self._database.run(lambda db: [restore(db, job) for job in jobs])
+
+    async def forget_doubt(self, job: StoredJob) -> None:
+        query = "DELETE FROM jobs WHERE number = ? AND key = ?"
+        await self._database.run(lambda db: db.execute(query, (job.number, IN_DOUBT)).rowcount)
+
     async def _select(self, where: str, *values: object) -> list[StoredJob]:
         return await self._database.run(lambda db: _jobs(db, where, *values))
 
@@ -289,6 +331,35 @@ def _payload(db: Connection, job: StoredJob) -> bytes:
     if row := db.execute("SELECT data FROM payloads WHERE job = ?", (job.number,)).fetchone():
         return bytes(row[0])
     raise _not_found(job.namespace, job.id)
+
+
+def _saved(db: Connection, job: StoredJob) -> SavedJob:
+    output = db.execute("SELECT data FROM output WHERE job = ? ORDER BY number", (job.number,))
+    same = ("id", "service", "method", "state", "created", "started", "ended", "attempts")
+    return SavedJob(
+        settings=asdict(job.settings),
+        payload=_payload(db, job),
+        output=tuple(row[0] for row in output),
+        **{name: getattr(job, name) for name in same},
+    )
+
+
+def _insert_ended(db: Connection, namespace: str, job: SavedJob, doubt: bytes, now: float) -> None:
+    # Below every other, so that it is listed as older. The clock keeps a forgotten number from coming back.
+    (lowest,) = db.execute("SELECT coalesce(min(number), 0) FROM jobs").fetchone()
+    number = min(lowest, -int(now * 1e6)) - 1
+    state, outcome, key = ("failed", doubt, IN_DOUBT) if job.ended is None else (job.state, job.payload, None)
+    names = namespace, job.id, job.service, job.method, json.dumps(job.settings)
+    db.execute(
+        "INSERT INTO jobs (number, namespace, id, service, method, settings, created, due, started, "
+        "attempts, key, log_bytes) VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?, ?)",
+        (number, *names, job.created, job.started, job.attempts, key, sum(map(len, job.output))),
+    )
+    db.execute("INSERT INTO payloads VALUES (?, ?)", (number, outcome))
+    db.executemany("INSERT INTO output VALUES (NULL, ?, '', 0, ?)", ((number, data) for data in job.output))
+    # It ends as any other does, which keeps the counts and sizes right.
+    ended = now if job.ended is None else min(job.ended, now)
+    db.execute("UPDATE jobs SET state = ?, ended = ? WHERE number = ?", (state, ended, number))
 
 
 def _not_found(namespace: str, id: str) -> JobNotFound:

@@ -5,6 +5,7 @@ import sqlite3
 import pytest
 
 import aiokt as kt
+from aiokt.wire.schema.backup import SavedJob
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store import jobs
 from aiokt_gateway.store.database import StoreError
@@ -134,3 +135,58 @@ async def test_a_file_from_a_later_release_is_left_alone(tmp_path):
         with pytest.raises(StoreError, match="later release"):
             await add(store, "a")
     assert path.read_bytes() == before
+
+
+async def all_pages(store, namespace, between=None):
+    found, before = [], None
+    while (page := await store.page(namespace, before))[0]:
+        found, before = found + page[0], page[1]
+        if between:
+            await between()
+    return found
+
+
+async def test_pages_hold_each_earlier_job_of_one_namespace_once_whatever_happens_meanwhile(
+    store, monkeypatch
+):
+    monkeypatch.setattr(jobs, "_PAGE_JOBS", 2)
+    first, *_ = [await add(store, name) for name in "abcde"]
+    await add(store, "theirs", ServiceKey("other", "work"))
+    later = iter("vwxyz")
+
+    async def traffic():
+        await add(store, next(later))
+        await store.end(first, "succeeded", b"result")
+
+    found = await all_pages(store, "default", traffic)
+    assert [(job.id, job.payload) for job in found] == [*((n, n.encode()) for n in "edcb"), ("a", b"result")]
+
+
+async def test_restored_jobs_are_older_than_any_other_replace_none_and_never_run(store, clock):
+    clock.now = 10 * jobs.KEPT_FOR
+    await add(store, "live")
+
+    def saved(job_id, state, ended):
+        return SavedJob(job_id, "work", "", vars(JobSettings()), state, 1.0, b"saved", ended=ended)
+
+    page = [
+        saved("live", "succeeded", clock.now),
+        saved("unfinished", "running", None),
+        saved("done", "succeeded", clock.now - 5),
+        saved("ancient", "failed", clock.now - jobs.KEPT_FOR - 1),
+    ]
+    expected = ["kept", "in doubt", "restored", "expired"]
+    assert await store.restore("default", page, b"doubt", dry_run=True) == expected
+    assert await store.restore("default", page, b"doubt", dry_run=False) == expected
+    assert await store.restore("default", page, b"doubt", dry_run=False) == ["kept"] * 3 + ["expired"]
+    found = await all_pages(store, "default")
+    assert [(job.id, job.state, job.payload) for job in found] == [
+        ("live", "queued", b"live"),
+        ("unfinished", "failed", b"doubt"),
+        ("done", "succeeded", b"saved"),
+    ]
+    assert found[-1] == page[2]
+    assert (await upcoming(store), await store.running()) == ((["live"], 1), [])
+    for job in await store.newest("default", None, 10):
+        await store.forget_doubt(job)
+    assert [job.id for job in await store.newest("default", None, 10)] == ["live", "done"]

@@ -44,6 +44,14 @@ def begin_to_stop_cluster_gateway(installation):
     return name
 
 
+def lose_gateway_data(installation):
+    """The next gateway starts as on a new volume, but for its libraries."""
+    name = _running_gateway(installation)
+    done = _kubectl(installation, "exec", name, "--", "rm", "-rf", "/data/gateway")
+    assert done.returncode == 0, done.stderr
+    kill_cluster_gateway(installation)
+
+
 def kill_cluster_gateway(installation):
     """Its pod goes too, or the kubelet would pause for longer after each kill."""
     name = _running_gateway(installation)

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from aiokt.wire.errors import Error
-from aiokt.wire.storage.blobs import BATCH_BYTES, BlobStore, digest_of, push
+from aiokt.wire.errors import Error, ProtocolError
+from aiokt.wire.storage.blobs import BATCH_BYTES, BlobStore, digest_of, pull, push
 
 pytestmark = pytest.mark.anyio
 
@@ -92,3 +92,39 @@ def test_collect_spares_what_is_kept_or_was_asked_about(store, tmp_path):
     store.collect({kept}, older_than=3600)
     assert store.missing(blobs) == [unused]
     assert not list(tmp_path.rglob("abandoned*"))
+
+
+async def test_pull_gives_what_the_peer_has_in_bounded_batches(store, tmp_path):
+    sizes = [0, 1, BATCH_BYTES - 101, BATCH_BYTES, 3 * BATCH_BYTES + 7, *range(8, 1100)]
+    contents = {digest_of(data): data for data in map(random.Random(0).randbytes, sizes)}
+    source = BlobStore(tmp_path / "source", durable=False)
+    await push(peer(source, []), contents)
+    absent = [digest_of(b"absent %d" % n) for n in range(1500)]
+    limits = dict.fromkeys(absent[:1200], 9) | {digest: len(data) for digest, data in contents.items()}
+    received = dict.fromkeys(contents, b"")
+    async for batch in pull(peer(source, []), limits | dict.fromkeys(absent[1200:], 9)):
+        assert sum(len(data) for _, _, data, _ in batch) <= BATCH_BYTES
+        for digest, _, data, _ in batch:
+            received[digest] += data
+    assert received == contents
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        [[["0" * 64, 0, b"unasked", True]]],
+        [[[HELLO, 0, bytes(BATCH_BYTES), False]], [[HELLO, BATCH_BYTES, bytes(BATCH_BYTES), True]]],
+        [[[HELLO, 3, b"lo", True]]],
+        [[[HELLO, 0, b"", False]]],
+        [[[HELLO, 0, b"hello", True], [HELLO, 0, b"hello", True]]],
+        [[[HELLO, 0, bytes(BATCH_BYTES), False]], []],
+    ],
+    ids=["unasked", "too long", "out of order", "no progress", "twice", "broken off"],
+)
+async def test_pull_refuses_a_peer_that_sends_anything_else(answers):
+    async def operate(name, arguments):
+        return answers.pop(0)
+
+    with pytest.raises(ProtocolError):
+        async for _ in pull(operate, {HELLO: BATCH_BYTES + 5}):
+            pass

@@ -1,5 +1,14 @@
 """What clients can ask of the gateway. Importing a module here registers its operations."""
 
-from aiokt_gateway.routes.operations import access, deploys, files, jobs, metrics, resources, services
+from aiokt_gateway.routes.operations import (
+    access,
+    backups,
+    deploys,
+    files,
+    jobs,
+    metrics,
+    resources,
+    services,
+)
 
-__all__ = ["access", "deploys", "files", "jobs", "metrics", "resources", "services"]
+__all__ = ["access", "backups", "deploys", "files", "jobs", "metrics", "resources", "services"]

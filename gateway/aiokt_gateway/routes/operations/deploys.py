@@ -37,6 +37,12 @@ def info_of(service: Service, revision: Revision) -> Any:
     return dataclass_codec.dump(info)
 
 
+def check_service_name(name: str) -> None:
+    check_name(name, "the service's name")
+    if len(name) > _NAME_LIMIT:
+        raise LimitExceeded(f"a service's name may have at most {_NAME_LIMIT} characters")
+
+
 @operation("blobs.missing", scope="deploy")
 async def missing_blobs(context: OperationContext, digests: Any) -> list[str]:
     return await asyncio.to_thread(context.gateway.controller.blobs(context.namespace).missing, digests)
@@ -59,9 +65,7 @@ async def deploy(
     after: Position | None = None,
 ) -> AsyncGenerator[Any, None]:
     """If a revision was made under this `id`, that one is followed, with the lines `after` a position."""
-    check_name(name, "the service's name")
-    if len(name) > _NAME_LIMIT:
-        raise LimitExceeded(f"a service's name may have at most {_NAME_LIMIT} characters")
+    check_service_name(name)
     if len(id or "") > _ID_LIMIT:
         raise LimitExceeded(f"a deploy's id may have at most {_ID_LIMIT} characters")
     check_spec(spec)

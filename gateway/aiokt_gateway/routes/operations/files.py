@@ -17,7 +17,7 @@ async def read_blobs(context: OperationContext, digests: list[str], offset: int 
     return await asyncio.to_thread(context.gateway.controller.blobs(context.namespace).read, digests, offset)
 
 
-@operation("blobs.check", scope="call")
+@operation("blobs.check", scope="deploy")
 async def check_blobs(context: OperationContext) -> dict[str, list[str]]:
     """The services whose files are lost, and those whose pods have given theirs back."""
     services = [service for service in context.services() if not service.stopping]

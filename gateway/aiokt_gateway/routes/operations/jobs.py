@@ -20,6 +20,11 @@ async def spawn(
     context: OperationContext, name: str, id: str, method: str, settings: JobSettings, arguments: bytes
 ) -> Any:
     check_value("arguments", len(arguments))
+    check_job(name, id, method, settings)
+    return _row(await context.gateway.jobs.spawn(context.key(name), id, method, settings, arguments))
+
+
+def check_job(name: str, id: str, method: str, settings: JobSettings) -> None:
     if not 0 < len(id) <= TEXT_LIMIT or not id.isprintable():
         raise ValueError(f"a job's id must be 1 to {TEXT_LIMIT} printable characters, not {id!r:.100}")
     if unknown := settings.options.keys() - _OPTIONS:
@@ -28,7 +33,6 @@ async def spawn(
         raise ProtocolError(problem)
     if settings.timeout is not None and not math.isfinite(settings.timeout):
         raise ValueError("a job's timeout must be a number of seconds")
-    return _row(await context.gateway.jobs.spawn(context.key(name), id, method, settings, arguments))
 
 
 @operation("jobs.get", scope="call")

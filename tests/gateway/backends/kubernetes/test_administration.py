@@ -1,15 +1,22 @@
 """What an administrator does with kubectl, to a service or to the gateway, while calls are running."""
 
+import asyncio
+import json
+from dataclasses import replace
+
 import pytest
 
 import aiokt as kt
+from aiokt._backup.archive import reading
 from aiokt._cluster.api import path_of, path_to
 from aiokt._cluster.lookups import namespace_token
 from aiokt._cluster.manifests import GATEWAY_SELECTOR, enrolment
 from aiokt._cluster.rollout import find_obstacle, is_ready
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema.cluster import GATEWAY_NAME
+from support.faults.cluster_pods import lose_gateway_data
 from support.forwarding import forwarded
-from support.kube import RESTART, delete_pod, edit, log_of, objects_of, until
+from support.kube import FIRST_ROLE, RESTART, delete_pod, edit, log_of, objects_of, until
 from support.resident import Resident
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
@@ -158,3 +165,49 @@ async def test_a_call_and_a_job_outlast_a_gateway_that_starts_without_its_rights
         new["metadata"]["uid"],
         0,
     )
+
+
+async def test_the_first_releases_role_is_enough_and_a_lost_volume_is_mended(cluster, resident, tmp_path):
+    """Both need a new gateway, so they share one."""
+
+    async def command(*words):
+        return json.loads((await asyncio.to_thread(cluster.kt, *words, "--json")).stdout)
+
+    async def warnings():
+        return {each["check"]: each["detail"] for each in await command("check") if each["state"] != "ok"}
+
+    role, file = enrolment(cluster.install_namespace, cluster.namespace)[0], tmp_path / "backup.zip"
+    job = await resident.say.spawn()
+    _, pod = await job.result()
+    await command("backup", str(file))
+    cluster.api.apply(role | {"rules": FIRST_ROLE})
+    try:
+        await asyncio.to_thread(lose_gateway_data, cluster)
+        await until(lambda: find_obstacle(cluster.api, cluster.install_namespace) is None)
+        assert await resident.say() == ("hello", pod)
+        found = await warnings()
+        assert "kubectl are not put back" in found["enrolment"] and "pods gave them back" in found["files"]
+        delete_pod(cluster, pod)
+        await until(lambda: pod not in str(objects_of(cluster, resident.service_name, "Pod")))
+        assert (await resident.say.options(retries=3)())[1] != pod
+
+        await resident.teardown()
+        [restored] = (await command("restore", str(file)))["results"]
+        assert (restored["state"], await job.result()) == ("restored", ("hello", pod))
+        assert (await resident.say())[0] == "hello"
+        await kt.cls(Resident, name="resident").to_async(kt.Compute(cpus="11m"), init_args={"word": "again"})
+        assert (await resident.say())[0] == "again"
+        [gateway] = gateways(cluster)
+        assert gateway["status"]["containerStatuses"][0]["restartCount"] == 0
+        assert 2 <= log_of(cluster, gateway).count("RBAC refuses") <= 3  # two watches, and a repair
+    finally:
+        cluster.api.apply(role)
+
+    with reading(file) as backup:
+        saved = backup.service(backup.services[0])
+    spec, on_host = saved.serving.spec, {"spec": {"template": {"spec": {"hostNetwork": True}}}}
+    serving = replace(saved.serving, spec=replace(spec, pod=replace(spec.pod, service_template=on_host)))
+    async with kt.AsyncClient() as client:
+        with pytest.raises(kt.AuthError, match="hostNetwork"):
+            edited = replace(saved, name="edited", serving=serving)
+            await client._operate("restore.service", {"saved": dataclass_codec.dump(edited)})

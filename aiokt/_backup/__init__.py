@@ -1,0 +1,1 @@
+"""A namespace's services and jobs, to a file and back."""
