@@ -14,6 +14,7 @@ from aiokt._client.connection.address import Locator
 from aiokt._client.connection.locators import is_local, locator_for
 from aiokt._client.console.launch import launch
 from aiokt._client.jobs import Job
+from aiokt._client.log_search import USUAL_TAIL, Since, search_arguments
 from aiokt._client.modes import Awaited
 from aiokt._client.options import Serialization, whole_number
 from aiokt._config import config
@@ -97,19 +98,35 @@ class AsyncClient:
                 yield self._status(data)
 
     async def logs(
-        self, name: str | None, *, follow: bool = False, tail: int | None = 100, replica: str | None = None
+        self,
+        name: str | None,
+        *,
+        follow: bool = False,
+        tail: int | None = USUAL_TAIL,
+        replica: str | None = None,
+        since: Since | None = None,
+        request_id: str | None = None,
+        events: bool = False,
     ) -> AsyncGenerator[LogLine, None]:
-        """A service's last `tail` lines (None: all that are kept). The name None is the gateway's own."""
-        arguments = {
-            "name": None if name is None else await self._find(name),
-            "follow": follow,
-            "tail": None if tail is None else whole_number("tail", tail),
-            "replica": replica,
-        }
-        async with contextlib.aclosing(self._follow("logs", arguments)) as reports:
-            async for report in reports:
-                for data in report["lines"]:
-                    yield dataclass_codec.load(LogLine, data, strict=False)
+        """A service's last `tail` lines (None: all that are kept). The name None is the gateway's own.
+
+        `since` and `request_id` search all that is kept under the name, with no `tail` unless one is given.
+        """
+        arguments = {"follow": follow, "replica": replica} | search_arguments(tail, since, request_id, events)
+        names: Sequence[str | None]
+        try:
+            names, missing = [None if name is None else await self._find(name)], None
+        except ServiceNotFound as error:  # its logs outlast it
+            names, missing = await asyncio.to_thread(lookup_names, str(name)), error
+        for each in names:
+            with contextlib.suppress(ServiceNotFound) if missing else contextlib.nullcontext():
+                async with contextlib.aclosing(self._follow("logs", arguments | {"name": each})) as reports:
+                    async for report in reports:
+                        for data in report["lines"]:
+                            yield dataclass_codec.load(LogLine, data, strict=False)
+                return
+        assert missing is not None
+        raise missing
 
     async def download_logs(self, name: str | None, directory: str | os.PathLike[str]) -> list[Path]:
         """Write all the lines that are kept, as one `<replica>.log` for each replica."""

@@ -19,13 +19,18 @@ if TYPE_CHECKING:
 
 _REPLICA_HEADERS = ("replica", "state", "revision", "in flight", "restarts", "cpu", "memory", "note")
 _RECENT_EVENTS = 5
+_LOGS_EXAMPLES = (
+    "kt logs embed --follow",
+    "kt logs embed --since 12h --request-id 3f9a61c07b2e-1",
+    "kt logs --gateway",
+)
 
 
 def register(app: typer.Typer) -> None:
     add_command(app, "list", list_services, "kt list", "kt list --tag ada --pods")
     add_command(app, "status", status, "kt status embed", "kt status embed --watch")
     add_command(app, "describe", describe, "kt describe embed")
-    add_command(app, "logs", logs, "kt logs embed --follow", "kt logs --gateway")
+    add_command(app, "logs", logs, *_LOGS_EXAMPLES)
 
 
 async def list_services(
@@ -88,7 +93,16 @@ async def describe(name: Service, namespace: Namespace = None, as_json: Json = F
 async def logs(
     name: OptionalService = None,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing new lines.")] = False,
-    tail: Annotated[int, typer.Option("-t", "--tail", min=0, help="How many past lines.")] = 100,
+    tail: Annotated[
+        int | None,
+        typer.Option("-t", "--tail", min=0, help="How many past lines: 100, or all that a search finds."),
+    ] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(help="Search from this long ago, as 12h, or from a time, as 2026-03-01T14:30."),
+    ] = None,
+    request_id: Annotated[str | None, typer.Option(help="Search for the lines of this call.")] = None,
+    events: Annotated[bool, typer.Option("--events", help="Its events, in place of its output.")] = False,
     replica: Annotated[
         str | None, typer.Option("-p", "--pod", "--replica", help="Only this replica: its name or index.")
     ] = None,
@@ -97,12 +111,22 @@ async def logs(
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
-    """Print what a service's replicas have written."""
+    """Print what a service's replicas have written, also after its teardown."""
+    from aiokt._client.log_search import USUAL_TAIL
+
     if gateway == bool(name):
         raise ValueError("give either a service's name or --gateway")
     if name and replica and replica.isdecimal():  # a name may be that of a replica that has ended
         replica = choose_replica(await client().status(name), replica)
-    lines = client().logs(name, follow=follow, tail=tail, replica=replica)
+    lines = client().logs(
+        name,
+        follow=follow,
+        tail=USUAL_TAIL if tail is None else tail,
+        replica=replica,
+        since=since,
+        request_id=request_id,
+        events=events,
+    )
     async with contextlib.aclosing(lines):
         async for line in lines:
             if as_json:

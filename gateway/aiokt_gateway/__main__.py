@@ -53,7 +53,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--backend", choices=["local", "kubernetes"], default="local", help="where pods run")
     add("--host", help="default: 127.0.0.1 locally, every interface on Kubernetes")
     add("--port", type=_port, help=f"default: the last one if free locally, {CLUSTER_PORT} on Kubernetes")
-    add("--data", type=Path, help="the directory for blobs and jobs; needed on Kubernetes")
+    add("--data", type=Path, help="the directory for blobs, jobs and logs; needed on Kubernetes")
     add("--tls-cert", type=Path, help="serve HTTPS with this certificate chain")
     add("--tls-key", type=Path, help="the certificate's private key")
     add("--idle-exit", type=_seconds, metavar="SECONDS", help="exit after this long with nothing to do")

@@ -45,7 +45,7 @@ class Gateway:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        handler = LogBufferHandler(self.state.log_buffer)
+        handler = LogBufferHandler(self.state.log)
         logging.getLogger().addHandler(handler)
         try:
             await self.jobs.start()

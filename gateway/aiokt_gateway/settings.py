@@ -8,7 +8,7 @@ from aiokt.wire.schema.resuming import RESUME_WINDOW
 
 @dataclass(frozen=True)
 class GatewaySettings:
-    data: Path  # blobs and jobs
+    data: Path  # blobs, jobs and logs
     tls_cert: Path | None = None
     tls_key: Path | None = None
     idle_exit: float | None = None  # exit after this many seconds with no service and no client

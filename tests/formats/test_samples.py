@@ -23,6 +23,8 @@ from aiokt.wire.schema.cluster import NamespaceDefaults
 from aiokt.wire.storage.manifest import parse_manifest
 from aiokt_gateway.backends.kubernetes import enrolment
 from aiokt_gateway.control.records import group_name, pack_record, parse_record
+from aiokt_gateway.store.log_runs import LogKey
+from support.stored_logs import history_of, kept, log_store
 
 pytestmark = pytest.mark.anyio
 
@@ -113,6 +115,21 @@ async def test_a_backup_is_restored_whole(client, monkeypatch):
         assert [(each.number, each.state) for each in status.revisions] == [(1, "retired"), (2, "serving")]
         secret = await fresh._operate("secrets.get", {"name": "sample", "reveal": True})
         assert secret["values"] == {"WORD": "sésame"}
+
+
+async def test_stored_logs_and_events(tmp_path):
+    path = Path(shutil.copy(SAMPLES.with_name("2") / "logs.sqlite", tmp_path))
+    output = LogKey("default", "greeter", "output")
+    async with log_store(path, clock=lambda: 2000.0) as store:
+        assert await store.latest(output[:2]) == 1500.5
+        assert await kept(store, output) == ["of its predecessor", "starting", "Grüß dich \udcff"]
+        assert await kept(store, output._replace(kind="events")) == ["revision 1 is serving"]
+        history = await history_of(store, output, 1500.5, request_id="id-1")
+        assert history.snapshot.position == {"b2": 2}
+        line = {"text": "Grüß dich \udcff", "replica": "greeter-1", "time": 1502.0, "rank": 3}
+        assert [batch async for batch in history.batches()] == [
+            [line | {"request_id": "id-1", "source": "b2", "number": 2}]
+        ]
 
 
 def test_a_record_keeps_every_field():

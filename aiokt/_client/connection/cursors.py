@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from aiokt.wire.errors import Error
+
 _SOURCES_LIMIT = 10_000  # past it, those that have been silent for longest are forgotten
 
 
@@ -41,6 +43,11 @@ class _LogCursor(Cursor):
     _position: dict[str, int] | None = None
 
     def request(self, *, can_resume: bool) -> tuple[str, dict[str, Any]]:
+        if not can_resume and (newer := sorted(self._arguments.keys() & {"since", "request_id", "events"})):
+            raise Error(
+                f"this gateway is of an earlier release, whose logs have no {' or '.join(newer)}. "
+                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
+            )
         resuming = {"resumable": True, "after": self._position} if can_resume else {}
         return self._operation, self._arguments | resuming
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from aiokt.wire.schema.spec import ServiceSpec
 
+REQUEST_ID_LIMIT = 200  # characters, in a log line
+
 
 @dataclass(frozen=True)
 class MethodInfo:

@@ -30,6 +30,7 @@ from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.epoch import next_epoch
+from aiokt_gateway.store.logs import LogStore
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class Controller:
         self.on_records_read: list[Callable[[Callable[[ServiceKey], bool]], Awaitable[None]]] = []
         self.on_adopted: list[Callable[[Service], None]] = []
         self.on_teardown: list[Callable[[ServiceKey], Awaitable[None]]] = []
+        self.logs = LogStore(settings.data / "logs.sqlite")
         self._settings = settings
         self._backend = backend
         self._routers: dict[str, dict[str, ServiceRouter]] = {}
@@ -69,6 +71,7 @@ class Controller:
         self._adopt(records, observer.release)
         self._tasks.keep_running("the controller's clock", self._keep_time, vital=True)
         self._tasks.keep_running("the blob collector", self._collect_blobs)
+        self._tasks.keep_running("the log writer", self.logs.keep_writing)
 
     async def take_up(self, namespace: str, records: Mapping[str, bytes], report: Callable[[], None]) -> None:
         """Adopt the services of a namespace that has just been read, or read again."""
@@ -115,6 +118,7 @@ class Controller:
         why = GatewayUnavailable("the gateway is stopping")
         lost = CallLost("the gateway stopped before this had ended; try again once it is back")
         await asyncio.gather(*(service.aclose(why, lost=lost) for service in self.services.values()))
+        await self.logs.aclose()
 
     def routers(self, namespace: str) -> dict[str, ServiceRouter]:
         """The namespace's services by name. The same table every time, kept up to date."""
@@ -209,6 +213,7 @@ class Controller:
             record,
             self._backend,
             self.blobs(key.namespace),
+            self.logs,
             self.origins,
             self._peers,
             self._settings,

@@ -12,10 +12,10 @@ from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import PodTerminatedError, ProtocolError, ServiceTimeoutError
 from aiokt.wire.schema.loading import PodState
-from aiokt.wire.schema.status import LogLine, Usage
+from aiokt.wire.schema.status import Usage
 from aiokt_gateway.backends.base import ReplicaInfo
 from aiokt_gateway.control.connection import PodConnection, PodGreeting
-from aiokt_gateway.control.log_buffer import LogBuffer
+from aiokt_gateway.control.log_buffer import LogBuffer, LogSource
 from aiokt_gateway.control.reach import Reach
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.resumer import ANSWER_TIMEOUT
@@ -57,6 +57,7 @@ class Replica:
         self.failed_steps = 0
         self.worker_restarts = 0  # as last reported, in this session or an earlier one
         self._log_buffer = log_buffer
+        self._output = LogSource(log_buffer.output, info.name)
         self._tasks = tasks
         self._on_change = on_change
         self._earlier_end = str(info.ended)
@@ -210,13 +211,10 @@ class Replica:
     def _take_note(self, topic: str, data: Any) -> None:
         try:
             if topic == "lines":
-                lines = [
-                    LogLine(str(text), self.name, float(at), rank, call) for at, rank, call, text in data
-                ]
-                self._log_buffer.write(self.name, lines)
+                self._output.write([(float(at), rank, call, str(text)) for at, rank, call, text in data])
             elif topic == "numbering":
                 source, first = data
-                self._log_buffer.number_from(self.name, str(source), int(first))
+                self._output.number_from(str(source), int(first))
             elif topic == "usage":
                 self.usage = dataclass_codec.load(Usage, data, strict=False)
             elif topic == "state":

@@ -23,7 +23,8 @@ from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
-from aiokt_gateway.tasks import Tasks
+from aiokt_gateway.store.logs import LogStore
+from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 
 class Service(ServiceState):
@@ -33,6 +34,7 @@ class Service(ServiceState):
         record: Record,
         backend: Backend,
         store: BlobStore,
+        logs: LogStore,
         origins: Origins,
         peers: set[Reach],
         settings: GatewaySettings,
@@ -40,7 +42,7 @@ class Service(ServiceState):
         *,
         stored: bool,
     ) -> None:
-        super().__init__(key, record, origins)
+        super().__init__(key, record, origins, logs)
         self._greeting = PodGreeting(
             record.credential, origins.epoch, settings.resume_window, settings.session_linger
         )
@@ -58,6 +60,9 @@ class Service(ServiceState):
         self._provisioning = tasks.keep_running(f"the provisioner of {key}", self._provisioner.run)
         tasks.keep_running(f"the reconciler of {key}", self.reconciler.run)
         tasks.keep_running(f"the search for lost files of {key}", self.files.run)
+        self._recalling: BackgroundTask | None = None
+        if record.revisions:  # it is adopted or restored
+            self._recalling = tasks.start(f"recalling the logs of {key}", self.log_buffer.recall)
         self.router.on_starved = self.wake
 
     @property
@@ -96,6 +101,8 @@ class Service(ServiceState):
 
     async def adopted(self) -> None:
         """Wait the moment in which a new gateway has yet to hear the replicas' states and lines."""
+        if self._recalling is not None:
+            await self._recalling.wait()
         while self.reconciler.is_adopting and not self.stopping:
             await self.changed.wait()
 
@@ -112,6 +119,8 @@ class Service(ServiceState):
         self.resumer.close(why)
         for replica in self.replicas.values():
             replica.close(lost or why)
+        if lost is None:
+            self.log_buffer.event("torn down")
         self.log_buffer.close()
         self.announce()
         self._provisioner.stop()
@@ -146,7 +155,6 @@ class Service(ServiceState):
             if not known.leaving:
                 self._provisioner.doubt(info.group)
             self._lose(known, info.ended or PodTerminatedError(info.name, "Deleted"))
-            self.log_buffer.bury(info.name)
 
     def pods_refused(self, group: str, error: Exception) -> None:
         self._provisioner.pods_refused(group, error)

@@ -14,6 +14,7 @@ from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.routing.resumer import Resumer
 from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.store.logs import LogStore
 
 
 def loss_of(revision: Revision) -> str:
@@ -24,14 +25,14 @@ def loss_of(revision: Revision) -> str:
 
 
 class ServiceState:
-    def __init__(self, key: ServiceKey, record: Record, origins: Origins) -> None:
+    def __init__(self, key: ServiceKey, record: Record, origins: Origins, logs: LogStore) -> None:
         self.key = key
         self.record = record
         self.replicas: dict[str, Replica] = {}
         self.router = ServiceRouter(key.name)
         self.resumer = Resumer(self.router, origins)
         self.lives = PodLives(origins.next_stamp)
-        self.log_buffer = LogBuffer()
+        self.log_buffer = LogBuffer(logs, key, record.created)
         self.scaler = Scaler(self.router, record.replicas, time.monotonic())
         self.stopping = False
         self.trouble: str | None = None

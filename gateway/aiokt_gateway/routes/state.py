@@ -1,6 +1,7 @@
 """The parts of a gateway that its routes and operations work on."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 from aiokt.wire.errors import AuthError
@@ -8,10 +9,11 @@ from aiokt.wire.protocol.endpoints import ignore
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.ephemeral import EphemeralServices
-from aiokt_gateway.control.log_buffer import LogBuffer
+from aiokt_gateway.control.log_buffer import LiveLog
 from aiokt_gateway.jobs.dispatcher import Dispatcher
 from aiokt_gateway.routes.auth import Auth, Principal
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.store.log_runs import LogKey
 
 
 class GatewayState:
@@ -24,7 +26,7 @@ class GatewayState:
         self.jobs = jobs
         self.auth = Auth(backend, controller)
         self.ephemeral = EphemeralServices(controller)
-        self.log_buffer = LogBuffer()
+        self.log = LiveLog(controller.logs, LogKey("", "", "output"), time.time())
         self.draining = False
         self.stop_requested = asyncio.Event()
         self.stop_replicas = False
@@ -38,11 +40,11 @@ class GatewayState:
         self.auth.reload()
         self.on_tokens_changed()
 
-    def log_for(self, principal: Principal) -> LogBuffer:
+    def log_for(self, principal: Principal) -> LiveLog:
         """The gateway's own log. It speaks of every namespace, so a shared gateway keeps it to itself."""
         if not principal.is_owner and {t.namespace for t in self.backend.tokens()} != {principal.namespace}:
             raise AuthError(
                 "this gateway serves other namespaces too, so its log is only in its pod: use `kubectl logs`",
                 status_code=403,
             )
-        return self.log_buffer
+        return self.log

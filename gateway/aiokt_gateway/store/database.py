@@ -1,6 +1,8 @@
 """SQLite on a thread of its own. Whatever is asked during one commit shares the next."""
 
 import asyncio
+import contextlib
+import logging
 import queue
 import sqlite3
 import threading
@@ -10,9 +12,16 @@ from typing import Any, TypeVar
 
 from aiokt.wire.errors import Error
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 _Work = tuple[Callable[[sqlite3.Connection], Any], "asyncio.Future[Any]"]
 _GROUP_LIMIT = 512
+_DURABLE = "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"
+_DISPOSABLE = (
+    *("auto_vacuum = FULL", "journal_mode = WAL", "synchronous = NORMAL", "secure_delete = FAST"),
+    "journal_size_limit = 4194304",
+)
 
 
 class StoreError(Error):
@@ -22,12 +31,19 @@ class StoreError(Error):
 class Database:
     """The queue is bounded by those who wait on it: each operation and each job asks one thing at a time."""
 
-    def __init__(self, path: Path, schema: str, version: int, *, temporary: str) -> None:
-        """`temporary` makes what lives in memory, and is no part of the format, each time the file opens."""
+    def __init__(
+        self, path: Path, schema: str, version: int, *, temporary: str = "", disposable: bool = False
+    ) -> None:
+        """`temporary` makes what lives in memory, and is no part of the format, each time the file opens.
+
+        A `disposable` file shrinks as rows go, may lose its last commits to a power cut, and is begun anew
+        if it is damaged.
+        """
         self._path = path
         self._schema = schema
         self._version = version
         self._temporary = temporary
+        self._disposable = disposable
         self._loop = asyncio.get_running_loop()
         self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         self._connection: sqlite3.Connection | None = None
@@ -65,9 +81,20 @@ class Database:
         except Exception as error:  # all of it was rolled back, and only the one at fault should fail
             if len(group) > 1:
                 return [self._commit([each])[0] for each in group]
+            if self._disposable and _is_damage(error):
+                self._discard(error)
             if isinstance(error, sqlite3.Error | OSError):
                 return [StoreError(f"the gateway cannot use {self._path}: {error}")]
             return [error]
+
+    def _discard(self, damage: Exception) -> None:
+        logger.error("%s is damaged (%s), and is begun anew", self._path, damage)
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+        with contextlib.suppress(OSError):
+            for suffix in "-wal", "-shm", "":
+                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
 
     def _open(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +105,7 @@ class Database:
             (found,) = connection.execute("PRAGMA user_version").fetchone()
             if found > self._version:
                 raise sqlite3.DatabaseError(f"a later release wrote it (format {found}); upgrade aiokt")
-            for pragma in "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON":
+            for pragma in _DISPOSABLE if self._disposable else _DURABLE:
                 connection.execute(f"PRAGMA {pragma}")
             if not found:
                 connection.executescript(
@@ -90,6 +117,11 @@ class Database:
             raise
         connection.row_factory = sqlite3.Row
         return connection
+
+
+def _is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the rest says which kind of damage
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 def _settle(group: list[_Work], outcomes: list[Any]) -> None:

@@ -1,6 +1,6 @@
 """Every line that the pod's processes write, on its way to the gateway and to the server's stdout.
 
-A gateway may die with lines that its followers have not read, so each new session is sent the latest again.
+A gateway may die with lines that it has not stored, so each new session is sent the latest again.
 """
 
 import contextlib
@@ -13,12 +13,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiokt.wire.protocol.channel import Channel
-from aiokt.wire.schema.status import dropped_lines
+from aiokt.wire.schema.status import REQUEST_ID_LIMIT, dropped_lines
 from aiokt_pod.logs.lines import LINE_COST, LINE_LIMIT, batches
 
 _KEPT_BYTES = 4 * 1024 * 1024
 _RESENT_BYTES = 1024 * 1024
-_REQUEST_ID_LIMIT = 200
 
 
 class _Backlog:
@@ -68,7 +67,7 @@ class LogPublisher:
         self._printer.start()
 
     def add(self, lines: list[str], rank: int | None = None, request_id: str | None = None) -> None:
-        now, request_id = time.time(), request_id[:_REQUEST_ID_LIMIT] if request_id else None
+        now, request_id = time.time(), request_id[:REQUEST_ID_LIMIT] if request_id else None
         for batch in batches(lines, overhead=32 + 4 * len(request_id or "")):
             entries = [[now, rank, request_id, line] for line in batch]
             self._unsent.add(entries)

@@ -6,9 +6,10 @@ from aiokt_gateway.routes.operations import (
     deploys,
     files,
     jobs,
+    logs,
     metrics,
     resources,
     services,
 )
 
-__all__ = ["access", "backups", "deploys", "files", "jobs", "metrics", "resources", "services"]
+__all__ = ["access", "backups", "deploys", "files", "jobs", "logs", "metrics", "resources", "services"]

@@ -11,11 +11,12 @@ from aiokt.wire.schema.checks import check_name, check_spec
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface, ServiceInfo
 from aiokt_gateway.control.loader import batch_warnings
-from aiokt_gateway.control.log_buffer import Feed, NumberedLine, Position
+from aiokt_gateway.control.log_readers import Feed, Line
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.store.log_runs import Position
 
 _NAME_LIMIT = 40
 _ID_LIMIT = 64
@@ -83,10 +84,16 @@ async def deploy(
         )
     if ephemeral and context.session is not None and service.record.ephemeral:
         gateway.ephemeral.bind(context.session, service)
-    with service.log_buffer.following(after=after) as lines:
+    output = service.log_buffer.output
+    with output.following(after=after) as lines:
         try:
-            if id is not None and after is None:
-                yield {"position": service.log_buffer.position()}
+            if after is not None:
+                await (missed := await output.history()).keep_after(after)
+                async for batch in missed.batches():
+                    if report := _deploy_lines(batch):
+                        yield report
+            elif id is not None:
+                yield {"position": dict(output.position)}
             for warning in warnings:
                 yield {"warning": warning}
             while not pending.done.is_set():
@@ -108,14 +115,14 @@ async def deploy(
         yield {"done": info_of(service, revision)}
         if follow:
             async for batch in lines:
-                yield {"lines": dataclass_codec.dump(batch)}
+                yield {"lines": batch}
             service.check_attended()
 
 
-def _deploy_lines(batch: list[NumberedLine]) -> dict[str, Any] | None:
+def _deploy_lines(batch: list[Line]) -> dict[str, Any] | None:
     # What the old revision prints for its callers meanwhile is no news of this deploy.
-    own = [line for line in batch if line.request_id is None]
-    return {"lines": dataclass_codec.dump(own)} if own else None
+    own = [line for line in batch if "request_id" not in line]
+    return {"lines": own} if own else None
 
 
 async def _next_report(service: Service, pending: PendingDeploy, lines: Feed) -> dict[str, Any] | None:
@@ -127,7 +134,7 @@ async def _next_report(service: Service, pending: PendingDeploy, lines: Feed) ->
             for wait in waits:
                 wait.cancel()
     if lines.pending:
-        return _deploy_lines(await anext(lines))
+        return _deploy_lines(lines.take())
     if pending.done.is_set():
         return None
     causes = {cause for replica in service.replicas.values() if (cause := replica.cause)}

@@ -10,9 +10,9 @@ from aiokt.wire.errors import Error, SecretNotFound
 from aiokt.wire.schema.rules import check_name, check_secret, check_volume
 from aiokt.wire.schema.spec import ImageStep
 from aiokt_gateway.backends.base import VolumeInfo
-from aiokt_gateway.control.log_buffer import Position
 from aiokt_gateway.routes.operations.deploys import deploy
 from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.store.log_runs import Position
 
 
 @operation("secrets.put", scope="deploy")

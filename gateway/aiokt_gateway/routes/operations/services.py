@@ -10,7 +10,6 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import ServiceTimeoutError
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.status import Description, ServiceStatus
-from aiokt_gateway.control.log_buffer import NumberedLine, Position, rewind
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.control.service import Service
@@ -65,45 +64,6 @@ async def describe(context: OperationContext, name: str) -> Any:
     service = await context.adopted_service(name)
     await service.files.look()
     return dataclass_codec.dump(Description(status_of(service), service.spec))
-
-
-@operation("logs", scope="deploy")
-async def logs(
-    context: OperationContext,
-    name: str | None = None,
-    follow: bool = False,
-    tail: int | None = None,
-    replica: str | None = None,
-    resumable: bool = False,
-    after: Position | None = None,
-) -> AsyncGenerator[Any, None]:
-    """A `resumable` log starts with its position. The lines `after` a position take the place of `tail`."""
-    service = None if name is None else await context.adopted_service(name)
-    log_buffer = service.log_buffer if service else context.gateway.log_for(context.principal)
-    if service and replica is not None and after is None and not log_buffer.knows(replica):
-        _replica(service, replica)
-
-    def report(lines: list[NumberedLine]) -> Any:
-        return {"lines": dataclass_codec.dump(lines)} if resumable else dataclass_codec.dump(lines)
-
-    with log_buffer.following(replica, after) as feed:
-        if after is None:
-            position, recent = log_buffer.position(), []
-            async for lines in log_buffer.tail(tail, replica):
-                rewind(position, lines)
-                recent.append(lines)
-            if resumable:
-                yield {"position": position}
-        else:
-            recent = feed.take_all()
-        recent.reverse()
-        while recent:
-            yield report(recent.pop())
-        if follow:
-            async for lines in feed:
-                yield report(lines)
-            if service:
-                service.check_attended()
 
 
 @operation("scale", scope="deploy")

@@ -1,0 +1,67 @@
+"""Reading a service's output or events, also once it is gone, and the gateway's own log."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from typing import Any
+
+from aiokt_gateway.control.log_readers import History
+from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.store.log_runs import LogKey, LogQuery, Position
+
+
+@operation("logs", scope="deploy")
+async def logs(
+    context: OperationContext,
+    name: str | None = None,
+    follow: bool = False,
+    tail: int | None = None,
+    replica: str | None = None,
+    since: float | None = None,
+    request_id: str | None = None,
+    events: bool = False,
+    resumable: bool = False,
+    after: Position | None = None,
+) -> AsyncGenerator[Any, None]:
+    """A `resumable` log starts with its position. The lines `after` a position take the place of `tail`."""
+    controller, service, live = context.gateway.controller, None, None
+    if name is None:
+        if events:
+            raise ValueError("only a service has events; give its name")
+        live = context.gateway.log_for(context.principal)
+        query = live.everything
+    elif context.key(name) in controller.services:
+        service = await context.adopted_service(name)
+        live = service.log_buffer.event_log if events else service.log_buffer.output
+        query = live.everything
+    elif name.isascii() and (created := await controller.logs.latest(context.key(name))) is not None:
+        query = LogQuery(LogKey(context.namespace, name, "events" if events else "output"), created)
+    else:
+        raise controller.not_found(context.key(name))
+    query = replace(query, replica=replica, since=since, request_id=request_id)
+    # A search takes in all that had this name. Earlier gateways may have served other namespaces.
+    if (since is not None or request_id is not None) and (name is not None or context.principal.is_owner):
+        query = replace(query, created=None)
+
+    with live.following(query, after) if live and follow else contextlib.nullcontext() as feed:
+        now = dict(live.position) if live else {}
+        history = History(controller.logs, await controller.logs.snapshot(query))
+        known = history.snapshot.replicas.union(service.replicas if service else ())
+        if name is not None and replica is not None and replica not in known and after is None:
+            others = ", ".join(sorted(service.replicas if service else known)[:20]) or "none"
+            raise ValueError(f"{name} has no replica {replica!r}; it has {others}")
+        if after is not None:
+            await history.keep_after(after)
+        elif tail is not None:
+            await history.keep_last(max(tail, 0))
+        if resumable and after is None:
+            none_kept = {source: now[source] for source in now.keys() - history.snapshot.position.keys()}
+            yield {"position": none_kept | history.position}
+        async with contextlib.aclosing(history.batches()) as batches:
+            async for lines in batches:
+                yield {"lines": lines} if resumable else lines
+        if feed is not None:
+            async for lines in feed:
+                yield {"lines": lines} if resumable else lines
+            if service:
+                service.check_attended()
