@@ -72,9 +72,12 @@ def bare_exception(cls: type[Any], args: tuple[Any, ...]) -> Any:
     if issubclass(cls, BaseExceptionGroup):
         error = BaseExceptionGroup.__new__(cls, *args)
     else:
-        builtin: Any = cls
-        while builtin.__module__ != "builtins":
-            builtin = builtin.__base__
-        error = builtin.__new__(cls)
+        native: Any = cls
+        while not isinstance(vars(native).get("__new__"), types.BuiltinFunctionType):
+            native = native.__base__
+        try:
+            error = native.__new__(cls)
+        except TypeError:  # A class written in Rust or C++ may have no instance without them.
+            error = native.__new__(cls, *args)
     object.__setattr__(error, "args", args)
     return error

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 import msgpack
 
 from aiokt.wire import hooks
-from aiokt.wire.codecs import arrays, classes, records, scalars
-from aiokt.wire.codecs.lowering import Lowering, unsupported
+from aiokt.wire.codecs import arrays, classes, constructed, model_fields, records, scalars
+from aiokt.wire.codecs.lowering import ATOMS, Lowering, Refusal, unsupported
 from aiokt.wire.codecs.parts import BIG_BYTES, Incoming, Outgoing, flat
 from aiokt.wire.errors import SerializationError
 
@@ -52,6 +52,7 @@ class Tag(enum.IntEnum):
     ENUM = 51
     NAMED_TUPLE = 52
     MODEL = 53
+    CONSTRUCTED = 54
     HANDLE = 60
 
 
@@ -110,11 +111,27 @@ class Writer(Lowering):
             state = dict(zip(value._fields, value, strict=True))
             return "NAMED_TUPLE", *classes.name_of(kind), self.fields(state, depth)
         if classes.is_model(kind):
-            states = [self.fields(state, depth) for state in records.model_states(value)]
+            states = self._model_states(value, depth)
             return "MODEL", *records.model_name(kind), sorted(value.model_fields_set), *states
-        return self._array_fields(kind, value, depth)
+        return self._library_fields(kind, value, depth)
 
-    def _array_fields(self, kind: type, value: Any, depth: int) -> tuple[Any, ...]:
+    def _model_states(self, model: Any, depth: int) -> list[Any]:
+        fields, extra, private = records.model_states(model)
+        serialized = []
+        for name, held in fields.items():
+            if type(held) not in ATOMS:
+                try:
+                    fields[name] = self.lower(held, depth + 1)
+                except Refusal as refusal:
+                    if not (data := [] if refusal.is_final else model_fields.serialize(model, name)):
+                        refusal.steps.append((f".{name}", held))
+                        raise
+                    fields[name] = self.lower(data[0], depth + 1)
+                    serialized.append(name)
+        states: list[Any] = [fields, self.fields(extra, depth), self.fields(private, depth)]
+        return [*states, serialized] if serialized else states  # Earlier releases know only the three.
+
+    def _library_fields(self, kind: type, value: Any, depth: int) -> tuple[Any, ...]:
         if arrays.is_array(kind) and value.dtype.kind in "OT":
             items = self.items(value.ravel().tolist(), depth, ".flat[{}]")
             return "OBJECT_ARRAY", value.dtype.kind, list(value.shape), items
@@ -124,6 +141,8 @@ class Writer(Lowering):
             name, (view, *layout) = "ARRAY_SCALAR", arrays.split_array(value.__array__())
         elif arrays.is_tensor(kind):
             name, (view, *layout) = "TENSOR", arrays.split_tensor(value)
+        elif arguments := constructed.split(value):
+            return "CONSTRUCTED", *classes.name_of(kind), self.items(arguments, depth, "")
         else:
             raise unsupported(value)
         return name, self._buffer(view), *self.items(layout, 0)
@@ -132,7 +151,8 @@ class Writer(Lowering):
         return self.items(mapping, depth, ".keys()[{}]"), list(self.entries(mapping, depth).values())
 
     def _buffer(self, view: memoryview) -> Any:
-        return view if self._inline or len(view) < BIG_BYTES else [_MARKS["PART"], self.parts.add(view)]
+        number = None if self._inline or len(view) < BIG_BYTES else self.parts.add(view)
+        return view if number is None else [_MARKS["PART"], number]
 
 
 def write_big_int(value: int) -> list[Any]:
@@ -175,6 +195,7 @@ _BUILDERS: dict[Tag, Callable[..., Any]] = {
     Tag.ENUM: records.build_enum,
     Tag.NAMED_TUPLE: records.build_named_tuple,
     Tag.MODEL: records.build_model,
+    Tag.CONSTRUCTED: constructed.build,
     Tag.HANDLE: hooks.load_handle,
 }
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgpack
 
-from aiokt.wire.codecs import classes, packed
+from aiokt.wire.codecs import classes, packed, validation
 from aiokt.wire.errors import ProtocolError, RemoteError, SerializationError
 from aiokt.wire.hooks import MAIN_ALIAS
 
@@ -55,7 +55,7 @@ def pack_failure(error: BaseException, *, pod_name: str | None = None, with_trac
 
 
 def unpack_failure(data: bytes) -> Exception:
-    """Give the exception to raise for `data`. Never raises, imports nothing and runs no constructor."""
+    """Give the exception to raise for `data`. Never raises, imports nothing and runs no `__init__`."""
     try:
         return _rebuild(packed.unpack(data))
     except Exception:
@@ -124,6 +124,8 @@ class _Describer:
                 if (document := self._value(value, overhead=4 * len(key) + 8))
             },
         }
+        if validation.is_validation_error(type(error)):
+            record["validation"] = validation.describe(error, functools.partial(self._value, overhead=8))
         if isinstance(error, BaseExceptionGroup) and depth < _GROUP_DEPTH:
             members = error.exceptions[: self._members_left]
             self._members_left -= len(members)
@@ -246,6 +248,11 @@ def _as_own_class(record: dict[str, Any]) -> Any:
     if issubclass(cls, BaseExceptionGroup):
         members = [_rebuild(member) for member in record["members"]]
         return classes.bare_exception(cls, (record["title"], members))
+    if validation.is_validation_error(cls):
+        error = validation.build(cls, record["validation"])
+        if str(error) != record["message"]:  # An input could not travel, or the two pydantics differ.
+            _move_to_subclass(error, record["message"])
+        return error
     try:
         args = tuple(packed.decode(record["args"])) if record["args"] else (record["message"],)
     except SerializationError:
@@ -254,14 +261,18 @@ def _as_own_class(record: dict[str, Any]) -> Any:
 
 
 def _keep_printable(error: Exception, message: str) -> None:
-    """If `__str__` needs an attribute that could not travel, move to a subclass that gives `message`."""
     try:
         str(error)
-    except Exception:
-        cls = type(error)
-        body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__str__": lambda _: message}
-        with contextlib.suppress(Exception):
-            object.__setattr__(error, "__class__", type(cls.__name__, (cls,), body))
+    except Exception:  # It needs an attribute that could not travel.
+        _move_to_subclass(error, message)
+
+
+def _move_to_subclass(error: Exception, message: str) -> None:
+    cls = type(error)
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    body = {**names, "__slots__": (), "__str__": lambda _: message}
+    with contextlib.suppress(Exception):
+        object.__setattr__(error, "__class__", type(cls.__name__, (cls,), body))
 
 
 def _json_state(attributes: dict[str, bytes]) -> dict[str, Any]:

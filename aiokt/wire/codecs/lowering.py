@@ -15,6 +15,8 @@ _LONG = 8  # From this length on, checking a container at C speed beats a loop.
 class Refusal(Exception):
     """A value cannot be encoded. Each container that this passes through adds its step."""
 
+    is_final = False  # Whether it holds for any other form of the value too.
+
     def __init__(self, reason: str, way_out: str = "") -> None:
         self.reason = reason
         self.way_out = way_out
@@ -114,6 +116,8 @@ class Lowering:
 
 
 class _TooDeep(Refusal):
+    is_final = True
+
     def __init__(self) -> None:
         super().__init__(f"it is nested more than {MAX_DEPTH} levels deep", "Flatten it.")
 

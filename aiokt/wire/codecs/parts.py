@@ -6,6 +6,7 @@ Buffer = bytes | memoryview
 Payload = bytes | list[Buffer]
 
 BIG_BYTES = 64 * 1024
+MAX_PARTS = 16384  # The document is one of them.
 
 
 class Outgoing:
@@ -13,9 +14,13 @@ class Outgoing:
 
     def __init__(self) -> None:
         self._views: list[Buffer] = []
+        self._offered = 0
 
-    def add(self, view: memoryview) -> int:
-        """Take a flat view, and give the number of its part."""
+    def add(self, view: memoryview) -> int | None:
+        """Take a flat view, and give the number of its part, or None if it has to go in the document."""
+        self._offered += 1
+        if self._offered == MAX_PARTS:  # So a value holds as many buffers as a payload has parts.
+            return None
         # Read-only, so that a receiver in this same process copies it instead of sharing it.
         self._views.append(view.toreadonly())
         return len(self._views)

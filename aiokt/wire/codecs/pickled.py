@@ -68,7 +68,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         self._inline = inline
         self._parts = Outgoing()
-        self._ids: dict[int, tuple[str, Any]] = {}
+        self._ids: dict[int, tuple[str, Any] | None] = {}
         super().__init__(self._file, protocol=5)
 
     def run(self, value: Any) -> Payload:
@@ -80,12 +80,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is pickle.PickleBuffer:
             view = value.raw()
-            if self._inline or len(view) < BIG_BYTES:
-                return ("view", bytearray(view)) if view.readonly else None
-            return "view", self._parts.add(view)
+            if not self._inline and len(view) >= BIG_BYTES and (number := self._parts.add(view)):
+                return "view", number
+            return ("view", bytearray(view)) if view.readonly else None
         if (kind is bytes or kind is bytearray) and len(value) >= BIG_BYTES and not self._inline:
             if id(value) not in self._ids:
-                self._ids[id(value)] = kind.__name__, self._parts.add(memoryview(value))
+                number = self._parts.add(memoryview(value))
+                self._ids[id(value)] = (kind.__name__, number) if number else None
             return self._ids[id(value)]
         return None
 

@@ -1,7 +1,7 @@
 """Dataclasses, enums, named tuples and pydantic models, rebuilt as the receiver's own classes.
 
-Constructors and validators ran at the sender and do not run again. A field that only the receiver's
-version of a class has gets its default.
+Constructors and validators ran at the sender and do not run again, but for `model_fields`. A field that
+only the receiver's version of a class has gets its default.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from aiokt.wire.codecs import classes
+from aiokt.wire.codecs import classes, model_fields
 from aiokt.wire.errors import SerializationError
 
 
@@ -92,6 +92,7 @@ def build_model(
     fields: dict[str, Any],
     extra: dict[str, Any],
     private: dict[str, Any],
+    serialized: list[str] | None = None,
 ) -> Any:
     origin, generic, _ = qualname.partition("[")
     cls = _find(module, origin, "pydantic model", classes.is_model)
@@ -111,6 +112,8 @@ def build_model(
             "__pydantic_private__": private if cls.__private_attributes__ else None,
         }
     )
+    for name in list.copy(serialized or []):
+        fields[name] = model_fields.validate(model, name, fields[name])
     return model
 
 

@@ -8,6 +8,8 @@ the sender's choosing: what one hop accepts, the next can always send on.
 from types import NoneType
 from typing import Any, Final
 
+from aiokt.wire.codecs.parts import MAX_PARTS
+
 Frame = list[Any]
 Options = dict[str, Any]
 
@@ -33,7 +35,7 @@ MESSAGE_LIMIT: Final = 4 * 1024 * 1024
 WINDOW: Final = 2 * 1024 * 1024
 ITEM_COST: Final = 4096  # on top of its bytes, so that a window holds at most 512 items
 VALUE_LIMIT: Final = 16 * 1024**3
-PART_LIMIT: Final = 16384
+PART_LIMIT: Final = MAX_PARTS
 TEXT_LIMIT: Final = 1024
 OPTION_LIMIT: Final = 32
 _CALL_TEXT_LIMIT: Final = 8 * TEXT_LIMIT

@@ -7,6 +7,8 @@ import threading
 import traceback
 
 import msgpack
+import pydantic
+import pydantic_core
 import pytest
 
 from aiokt.wire import errors
@@ -197,3 +199,72 @@ def test_http_body():
         "pod_name": "pod-1",
         "state": {"code": 7, "detail": ["a", 1]},
     }
+
+
+class Order(pydantic.BaseModel):
+    count: int
+    sizes: list[pydantic.PositiveInt]
+    name: str
+    code: int
+
+    @pydantic.field_validator("name")
+    @classmethod
+    def named(cls, name):
+        raise ValueError("no {braces}")
+
+    @pydantic.field_validator("code")
+    @classmethod
+    def coded(cls, code):
+        raise pydantic_core.PydanticCustomError("odd", "{code} is odd", {"code": code})
+
+
+class Hidden(pydantic.BaseModel, hide_input_in_errors=True):
+    pin: int
+
+
+def raised(function, *args, **kwargs):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        function(*args, **kwargs)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        raised(Order, count="x", sizes=[1, 0], name="", code=3),
+        raised(Order.model_validate_json, '{"sizes": {}}'),
+        raised(Order.model_validate_json, "{"),
+        raised(Hidden, pin="secret"),
+    ],
+)
+def test_a_validation_error_keeps_its_class_text_and_faults(error):
+    back = unpack_failure(packed(unpack_failure(packed(error))))
+    assert (type(back), str(back), back.json()) == (type(error), str(error), error.json())
+    assert back.pod_name == "pod-1" and "user_function" in printed(back)
+
+
+@pytest.mark.parametrize("given", [threading.Lock(), "x" * 100_000], ids=["lock", "big"])
+def test_a_validation_error_whose_input_cannot_travel(given):
+    error = raised(Order, count=given)
+    back = unpack_failure(packed(error))
+    assert isinstance(back, pydantic.ValidationError) and str(back) == str(error)
+    assert back.errors(include_input=False) == error.errors(include_input=False)
+
+
+def test_a_validation_error_with_very_many_faults_stays_small():
+    data = packed(raised(Order, sizes=[0] * 20_000))
+    assert len(data) < 200_000 and str(unpack_failure(data)).startswith("20003 validation errors")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        pydantic_core.PydanticCustomError("odd", "{n} is odd", {"n": 1}),
+        pydantic_core.PydanticKnownError("int_type"),
+        pydantic_core.PydanticSerializationError("why"),
+        pydantic_core.SchemaError("why"),
+    ],
+)
+def test_an_exception_with_a_native_constructor(error):
+    back = unpack_failure(packed(error))
+    assert (type(back), str(back)) == (type(error), str(error))
