@@ -17,6 +17,7 @@ from aiokt.wire.schema.status import Interface, MethodInfo, ServiceInfo
 from aiokt.wire.signatures import signature_of
 
 if TYPE_CHECKING:
+    from aiokt._code.omissions import Omissions
     from aiokt._resources.compute import Compute
 
 _UNKNOWN = MethodInfo()
@@ -65,6 +66,12 @@ class ServiceRef:
     resolved: bool = False  # whether `info` and `client` are set, and the call path is loaded
     expected: Interface | None = None  # stands in for the service's own interface until the lookup
     _lookups: dict[asyncio.AbstractEventLoop, asyncio.Lock] = field(default_factory=dict)
+    origin: tuple[object, str | None] | None = None  # which target and init_args it was deployed with
+    displaced: str | None = None  # the warning that is due, since another target has taken its name
+    left_out: "Omissions | None" = None  # what the last deploy from here did not send
+
+    def __post_init__(self) -> None:
+        self.is_name_derived = self.given_name is None
 
     @property
     def name(self) -> str:

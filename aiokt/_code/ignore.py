@@ -31,6 +31,7 @@ class Patterns:
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._excludes: list[bool] = []
+        self._lines: list[str] = []
         by_name: dict[int, str] = {}
         by_path: dict[int, str] = {}
         ways_in = []
@@ -44,6 +45,7 @@ class Patterns:
             expression = "".join(steps[:-1]) + last + ("/" if pattern.endswith("/") else "/?")
             (by_path if anchored else by_name)[len(self._excludes)] = expression
             self._excludes.append(pattern == line)
+            self._lines.append(line)
             if pattern != line and anchored and steps[0] != _ANY_DIRECTORIES:
                 ways_in += ["".join(steps[:depth]) for depth in range(1, len(steps))]
         self._by_name, self._by_path = _Alternatives(by_name), _Alternatives(by_path)
@@ -53,6 +55,11 @@ class Patterns:
         """None if no pattern matches."""
         rank = max(self._by_name.highest(name), self._by_path.highest(path))
         return self._excludes[rank] if rank >= 0 else None
+
+    def rule_for(self, path: str, name: str) -> str | None:
+        """The line that decides, as it was written."""
+        rank = max(self._by_name.highest(name), self._by_path.highest(path))
+        return self._lines[rank] if rank >= 0 else None
 
     def includes_below(self, directory: str) -> bool:
         """Whether a `!` pattern spells a path through that directory."""
@@ -134,6 +141,14 @@ class Rules(NamedTuple):
             for base, patterns in lists:
                 if (verdict := patterns.excludes(path[len(base) :], name)) is not None:
                     return verdict
+        return None
+
+    def ignore_file_for(self, path: str, name: str) -> tuple[str, str, str] | None:
+        """The directory, name and line of the ignore file that leaves a path out, if it is one that does."""
+        for file, lists in zip((None, None, ".ktignore", ".gitignore"), self, strict=True):
+            for base, patterns in lists:
+                if rule := patterns.rule_for(path[len(base) :], name):
+                    return (base, file, rule) if file else None
         return None
 
     def includes_below(self, directory: str) -> bool:

@@ -52,6 +52,15 @@ def source_of_script(file: str) -> Source:
     return Source(path, path.parent, None, is_script=True)
 
 
+def importable_script() -> tuple[Source, set[str]] | None:
+    """The running script and what importing it defines, if it has a guard that makes that safe."""
+    script = _source_of("__main__")
+    if script is None or not (guards := _guards(script)):
+        return None
+    guarded = {name for guard in guards for name in _bound(guard.body)}
+    return script, set(_bound(_statements(script))) - guarded
+
+
 def _source_of(name: str) -> Source | None:
     namespace = namespace_of(sys.modules.get(name))
     file = namespace.get("__file__")
@@ -104,12 +113,16 @@ def _is_handle(value: object) -> bool:
     return inspect.getattr_static(value, "__aiokt_target__", None) is not None
 
 
-def _guards(script: Source) -> list[ast.If]:
+def _statements(script: Source) -> list[ast.stmt]:
     try:
-        tree = parse_source(script.file.read_bytes())
+        return parse_source(script.file.read_bytes()).body
     except OSError:
         return []
-    return [node for node in tree.body if isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test)]
+
+
+def _guards(script: Source) -> list[ast.If]:
+    nodes = _statements(script)
+    return [node for node in nodes if isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test)]
 
 
 def _bound(nodes: list[ast.stmt] | Iterator[ast.AST]) -> Iterator[str]:

@@ -23,6 +23,9 @@ class Scan:
     def __init__(self, root: Path, filter_options: str | None = None) -> None:
         self.root = root
         self.files: Files = {}
+        self.made: dict[str, bytes] = {}  # files that are in the snapshot only
+        self.ignored: dict[str, Rules] = {}  # what was met and left out, with the rules in force there
+        self.is_whole = False  # whether all of the root was walked
         self._total_bytes = 0
         self._home = os.path.realpath(config.home)
         replacement = os.environ.get("KT_RSYNC_FILTERS", "")
@@ -32,14 +35,19 @@ class Scan:
             defaults=() if replacement else DEFAULTS,
         )
         self._ignore_files = () if replacement else (".gitignore", ".ktignore")
+        self.reads_ignore_files = not replacement
 
     def add_tree(self, directory: str = "") -> None:
         """Add what is not ignored in `directory`: the root, or a path under it with a trailing slash."""
+        self.is_whole |= not directory
         rules, excluded = self._descend(directory)
         self._walk(directory, rules, (os.path.realpath(self.root / directory),), excluded=excluded)
 
     def ignores(self, path: str) -> bool:
         return self._descend(path)[1]
+
+    def has_rule_for(self, path: str) -> bool:
+        return self._descend(path)[0].excludes(path, re.findall(r"[^/]+/?", path)[-1]) is not None
 
     def add_file(self, path: str) -> None:
         """Add a file even if it is ignored."""
@@ -57,6 +65,10 @@ class Scan:
             except LimitExceeded as error:
                 raise LimitExceeded(f"{self.root} is too big: {error}. {advice(self.files)}") from None
 
+    def add_made(self, path: str, data: bytes) -> None:
+        self.files.pop(path, None)  # a service that deploys has the one that it was sent
+        self.made[path] = data
+
     def _descend(self, path: str) -> tuple[Rules, bool]:
         """The rules of the directories above `path`, and whether they leave it out."""
         rules, base, excluded = self._rules, "", False
@@ -65,6 +77,8 @@ class Scan:
             base += name
             if (verdict := rules.excludes(base, name)) is not None:
                 excluded = verdict
+            if verdict:
+                self.ignored[base] = rules
         return rules, excluded
 
     def _walk(self, base: str, rules: Rules, trail: tuple[str, ...], *, excluded: bool) -> None:
@@ -77,6 +91,8 @@ class Scan:
             path = f"{base}{name}/" if is_directory else base + name
             verdict = rules.excludes(path, f"{name}/" if is_directory else name)
             left_out = excluded if verdict is None else verdict
+            if verdict:
+                self.ignored[path] = rules
             if not is_directory:
                 if not left_out:
                     self.add_file(path)

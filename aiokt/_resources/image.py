@@ -4,7 +4,6 @@ import importlib.util
 import os
 import posixpath
 import re
-import shlex
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from aiokt._resources import values
+from aiokt._resources.requirements import pip_arguments
 from aiokt.wire.schema.checks import check_image
 from aiokt.wire.schema.rules import require
 from aiokt.wire.schema.spec import ImageSpec, ImageStep
@@ -56,8 +56,8 @@ class Image:
         return self
 
     def pip_install(self, reqs: str | Iterable[str], force: bool = False) -> Self:
-        """Install requirements. An item may have options, as in "-r requirements.txt". No shell reads it."""
-        words = [word for requirement in values.texts(reqs, "reqs") for word in _words(requirement)]
+        """Install requirements. An item is a line of a requirements file, or several. No shell reads it."""
+        words = pip_arguments(values.texts(reqs, "reqs"))
         return self._add(ImageStep("pip", tuple(words)), force) if words else self
 
     def run_bash(self, command: str | Iterable[str], force: bool = False) -> Self:
@@ -141,15 +141,6 @@ class Image:
         image = cls(None, spec.image_id, spec.python_path, spec.install_cmd)
         image._steps = tuple(map(_Step, spec.steps))
         return image
-
-
-def _words(requirement: str) -> list[str]:
-    """The requirement as one word, whatever it holds, and then its options."""
-    name, *options = re.split(r"(?:^|\s)(?=--?[a-zA-Z])", requirement.strip(), maxsplit=1)
-    try:
-        return [*filter(None, [name.strip()]), *shlex.split("".join(options))]
-    except ValueError as error:
-        raise ValueError(f"pip_install cannot read {requirement!r}: {error}") from None
 
 
 def _is_path(package: str) -> bool:

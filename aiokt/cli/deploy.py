@@ -97,15 +97,17 @@ def _names(outcomes: list["Outcome"]) -> str:
 
 
 def _print_plan(outcomes: list["Outcome"], as_json: bool) -> None:
+    from aiokt._declared.difference import worded
+
     if as_json:
         output.print_json(outcomes)
         return
     for outcome in outcomes:
         sign, style = _SIGNS[outcome.action]
         output.say(f"{sign} {outcome.name}: {outcome.action}", style)
-        for change in outcome.changes:
+        for key, change in {worded(change.key): change for change in outcome.changes}.items():
             before = "" if outcome.action == "create" else f"{change.old or '(default)'} -> "
-            output.say(f"    {change.key}: {before}{change.new or '(default)'}")
+            output.say(f"    {key}: {before}{change.new or '(default)'}")
     output.note("This was a dry run: nothing was changed.")
 
 

@@ -74,7 +74,7 @@ async def status(
 
 async def describe(name: Service, namespace: Namespace = None, as_json: Json = False) -> None:
     """Show how a service was deployed, its revisions and its events."""
-    from aiokt._declared.difference import flatten
+    from aiokt._declared.difference import flatten, worded
     from aiokt.wire.schema.status import Description
 
     current = await client().status(name)
@@ -87,7 +87,7 @@ async def describe(name: Service, namespace: Namespace = None, as_json: Json = F
     rows = [(r.number, r.state, output.age(r.created), r.cause) for r in current.revisions]
     output.print_table(("revision", "state", "age", "note"), rows)
     output.say()
-    output.print_fields(flatten(spec))
+    output.print_fields({worded(key): value for key, value in flatten(spec).items()})
 
 
 async def logs(

@@ -9,6 +9,7 @@ from aiokt._config import config
 from aiokt.cli import output
 from aiokt.cli.lookup import client
 from aiokt.cli.options import Json, Namespace, Yes, add_command, examples
+from aiokt.wire.errors import AuthError, CallLost
 
 TokenName = Annotated[str, typer.Argument(metavar="NAME", help="What the token is known by.")]
 
@@ -60,8 +61,24 @@ def revoke_token(name: TokenName, yes: Yes = False, namespace: Namespace = None)
     from aiokt._blocking import run
 
     output.confirm(f"Revoke the token {name} of {config.namespace}?", yes)
-    run(client()._operate("tokens.revoke", {"name": name}))
+    in_use = run(_revoke(name))
     output.say(f"Revoked {name}.")
+    if in_use:
+        output.note("That was the token in use here. On a cluster, `kt install` makes a new default one.")
+
+
+async def _revoke(name: str) -> bool:
+    """Whether it was this connection's own token. The gateway then hangs up before it can answer."""
+    try:
+        await client()._operate("tokens.revoke", {"name": name})
+    except CallLost:
+        try:
+            remaining = await client()._operate("tokens.list", {})
+        except AuthError:
+            return True
+        if any(token["name"] == name for token in remaining):
+            raise
+    return False
 
 
 def _print_token(token: str, as_json: bool) -> None:

@@ -11,6 +11,9 @@ MAIN_ALIAS = "__aiokt_main__"
 # Lists the variables that follow a service's `cpus`, and so are not for a service that it deploys.
 THREAD_DEFAULTS = "AIOKT_THREAD_DEFAULTS"
 
+# Added to the root of a project that has modules which were loaded from a path. It lists them.
+MODULES_FILE = ".aiokt-modules.json"
+
 _handle_loader: Callable[[dict[str, Any]], object] | None = None
 
 

@@ -113,3 +113,18 @@ def test_variables_given_as_a_flag_leave_a_decorated_service_its_username(kt):
     [plan] = kt.using(AIOKT_USERNAME="ada").json(*words)
     wanted = {change["key"]: change["new"] for change in plan["changes"]}
     assert (wanted["pod.env.MODE"], wanted["pod.env.AIOKT_USERNAME"]) == ("fast", "ada")
+
+
+def test_a_dry_run_speaks_in_the_terms_of_a_services_file(kt):
+    write_tree(kt.directory, {"two.py": "def two(): ...\n"})
+    flags = ("--compute", "{cpus: 2, env_vars: {MODE: fast}}", "--autoscale", "{max_scale: 3}")
+    lines = kt("deploy", "two.py:two", "--dry-run", *flags).stdout.splitlines()[1:]
+    shown = dict(line.strip().split(": ") for line in lines)
+    assert len(shown) == len(lines) and not any(key.startswith(("code.", "pod.")) for key in shown)
+    wanted = {
+        "target": "two",
+        "compute.cpus": "2",
+        "compute.env_vars.MODE": "fast",
+        "autoscale.max_scale": "3",
+    }
+    assert wanted.items() <= shown.items()

@@ -25,6 +25,9 @@ def test_a_gateway_in_the_foreground_its_tokens_and_its_end(alone):
         visitor.refuses("token", "list", code=4)
         alone("token", "revoke", "web", "--yes")
         visitor.refuses("list", code=4)
+        holder = visitor.using(AIOKT_TOKEN=alone("token", "create", "ci", "--scope", "deploy").stdout.strip())
+        revoked = holder("token", "revoke", "ci", "--yes")
+        assert revoked.stdout == "Revoked ci.\n" and "the token in use" in revoked.stderr
 
         alone("local", "stop")
         assert gateway.wait() == 0

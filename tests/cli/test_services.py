@@ -81,7 +81,7 @@ def test_tables_are_plain_when_piped_and_coloured_on_a_terminal(kt):
     assert (header[:4], row[:4]) == (["NAME", "KIND", "STATE", "READY"], ["ada-adder", "fn", "ready", "1/1"])
     assert "\x1b[32mready" in kt.on_terminal("status", "adder")[1]
     described = [line.split() for line in kt("describe", "counter").stdout.splitlines()]
-    assert ["pod.labels.team:", "search"] in described
+    assert ["compute.labels.team:", "search"] in described
 
 
 def test_completion_offers_service_names(kt):

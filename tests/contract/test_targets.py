@@ -1,5 +1,7 @@
 """Users' code, as they really lay it out, running in a worker."""
 
+import textwrap
+
 import pytest
 
 import aiokt as kt
@@ -147,3 +149,162 @@ def test_a_script_sees_its_flags_and_pickles_as_main(tmp_path):
     """
     done = run_script(tmp_path, {"main.py": script}, "-X", "utf8", "main.py", "fit", "--password", "sésame 1")
     assert "same" not in done.stdout + done.stderr
+
+
+def test_a_pickled_target_reaches_the_globals_of_its_script(tmp_path):
+    script = """
+        import functools, pathlib, sqlite3, threading
+        import aiokt as kt
+        import library
+
+        DATABASES = {"main": sqlite3.connect(":memory:", check_same_thread=False)}
+        LOCK = threading.Lock()
+
+        @functools.lru_cache
+        def load_model():
+            return int(pathlib.Path(__file__).with_name("weight.txt").read_text())
+
+        def predict(x, by):
+            with LOCK:
+                return x * by * load_model()
+
+        if __name__ == "__main__":
+            offset, doubled, guarded = 100, functools.partial(predict, by=2), library.guarded(3)
+            def everything(x):
+                [[one]] = DATABASES["main"].execute("select 1")
+                return doubled(x) + offset, guarded(), one, load_model.cache_info().misses
+            remote = kt.fn(everything, name="script").to(kt.Compute(cpus="10m"))
+            print(remote(1), remote(2))
+    """
+    library = "import threading\nLOCK = threading.Lock()\ndef guarded(n): return lambda: LOCK.locked() or n"
+    files = {"main.py": script, "library.py": library, "weight.txt": "7", "requirements.txt": ""}
+    assert run_script(tmp_path, files).stdout == "(114, 3, 1, 1) (128, 3, 1, 1)\n"
+
+
+def test_a_notebooks_target_has_its_caches_its_pool_and_its_source(tmp_path):
+    cell = """
+        import functools, multiprocessing, typing
+        TOKEN = "not for the service"
+        Count = typing.NewType("Count", int)
+
+        @functools.cache
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        class Model:
+            @functools.cached_property
+            def weight(self):
+                return fibonacci(Count(80))
+
+        def weigh(by):
+            return Model().weight // by
+
+        def work(by):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.apply(weigh, [by or 1]) // by
+    """
+    session = f"""
+        import linecache
+        import aiokt as kt
+        from aiokt._code import package
+
+        cell = {textwrap.dedent(cell)!r}
+        linecache.cache["<cell-5>"] = len(cell), None, cell.splitlines(True), "<cell-5>"  # as IPython does
+        exec(compile(cell, "<cell-5>", "exec"))
+        made = package(work, "fn")
+        assert TOKEN.encode() not in made.blobs[made.code.target.pickled]
+        remote = kt.fn(work, name="script").to(kt.Compute(cpus="10m"), stream_logs=False)
+        assert remote(1) == 23416728348467685
+        try:
+            remote(0)
+        except ZeroDivisionError as error:
+            print(error.remote_traceback)
+    """
+    shown = python(tmp_path, session, name=None).stdout
+    assert 'File "<cell-5>", line 20, in work\n    return pool.apply(weigh, [by or 1]) // by\n' in shown
+
+
+def test_modules_that_were_loaded_from_a_path_keep_their_names(tmp_path):
+    test = """
+        import dataclasses, importlib.util, sys
+        import aiokt as kt
+
+        @dataclasses.dataclass
+        class Box:
+            held: object
+
+        def unbox(box, other):
+            return Box(box.held + other.weight)
+
+        def test_it():
+            spec = importlib.util.spec_from_file_location("my.plugin", "plug-ins/first.py")
+            sys.modules[spec.name] = plugin = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(plugin)
+            compute = kt.Compute(cpus="10m")
+            assert kt.fn(unbox, name="script").to(compute)(Box(1), Weight()) == Box(3)
+            assert kt.fn(lambda: unbox(Box(2), Weight()), name="script").to(compute)() == Box(4)
+            assert kt.fn(plugin.echo, name="script").to(compute)(plugin.Part(5)) == plugin.Part(5)
+
+        @dataclasses.dataclass
+        class Weight:
+            weight: int = 2
+    """
+    plugin = "import dataclasses\n@dataclasses.dataclass\nclass Part:\n n: int\ndef echo(part): return part"
+    files = {"pyproject.toml": "", "test/test_json.py": test, "plug-ins/first.py": plugin}
+    run_script(tmp_path, files, "-m", "pytest", "-q", "--import-mode=importlib", "-p", "no:cacheprovider")
+
+
+def test_an_error_names_the_ignore_file_that_left_out_what_is_missing(tmp_path):
+    script = """
+        import aiokt as kt
+
+        def read():
+            return open("data/words.txt").read()
+
+        class Client:
+            def __init__(self):
+                import api_pb2
+
+        if __name__ == "__main__":
+            try:
+                kt.fn(read, name="script").to(kt.Compute(cpus="10m"))()
+            except FileNotFoundError as error:
+                print(*error.__notes__)
+            try:
+                kt.cls(Client, name="script").to(kt.Compute(cpus="10m"), stream_logs=False)
+            except kt.StartupError as error:
+                print(error)
+    """
+    files = {"main.py": script, ".gitignore": "*_pb2.py\ndata/", "api_pb2.py": "", "data/words.txt": ""}
+    shown = run_script(tmp_path, files | {"pyproject.toml": ""}).stdout
+    for path, rule in ("data/", "data/"), ("api_pb2.py", "*_pb2.py"):
+        assert f"{path} was not sent, since {tmp_path.resolve()}/.gitignore has the rule {rule!r}" in shown
+
+
+def test_a_handle_warns_when_another_target_has_taken_its_derived_name(tmp_path):
+    script = """
+        import asyncio, warnings
+        import aiokt as kt
+        import cats, dogs
+
+        def warned(use):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", RuntimeWarning)
+                use()
+            assert all(each.filename == __file__ for each in caught)
+            print([str(each.message) for each in caught if "name=" in str(each.message)])
+
+        if __name__ == "__main__":
+            compute = kt.Compute(cpus="10m")
+            first = kt.fn(cats.predict).to(compute)
+            first.async_ = True
+            async def call(): await first()
+            asyncio.run(call())
+            second = kt.fn(dogs.predict).to(compute)
+            warned(lambda: asyncio.run(call()))
+            warned(second)
+            second.teardown()
+    """
+    files = {"main.py": script, "cats.py": "def predict(): ...", "dogs.py": "def predict(): ..."}
+    displaced, kept = run_script(tmp_path, files).stdout.splitlines()
+    assert "for cats.predict" in displaced and "runs dogs.predict" in displaced and kept == "[]"

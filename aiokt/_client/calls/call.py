@@ -153,6 +153,9 @@ class CallState:
         attributes = vars(error)  # not setattr: the class may be a frozen dataclass
         attributes.setdefault("request_id", self.request_id)
         if isinstance(notes := attributes.setdefault("__notes__", []), list):
+            left_out = self.plan.left_out if isinstance(error, ImportError | FileNotFoundError) else None
+            if left_out and (reason := left_out.explain(str(error))):
+                notes.append(reason)
             notes.append(f"This was request {self.request_id} to {self.plan.label}")
         return error
 

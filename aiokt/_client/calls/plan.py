@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from aiokt._client.client import AsyncClient
 from aiokt._client.console.output import notice
@@ -10,6 +10,9 @@ from aiokt._client.console.terminal import has_terminal
 from aiokt._client.options import CallOptions
 from aiokt.wire.protocol.frames import Options
 from aiokt.wire.schema.status import MethodInfo, ServiceInfo
+
+if TYPE_CHECKING:
+    from aiokt._code.omissions import Omissions
 
 _LISTENER = int.from_bytes(os.urandom(6)) + 1
 
@@ -19,6 +22,7 @@ class CalledService(Protocol):
     client: AsyncClient | None
     stream_logs: bool
     stream_metrics: bool
+    left_out: "Omissions | None"
 
     def signature(self, method: str) -> MethodInfo: ...
 
@@ -38,6 +42,7 @@ class CallPlan:
         assert service.info is not None and service.client is not None
         self.info = info = service.info
         self.client = service.client
+        self.left_out = service.left_out
         self.method = method
         self.label = f"{info.name}.{method}" if method else info.name
         self.streams = service.signature(method).streams

@@ -12,6 +12,7 @@ from aiokt._client.client import AsyncClient
 from aiokt._client.connection.locators import is_loopback
 from aiokt._client.console.launch import launch
 from aiokt._client.console.output import notice
+from aiokt._client.deploy.displaced import note_deploy
 from aiokt._client.service import CommandTarget, ServiceRef, load_call_path
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError
@@ -93,7 +94,22 @@ class DeployBundle:
             "follow": follow,
         }
         arguments |= await host_argument(client, self.namespace, self.host)
-        return spec, client._follow("deploy", arguments, self.namespace)
+        return spec, self._explained(client._follow("deploy", arguments, self.namespace))
+
+    async def _explained(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        """Say why the service lacks a module or a file, if that is because it was not sent."""
+        left_out, is_command = self.package.left_out, self.package.code.target.kind == "app"
+        try:
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    yield event
+                    for line in event.get("lines", ()) if is_command else ():  # it has no other errors
+                        if left_out and (reason := left_out.explain(line["text"])):
+                            yield {"warning": reason}
+        except StartupError as error:
+            if left_out and (reason := left_out.explain(str(error))):
+                error.args = (f"{error}\n{reason}",)
+            raise
 
     def _completed(self, spec: ServiceSpec) -> ServiceSpec:
         codec = self.serialization
@@ -142,6 +158,8 @@ async def deploy(service: ServiceRef, order: DeployOptions) -> None:
     service.settle(client, await launch(events, name, logs=logs))
     service.compute = order.compute._bound(client, namespace, name)
     service.spec, service.init_args, service.deployed = spec, order.init_args, name
+    service.left_out = bundle.package.left_out
+    note_deploy(service, spec.code)
 
 
 @functools.cache

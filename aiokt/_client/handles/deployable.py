@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from aiokt._blocking import run
 from aiokt._client.client import AsyncClient
+from aiokt._client.deploy.displaced import warn_if_displaced
 from aiokt._client.deploy.submit import DeployOptions, deploy
 from aiokt._client.handles.handle import Handle, Prefixes, prefixes_of
 from aiokt._client.modes import Awaited, Blocking, Mode
@@ -233,6 +234,7 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
     @property
     def base_endpoint(self) -> str:
         service = self._service
+        warn_if_displaced(service)
         client, info = service.client, service.info
         if client is None or info is None or client._public_url is None:
             client, info = run(service.connected())

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, Unpack
 
 from aiokt._blocking import run
+from aiokt._client.deploy.displaced import warn_if_displaced
 from aiokt._client.modes import Mode
 from aiokt._client.options import CallOptions, Given
 from aiokt._client.service import ServiceRef
@@ -83,6 +84,7 @@ class Handle(Generic[Mode]):
 
     def __aiokt_state__(self) -> dict[str, Any]:
         service = self._service
+        warn_if_displaced(service)
         state = {
             "kind": service.kind,
             "name": service.info.name if service.info else service.name,

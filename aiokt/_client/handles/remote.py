@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
 
 from aiokt._blocking import run
 from aiokt._client.calls.streams import BlockingStream, Stream
+from aiokt._client.deploy.displaced import warn_if_displaced
 from aiokt._client.handles.handle import Handle
 from aiokt._client.map.mapping import Map, MapOptions, MapSettings
 from aiokt._client.modes import Awaited, Blocking, Mode
@@ -37,6 +38,8 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         return self._start(args, kwargs)
 
     def _start(self, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        if self._service.displaced:
+            warn_if_displaced(self._service)
         if self._service.signature(self._method).streams:
             answer = Stream[Any](lambda: self._call(args, kwargs))
         elif self._async:
@@ -99,6 +102,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
     def broadcast(self: "Remote[T, Blocking]", /, *args: Any, **kwargs: Any) -> dict[str, T]: ...
     def broadcast(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call every ready replica. Gives `{replica: result}`."""
+        warn_if_displaced(self._service)
         self._refuse_generator("broadcast")
         handle = self._taking_reserved(kwargs)
         return handle._in_mode(handle._call(args, kwargs, broadcast=True))
@@ -111,6 +115,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
     def spawn(self: "Remote[T, Blocking]", /, *args: Any, **kwargs: Any) -> "Job[T, Blocking]": ...
     def spawn(self, /, *args: Any, **kwargs: Any) -> Any:
         """Queue a call as a job. It is on the gateway's disk before this returns."""
+        warn_if_displaced(self._service)
         handle = self._taking_reserved(kwargs)
         return handle._in_mode(handle._spawn(args, kwargs))
 
@@ -144,6 +149,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         return self._map((inputs,), True, options)
 
     def _map(self, inputs: tuple[Source, ...], spread: bool, options: MapOptions) -> Any:
+        warn_if_displaced(self._service)
         self._refuse_generator("map")
         if unknown := options.keys() - MapOptions.__optional_keys__:
             raise TypeError(

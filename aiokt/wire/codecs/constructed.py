@@ -1,6 +1,6 @@
 """Value types that their constructor makes again from a few arguments, such as URLs and IP addresses.
 
-Only the kinds listed here are ever constructed, so a sender cannot have the receiver call a class of its choice.
+Only the kinds listed here are constructed, so a sender cannot have the receiver call any other class.
 """
 
 import re

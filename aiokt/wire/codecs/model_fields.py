@@ -35,4 +35,5 @@ def _same(one: Any, other: Any) -> bool:
         return len(one) == len(other) and all(map(_same, one, other))
     if kind is dict:
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
-    return _same(vars(one), vars(other)) if kind.__eq__ is object.__eq__ else bool(one == other)
+    has_own = any("__eq__" in vars(base) for base in kind.__mro__[:-1])
+    return bool(one == other) if has_own else _same(vars(one), vars(other))

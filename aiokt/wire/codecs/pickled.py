@@ -82,7 +82,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             view = value.raw()
             if not self._inline and len(view) >= BIG_BYTES and (number := self._parts.add(view)):
                 return "view", number
-            return ("view", bytearray(view)) if view.readonly else None
+            if not view.readonly:
+                return None
+            self._ids[id(copy := bytearray(view))] = None  # It stays in the document, whatever its size.
+            return "view", copy
         if (kind is bytes or kind is bytearray) and len(value) >= BIG_BYTES and not self._inline:
             if id(value) not in self._ids:
                 number = self._parts.add(memoryview(value))

@@ -16,7 +16,7 @@ def is_validation_error(cls: type) -> bool:
 
 
 def describe(error: Any, encode: Callable[[object], bytes | None]) -> dict[str, Any]:
-    """`encode` gives None for what cannot travel or does not fit, so the inputs, which may be big, go last."""
+    """`encode` gives None for what cannot travel or does not fit, so the bulky inputs go last."""
     faults = []
     for fault in error.errors(include_url=False):
         context = {

@@ -13,6 +13,7 @@ from typing import Any
 
 from aiokt._context import place
 from aiokt_pod.worker.assignment import Assignment
+from aiokt_pod.worker.by_path import load_by_path
 from aiokt_pod.worker.script import run_script
 
 _IMPORTING = "AIOKT_IMPORTING"
@@ -67,14 +68,14 @@ def import_target(assignment: Assignment) -> Any:
 
 def _find(assignment: Assignment) -> Any:
     target = assignment.target
+    module = load_by_path(assignment.project_path)
+    if module is None and assignment.script:
+        module = run_script(assignment.script, target.module)
     if assignment.pickled:
         from aiokt.wire.codecs.targets import load_target
 
         return _unwrap(load_target(Path(assignment.pickled).read_bytes()))
-    if assignment.script:
-        module = run_script(assignment.script, target.module)
-    else:
-        module = importlib.import_module(target.module or "")
+    module = module or importlib.import_module(target.module or "")
     names = (target.qualname or target.name).split(".")
     return functools.reduce(lambda holder, name: _unwrap(getattr(holder, name)), names, module)
 
