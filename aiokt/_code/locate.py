@@ -12,6 +12,7 @@ from typing import NamedTuple
 from aiokt._code.imports import parse_source
 from aiokt._code.project import import_root, is_installed, namespace_of, own_modules
 from aiokt._targets import target_of
+from aiokt.wire.hooks import PICKLED_MAIN
 
 
 class Source(NamedTuple):
@@ -78,7 +79,7 @@ def real_name(module: str) -> str | None:
     if module != "__main__":
         return module
     name = getattr(namespace_of(sys.modules.get(module)).get("__spec__"), "name", None)
-    return None if name == "__main__" else name
+    return None if name in ("__main__", PICKLED_MAIN) else name
 
 
 def _is_importable(obj: object, module: str, qualname: str) -> bool:

@@ -7,6 +7,8 @@ from aiokt.wire.errors import SerializationError
 
 # A worker's other name for the user's script, and the one that the script's guard sees.
 MAIN_ALIAS = "__aiokt_main__"
+# What multiprocessing's children run as their `__main__`, if the worker's target came as a pickle.
+PICKLED_MAIN = "__aiokt_pickled__"
 
 # Lists the variables that follow a service's `cpus`, and so are not for a service that it deploys.
 THREAD_DEFAULTS = "AIOKT_THREAD_DEFAULTS"

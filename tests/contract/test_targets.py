@@ -134,9 +134,9 @@ def test_a_script_sees_its_flags_and_pickles_as_main(tmp_path):
         class Fitted:
             slope: float
         def double(model): return Fitted(2 * model.slope)
-        def refit(data):
-            with multiprocessing.get_context("fork").Pool(1) as pool:
-                return pickle.dumps(pool.apply(double, [pickle.loads(data)]))
+        def refit(data, method="fork"):
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                return pickle.dumps(pool.apply_async(double, [pickle.loads(data)]).get(60))
         def f(data): return refit(data), mode, args.password, logging.getLogger(__name__).name
 
         if __name__ == "__main__":
@@ -146,6 +146,8 @@ def test_a_script_sees_its_flags_and_pickles_as_main(tmp_path):
             fitted, *seen = remote(data)
             assert (pickle.loads(fitted), seen) == (Fitted(2.0), ["fit", "sésame 1", "__main__"]), seen
             assert "same" not in repr(remote._service.spec)
+            by_value = kt.fn(lambda data: refit(data, "spawn"), name="script").to(compute)
+            assert pickle.loads(by_value(data)) == Fitted(2.0)
     """
     done = run_script(tmp_path, {"main.py": script}, "-X", "utf8", "main.py", "fit", "--password", "sésame 1")
     assert "same" not in done.stdout + done.stderr

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from aiokt._context import place
+from aiokt.wire.hooks import PICKLED_MAIN
 from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.by_path import load_by_path
 from aiokt_pod.worker.script import run_script
@@ -74,10 +75,19 @@ def _find(assignment: Assignment) -> Any:
     if assignment.pickled:
         from aiokt.wire.codecs.targets import load_target
 
+        if not assignment.script:
+            _offer_to_children(assignment.pickled)
         return _unwrap(load_target(Path(assignment.pickled).read_bytes()))
     module = module or importlib.import_module(target.module or "")
     names = (target.qualname or target.name).split(".")
     return functools.reduce(lambda holder, name: _unwrap(getattr(holder, name)), names, module)
+
+
+def _offer_to_children(pickled: str) -> None:
+    """A spawned process has no script to find the target's functions and classes in."""
+    os.environ["AIOKT_PICKLED_TARGET"] = pickled
+    main = sys.modules["__mp_main__"] = sys.modules["__main__"]
+    main.__spec__ = importlib.machinery.ModuleSpec(PICKLED_MAIN, None)
 
 
 def _unwrap(found: Any) -> Any:
