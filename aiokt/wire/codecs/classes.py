@@ -66,18 +66,22 @@ def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
+def _native_base(cls: Any) -> Any:
+    """The class whose `__new__` makes an instance of `cls` without running any of the user's code."""
+    while not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType):
+        cls = cls.__base__
+    return cls
+
+
 def bare_exception(cls: type[Any], args: tuple[Any, ...]) -> Any:
     """Make an exception without running a constructor, whose parameters need not match `args`."""
     error: Any
     if issubclass(cls, BaseExceptionGroup):
         error = BaseExceptionGroup.__new__(cls, *args)
     else:
-        native: Any = cls
-        while not isinstance(vars(native).get("__new__"), types.BuiltinFunctionType):
-            native = native.__base__
         try:
-            error = native.__new__(cls)
+            error = _native_base(cls).__new__(cls)
         except TypeError:  # A class written in Rust or C++ may have no instance without them.
-            error = native.__new__(cls, *args)
+            error = _native_base(cls).__new__(cls, *args)
     object.__setattr__(error, "args", args)
     return error

@@ -106,7 +106,11 @@ class Writer(Lowering):
         if isinstance(value, enum.Enum):
             return "ENUM", *classes.name_of(kind), records.enum_key(value)
         if dataclasses.is_dataclass(kind):
-            return "DATACLASS", *classes.name_of(kind), self.fields(records.dataclass_state(value), depth)
+            state = records.dataclass_state(value)
+            fields = "DATACLASS", *classes.name_of(kind), self.fields(state, depth)
+            if not isinstance(value, dict):
+                return fields
+            return *fields, self.items(value, depth), self.lower(records.own_items(value, state), depth)
         if classes.is_named_tuple(kind):
             state = dict(zip(value._fields, value, strict=True))
             return "NAMED_TUPLE", *classes.name_of(kind), self.fields(state, depth)

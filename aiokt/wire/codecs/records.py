@@ -4,6 +4,7 @@ Constructors and validators ran at the sender and do not run again, but for `mod
 only the receiver's version of a class has gets its default.
 """
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -32,9 +33,26 @@ def _is_derived(cls: type, name: str) -> bool:
     return name.startswith("__") or isinstance(getattr(cls, name, None), functools.cached_property)
 
 
-def build_dataclass(module: str, qualname: str, state: dict[str, Any]) -> Any:
+def own_items(value: dict[Any, Any], state: dict[str, Any]) -> dict[Any, Any]:
+    """Of a dataclass that is a dict too, as transformers' outputs are: the items that mirror no field."""
+    return {key: held for key, held in value.items() if key not in state or state[key] is not held}
+
+
+def build_dataclass(
+    module: str,
+    qualname: str,
+    state: dict[str, Any],
+    keys: list[Any] | None = None,
+    items: dict[Any, Any] | None = None,
+) -> Any:
     cls = _find(module, qualname, "dataclass", dataclasses.is_dataclass)
-    value = classes.bare_exception(cls, ()) if issubclass(cls, BaseException) else object.__new__(cls)
+    if keys is None:
+        value = classes.bare_exception(cls, ()) if issubclass(cls, BaseException) else object.__new__(cls)
+    else:
+        base: Any = collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
+        value, held = base.__new__(cls), state | (items or {})
+        for key in list.copy(keys):
+            base.__setitem__(value, key, held[key])
     for field in dataclasses.fields(cls):
         if field.name in state:
             object.__setattr__(value, field.name, state.pop(field.name))

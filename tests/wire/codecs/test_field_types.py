@@ -1,6 +1,8 @@
 """The types that pydantic can serialize arrive equal, in a model and by themselves."""
 
+import collections
 import dataclasses
+import datetime
 import fractions
 import ipaddress
 import re
@@ -93,3 +95,35 @@ def test_a_sender_cannot_have_another_class_constructed():
     assert dataclasses.InitVar(1)
     with pytest.raises(SerializationError, match="no such value type"):
         decode(document, "msgpack")
+
+
+def test_torchs_small_values():
+    import torch
+
+    for value in torch.Size([1, 2]), torch.Size(), torch.bfloat16, torch.float32, torch.device("cuda:1"):
+        assert (type(echo(value)), echo(value)) == (type(value), value)
+
+
+def test_pandas_scalars():
+    pandas = pytest.importorskip("pandas")
+    zones = None, "UTC", "Europe/Zurich", datetime.timezone(datetime.timedelta(hours=2))
+    times = [pandas.Timestamp("2024-10-27 04:30:00.000000001", tz=zone) for zone in zones]
+    value = [*times, pandas.Timestamp("2024"), pandas.Timedelta(1), pandas.NaT, pandas.NA]
+    assert repr(echo(value)) == repr(value)
+
+
+@dataclasses.dataclass
+class Output(collections.OrderedDict):
+    loss: float | None = None
+    logits: bytes | None = None
+
+    def __post_init__(self):
+        self["logits"] = self.logits
+
+
+def test_a_dataclass_that_is_a_dict_too_keeps_its_items_and_sends_each_once():
+    output = Output(logits=bytes(100_000))
+    output["more"] = (1, 2)
+    payload = encode(output, "msgpack")
+    back = decode(payload, "msgpack")
+    assert (back, list(back.items()), len(payload)) == (output, list(output.items()), 2)
