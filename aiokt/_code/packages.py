@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
+from warnings import warn
 
 from aiokt._code.arguments import pack_arguments
 from aiokt._code.by_path import modules_by_path
@@ -121,6 +122,8 @@ def package_path(source: str | Path, filter_options: str | None = None) -> tuple
     scan = Scan(path if path.is_dir() else path.parent, filter_options)
     if path.is_dir():
         scan.add_tree()
+        for warning in outer_warnings(scan):
+            warn(warning, RuntimeWarning, stacklevel=1)
     else:
         scan.add_file(path.name)
     blobs: Blobs = {}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aiokt._code import package_command
+from aiokt._code import package_command, package_path
 from aiokt.wire.storage.manifest import parse_manifest
 from support.trees import write_tree
 
@@ -30,6 +30,8 @@ def test_a_rule_from_above_the_root_is_named_and_the_file_is_still_sent(root):
     )
     assert f"{root}/.gitignore" in warning and f"{api}/.ktignore" in warning
     assert ".env" in {entry.path for entry in parse_manifest(made.blobs[made.code.manifest])}
+    with pytest.warns(RuntimeWarning, match="sending .env"):  # as for an image's step
+        package_path(api)
     write_tree(api, {".ktignore": ".env\n!cache/\n*.key"})
     assert not packaged(api).warnings
 

@@ -304,9 +304,11 @@ def test_a_handle_warns_when_another_target_has_taken_its_derived_name(tmp_path)
             asyncio.run(call())
             second = kt.fn(dogs.predict).to(compute)
             warned(lambda: asyncio.run(call()))
+            warned(kt.fn(cats.predict).to(compute, get_if_exists=True))
             warned(second)
             second.teardown()
     """
     files = {"main.py": script, "cats.py": "def predict(): ...", "dogs.py": "def predict(): ..."}
-    displaced, kept = run_script(tmp_path, files).stdout.splitlines()
-    assert "for cats.predict" in displaced and "runs dogs.predict" in displaced and kept == "[]"
+    displaced, reused, kept = run_script(tmp_path, files).stdout.splitlines()
+    assert "for cats.predict" in displaced and "runs dogs.predict" in displaced
+    assert (reused, kept) == (displaced, "[]")

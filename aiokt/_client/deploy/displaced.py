@@ -4,6 +4,7 @@ import functools
 import sys
 import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +20,24 @@ def note_deploy(service: ServiceRef, code: Code) -> None:
     """The warning waits until a displaced handle is used: one that is dropped makes this a redeploy."""
     service.origin, service.displaced = (_identity(service.target, code), code.init_args), None
     _deployed[id(service)] = service
+    for other in _sharing(service):
+        is_accident = service.is_name_derived and other.origin != service.origin
+        other.displaced = _message(other, service) if is_accident else None
+        other.info = other.info and replace(other.info)  # so that its next call takes the path that warns
+
+
+def note_reuse(service: ServiceRef) -> None:
+    """For `get_if_exists`, which goes by the name alone."""
+    service.origin = service.displaced = None
+    for other in _sharing(service) if service.is_name_derived else ():
+        if other.origin and not other.displaced and _label(other) != _label(service):
+            service.displaced = _message(service, other)
+
+
+def _sharing(service: ServiceRef) -> Iterator[ServiceRef]:
     for reference in _deployed.valuerefs():
-        other = reference()
-        if other and other.info and other is not service and _address(other) == _address(service):
-            is_accident = service.is_name_derived and other.origin != service.origin
-            other.displaced = _message(other, service) if is_accident else None
-            other.info = replace(other.info)  # so that its next call takes the path that warns
+        if (other := reference()) and other is not service and _address(other) == _address(service):
+            yield other
 
 
 def warn_if_displaced(service: ServiceRef) -> None:
@@ -37,7 +50,11 @@ def warn_if_displaced(service: ServiceRef) -> None:
 
 
 def _address(service: ServiceRef) -> object:
-    return service.client and service.client._public_url, service.namespace, service.deployed
+    return (
+        service.client and service.client._public_url,
+        service.namespace,
+        service.info and service.info.name,
+    )
 
 
 def _identity(target: Any, code: Code) -> object:
@@ -59,8 +76,8 @@ def _message(old: ServiceRef, new: ServiceRef) -> str:
         assert old.origin and new.origin
         after += " with other init_args" if old.origin[0] == new.origin[0] else " with other values"
     return (
-        f"This handle was for {before}, but its service {new.deployed!r} now runs {after}, which came "
-        f"later and gets the same name. To keep both, give each its own: kt.{new.kind}(..., name=...)"
+        f"This handle is for {before}, but its service {new.deployed!r} runs {after}, which gets the same "
+        f"name. To have both, give each its own: kt.{new.kind}(..., name=...)"
     )
 
 

@@ -12,7 +12,7 @@ from aiokt._client.client import AsyncClient
 from aiokt._client.connection.locators import is_loopback
 from aiokt._client.console.launch import launch
 from aiokt._client.console.output import notice
-from aiokt._client.deploy.displaced import note_deploy
+from aiokt._client.deploy.displaced import note_deploy, note_reuse
 from aiokt._client.service import CommandTarget, ServiceRef, load_call_path
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError
@@ -139,6 +139,7 @@ async def deploy(service: ServiceRef, order: DeployOptions) -> None:
             await service.find(client, namespace, order.reload_prefixes)
             service.compute = service.spec = service.deployed = None
             service.reload_prefixes = order.reload_prefixes or service.reload_prefixes
+            note_reuse(service)
             return
 
     await asyncio.to_thread(_import_tasks)
