@@ -110,7 +110,7 @@ async def open_gate(service, gate):
     await service.compute.run_bash_async(f"touch {gate}.open")
 
 
-async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, targets):
+async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, targets, capsys):
     def earlier_call(service, call):
         return asyncio.create_task(earlier(f"await (await service({service!r})).{call}"))
 
@@ -178,3 +178,7 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
             await service.until(key, "cancelled")
             assert await service.until(key, "started") == await service.until("stop", "started") == 1
     assert await old.state() == [state[0], state[1] + 3]
+
+    for name, is_warned in ("new", False), ("old", True):
+        await deploy(name)
+        assert ("pods that run an earlier aiokt" in capsys.readouterr().err) == is_warned

@@ -37,6 +37,10 @@ logger = logging.getLogger(__name__)
 
 SERVICES_PER_NAMESPACE = 1000
 _TICK = 1.0
+_EARLIER_PODS = (
+    "this deploy keeps pods that run an earlier aiokt, so a script there gets no flags, and calls end "
+    "with the gateway. Replace each with `kt terminate-replica {name} REPLICA`, or tear the service down once"
+)
 _COLLECT_EVERY = 600.0
 _BLOB_GRACE = 3600.0  # between an upload and the deploy that names it
 
@@ -189,6 +193,8 @@ class Controller:
         if known is None or known.serving is None or known.serving.group != group:
             credential = known.record.credential if known else "dry-run"
             warnings = await self._backend.check(Group(key, group, spec, credential))
+        elif any(not replica.destination.can_hold for replica in known.replicas.values()):
+            warnings = [_EARLIER_PODS.format(name=key.name)]
         while key in self._removals:
             await self._removals[key].wait()
         service = self.services.get(key)
