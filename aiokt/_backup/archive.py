@@ -88,8 +88,11 @@ class BackupWriter:
 @contextlib.contextmanager
 def writing(path: Path, namespace: str) -> Iterator[BackupWriter]:
     """The file appears, whole and private, only if the block ends well."""
-    if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_backup(path))):
-        raise ValueError(f"{path} exists and is no backup, so it is not replaced; name another file")
+    earlier = _index_of_earlier(path)
+    if earlier and earlier.namespace != namespace:
+        raise ValueError(
+            f"{path} is a backup of {earlier.namespace}, so it is not replaced; name another file"
+        )
     with (
         replacing(path.resolve(), mode=0o600, durable=True) as file,
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -99,13 +102,19 @@ def writing(path: Path, namespace: str) -> Iterator[BackupWriter]:
             yield writer
         finally:
             writer.close_blob()
+        if earlier and earlier.contents and not writer.index.contents:  # as after a loss of everything
+            raise Error(f"{namespace} is empty and {path} is not, so it is not replaced; name another file")
         archive.writestr(_INDEX, json.dumps(dataclass_codec.dump(writer.index), indent=1))
 
 
-def _is_backup(path: Path) -> bool:
-    with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
-        return _INDEX in archive.namelist()
-    return False
+def _index_of_earlier(path: Path) -> BackupIndex | None:
+    """None if there is nothing to lose. Raises if what is there is no backup."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return None
+    if path.is_file():
+        with contextlib.suppress(*_DAMAGE), zipfile.ZipFile(path) as archive:
+            return dataclass_codec.load(BackupIndex, json.loads(_read(archive, _INDEX)), strict=False)
+    raise ValueError(f"{path} exists and is no backup, so it is not replaced; name another file")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`kt backup` and `kt restore`."""
 
 import itertools
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +39,7 @@ def backup(
     """
     from aiokt._backup.taking import take_backup
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it removes what it has half written
     file = file.expanduser()
     report = take_backup(client(), file, secrets=secrets)
     if as_json:

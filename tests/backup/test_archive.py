@@ -6,6 +6,7 @@ import pytest
 
 from aiokt._backup.archive import reading, writing
 from aiokt.wire.errors import Error
+from aiokt.wire.schema.backup import SavedSecret
 from aiokt.wire.storage.blobs import digest_of
 
 SAMPLE = Path(__file__).parents[1] / "formats/samples/1/backup.zip"
@@ -93,13 +94,18 @@ def test_a_backup_is_private_and_replaces_only_a_backup_and_only_when_whole(tmp_
         ([("0" * 64, 0, b"x", True)], Error),
         ([("0" * 64, 0, b"x", False)], KeyboardInterrupt),
     ):
-        with pytest.raises(error), writing(path, "ml") as writer:
+        with pytest.raises(error), writing(path, "default") as writer:
             writer.add_pieces(pieces)
             raise KeyboardInterrupt
-    for taken in other, tmp_path:
-        with pytest.raises(ValueError, match="exists and is no backup"), writing(taken, "ml"):
+    for taken, namespace, cause in [
+        (other, "default", "exists and is no backup"),
+        (tmp_path, "default", "exists and is no backup"),
+        (path, "ml", "is a backup of default"),
+        (path, "default", "default is empty"),
+    ]:
+        with pytest.raises((ValueError, Error), match=cause), writing(taken, namespace):
             pass
     assert (path.read_bytes(), sorted(tmp_path.iterdir())) == (SAMPLE.read_bytes(), [path, other])
-    with writing(path, "ml"):
-        pass
-    assert (contents(path)[0].namespace, path.stat().st_mode & 0o777) == ("ml", 0o600)
+    with writing(path, "default") as writer:
+        writer.add_secret(secret := SavedSecret("key", {"raw": b"\xff"}))
+    assert (contents(path)[3], path.stat().st_mode & 0o777) == ([secret], 0o600)
