@@ -11,7 +11,7 @@ from aiokt._blocking import run
 from aiokt._client.client import AsyncClient
 from aiokt._client.deploy.submit import host_argument
 from aiokt.wire.codecs import dataclass_codec, plain
-from aiokt.wire.errors import Error, SecretNotFound, ServiceNotFound, TransientError
+from aiokt.wire.errors import Error, ProtocolError, SecretNotFound, ServiceNotFound, TransientError
 from aiokt.wire.schema.backup import INLINE_JOBS_LIMIT, SavedJob, SavedSecret, SavedService
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Description
@@ -42,8 +42,10 @@ class Restorer:
             raise ServiceNotFound(
                 f"the backup has no service {min(unknown)}; it has {', '.join(names) or 'none'}"
             )
-        # An earlier gateway says so now, and not after it has been sent code.
-        self._restore_page([], rerun=False)
+        try:  # an earlier gateway says so now, and not after it has been sent code
+            self._restore_page([], rerun=False)
+        except ProtocolError as error:
+            raise Error(f"{error}. Upgrade the gateway to restore to it") from None
 
     def secrets(self) -> Iterator[RestoreResult]:
         used = {ref.name for service in self._services() for ref in service.serving.spec.pod.secrets}
