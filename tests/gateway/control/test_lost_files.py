@@ -1,6 +1,7 @@
 """What a gateway takes from pods, which it does not trust. The cluster's tests use real ones."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from aiokt_gateway.control.records import Record
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.store.logs import LogStore
 from aiokt_pod.code.blob_cache import BlobCache
 
 pytestmark = pytest.mark.anyio
@@ -51,9 +53,11 @@ def of_the_first_release(pieces):
 
 
 @pytest.fixture
-async def service():
+async def service(tmp_path):
     record = Record.new(ephemeral=False).with_candidate("f", SPEC, None).promoted(Interface(), 1)
-    return ServiceState(ServiceKey("default", "f"), record, Origins(1, asyncio.get_running_loop().call_later))
+    origins = Origins(1, asyncio.get_running_loop().call_later)
+    async with contextlib.aclosing(LogStore(tmp_path / "logs.sqlite")) as logs:
+        yield ServiceState(ServiceKey("default", "f"), record, origins, logs)
 
 
 async def test_files_come_only_from_a_pod_that_has_the_right_ones(service, tmp_path):
