@@ -1,7 +1,8 @@
 """Exceptions to bytes and back, without pickle.
 
 A failure is a msgpack map. Its `args` and each of its `attributes` are msgpack documents of their own,
-so that one which the receiver cannot decode costs only itself.
+so that one which the receiver cannot decode costs only itself. An attribute that is an exception is a
+failure of its own, under `held`.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ _VALUE_BYTES = 24_000
 _NAME_BYTES = 253
 _GROUP_MEMBERS = 100
 _GROUP_DEPTH = 10
+_HELD_DEPTH = 3  # It also ends a circle of exceptions that hold each other.
 _BASES = 16
 
 _OUR_PACKAGES = {"aiokt", "aiokt_pod", "importlib", "_frozen_importlib", "_frozen_importlib_external"}
@@ -131,7 +133,21 @@ class _Describer:
             self._members_left -= len(members)
             record["title"] = self._text(error.message, _VALUE_BYTES)
             record["members"] = [self.describe(member, depth + 1) for member in members]
+        if depth < _HELD_DEPTH:
+            record["held"] = {
+                key: self.describe(value, depth + 1)
+                for key, value in attributes.items()
+                if isinstance(value, Exception) and key not in record["attributes"] and self._take_place(key)
+            }
         return record
+
+    def _take_place(self, key: str) -> bool:
+        """A held exception counts as a member, and its name comes out of the bytes."""
+        if self._members_left == 0 or self._bytes_left < 4 * len(key):
+            return False
+        self._members_left -= 1
+        self._bytes_left -= 4 * len(key)
+        return True
 
     def _traceback(self, error: BaseException) -> str:
         earlier = vars(error).get("remote_traceback")
@@ -216,7 +232,7 @@ def _malformed() -> Exception:
 
 
 def _rebuild(record: dict[str, Any]) -> Exception:
-    attributes = {}
+    attributes: dict[str, Any] = {name: _rebuild(held) for name, held in record.get("held", {}).items()}
     for name, document in _checked(record)["attributes"].items():
         with contextlib.suppress(SerializationError):
             attributes[name] = packed.decode(document)

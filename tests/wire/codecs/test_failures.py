@@ -100,6 +100,24 @@ def test_plain_attributes_causes_and_notes():
     assert "OSError: the cause" in back.remote_traceback
 
 
+def test_an_exception_in_an_attribute_arrives_as_itself():
+    error = TwoArguments(7, detail=FileNotFoundError(2, "No such file", "a.txt"))
+    error.detail.outer = error
+    back = unpack_failure(packed(error))
+    assert (type(back.detail), back.detail.filename, back.detail.outer.code) == (
+        FileNotFoundError,
+        "a.txt",
+        7,
+    )
+
+
+def test_many_held_exceptions_stay_within_the_size_of_a_failure():
+    error = ValueError("outer")
+    vars(error).update({f"{n:0300}": error if n % 2 else KeyError("x" * n) for n in range(1000)})
+    data = packed(error)
+    assert len(data) < 200_000 and str(unpack_failure(data)) == "outer"
+
+
 def test_a_message_made_from_an_attribute_that_cannot_travel():
     class Busy(Exception):
         def __str__(self):
