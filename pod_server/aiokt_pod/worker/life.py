@@ -31,7 +31,7 @@ from aiokt_pod.worker.capture import capture_output
 from aiokt_pod.worker.event_loops import OfferedLoop
 from aiokt_pod.worker.health import Health
 from aiokt_pod.worker.importing import import_target, move_in
-from aiokt_pod.worker.log_defaults import show_unconfigured_logging
+from aiokt_pod.worker.log_defaults import count_as_own, show_unconfigured_logging
 from aiokt_pod.worker.main_thread import MainThread
 from aiokt_pod.worker.methods import batch_sizes
 from aiokt_pod.worker.starting import start, step
@@ -73,6 +73,7 @@ def _prepare(assignment: Assignment, own_path: list[str]) -> Any:
     importing = f"Importing {assignment.target.script or assignment.target.module or 'the target'}"
     with step(importing, assignment):
         move_in(assignment, own_path)
+        count_as_own(assignment.target.module or "")
         if not ray_node.is_node(assignment):
             return import_target(assignment)
     with step("Starting Ray", assignment):

@@ -14,7 +14,7 @@ from aiokt.wire.hooks import MAIN_ALIAS
 def run_script(path: str, real_name: str | None) -> ModuleType:
     """What the script defines belongs to `__main__`, so its pickles and loggers are as in plain Python."""
     tree = ast.parse(Path(path).read_bytes(), path)
-    guarded = _close_guards(tree)
+    guarded = _close_guards(tree) and not _has_open_guard(tree)
     # With no guard that we can see, a library may hold one, and goes by the module's name.
     module = ModuleType("__main__" if guarded else MAIN_ALIAS)
     module.__file__ = path
@@ -43,9 +43,18 @@ def _close_guards(tree: ast.Module) -> bool:
     return found
 
 
+def _has_open_guard(tree: ast.Module) -> bool:
+    """One that is left after `_close_guards`, such as `if __name__.endswith("__main__")`."""
+    tests = (node.test for node in ast.walk(tree) if isinstance(node, ast.If))
+    return any(_holds(test, "__main__") and not _holds(test, MAIN_ALIAS) for test in tests)
+
+
 def _is_guard(tested: list[ast.expr], against: list[ast.AST]) -> bool:
-    parts = (part for each in against for part in ast.walk(each))
-    return any(map(_is_name, tested)) and any(getattr(part, "value", None) == "__main__" for part in parts)
+    return any(map(_is_name, tested)) and any(_holds(each, "__main__") for each in against)
+
+
+def _holds(node: ast.AST, text: str) -> bool:
+    return any(isinstance(part, ast.Constant) and part.value == text for part in ast.walk(node))
 
 
 def _is_name(node: ast.expr) -> bool:

@@ -7,7 +7,7 @@ import pytest
 
 LOGGING = """
 import logging.config
-from aiokt_pod.worker.log_defaults import show_unconfigured_logging
+from aiokt_pod.worker.log_defaults import count_as_own, show_unconfigured_logging
 show_unconfigured_logging()
 log = logging.getLogger("mine.inner")
 log.isEnabledFor(logging.INFO)  # which the logger remembers
@@ -23,6 +23,9 @@ BY_DICT = "{'version': 1, 'disable_existing_loggers': False, 'root': {'handlers'
         ("", "info"),
         ("logging.getLogger('library').addHandler(logging.NullHandler())", "info"),
         ("logging.warning('which calls basicConfig')", "info"),
+        ("import msgpack; log = logging.getLogger('msgpack.inner')", "warning"),
+        ("import msgpack; log = logging.getLogger('msgpack'); logging.root.setLevel('INFO')", "info"),
+        ("import msgpack; log = logging.getLogger('msgpack'); count_as_own('msgpack.ext')", "info"),
         ("logging.basicConfig()", "warning"),
         ("logging.basicConfig(level='INFO')", "info"),
         ("logging.root.setLevel('WARNING')", "warning"),

@@ -18,6 +18,9 @@ from aiokt_pod.worker.script import run_script
         ("match __name__:\n case '__main__': fail()", "__main__"),
         ("if __name__.endswith('__main__'): fail()", MAIN_ALIAS),
         ("if Model.__module__ == '__main__': fail()", MAIN_ALIAS),
+        ("quiet = __name__ != '__main__'\nif __name__.endswith('__main__'): fail()", MAIN_ALIAS),
+        ("if __name__ == '__main__': fail()\nif globals()['__name__'] == '__main__': fail()", MAIN_ALIAS),
+        ("if __name__ == '__main__': fail()\nlevels = {'__main__': 'INFO'}", "__main__"),
     ],
 )
 def test_a_script_is_named_main_if_its_guard_can_be_closed(tmp_path, monkeypatch, guard, name):
