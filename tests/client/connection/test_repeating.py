@@ -187,7 +187,9 @@ async def test_an_upload_that_is_caught_half_sent_is_completed(client, monkeypat
 @either_end
 async def test_a_deploy_and_a_rollback_each_make_one_revision(client, pipe, ending):
     def deploy(version):
-        return kt.cls(Waiting).to_async(kt.Compute(), init_args={"version": version, "pipe": str(pipe)})
+        return kt.cls(Waiting, name="waiting").to_async(
+            kt.Compute(), init_args={"version": version, "pipe": str(pipe)}
+        )
 
     open_gate(pipe)
     remote = await deploy(1)
