@@ -80,7 +80,7 @@ def main() -> None:
                 low, ratio, high = statistics.quantiles(now / before for before, now in pairs[1:])
                 before, now = map(statistics.median, zip(*pairs[1:], strict=True))
                 print(
-                    f"{target}: {ratio:.3f}x (quartiles {low:.2f}, {high:.2f}); {before:,.0f}/s, now {now:,.0f}/s"
+                    f"{target}: {ratio:.3f}x (quartiles {low:.2f}, {high:.2f}); {before:.0f} to {now:.0f}/s"
                 )
 
 
