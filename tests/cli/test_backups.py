@@ -169,3 +169,20 @@ def test_only_the_namespaces_own_deploy_token_takes_or_restores_a_backup(shop, s
     ):
         with pytest.raises(aiokt.AuthError):
             run(guest._operate(name, {}))
+
+
+@pytest.mark.cluster
+def test_a_backup_from_one_backend_restores_on_the_other(installation, tmp_path):
+    local = Kt(tmp_path, AIOKT_BACKEND="local", AIOKT_NAMESPACE=fresh_namespace())
+    cluster = Kt(tmp_path, **installation.settings | {"AIOKT_NAMESPACE": installation.other_namespace})
+    (tmp_path / "mover.py").write_text("def triple(n):\n    return 3 * n\n")
+    (tmp_path / "services.yaml").write_text(
+        "services: {mover: {fn: 'mover.py:triple', compute: {cpus: 10m}}}"
+    )
+    local("deploy", "services.yaml")
+    for origin, destination, file in (local, cluster, "there.zip"), (cluster, local, "back.zip"):
+        origin("backup", file)
+        origin("teardown", "mover", "--yes")
+        destination("restore", file, "--service", "mover", "-n", destination.variables["AIOKT_NAMESPACE"])
+        assert destination("call", "mover", "14").stdout.strip() == "42"
+    local("teardown", "mover", "--yes")
