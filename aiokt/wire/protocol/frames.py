@@ -95,13 +95,20 @@ _SCALARS: Final = (str, int, float, bool)
 
 def fault(frame: Any, grammar: Grammar) -> str | None:
     """Say what is wrong with a frame that has just arrived, or None if it is sound."""
+    if grammar is REPLIES and type(frame) is list and len(frame) == 3:
+        kind, call, body = frame  # nearly every reply is a small result, so that is settled first
+        if (
+            type(kind) is type(call) is int
+            and kind == RESULT
+            and type(body) is bytes
+            and len(body) <= BODY_LIMIT
+        ):
+            return None
     if type(frame) is not list or not frame or type(kind := frame[0]) is not int:
         return "a frame must be an array that starts with its kind"
     last = frame[-1]
-    # Results and calls are spelled out, which takes a third of the time.
-    if len(frame) == 3:
-        form: tuple[Any, ...] = kind, type(frame[1]), type(last)
-    elif len(frame) == 7:
+    form: tuple[Any, ...]
+    if len(frame) == 7:  # a call is spelled out, which takes a third of the time
         _, call, service, method, request_id, options, _ = frame
         form = kind, type(call), type(service), type(method), type(request_id), type(options), type(last)
     else:
@@ -110,8 +117,6 @@ def fault(frame: Any, grammar: Grammar) -> str | None:
         return "a frame has an unknown kind, or the wrong fields for its kind"
     if (type(last) is bytes or kind == CHUNK) and len(last) > BODY_LIMIT:
         return f"a frame carries {len(last)} bytes; send more than {BODY_LIMIT} in chunks"
-    if kind == RESULT:
-        return None
     if kind == CALL:
         return _call_fault(frame)
     if kind == LANE:
@@ -137,9 +142,9 @@ def _call_fault(frame: Frame) -> str | None:
         # An option that a later release added is passed on, as long as it is a scalar.
         if found is not _OPTION_TYPES.get(name) and (name in _OPTION_TYPES or found not in _SCALARS):
             return f"the call option {name!r:.50} has the wrong type"
-        if found is bytes and len(value) > BODY_LIMIT:
-            return f"the call option {name!r} is longer than {BODY_LIMIT} bytes"
         text += len(name) + len(value) if found is str else len(name)
+    if "resume" in options and len(options["resume"]) > BODY_LIMIT:
+        return f"the call option 'resume' is longer than {BODY_LIMIT} bytes"
     if text > _CALL_TEXT_LIMIT:
         return f"a call's names and options are longer than {_CALL_TEXT_LIMIT} characters"
     return None

@@ -57,14 +57,28 @@ class _HeldCall:
 
 
 class _ClientCalls(dict[int, _HeldCall]):
-    size = 0  # of those that have ended
+    __slots__ = ("size",)
+
+    def __init__(self) -> None:
+        self.size = 0  # of those that have ended
+
+
+class _WorkerSide(Callee):
+    """Hands an ending over directly, since for most calls that is the only reply."""
+
+    on_ending: Callable[[Frame], None]
+
+    def finish(self, frame: Frame) -> None:
+        self.calls.pop(frame[1], None)
+        self.on_ending(frame)
 
 
 class HeldCalls:
     """`run_call` passes a call on to the workers. `on_change` follows any change to `holdings`."""
 
     def __init__(self, run_call: Callable[[Callee, Frame], None], on_change: Callable[[], None]) -> None:
-        self.workers = Callee(run_call, trusting=True)
+        self.workers = _WorkerSide(run_call, trusting=True)
+        self.workers.on_ending = self._end
         self.workers.connect(self._on_reply, lambda: self._gateway is not None and self._gateway.congested())
         self.epoch = 0  # of the latest gateway
         self._run_call = run_call
@@ -125,10 +139,8 @@ class HeldCalls:
         for number in numbers:
             if (call := calls.get(number)) is None:
                 continue
-            if (
-                is_plain and call.ending is not None and len(calls) > 1
-            ):  # nearly all, and this is all they need
-                calls.size -= calls.pop(number).size
+            if is_plain and call.ending is not None and len(calls) > 1:
+                calls.size -= calls.pop(number).size  # nearly all, and this is all they need
             elif delivered:
                 self._drop(call)
             else:
@@ -182,9 +194,8 @@ class HeldCalls:
         if (attempt := call.attempt) is not None:
             if (calls := self._clients.get(attempt[0])) is None:
                 calls = self._clients[attempt[0]] = _ClientCalls()
-            elif attempt[1] in calls:  # the client has used a number twice, and cannot resume either call
-                call.attempt = None
-            calls.setdefault(attempt[1], call)
+            if calls.setdefault(attempt[1], call) is not call:
+                call.attempt = None  # the client has used a number twice, and cannot resume either call
         frame[1] = inner
         self._run_call(self.workers, frame)
 
@@ -210,8 +221,7 @@ class HeldCalls:
     def _on_reply(self, frame: Frame) -> None:
         gateway = self._gateway
         if frame[0] in ENDINGS:
-            if (call := self._running.pop(frame[1], None)) is not None:
-                self._end(call, frame)
+            self._end(frame)
             return
         if (call := self._running.get(frame[1])) is None:
             if gateway is not None and not frame[1]:  # a note about the pod
@@ -226,7 +236,9 @@ class HeldCalls:
             frame[1] = call.onward
             gateway.send(frame)
 
-    def _end(self, call: _HeldCall, frame: Frame) -> None:
+    def _end(self, frame: Frame) -> None:
+        if (call := self._running.pop(frame[1], None)) is None:
+            return
         call.ending = frame
         if frame[0] == ERROR and frame[2]:  # it never started
             self._drop(call)
