@@ -162,7 +162,8 @@ def _retire(home: LocalHome, gateway: GatewayRecord) -> None:
     if not leaving:
         raise VersionMismatchError(
             f"This is aiokt {VERSION}, and the local gateway runs {gateway.version} and is in use. "
-            "End it and its services with `kt local stop`, or set AIOKT_HOME to another directory."
+            f"Replace it and keep its services with `kill {gateway.pid}`, end them all with `kt local stop`, "
+            "or set AIOKT_HOME to another directory."
         )
     _await_exit(gateway)
 

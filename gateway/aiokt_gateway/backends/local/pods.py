@@ -98,11 +98,8 @@ class LocalPod:
         return Process(self.record.pid, self.record.birth)
 
     def adopt(self) -> None:
-        """Take over the server that an earlier gateway left, if it lives and is of our release. Blocks."""
+        """Take over the server that an earlier gateway left, if it lives, whatever its release. Blocks."""
         self._running = self._process.alive()
-        if self._running and self.record.version != VERSION:
-            self._process.kill_session()
-            self._running = False
         if not self._running:
             self._ended = PodTerminatedError(self.record.name, "Stopped while no gateway was running")
 

@@ -142,12 +142,13 @@ async def test_a_gang_member_keeps_its_name_and_address(home):
         assert (new.name, new.address) == (zero.name, zero.address) and new.incarnation != zero.incarnation
 
 
-async def test_the_next_gateway_adopts_pods_but_not_a_stranger_with_their_pid(home):
+async def test_the_next_gateway_adopts_pods_of_any_release_but_not_a_stranger_with_their_pid(home):
     async with opened(home) as (backend, watcher):
         url = backend.gateway_url
         await backend.ensure_group(group(), 2)
         kept, lost = await watcher.running(2)
     process_of(home, lost).kill()
+    write_document(record_of(home, kept), read_document(record_of(home, kept)) | {"version": "0.0.1"})
     stranger = psutil.Popen(["sleep", "600"], start_new_session=True)
     try:
         reused = {"pid": stranger.pid, "birth": "long ago"}
