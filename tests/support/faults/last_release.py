@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -45,15 +46,24 @@ asyncio.run(main())
 """
 
 
+def _write_metadata(directory):
+    """Its `kt install` reads there what the gateway needs, and would otherwise find this release's list."""
+    needs = tomllib.loads((directory / "pyproject.toml").read_text())["project"]["dependencies"]
+    (info := directory / "aiokt-0.1.0.dist-info").mkdir()
+    lines = "Metadata-Version: 2.1", "Name: aiokt", "Version: 0.1.0", *(f"Requires-Dist: {n}" for n in needs)
+    (info / "METADATA").write_text("\n".join(lines))
+
+
 class LastRelease:
     def __init__(self, directory):
         root = Path(__file__).parents[3]
-        packages = "aiokt", "gateway", "pod_server"
+        paths = "aiokt", "gateway", "pod_server", "pyproject.toml"
         if subprocess.run(["git", "cat-file", "-e", COMMIT], cwd=root, capture_output=True).returncode:
             pytest.skip(f"this checkout's history lacks {COMMIT}; `git fetch --unshallow` brings it")
-        archive = subprocess.check_output(["git", "archive", COMMIT, *packages], cwd=root)
+        archive = subprocess.check_output(["git", "archive", COMMIT, *paths], cwd=root)
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(directory, filter="data")
+        _write_metadata(directory)
         self.directory = directory
         self._path = os.pathsep.join(map(str, [directory, directory / "gateway", directory / "pod_server"]))
 
