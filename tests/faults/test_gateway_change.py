@@ -24,6 +24,8 @@ pytestmark = pytest.mark.anyio
 CONCURRENCY = 3
 CHUNKED, SHARED = 3_200_000, 4_300_000  # bytes
 TICKET = rb"\d+:\d+:[0-9a-f]{32}"  # for shared memory
+# More items than a nested stream holds: 512 for each of its two calls, and as many again after a change.
+UNREAD = 2500
 RESUMING = rb"\xa6resume"
 _numbers = itertools.count()
 
@@ -281,7 +283,7 @@ async def test_streams(machine, kinds, capsys):
 
     async with asyncio.TaskGroup() as tasks:
         for kind in kinds:
-            tasks.create_task(read(kind, f"unread-{kind.key}", 1200, start=(after := f"{during}-after")))
+            tasks.create_task(read(kind, f"unread-{kind.key}", UNREAD, start=(after := f"{during}-after")))
             tasks.create_task(read(kind, f"paused-{kind.key}", 20, gate=during, pause_at=10))
             for key in f"unread-{kind.key}", f"paused-{kind.key}":
                 await trail.until(key, "started", kind.width)
