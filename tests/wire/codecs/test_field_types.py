@@ -98,8 +98,7 @@ def test_a_sender_cannot_have_another_class_constructed():
 
 
 def test_torchs_small_values():
-    import torch
-
+    torch = pytest.importorskip("torch")
     for value in torch.Size([1, 2]), torch.Size(), torch.bfloat16, torch.float32, torch.device("cuda:1"):
         assert (type(echo(value)), echo(value)) == (type(value), value)
 
