@@ -14,16 +14,13 @@ from aiokt.wire.errors import ResourceNotAvailableError, ServiceTimeoutError, Tr
 from aiokt.wire.host.home import LocalHome
 from aiokt.wire.protocol.endpoints import Caller, join
 from aiokt.wire.schema.spec import Code, ServiceSpec, Target
-from aiokt_gateway.backends.local import occupy
 from aiokt_gateway.backends.local.pods import LocalPod
 from aiokt_gateway.control import hopeless_calls
-from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.routes.auth import Principal
 from aiokt_gateway.routes.ingress import CallIngress
 from aiokt_gateway.routes.operations.registry import OperationContext
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.settings import GatewaySettings
-from support.gateway_tasks import owned_tasks
+from support.gateway_here import gateway_here
 
 pytestmark = pytest.mark.anyio
 
@@ -37,18 +34,13 @@ async def gateway(tmp_path, monkeypatch):
     monkeypatch.setattr(hopeless_calls, "_REFUSAL_GRACE", 0.1)
     monkeypatch.setattr(hopeless_calls, "_FAILURE_GRACE", 0.1)
     home = LocalHome(tmp_path)
-    settings = GatewaySettings(home.data)
-    async with owned_tasks() as tasks:
-        with occupy(home, settings, tasks, "127.0.0.1", None) as (backend, _):
-            gateway = Gateway(settings, backend, tasks)
-            gateway.state.stop_replicas = True
-            async with gateway.running():
-                spec = ServiceSpec(Code(Target("cls", "Counter", module="collections", qualname="Counter")))
-                service, pending, _ = await gateway.controller.deploy(KEY, spec, None)
-                await pending.done.wait()
-                service.scale(0, "a test")
-                await service.until(lambda: service.saved and not service.replicas)
-                yield gateway
+    async with gateway_here(home) as gateway:
+        spec = ServiceSpec(Code(Target("cls", "Counter", module="collections", qualname="Counter")))
+        service, pending, _ = await gateway.controller.deploy(KEY, spec, None)
+        await pending.done.wait()
+        service.scale(0, "a test")
+        await service.until(lambda: service.saved and not service.replicas)
+        yield gateway
     (home.root / "gateway.json").unlink()  # it names this process
     stop_gateway(tmp_path)
 

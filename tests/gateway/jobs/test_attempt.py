@@ -5,13 +5,10 @@ import pytest
 from aiokt.wire.codecs import encode
 from aiokt.wire.host.home import LocalHome
 from aiokt.wire.schema.spec import Code, ServiceSpec, Target
-from aiokt_gateway.backends.local import occupy
-from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.jobs.attempt import JobAttempt
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.jobs import JobSettings
-from support.gateway_tasks import owned_tasks
+from support.gateway_here import gateway_here
 
 pytestmark = pytest.mark.anyio
 
@@ -22,13 +19,8 @@ SPEC = ServiceSpec(Code(Target("cls", "Counter", module="collections", qualname=
 @pytest.fixture
 async def gateway(tmp_path):
     home = LocalHome(tmp_path)
-    settings = GatewaySettings(home.data)
-    async with owned_tasks() as tasks:
-        with occupy(home, settings, tasks, "127.0.0.1", None) as (backend, _):
-            gateway = Gateway(settings, backend, tasks)
-            gateway.state.stop_replicas = True
-            async with gateway.running():
-                yield gateway
+    async with gateway_here(home) as gateway:
+        yield gateway
 
 
 async def test_a_job_whose_attempt_crashes_fails_and_frees_its_place(gateway, monkeypatch):
