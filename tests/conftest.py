@@ -3,11 +3,14 @@ import signal
 
 import pytest
 
-pytest_plugins = ["support.cluster", "support.quick"]
+pytest_plugins = ["support.cluster", "support.quick", "support.shared_state"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--kubeconfig", help="also run the tests that need a cluster, on this one")
+    parser.addoption(
+        "--state-env", help="also run the tests that need PostgreSQL and a bucket, which this env file names"
+    )
     parser.addoption(
         "--faults", type=int, help="tests/faults: inject this many in each run (default: one of each)"
     )
@@ -26,9 +29,10 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--kubeconfig"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cluster")])
-        items[:] = [item for item in items if not item.get_closest_marker("cluster")]
+    for mark, option in ("cluster", "--kubeconfig"), ("shared", "--state-env"):
+        if not config.getoption(option):
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
 
 
 @pytest.fixture(scope="session")

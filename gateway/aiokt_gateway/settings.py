@@ -1,14 +1,23 @@
 """How one gateway is set up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiokt.wire.schema.resuming import RESUME_WINDOW
 
 
 @dataclass(frozen=True)
+class SharedState:
+    """Where several gateways keep what they share. The bucket's provider reads its own variables."""
+
+    database_url: str = field(repr=False)
+    bucket_url: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class GatewaySettings:
     data: Path  # blobs, jobs and logs
+    shared: SharedState | None = None  # if set, `data` is only a cache
     tls_cert: Path | None = None
     tls_key: Path | None = None
     idle_exit: float | None = None  # exit after this many seconds with no service and no client
