@@ -1,9 +1,13 @@
 """How one gateway is set up."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiokt.wire.schema.resuming import RESUME_WINDOW
+
+# Ours, and those that asyncpg and obstore read for themselves.
+_STATE_VARIABLES = "AIOKT_DATABASE_", "AIOKT_BUCKET_", "PG", "AWS_", "GOOGLE_", "AZURE_"
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,33 @@ class SharedState:
 
     database_url: str = field(repr=False)
     bucket_url: str = field(repr=False)
+
+    @classmethod
+    def from_environment(cls) -> "SharedState":
+        """Also tidies the libraries' variables in place, so call it before any thread starts."""
+        for name, value in os.environ.items():
+            if name.startswith(_STATE_VARIABLES):
+                os.environ[name] = _as_meant(value)
+        return cls(
+            _url("AIOKT_DATABASE_URL", "postgresql://USER:PASSWORD@HOST/DATABASE", "postgresql", "postgres"),
+            _url("AIOKT_BUCKET_URL", "s3://BUCKET, gs://BUCKET or az://CONTAINER", "s3", "gs", "az"),
+        )
+
+
+def _as_meant(value: str) -> str:
+    """kubectl keeps the quotes of an env file, and all of a file that holds one value."""
+    value = value.removeprefix("\ufeff").strip()
+    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    return value[1:-1].strip() if quoted else value
+
+
+def _url(name: str, example: str, *schemes: str) -> str:
+    if not (url := os.environ.get(name)):
+        raise ValueError(f"{name} is not set. It must be a URL such as {example}")
+    scheme, _, rest = url.partition("://")
+    if scheme not in schemes or not rest:  # not shown, since a password may be anywhere in it
+        raise ValueError(f"{name} must be a URL such as {example}")
+    return url
 
 
 @dataclass(frozen=True)
