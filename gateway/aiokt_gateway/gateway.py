@@ -18,6 +18,8 @@ from aiokt_gateway.routes.ingress import own_caller
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.store.objects import open_objects
+from aiokt_gateway.store.objects.collector import BlobCollector
 from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -30,11 +32,14 @@ class Gateway:
     def __init__(self, settings: GatewaySettings, backend: Backend, tasks: Tasks) -> None:
         self.settings = settings
         self.backend = backend
-        self.controller = Controller(settings, backend, tasks)
+        objects = open_objects(settings)
+        self.controller = Controller(settings, backend, objects, tasks)
+        self._collector = BlobCollector(objects, self.controller.kept_specs, is_our_turn=lambda: True)
+        self._tasks = tasks.child()
         self.jobs = Dispatcher(
             settings, self.controller, lambda namespace: own_caller(self.state, namespace), tasks
         )
-        self.state: GatewayState = GatewayState(settings, backend, self.controller, self.jobs)
+        self.state: GatewayState = GatewayState(settings, backend, self.controller, self.jobs, objects)
         self.clients = Clients(self.state, tasks)
         self.state.on_tokens_changed = self.clients.expel_revoked
         self.controller.on_tokens_changed = self.state.tokens_changed
@@ -50,12 +55,14 @@ class Gateway:
         try:
             await self.jobs.start()
             await self.controller.start()
+            self._tasks.keep_running("the blob collector", self._collector.run)
             self.state.auth.reload()
             yield
         finally:
             with anyio.CancelScope(shield=True):
                 if for_next := not self.state.stop_replicas:
                     self.clients.hang_up()
+                await self._tasks.aclose()
                 await self.jobs.aclose()
                 await self.controller.aclose(for_next=for_next)
                 self.clients.session_server.close()

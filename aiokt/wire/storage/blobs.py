@@ -84,10 +84,9 @@ class BlobStore:
                 sizes |= {entry.digest: entry.size for entry in self.manifest(manifest)}
         return sizes
 
-    def lacking(self, spec: ServiceSpec) -> dict[str, int | None]:
-        """Those of `sizes` that are not stored. Unlike `missing`, it writes nothing."""
-        sizes = self.sizes(spec).items()
-        return {digest: size for digest, size in sizes if not os.path.exists(f"{self._whole}/{digest}")}
+    def absent(self, digests: Iterable[str]) -> list[str]:
+        """Unlike `missing`, it writes nothing."""
+        return [digest for digest in digests if not os.path.exists(f"{self._whole}/{check_digest(digest)}")]
 
     def read(self, digests: Iterable[str], offset: int = 0) -> list[list[Any]]:
         """One batch of pieces, from `offset` in the first blob on. Blobs that are not stored are left out."""
@@ -201,14 +200,23 @@ async def pull(operate: Operate, limits: Mapping[str, int]) -> AsyncGenerator[li
 
 async def push(operate: Operate, sources: Mapping[str, Openable | bytes]) -> None:
     """Give a peer the blobs it lacks."""
-    digests = list(sources)
-    lacking: list[str] = []
+    await send(operate, {digest: sources[digest] for digest in await lacked_by(operate, list(sources))})
+
+
+async def lacked_by(operate: Operate, digests: list[str]) -> list[str]:
+    """Whatever a peer answers, this is a part of `digests`."""
+    lacking: set[str] = set()
     for start in range(0, len(digests), _DIGESTS_PER_QUESTION):
-        lacking += await operate("blobs.missing", {"digests": digests[start : start + _DIGESTS_PER_QUESTION]})
-    if not lacking:
+        asked = digests[start : start + _DIGESTS_PER_QUESTION]
+        lacking.update(await operate("blobs.missing", {"digests": asked}))
+    return [digest for digest in digests if digest in lacking]
+
+
+async def send(operate: Operate, sources: Mapping[str, Openable | bytes]) -> None:
+    if not sources:
         return
     upload = os.urandom(12).hex()
-    pieces = (piece for digest in lacking for piece in _pieces(digest, sources[digest]))
+    pieces = (piece for digest, source in sources.items() for piece in _pieces(digest, source))
     while batch := await asyncio.to_thread(_next_batch, pieces):
         await operate("blobs.write", {"upload": upload, "pieces": batch})
 

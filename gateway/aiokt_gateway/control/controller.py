@@ -19,7 +19,6 @@ from aiokt.wire.errors import (
 )
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema.spec import Host, ServiceSpec
-from aiokt.wire.storage.blobs import BlobStore
 from aiokt_gateway.backends.base import Backend, Group, ReplicaInfo
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.reach import Reach
@@ -31,6 +30,7 @@ from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.epoch import next_epoch
 from aiokt_gateway.store.logs import LogStore
+from aiokt_gateway.store.objects.base import Objects
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 logger = logging.getLogger(__name__)
@@ -41,14 +41,12 @@ _EARLIER_PODS = (
     "this deploy keeps pods that run an earlier aiokt, so a script there gets no flags, and calls end "
     "with the gateway. Replace each with `kt terminate-replica {name} REPLICA`, or tear the service down once"
 )
-_COLLECT_EVERY = 600.0
-_BLOB_GRACE = 3600.0  # between an upload and the deploy that names it
 
 
 class Controller:
     origins: Origins  # once it has started
 
-    def __init__(self, settings: GatewaySettings, backend: Backend, tasks: Tasks) -> None:
+    def __init__(self, settings: GatewaySettings, backend: Backend, objects: Objects, tasks: Tasks) -> None:
         self.services: dict[ServiceKey, Service] = {}
         self.on_tokens_changed: Callable[[], None] = ignore
         # Before records are adopted. It is given a test of whether a service is known not to exist.
@@ -58,8 +56,8 @@ class Controller:
         self.logs = LogStore(settings.data / "logs.sqlite")
         self._settings = settings
         self._backend = backend
+        self._objects = objects
         self._routers: dict[str, dict[str, ServiceRouter]] = {}
-        self._stores: dict[str, BlobStore] = {}
         self._peers: set[Reach] = set()
         self._unreadable: dict[ServiceKey, str] = {}
         self._removals: dict[ServiceKey, BackgroundTask] = {}
@@ -74,7 +72,6 @@ class Controller:
         await self._backend.start(observer)
         self._adopt(records, observer.release)
         self._tasks.keep_running("the controller's clock", self._keep_time, vital=True)
-        self._tasks.keep_running("the blob collector", self._collect_blobs)
         self._tasks.keep_running("the log writer", self.logs.keep_writing)
 
     async def take_up(self, namespace: str, records: Mapping[str, bytes], report: Callable[[], None]) -> None:
@@ -132,10 +129,13 @@ class Controller:
         """In order of name, with those that are being torn down."""
         return [self.services[key] for key in sorted(self.services) if key.namespace == namespace]
 
-    def blobs(self, namespace: str) -> BlobStore:
-        if namespace not in self._stores:
-            self._stores[namespace] = BlobStore(self._settings.blob_directory(namespace))
-        return self._stores[namespace]
+    async def kept_specs(self, namespace: str) -> list[ServiceSpec] | None:
+        """Of every kept revision in the namespace. None if they are not all known."""
+        if not self._backend.has_read(namespace) or any(
+            key.namespace == namespace for key in self._unreadable
+        ):
+            return None
+        return [kept.spec for service in self.services_in(namespace) for kept in service.record.revisions]
 
     def get(self, key: ServiceKey) -> Service:
         if key not in self.services:
@@ -188,7 +188,7 @@ class Controller:
         """Raises unless `spec` may run. Gives the service of that name; if none, there is room for one."""
         if key in self._unreadable:
             raise self.not_found(key)
-        await asyncio.to_thread(self._check_blobs, key.namespace, spec)
+        await self._objects.blobs(key.namespace).require(spec)
         known, group, warnings = self.services.get(key), group_name(key.name, spec), []
         if known is None or known.serving is None or known.serving.group != group:
             credential = known.record.credential if known else "dry-run"
@@ -206,19 +206,12 @@ class Controller:
             )
         return service, warnings
 
-    def _check_blobs(self, namespace: str, spec: ServiceSpec) -> None:
-        store = self.blobs(namespace)
-        if missing := store.missing(spec.blobs()) or store.missing(store.needed_by(spec)):
-            raise ValueError(
-                f"{len(missing)} of the revision's files were not uploaded, or are lost; deploy it again"
-            )
-
     def _add(self, key: ServiceKey, record: Record, *, stored: bool) -> Service:
         service = self.services[key] = Service(
             key,
             record,
             self._backend,
-            self.blobs(key.namespace),
+            self._objects.blobs(key.namespace),
             self.logs,
             self.origins,
             self._peers,
@@ -307,29 +300,6 @@ class Controller:
         ttl = service.spec.inactivity_ttl or self._settings.default_ttl
         idle = time.monotonic() - service.router.stats.last_active
         return service.serving is None or (ttl is not None and idle > ttl)
-
-    async def _collect_blobs(self) -> None:
-        """The first pass is at once, since a local gateway may exit before a second is due."""
-        while True:
-            on_disk = await asyncio.to_thread(self._settings.namespaces_with_blobs)
-            for namespace in sorted({*self._stores, *filter(self._backend.has_read, on_disk)}):
-                try:
-                    await self.collect_blobs(namespace, _BLOB_GRACE)
-                except (OSError, ValueError) as error:
-                    logger.warning("could not collect the blobs of %s: %s", namespace, error)
-            await asyncio.sleep(_COLLECT_EVERY)
-
-    async def collect_blobs(self, namespace: str, older_than: float) -> None:
-        """Delete the blobs that no kept revision needs."""
-        if any(key.namespace == namespace for key in self._unreadable):
-            return
-        store = self.blobs(namespace)
-        specs = [
-            revision.spec for service in self.services_in(namespace) for revision in service.record.revisions
-        ]
-        await asyncio.to_thread(
-            lambda: store.collect({digest for spec in specs for digest in store.sizes(spec)}, older_than)
-        )
 
     def running(self, key: ServiceKey) -> Service | None:
         service = self.services.get(key)

@@ -1,21 +1,19 @@
 """Puts a revision into a pod: its files, its environment, and the word to start workers."""
 
-import asyncio
 import hmac
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema.loading import Load
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
-from aiokt.wire.storage.blobs import BlobStore, push
 from aiokt_gateway.backends.base import Backend, Group
 from aiokt_gateway.control.gang.frameworks import FRAMEWORKS, ports_needed, rank_environments
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.store.objects.base import Blobs
 
 SERVICE_TOKEN_PREFIX = "service."
 _SYNC_CONCURRENCY, _ASYNC_CONCURRENCY = 32, 1000
@@ -51,9 +49,9 @@ def batch_warnings(spec: ServiceSpec, interface: Interface) -> list[str]:
 
 
 class Loader:
-    def __init__(self, backend: Backend, store: BlobStore, key: ServiceKey, credential: str) -> None:
+    def __init__(self, backend: Backend, blobs: Blobs, key: ServiceKey, credential: str) -> None:
         self._backend = backend
-        self._store = store
+        self._blobs = blobs
         self._key = key
         self._credential = credential
 
@@ -62,8 +60,8 @@ class Loader:
     ) -> None:
         spec = revision.spec
         processes = self._processes(replica, revision, members)
-        if not self._backend.shares_host:  # else pods read the gateway's own store
-            await push(replica.operate, await asyncio.to_thread(self._sources, spec))
+        if not (self._backend.shares_host and self._blobs.is_on_this_host):
+            await self._blobs.push(replica.operate, spec)
         env = await self._backend.worker_env(
             Group(self._key, revision.group, spec, self._credential), replica.info
         )
@@ -80,9 +78,6 @@ class Loader:
             exclusive=exclusive,
         )
         await replica.operate("load", {"load": dataclass_codec.dump(load)})
-
-    def _sources(self, spec: ServiceSpec) -> dict[str, Path]:
-        return {digest: self._store.path(digest) for digest in self._store.needed_by(spec)}
 
     def _processes(
         self, replica: Replica, revision: Revision, members: Sequence[Replica]

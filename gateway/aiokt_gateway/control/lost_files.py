@@ -9,10 +9,11 @@ from weakref import WeakKeyDictionary
 from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import Error
 from aiokt.wire.protocol.endpoints import Caller
-from aiokt.wire.storage.blobs import BlobStore, pull
+from aiokt.wire.storage.blobs import pull
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.state import ServiceState, loss_of
+from aiokt_gateway.store.objects.base import Blobs
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +24,10 @@ _ASK_AGAIN_EVERY = 50  # tries. A pod may have been slow, or our disk full
 
 
 class LostFiles:
-    def __init__(self, service: ServiceState, store: BlobStore, *, suspect: bool) -> None:
+    def __init__(self, service: ServiceState, blobs: Blobs, *, suspect: bool) -> None:
         self.was_mended_by_pods = False  # whatever else was on the gateway's disk is still lost
         self._service = service
-        self._store = store
+        self._blobs = blobs
         self._due = asyncio.Event()
         self._looking = asyncio.Lock()
         self._fetching = asyncio.Lock()
@@ -91,7 +92,7 @@ class LostFiles:
 
     async def _lacking(self, revision: Revision) -> dict[str, int | None]:
         try:
-            return await asyncio.to_thread(self._store.lacking, revision.spec)
+            return await self._blobs.lacking(revision.spec)
         except (OSError, ValueError, Error):  # a manifest that cannot be read; the load says why
             return {}
 
@@ -113,7 +114,7 @@ class LostFiles:
         try:
             async for batch in pull(ask, limits):
                 # Under one name, so that each try's remains replace the last one's.
-                await asyncio.to_thread(self._store.write, f"from-{self._service.key.name}", batch)
+                await self._blobs.write(f"from-{self._service.key.name}", batch)
                 gave = True
         except Exception as error:  # it may be of an earlier release, or be going, or lie
             logger.warning("%s cannot give lost files back: %s", replica.name, error)

@@ -4,6 +4,7 @@ A backup has nothing that ties a record to one installation or lets anyone in: n
 no client, and none of the deployer's environment.
 """
 
+import asyncio
 import math
 import os
 import secrets
@@ -16,20 +17,20 @@ from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.rules import check_count, require
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface
-from aiokt.wire.storage.blobs import BlobStore
 from aiokt_gateway.control.records import KEPT_REVISIONS, Record, Revision, group_name
 from aiokt_gateway.control.scaling import starting_size
+from aiokt_gateway.store.objects.base import Blobs
 
 
-def saved_service(name: str, record: Record, store: BlobStore) -> SavedService:
-    """Of a record that has a serving revision. Blocks."""
+async def saved_service(name: str, record: Record, store: Blobs) -> SavedService:
+    """Of a record that has a serving revision."""
     serving = record.current()[0]
-    blobs = set(store.sizes(serving.spec))
-    lost, earlier = store.missing(blobs), []  # which also keeps the others from being collected for now
+    blobs = set(await store.sizes(serving.spec))
+    lost, earlier = await store.missing(blobs), []  # which also keeps the others from being collected for now
     for revision in record.revisions:
         if revision.number < serving.number and revision.interface and not revision.failure:
-            needed = store.sizes(revision.spec)
-            if not store.missing(needed):
+            needed = await store.sizes(revision.spec)
+            if not await store.missing(needed):
                 earlier.append(_saved(revision))
                 blobs.update(needed)
     held = tuple(sorted(blobs.difference(lost)))
@@ -45,10 +46,10 @@ def _saved(revision: Revision) -> SavedRevision:
     )
 
 
-def restored_record(
-    saved: SavedService, store: BlobStore, host: Host | None, secret_versions: Mapping[str, str], stamp: int
+async def restored_record(
+    saved: SavedService, store: Blobs, host: Host | None, secret_versions: Mapping[str, str], stamp: int
 ) -> tuple[Record, list[str]]:
-    """Gives warnings too. With a new `stamp`, no earlier call can be taken for unstarted. Blocks."""
+    """Gives warnings too. With a new `stamp`, no earlier call can be taken for unstarted."""
     revisions = [*saved.earlier[-KEPT_REVISIONS:], saved.serving]
     numbers = [revision.number for revision in revisions]
     require(numbers == sorted(set(numbers)), "its revisions are not in order")
@@ -56,10 +57,10 @@ def restored_record(
         check_count(number, "a revision's number", 1, 2**53)
     times = [saved.created, *(revision.created for revision in revisions)]
     require(all(map(math.isfinite, times)), "a time in it is no number")
-    check_spec(saved.serving.spec)
+    await asyncio.to_thread(check_spec, saved.serving.spec)
     kept, warnings = [], []
     for revision in revisions:
-        if revision is not saved.serving and (problem := _problem_with(revision.spec, store)):
+        if revision is not saved.serving and (problem := await _problem_with(revision.spec, store)):
             warnings.append(f"revision {revision.number} is left out: {problem}")
             continue
         spec = _with_versions(revision.spec, secret_versions)
@@ -78,10 +79,10 @@ def restored_record(
     return record, warnings
 
 
-def _problem_with(spec: ServiceSpec, store: BlobStore) -> str | None:
+async def _problem_with(spec: ServiceSpec, store: Blobs) -> str | None:
     try:
-        check_spec(spec)
-        return "its files are missing" if store.lacking(spec) else None
+        await asyncio.to_thread(check_spec, spec)
+        return "its files are missing" if await store.lacking(spec) else None
     except (ValueError, Error) as error:
         return str(error)
 

@@ -6,7 +6,6 @@ from aiokt.wire.errors import (
     PodTerminatedError,
     ServiceNotFound,
 )
-from aiokt.wire.storage.blobs import BlobStore
 from aiokt_gateway.backends.base import Backend, ReplicaInfo
 from aiokt_gateway.control.connection import PodGreeting
 from aiokt_gateway.control.deploys import DeployLifecycle
@@ -24,6 +23,7 @@ from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.logs import LogStore
+from aiokt_gateway.store.objects.base import Blobs
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 
@@ -33,7 +33,7 @@ class Service(ServiceState):
         key: ServiceKey,
         record: Record,
         backend: Backend,
-        store: BlobStore,
+        blobs: Blobs,
         logs: LogStore,
         origins: Origins,
         peers: set[Reach],
@@ -52,8 +52,8 @@ class Service(ServiceState):
         self._tasks = tasks = tasks.child()
         self._lost: Exception | None = None
         self.gangs = GangCoordinator(self.router, self.log_buffer, tasks, self.wake)
-        self.files = LostFiles(self, store, suspect=stored)
-        self.fleet = Fleet(self, self.gangs, Loader(backend, store, key, record.credential), self.files)
+        self.files = LostFiles(self, blobs, suspect=stored)
+        self.fleet = Fleet(self, self.gangs, Loader(backend, blobs, key, record.credential), self.files)
         self.deploys = DeployLifecycle(self, self.fleet, self.gangs)
         self._provisioner = Provisioner(backend, key, record if stored else None, self.wake, self._refused)
         self.reconciler = Reconciler(self, self.fleet, self.gangs, self.deploys, self._provisioner)

@@ -14,16 +14,23 @@ from aiokt_gateway.jobs.dispatcher import Dispatcher
 from aiokt_gateway.routes.auth import Auth, Principal
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.log_runs import LogKey
+from aiokt_gateway.store.objects.base import Objects
 
 
 class GatewayState:
     def __init__(
-        self, settings: GatewaySettings, backend: Backend, controller: Controller, jobs: Dispatcher
+        self,
+        settings: GatewaySettings,
+        backend: Backend,
+        controller: Controller,
+        jobs: Dispatcher,
+        objects: Objects,
     ) -> None:
         self.settings = settings
         self.backend = backend
         self.controller = controller
         self.jobs = jobs
+        self.objects = objects
         self.auth = Auth(backend, controller)
         self.ephemeral = EphemeralServices(controller)
         self.log = LiveLog(controller.logs, LogKey("", "", "output"), time.time())

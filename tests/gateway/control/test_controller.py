@@ -31,6 +31,8 @@ from aiokt_gateway.control.records import KEPT_REVISIONS, parse_record
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.store.objects import open_objects
+from aiokt_gateway.store.objects.collector import BlobCollector
 from support.gateway_tasks import owned_tasks
 
 pytestmark = pytest.mark.anyio
@@ -51,7 +53,7 @@ async def unstarted_controller(home):
     settings = GatewaySettings(home.data)
     async with owned_tasks() as tasks:
         with occupy(home, settings, tasks, "127.0.0.1", None) as (backend, _):
-            controller = controllers.Controller(settings, backend, tasks)
+            controller = controllers.Controller(settings, backend, open_objects(settings), tasks)
             try:
                 yield controller
             finally:
@@ -69,7 +71,7 @@ async def controller(home):
 async def deploy(controller, number, key=KEY):
     """Gives the one blob that this revision needs."""
     blob = encode({"number": number}, "msgpack", inline=True)
-    controller.blobs(key.namespace).write("0" * 32, [[digest_of(blob), 0, blob, True]])
+    await controller._objects.blobs(key.namespace).write("0" * 32, [[digest_of(blob), 0, blob, True]])
     _, pending, _ = await controller.deploy(key, ServiceSpec(Code(TARGET, init_args=digest_of(blob))), None)
     await pending.done.wait()
     assert pending.error is None
@@ -78,10 +80,11 @@ async def deploy(controller, number, key=KEY):
 
 async def test_blobs_that_no_kept_revision_needs_are_collected(controller):
     blobs = [await deploy(controller, number) for number in range(KEPT_REVISIONS + 2)]
-    await controller.collect_blobs("default", older_than=3600)
-    assert controller.blobs("default").missing(blobs) == []
-    await controller.collect_blobs("default", older_than=-1)
-    assert controller.blobs("default").missing(blobs) == blobs[:2]
+    collector = BlobCollector(controller._objects, controller.kept_specs, lambda: True)
+    await collector.collect_all()
+    assert await controller._objects.blobs("default").missing(blobs) == []
+    await collector.collect_all(older_than=-1)
+    assert await controller._objects.blobs("default").missing(blobs) == blobs[:2]
 
 
 async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is_left(home, monkeypatch):
@@ -92,17 +95,9 @@ async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is
         os.utime(store.path(digest), (0, 0))
 
     async with unstarted_controller(home) as controller:
-        collect, collected = controller.collect_blobs, asyncio.Event()
-
-        async def collect_and_tell(namespace, older_than):
-            await collect(namespace, older_than)
-            if namespace == "deserted":
-                collected.set()
-
-        monkeypatch.setattr(controller, "collect_blobs", collect_and_tell)
         monkeypatch.setattr(controller._backend, "has_read", lambda namespace: namespace != "closed")
         await controller.start()
-        await collected.wait()
+        await BlobCollector(controller._objects, controller.kept_specs, lambda: True).collect_all()
     assert [store.path(digest).exists() for store in stores] == [True, False]
 
 

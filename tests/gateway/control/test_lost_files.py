@@ -17,6 +17,7 @@ from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store.logs import LogStore
+from aiokt_gateway.store.objects.embedded import EmbeddedBlobs
 from aiokt_pod.code.blob_cache import BlobCache
 
 pytestmark = pytest.mark.anyio
@@ -62,13 +63,13 @@ async def service(tmp_path):
 
 async def test_files_come_only_from_a_pod_that_has_the_right_ones(service, tmp_path):
     store = BlobStore(tmp_path / "gateway", durable=False)
-    files = LostFiles(service, store, suspect=True)
+    files = LostFiles(service, EmbeddedBlobs(store), suspect=True)
     useless = [Holder(tmp_path / "pod", alter) for alter in (forged, of_the_first_release, lambda _: [])]
     service.replicas = dict(enumerate(useless))
     for _ in range(3):
         await files.mend()
     assert [pod.asked for pod in useless] == [1, 1, 1]
-    assert store.lacking(SPEC) == {digest_of(MANIFEST): None}
+    assert await EmbeddedBlobs(store).lacking(SPEC) == {digest_of(MANIFEST): None}
     assert "lost files of revision 1" in service.cause and not files.was_mended_by_pods
 
     service.replicas["honest"] = Holder(tmp_path / "pod")
@@ -81,7 +82,7 @@ async def test_a_failed_load_is_put_down_to_lost_files_only_if_there_are_any(ser
     async def load():
         raise FileNotFoundError("some file")
 
-    files = LostFiles(service, BlobStore(tmp_path), suspect=False)
+    files = LostFiles(service, EmbeddedBlobs(BlobStore(tmp_path)), suspect=False)
     with pytest.raises(Error, match=r"lost files of revision 1.*kt restore"):
         await files.explaining(service.serving, load)
     with pytest.raises(FileNotFoundError):

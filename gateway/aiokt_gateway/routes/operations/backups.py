@@ -17,13 +17,13 @@ from aiokt.wire.errors import CallLost, Error, JobNotFound, SecretNotFound
 from aiokt.wire.schema.backup import JOBS_PAGE_LIMIT, SavedJob, SavedSecret, SavedService
 from aiokt.wire.schema.rules import check_count, check_name, require
 from aiokt.wire.schema.spec import Host
-from aiokt.wire.storage.blobs import BlobStore
 from aiokt_gateway.control.saved_services import restored_record, saved_service
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.deploys import check_service_name
 from aiokt_gateway.routes.operations.jobs import check_job, spawn
 from aiokt_gateway.routes.operations.registry import OperationContext, operation
 from aiokt_gateway.store.jobs import IN_DOUBT, LOG_LIMIT, JobSettings
+from aiokt_gateway.store.objects.base import Blobs
 
 _STORING_TIMEOUT = 60.0
 _DOUBT = pack_failure(
@@ -43,8 +43,9 @@ async def back_up_service(context: OperationContext, name: str) -> Any:
         return None
     await service.adopted()
     await service.files.mend()
-    record, store = service.record, controller.blobs(context.namespace)
-    return await asyncio.to_thread(lambda: dataclass_codec.dump(saved_service(name, record, store)))
+    return await asyncio.to_thread(
+        dataclass_codec.dump, await saved_service(name, service.record, context.blobs)
+    )
 
 
 @operation("backup.jobs", scope="deploy")
@@ -68,10 +69,9 @@ async def restore_service(context: OperationContext, saved: SavedService, host: 
     gateway, key = context.gateway, context.key(saved.name)
     controller = gateway.controller
     if controller.running(key) is None:
-        record, warnings = await asyncio.to_thread(
-            restored_record,
+        record, warnings = await restored_record(
             saved,
-            controller.blobs(key.namespace),
+            context.blobs,
             host if gateway.backend.shares_host else None,
             await _secret_versions(context, saved),
             controller.origins.next_stamp(),
@@ -112,7 +112,8 @@ async def restore_jobs(
 
     Only with `rerun` is one queued, if it is unfinished there, and unknown or in doubt here.
     """
-    jobs = await asyncio.to_thread(_checked_jobs, page, context.gateway.controller.blobs(context.namespace))
+    packed = await _uploaded_page(page, context.blobs) if isinstance(page, str) else page
+    jobs = await asyncio.to_thread(_checked_jobs, packed)
     store = context.gateway.jobs.store
     if not rerun:
         return await store.restore(context.namespace, jobs, _DOUBT, dry_run=dry_run)
@@ -137,11 +138,15 @@ async def _rerun(context: OperationContext, job: SavedJob, *, dry_run: bool) -> 
     return "queued"
 
 
-def _checked_jobs(page: bytes | str, store: BlobStore) -> list[SavedJob]:
-    if isinstance(page, str):
-        require(not store.missing([page]), "the page of jobs was not uploaded")
-        require(store.path(page).stat().st_size <= JOBS_PAGE_LIMIT, "the page of jobs is too large")
-        page = store.path(page).read_bytes()
+async def _uploaded_page(digest: str, blobs: Blobs) -> bytes:
+    require(not await blobs.missing([digest]), "the page of jobs was not uploaded")
+    async with blobs.on_disk([digest]) as directory:
+        file = anyio.Path(directory.path(digest))
+        require((await file.stat()).st_size <= JOBS_PAGE_LIMIT, "the page of jobs is too large")
+        return await file.read_bytes()
+
+
+def _checked_jobs(page: bytes) -> list[SavedJob]:
     return [_checked(job) for job in dataclass_codec.load(list[SavedJob], plain.unpack(page))]
 
 

@@ -46,12 +46,12 @@ def check_service_name(name: str) -> None:
 
 @operation("blobs.missing", scope="deploy")
 async def missing_blobs(context: OperationContext, digests: Any) -> list[str]:
-    return await asyncio.to_thread(context.gateway.controller.blobs(context.namespace).missing, digests)
+    return await context.blobs.missing(digests)
 
 
 @operation("blobs.write", scope="deploy")
 async def write_blobs(context: OperationContext, upload: str, pieces: Any) -> None:
-    await asyncio.to_thread(context.gateway.controller.blobs(context.namespace).write, upload, pieces)
+    await context.blobs.write(upload, pieces)
 
 
 @operation("deploy", scope="deploy")

@@ -1,6 +1,5 @@
 """Reading code back, and finding out whether the gateway still has it all."""
 
-import asyncio
 from typing import Any
 
 import anyio
@@ -14,7 +13,7 @@ _MENDING_TIMEOUT = 20.0  # after which it goes on in the background
 async def read_blobs(context: OperationContext, digests: list[str], offset: int = 0) -> Any:
     if not 0 <= offset < 2**40:
         raise ValueError(f"{offset} is not an offset in a blob")
-    return await asyncio.to_thread(context.gateway.controller.blobs(context.namespace).read, digests, offset)
+    return await context.blobs.read(digests, offset)
 
 
 @operation("blobs.check", scope="deploy")

@@ -14,6 +14,7 @@ from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.auth import Principal
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.store.objects.base import Blobs
 
 F = TypeVar("F", bound=Callable[..., Any])
 Scope = Literal["call", "deploy"]
@@ -25,6 +26,10 @@ class OperationContext:
     principal: Principal
     namespace: str
     session: str | None = None  # None over HTTP
+
+    @property
+    def blobs(self) -> Blobs:
+        return self.gateway.objects.blobs(self.namespace)
 
     def key(self, name: str) -> ServiceKey:
         return ServiceKey(self.namespace, name)

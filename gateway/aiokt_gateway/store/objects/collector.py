@@ -1,0 +1,61 @@
+"""Deletes the blobs that no kept revision needs."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+
+from aiokt.wire.errors import Error
+from aiokt.wire.schema.spec import ServiceSpec
+from aiokt_gateway.store.objects.base import Objects
+
+logger = logging.getLogger(__name__)
+
+_COLLECT_EVERY = 600.0
+_GRACE = 3600.0  # between an upload and the deploy that names it
+
+
+class BlobCollector:
+    """`kept_specs` gives the spec of every kept revision in a namespace, or None if they are not all known.
+
+    `is_our_turn` only saves work: it does no harm if several gateways collect at once.
+    """
+
+    def __init__(
+        self,
+        objects: Objects,
+        kept_specs: Callable[[str], Awaitable[Iterable[ServiceSpec] | None]],
+        is_our_turn: Callable[[], bool],
+    ) -> None:
+        self._objects = objects
+        self._kept_specs = kept_specs
+        self._is_our_turn = is_our_turn
+
+    async def run(self) -> None:
+        """The first pass is at once, since a local gateway may exit before a second is due."""
+        while True:
+            if self._is_our_turn():
+                await self.collect_all()
+            await asyncio.sleep(_COLLECT_EVERY)
+
+    async def collect_all(self, older_than: float = _GRACE) -> None:
+        try:
+            namespaces = await self._objects.namespaces()
+        except (OSError, Error) as error:
+            logger.warning("could not collect blobs: %s", error)
+            return
+        for namespace in sorted(namespaces):
+            try:
+                await self._collect(namespace, older_than)
+            except (OSError, ValueError, Error) as error:
+                logger.warning("could not collect the blobs of %s: %s", namespace, error)
+
+    async def _collect(self, namespace: str, older_than: float) -> None:
+        blobs = self._objects.blobs(namespace)
+
+        async def in_use() -> set[str] | None:
+            if (specs := await self._kept_specs(namespace)) is None:
+                return None
+            distinct = {(frozenset(spec.manifests()), frozenset(spec.blobs())): spec for spec in specs}
+            return {digest for spec in distinct.values() for digest in await blobs.sizes(spec)}
+
+        await blobs.collect(in_use, older_than)
