@@ -4,8 +4,9 @@ PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13 python3.14
 KUBECONFIG ?= $(HOME)/.kube/config
 BIN := .venv/bin
 SMOKE := $(CURDIR)/.venv/smoke
+state_env = $(if $(STATE_ENV),--state-env="$(abspath $(STATE_ENV))")
 
-.PHONY: demo test test-cluster check lint bytecode clean
+.PHONY: demo test test-shared test-cluster check lint bytecode clean
 .PHONY: smoke smoke-lowest smoke-newest smoke-cluster wheel env-lowest env-newest
 .PHONY: bench bench-peers bench-local bench-cluster
 .NOTPARALLEL:
@@ -17,8 +18,14 @@ demo: .venv/installed
 test: bytecode
 	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# STATE_ENV is an env file that names PostgreSQL and a bucket, which this machine reaches.
+test-shared: bytecode
+	@test -n "$(STATE_ENV)" || { echo "Name the servers' env file with STATE_ENV=" >&2; exit 1; }
+	$(BIN)/pytest -n 3 --dist loadfile -m "shared and not cluster" $(state_env) tests $(ARGS)
+
+# Here it is pods that reach them. Without STATE_ENV, the tests of several gateways are left out.
 test-cluster: bytecode
-	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig="$(KUBECONFIG)" $(state_env) tests $(ARGS)
 
 check: lint
 	$(BIN)/pytest -n 2 --quick $(ARGS)
@@ -42,6 +49,7 @@ SMOKE_CLUSTER_TESTS := gateway/backends/kubernetes/test_backend.py cluster/test_
 smoke-lowest smoke-newest: smoke-%: env-%
 	cd "$(SMOKE)" && $*/bin/kt demo
 	cd "$(SMOKE)" && $*/bin/pytest -n 3 --dist loadfile $(SMOKE_TESTS:%=../../tests/%) $(ARGS)
+	$(if $(STATE_ENV),cd "$(SMOKE)" && $*/bin/pytest -n 2 -m shared $(state_env) ../../tests/gateway/store $(ARGS))
 
 smoke-cluster: env-lowest
 	cd "$(SMOKE)" && lowest/bin/pytest -n 2 --dist loadfile -m cluster --kubeconfig="$(abspath $(KUBECONFIG))" \
@@ -53,7 +61,8 @@ wheel: .venv/installed-dev
 # The libraries come first, and are then held, so that the tests' tools cannot raise them.
 env-lowest: wheel
 	$(BIN)/uv venv --quiet --clear --python python3.11 "$(SMOKE)/lowest"
-	$(BIN)/uv pip compile --quiet --python "$(SMOKE)/lowest" --resolution lowest-direct pyproject.toml >"$(SMOKE)/lowest.txt"
+	$(BIN)/uv pip compile --quiet --python "$(SMOKE)/lowest" --resolution lowest-direct --extra shared pyproject.toml \
+		>"$(SMOKE)/lowest.txt"
 	$(call install_wheel,lowest) --constraints "$(SMOKE)/lowest.txt"
 
 env-newest: wheel
@@ -61,7 +70,7 @@ env-newest: wheel
 	micromamba create --quiet --yes --prefix "$(SMOKE)/newest" --override-channels --channel conda-forge python=3.14
 	$(call install_wheel,newest)
 
-install_wheel = $(BIN)/uv pip install --quiet --compile-bytecode --python "$(SMOKE)/$1" "$$(echo "$(SMOKE)"/dist/*.whl)[test]"
+install_wheel = $(BIN)/uv pip install --quiet --compile-bytecode --python "$(SMOKE)/$1" "$$(echo "$(SMOKE)"/dist/*.whl)[shared,test]"
 
 bench: bench-peers bench-local
 

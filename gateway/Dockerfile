@@ -11,7 +11,7 @@ COPY pyproject.toml README.md ./
 COPY aiokt aiokt
 COPY gateway/aiokt_gateway gateway/aiokt_gateway
 COPY pod_server/aiokt_pod pod_server/aiokt_pod
-RUN python -m venv /opt/aiokt && /opt/aiokt/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/aiokt && /opt/aiokt/bin/pip install --no-cache-dir ".[shared]"
 
 FROM python:${PYTHON}-slim
 COPY --from=build /opt/aiokt /opt/aiokt

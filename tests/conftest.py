@@ -3,13 +3,15 @@ import signal
 
 import pytest
 
-pytest_plugins = ["support.cluster", "support.quick", "support.shared_state"]
+pytest_plugins = ["support.cluster", "support.quick", "support.shared_state", "support.several_gateways"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--kubeconfig", help="also run the tests that need a cluster, on this one")
     parser.addoption(
-        "--state-env", help="also run the tests that need PostgreSQL and a bucket, which this env file names"
+        "--state-env",
+        help="also run the tests that need PostgreSQL and a bucket, which this env file names. With "
+        "--kubeconfig these are servers for pods, and only the tests on the cluster use them",
     )
     parser.addoption(
         "--faults", type=int, help="tests/faults: inject this many in each run (default: one of each)"
@@ -29,10 +31,16 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    for mark, option in ("cluster", "--kubeconfig"), ("shared", "--state-env"):
-        if not config.getoption(option):
-            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
-            items[:] = [item for item in items if not item.get_closest_marker(mark)]
+    has_cluster, has_state = bool(config.getoption("--kubeconfig")), bool(config.getoption("--state-env"))
+
+    def can_run(item):
+        on_cluster = bool(item.get_closest_marker("cluster"))
+        if item.get_closest_marker("shared"):  # the servers are reached from pods or from here, not both
+            return has_state and on_cluster == has_cluster
+        return has_cluster or not on_cluster
+
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
 
 
 @pytest.fixture(scope="session")

@@ -15,9 +15,12 @@ Object = dict[str, Any]
 TIMEOUT = 20.0
 _FIELD_MANAGER = "aiokt-install"
 _RBAC = "rbac.authorization.k8s.io/v1"
-API_VERSIONS = {"Deployment": "apps/v1", "StatefulSet": "apps/v1"} | dict.fromkeys(
-    ("Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"), _RBAC
-)
+API_VERSIONS = {
+    "Deployment": "apps/v1",
+    "StatefulSet": "apps/v1",
+    "PodDisruptionBudget": "policy/v1",
+    **dict.fromkeys(("Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"), _RBAC),
+}
 
 
 class Refused(Error):

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from aiokt._cluster import manifests
 from aiokt._cluster.api import ClusterApi, Refused, path_of, path_to
+from aiokt._cluster.gateway_pod import mounted_sources
 from aiokt._cluster.lookups import DEFAULT_TOKEN
 from aiokt._cluster.plan import InstallPlan, installed_plan
 from aiokt._cluster.rollout import is_ready
@@ -21,6 +22,7 @@ Say = Callable[[str], None]
 _OWN_KINDS = [
     "Deployment",
     "Service",
+    "PodDisruptionBudget",
     "PersistentVolumeClaim",
     "RoleBinding",
     "Role",
@@ -33,6 +35,9 @@ def install(api: ClusterApi, plan: InstallPlan, say: Say) -> None:
     home = plan.install_namespace
     if plan.gateway.tls_secret:
         _require_certificate(api, home, plan.gateway.tls_secret)
+    secret_version = None
+    if name := plan.gateway.state_secret:
+        secret_version = _require_state_secret(api, home, name)
     for namespace in home, *plan.namespaces:  # another gateway's services could take this one's rights
         if (owner := enrolled_with(api, namespace)) not in (None, home):
             raise ValueError(
@@ -53,18 +58,25 @@ def install(api: ClusterApi, plan: InstallPlan, say: Say) -> None:
                 api.apply(item)
         except Refused:
             say("You may not make a ClusterRole, so the gateway will not see GPU types or storage classes")
-        wanted = manifests.gateway(plan)
-        for item in wanted:
+        for item in manifests.gateway(plan, secret_version):
             api.apply(item)
-        for source in api.items("ConfigMap", home, labelSelector=manifests.SOURCE_SELECTOR):
-            if (path := path_to("ConfigMap", home, source["metadata"]["name"])) not in map(path_of, wanted):
-                api.delete(path)
         # A pod that has been crashing waits minutes between tries, and its cause may just have been mended.
         for pod in api.items("Pod", home, labelSelector=manifests.GATEWAY_SELECTOR):
             if not is_ready(pod) and any(
                 c["restartCount"] for c in pod["status"].get("containerStatuses", ())
             ):
                 api.delete(path_to("Pod", home, pod["metadata"]["name"]))
+
+
+def remove_unused_sources(api: ClusterApi, home: str) -> None:
+    """A pod whose source has gone could not start its container again."""
+    with as_administrator():
+        stored = manifests.names_of(api.items("ConfigMap", home, labelSelector=manifests.SOURCE_SELECTOR))
+        users = api.items("Pod", home, labelSelector=KIND_LABEL)
+        if deployment := api.find(path_to("Deployment", home, GATEWAY_NAME)):
+            users.append(deployment["spec"]["template"])
+        for name in set(stored).difference(*(mounted_sources(user["spec"]) for user in users)):
+            api.delete(path_to("ConfigMap", home, name))
 
 
 def enrolled_with(api: ClusterApi, namespace: str) -> str | None:
@@ -139,6 +151,18 @@ def _is_missing(api: ClusterApi, path: str) -> bool:
         return api.find(path) is None
     except Refused:  # the administrator of a namespace need not be able to see it
         return False
+
+
+def _require_state_secret(api: ClusterApi, namespace: str, name: str) -> str:
+    """Gives its version, which changes with its content and tells nothing of it."""
+    with as_administrator():
+        secret = api.find(path_to("Secret", namespace, name))
+    if secret is None:
+        raise ValueError(
+            f"there is no Secret {name!r} in {namespace!r}. Make it with `kubectl create secret generic "
+            f"{name} --namespace {namespace} --from-env-file FILE`."
+        )
+    return str(secret["metadata"]["resourceVersion"])
 
 
 def _require_certificate(api: ClusterApi, namespace: str, name: str) -> None:

@@ -4,7 +4,9 @@ import base64
 import hashlib
 from typing import Any
 
+from aiokt._cluster import gateway_pod
 from aiokt._cluster.api import API_VERSIONS, Object
+from aiokt._cluster.gateway_pod import LABELS
 from aiokt._cluster.lookups import DEFAULT_TOKEN, USER_ROLE
 from aiokt._cluster.plan import InstallPlan
 from aiokt._cluster.source import bootstrap_script, source_parts
@@ -13,12 +15,11 @@ from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT, KIND_LABEL
 
 GATEWAY_SELECTOR = f"{KIND_LABEL}=gateway"
 SOURCE_SELECTOR = f"{KIND_LABEL}=source"
-_LABELS = {KIND_LABEL: "gateway"}
-_USER = 1000
-_UNLIMITED = 10**9
+_OLD_ONE_FIRST = {"type": "Recreate"}  # a gateway of an earlier release holds no lock to wait on
+_ONE_BY_ONE = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
 
 
-def manifest(kind: str, namespace: str | None, name: str, labels: Object = _LABELS, **body: Any) -> Object:
+def manifest(kind: str, namespace: str | None, name: str, labels: Object = LABELS, **body: Any) -> Object:
     metadata = {"name": name, **({"namespace": namespace} if namespace else {}), "labels": dict(labels)}
     return {"apiVersion": API_VERSIONS.get(kind, "v1"), "kind": kind, "metadata": metadata, **body}
 
@@ -53,44 +54,64 @@ def configuration(plan: InstallPlan) -> Object:
     return manifest("ConfigMap", plan.install_namespace, cluster.CONFIG_NAME, data=plan.config_data())
 
 
-def gateway(plan: InstallPlan) -> list[Object]:
-    """What goes into the install namespace. The Deployment is last."""
-    home, options = plan.install_namespace, plan.gateway
-    scheme = "https" if options.tls_secret else "http"
-    sources = [] if options.image else _sources(home)
+def account(install_namespace: str) -> Object:
+    return manifest("ServiceAccount", install_namespace, GATEWAY_NAME)
+
+
+def gateway(plan: InstallPlan, secret_version: str | None = None) -> list[Object]:
+    """What goes into the install namespace. The Deployment is last, and a new `secret_version` rolls it."""
+    home, options, scheme = plan.install_namespace, plan.gateway, plan.gateway.scheme
     user_rules = [
         _rule("services", "get", GATEWAY_NAME),
         _rule("services/proxy", "get", f"{scheme}:{GATEWAY_NAME}:{scheme}"),
         _rule("pods", "list"),
         _rule("pods/portforward", "get create"),
     ]
-    claim: Object = {
-        "accessModes": ["ReadWriteOnce"],
-        "resources": {"requests": {"storage": options.storage}},
-    }
-    if options.storage_class:
-        claim["storageClassName"] = options.storage_class
+    code = sources(plan)
     deployment = {
-        "replicas": 1,
-        "strategy": {"type": "Recreate"},  # a gateway of an earlier release holds no lock to wait on
+        "replicas": options.count,
+        "strategy": _ONE_BY_ONE if options.state_secret else _OLD_ONE_FIRST,
         "revisionHistoryLimit": 0,  # older source is deleted, so there is nothing to roll back to
-        "selector": {"matchLabels": dict(_LABELS)},
-        "template": {"metadata": {"labels": dict(_LABELS)}, "spec": _pod(plan, scheme, sources)},
+        "selector": {"matchLabels": dict(LABELS)},
+        "template": gateway_pod.template(options, names_of(code), secret_version),
     }
     service = {
-        "selector": dict(_LABELS),
+        "selector": dict(LABELS),
         "ports": [{"name": scheme, "port": GATEWAY_PORT, "protocol": "TCP"}],
     }
     return [
-        manifest("ServiceAccount", home, GATEWAY_NAME),
+        account(home),
         *_granted(home, home, GATEWAY_NAME, cluster.GATEWAY_RULES),
         manifest("Role", home, USER_ROLE, rules=user_rules),
-        manifest("PersistentVolumeClaim", home, GATEWAY_NAME, spec=claim),
+        _disruption_budget(home) if options.state_secret else _claim(plan),
         configuration(plan),
-        *sources,
+        *code,
         manifest("Service", home, GATEWAY_NAME, spec=service),
         manifest("Deployment", home, GATEWAY_NAME, spec=deployment),
     ]
+
+
+def names_of(items: list[Object]) -> list[str]:
+    return [item["metadata"]["name"] for item in items]
+
+
+def _claim(plan: InstallPlan) -> Object:
+    claim: Object = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": plan.gateway.storage}},
+    }
+    if plan.gateway.storage_class:
+        claim["storageClassName"] = plan.gateway.storage_class
+    return manifest("PersistentVolumeClaim", plan.install_namespace, GATEWAY_NAME, spec=claim)
+
+
+def _disruption_budget(install_namespace: str) -> Object:
+    budget = {
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",  # or gateways that cannot start would block every drain
+        "selector": {"matchLabels": dict(LABELS)},
+    }
+    return manifest("PodDisruptionBudget", install_namespace, GATEWAY_NAME, spec=budget)
 
 
 def _rule(resources: str, verbs: str, name: str | None = None) -> Object:
@@ -109,9 +130,11 @@ def _granted(install_namespace: str, namespace: str | None, name: str, rules: li
     ]
 
 
-def _sources(namespace: str) -> list[Object]:
+def sources(plan: InstallPlan) -> list[Object]:
     """Named by content, so that new source makes a new pod."""
-    parts = source_parts()
+    if plan.gateway.image:
+        return []
+    namespace, parts = plan.install_namespace, source_parts(shared=bool(plan.gateway.state_secret))
     digest = hashlib.sha256(b"".join(parts)).hexdigest()[:12]
     contents: list[Object] = [{"data": {"bootstrap.py": bootstrap_script()}}]
     contents += [
@@ -121,69 +144,3 @@ def _sources(namespace: str) -> list[Object]:
         manifest("ConfigMap", namespace, f"aiokt-source-{digest}-{n}", {KIND_LABEL: "source"}, **content)
         for n, content in enumerate(contents)
     ]
-
-
-def _pod(plan: InstallPlan, scheme: str, sources: list[Object]) -> Object:
-    options = plan.gateway
-    volumes: dict[str, Object] = {
-        "data": {"persistentVolumeClaim": {"claimName": GATEWAY_NAME}},
-        "tmp": {"emptyDir": {}},
-    }
-    command = ["python", "-m", "aiokt_gateway"]
-    if sources:
-        command = ["python", "/source/bootstrap.py", "/data/runtime"]
-        listed = [{"configMap": {"name": source["metadata"]["name"]}} for source in sources]
-        volumes["source"] = {"projected": {"sources": listed}}
-    arguments = f"--backend kubernetes --host 0.0.0.0 --port {GATEWAY_PORT} --data /data/gateway".split()
-    if options.json_logs:
-        arguments.append("--json-logs")
-    if options.tls_secret:
-        arguments += ["--tls-cert", "/tls/tls.crt", "--tls-key", "/tls/tls.key"]
-        volumes["tls"] = {"secret": {"secretName": options.tls_secret, "defaultMode": 0o440}}
-    env: list[Object] = [
-        {"name": "POD_NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}},
-        {"name": "HOME", "value": "/tmp"},
-    ]
-    if options.package_index:
-        env.append({"name": "PIP_INDEX_URL", "value": options.package_index.replace("$", "$$")})
-
-    def probe(period: int, failures: int) -> Object:
-        get = {"path": "/health", "port": GATEWAY_PORT, "scheme": scheme.upper()}
-        return {"httpGet": get, "periodSeconds": period, "timeoutSeconds": 10, "failureThreshold": failures}
-
-    container = {
-        "name": "gateway",
-        "image": options.image or options.base_image,
-        "command": command,
-        "args": arguments,
-        "env": env,
-        "ports": [{"name": scheme, "containerPort": GATEWAY_PORT, "protocol": "TCP"}],
-        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
-        "startupProbe": probe(1, _UNLIMITED),  # it may be waiting for another gateway to stop
-        "readinessProbe": probe(1, 12),
-        "livenessProbe": probe(10, 6),
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in volumes],
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
-    }
-    pull_secrets = [{"name": name} for name in options.pull_secrets]
-    return {
-        "serviceAccountName": GATEWAY_NAME,
-        "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": 40,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "fsGroup": _USER,
-            "fsGroupChangePolicy": "OnRootMismatch",
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-        **({"imagePullSecrets": pull_secrets} if pull_secrets else {}),
-        "containers": [container],
-        "volumes": [{"name": name, **volume} for name, volume in volumes.items()],
-    }

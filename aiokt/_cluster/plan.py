@@ -6,9 +6,12 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from aiokt._cluster.api import ClusterApi, path_to
+from aiokt._cluster import placement
+from aiokt._cluster.api import ClusterApi, Object, path_to
 from aiokt.wire.errors import VersionMismatchError
+from aiokt.wire.schema import rules
 from aiokt.wire.schema.cluster import CONFIG_FORMAT, CONFIG_KEY, CONFIG_NAME, NamespaceDefaults
+from aiokt.wire.schema.shards import SHARDS
 from aiokt.wire.version import VERSION
 
 _OPTIONS_KEY = "install.json"
@@ -25,6 +28,49 @@ class GatewayOptions:
     storage: str = "10Gi"
     storage_class: str | None = None
     json_logs: bool = False
+    count: int = 1
+    state_secret: str | None = None  # names the database and the bucket, which replace the volume
+    cpus: str = "100m"
+    memory: str = "256Mi"
+    memory_limit: str | None = None
+    node_selector: list[str] = field(default_factory=list)
+    tolerations: list[str] = field(default_factory=list)
+    priority_class: str | None = None
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_secret else "http"
+
+    def resources(self) -> Object:
+        return placement.resources(self.cpus, self.memory, self.memory_limit)
+
+    def scheduling(self) -> Object:
+        """As fields of a pod's spec."""
+        given = {
+            "nodeSelector": placement.node_selector(self.node_selector),
+            "tolerations": [placement.toleration(taint) for taint in self.tolerations],
+            "priorityClassName": self.priority_class,
+        }
+        return {key: value for key, value in given.items() if value}
+
+    def validate(self) -> None:
+        if not re.fullmatch(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])", self.storage):
+            raise ValueError(f"--storage must be a size such as 10Gi, not {self.storage!r}")
+        rules.check_count(self.count, "--gateways", 1, SHARDS)
+        if self.count > 1 and not self.state_secret:
+            raise ValueError(
+                f"{self.count} gateways need a PostgreSQL database and a bucket to share. Put "
+                "AIOKT_DATABASE_URL and AIOKT_BUCKET_URL in a Secret in the install namespace and name it "
+                "with --state-secret, or ask for --gateways 1."
+            )
+        if self.state_secret:
+            if "://" in self.state_secret:  # not to be shown, then
+                raise ValueError("--state-secret takes the name of a Secret that holds the URLs")
+            rules.check_object_name(self.state_secret, "--state-secret")
+        if self.priority_class:
+            rules.check_object_name(self.priority_class, "--gateway-priority-class")
+        self.resources()
+        self.scheduling()
 
 
 Options = TypeVar("Options", GatewayOptions, NamespaceDefaults)
@@ -57,8 +103,7 @@ class InstallPlan:
                 f"services cannot run in {self.install_namespace!r}, where they could take the gateway's "
                 "rights. Name another with --namespace."
             )
-        if not re.fullmatch(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])", self.gateway.storage):
-            raise ValueError(f"--storage must be a size such as 10Gi, not {self.gateway.storage!r}")
+        self.gateway.validate()
         indexes = self.gateway.package_index, *(each.package_index for each in self.namespaces.values())
         for url in map(urlsplit, filter(None, indexes)):
             if url.scheme not in ("http", "https") or not url.hostname:

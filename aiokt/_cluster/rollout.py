@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from aiokt._cluster.api import ClusterApi, Object, path_to
+from aiokt._cluster.gateway_pod import state_secret_of
 from aiokt._cluster.lookups import not_installed
 from aiokt._cluster.manifests import GATEWAY_SELECTOR
 from aiokt.wire.backoff import backoff
@@ -48,11 +49,30 @@ def find_obstacle(api: ClusterApi, namespace: str) -> Obstacle | None:
             return Obstacle(f"the cluster refuses its pod: {condition['message']}")
     pods = api.items("Pod", namespace, labelSelector=GATEWAY_SELECTOR)
     pods = [pod for pod in pods if pod["status"].get("phase") not in ("Failed", "Succeeded")]
-    if any("deletionTimestamp" in pod["metadata"] for pod in pods):
+    if state_secret_of(deployment["spec"]["template"]["spec"]):
+        return _rolling_obstacle(api, deployment, pods)
+    if any(map(_is_stopping, pods)):
         return Obstacle("its old pod is stopping")
     if not pods or not status.get("updatedReplicas"):
         return Obstacle("its pod is being made")
     return None if any(map(is_ready, pods)) else _pod_obstacle(api, pods[0])  # a second one only waits
+
+
+def _rolling_obstacle(api: ClusterApi, deployment: Object, pods: list[Object]) -> Obstacle | None:
+    """Of gateways that are replaced one by one, until all that are left are new and ready."""
+    wanted, updated = deployment["spec"]["replicas"], deployment["status"].get("updatedReplicas", 0)
+    staying = [pod for pod in pods if not _is_stopping(pod)]
+    if updated and (unready := [pod for pod in staying if not is_ready(pod)]):
+        pod = max(unready, key=lambda pod: pod["metadata"]["creationTimestamp"])
+        text, lasting = _pod_obstacle(api, pod)
+        return Obstacle(f"{pod['metadata']['name']}: {text}", lasting)
+    if not wanted == updated == len(staying) == deployment["status"].get("replicas"):
+        return Obstacle(f"{min(updated, wanted)} of {wanted} pods are up to date")
+    return Obstacle("an old pod is stopping") if len(pods) > wanted else None
+
+
+def _is_stopping(pod: Object) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
 
 
 def is_ready(pod: Object) -> bool:

@@ -1,9 +1,11 @@
 """Pack this installation's own source for the gateway's pod. Equal source gives equal bytes."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import io
 import lzma
+import re
 import zipfile
 from pathlib import Path
 
@@ -17,8 +19,9 @@ def bootstrap_script() -> str:
     return Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
 
 
-def source_parts() -> list[bytes]:
-    files = {"requirements.txt": "\n".join(_requirements()).encode()}
+@functools.cache
+def source_parts(shared: bool = False) -> list[bytes]:
+    files = {"requirements.txt": "\n".join(_requirements(shared)).encode()}
     for package in _PACKAGES:
         spec = importlib.util.find_spec(package)
         assert spec is not None and spec.origin is not None  # they are one distribution
@@ -35,6 +38,8 @@ def source_parts() -> list[bytes]:
     return [packed[start : start + PART_SIZE] for start in range(0, len(packed), PART_SIZE)]
 
 
-def _requirements() -> list[str]:
+def _requirements(shared: bool) -> list[str]:
     declared = importlib.metadata.requires("aiokt") or []
+    if shared:
+        declared = [re.sub(r"""\s*; extra == ["']shared["']$""", "", line) for line in declared]
     return sorted(line for line in declared if "extra ==" not in line and not line.startswith(_TERMINAL_ONLY))

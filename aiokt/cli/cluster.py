@@ -30,6 +30,10 @@ def _names(flag: str, help: str) -> Any:
     return typer.Option(flag, metavar="NAME", help=f"{help} Can be repeated.")
 
 
+def _value(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
 Kubeconfig = Annotated[str | None, _setting("kubeconfig", "--kubeconfig", "In place of $KUBECONFIG.")]
 KubeContext = Annotated[str | None, _setting("kube_context", "--context", "The kube context to use.")]
 InstallNamespace = Annotated[
@@ -62,6 +66,22 @@ def install(
     storage: Annotated[str | None, typer.Option(help="The size of the gateway's volume; 10Gi.")] = None,
     storage_class: Annotated[str | None, typer.Option(help="Its storage class.")] = None,
     json_logs: Annotated[bool | None, typer.Option(help="Have it log one JSON object a line.")] = None,
+    gateways: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many; more than one needs --state-secret.")
+    ] = None,
+    state_secret: Annotated[
+        str | None, _value("NAME", "A Secret that names a database and a bucket, in place of the volume.")
+    ] = None,
+    gateway_cpus: Annotated[str | None, _value("CORES", "What each gateway requests; 100m.")] = None,
+    gateway_memory: Annotated[str | None, _value("SIZE", "What each gateway requests; 256Mi.")] = None,
+    gateway_memory_limit: Annotated[str | None, _value("SIZE", "The most that each may use.")] = None,
+    gateway_node_selector: Annotated[
+        list[str] | None, _value("KEY=VALUE", "A label that their nodes must have. Can be repeated.")
+    ] = None,
+    gateway_toleration: Annotated[
+        list[str] | None, _value("KEY[=VALUE][:EFFECT]", "A taint that they tolerate. Can be repeated.")
+    ] = None,
+    gateway_priority_class: Annotated[str | None, _value("NAME", "Their PriorityClass.")] = None,
     print_only: Annotated[bool, typer.Option("--print", help="Print the manifests; change nothing.")] = False,
     wait: Annotated[bool, typer.Option(help="Wait until the gateway answers.")] = True,
     timeout: Annotated[float, typer.Option(min=0, help="For this many seconds.")] = 600,
@@ -107,8 +127,23 @@ def install(
         storage=storage,
         storage_class=storage_class,
         json_logs=json_logs,
+        count=gateways,
+        state_secret=state_secret,
+        cpus=gateway_cpus,
+        memory=gateway_memory,
+        memory_limit=gateway_memory_limit,
+        node_selector=gateway_node_selector,
+        tolerations=gateway_toleration,
+        priority_class=gateway_priority_class,
     )
     plan = InstallPlan(home, gateway, before.namespaces | enrolled)
+    if before.gateway.state_secret and not gateway.state_secret:
+        raise ValueError(
+            "gateways that share their state cannot go back to a volume. Run `kt backup FILE`, "
+            "`kt uninstall`, `kt install` and `kt restore FILE`."
+        )
+    if before.namespaces and not before.gateway.state_secret and gateway.state_secret:
+        raise ValueError("this gateway keeps its state on a volume. Back it up and uninstall it first.")
     plan.validate()
     if api is None:
         import yaml
@@ -120,11 +155,15 @@ def install(
     if config.namespace not in plan.namespaces:
         config.namespace = next(iter(named or plan.namespaces))
     _remember(api)
-    if wait:
-        wait_for_gateway(api, home, timeout, output.note)
-        for name in named or [config.namespace]:
-            await_enrolment(name)
-    output.say(f"The gateway is {'ready' if wait else 'starting'}. Enrolled: {', '.join(plan.namespaces)}.")
+    try:
+        if wait:
+            wait_for_gateway(api, home, timeout, output.note)
+            for name in named or [config.namespace]:
+                await_enrolment(name)
+    finally:
+        installer.remove_unused_sources(api, home)
+    they = "The gateway is" if gateway.count == 1 else f"{gateway.count} gateways are"
+    output.say(f"{they} {'ready' if wait else 'starting'}. Enrolled: {', '.join(plan.namespaces)}.")
     output.say(f"Programs on this machine now deploy to the namespace {config.namespace}.")
 
 
@@ -151,13 +190,19 @@ def uninstall(
     if strangers := set(namespaces or ()) - plan.namespaces.keys():
         raise ValueError(f"{min(strangers)!r} is not enrolled. These are: {', '.join(plan.namespaces)}")
     what = f"every service and token in {', '.join(namespaces or plan.namespaces) or 'its namespaces'}"
-    what = what if namespaces else f"the gateway in {home}, its jobs, and {what}"
+    secret = plan.gateway.state_secret
+    if not namespaces:
+        what = (
+            f"the gateways in {home} and {what}" if secret else f"the gateway in {home}, its jobs, and {what}"
+        )
     output.confirm(f"Remove {what}, at {api.context.server}?", yes)
     if namespaces:
         installer.withdraw(api, plan, namespaces)
     else:
         installer.uninstall(api, plan)
     output.say(f"Removed {what}.")
+    if secret and not namespaces:
+        output.say(f"The database and the bucket are left as they are, and so is the Secret {secret}.")
     if not namespaces and config.backend == "kubernetes":
         output.note("To work on this machine again, run `kt config set backend local`.")
 

@@ -60,6 +60,8 @@ def test_json_logs_are_asked_for_and_remembered_until_turned_off(printed):
         (["-n", "aiokt"], "services cannot run in 'aiokt'"),
         (["-n", "Team/A"], "cannot name a namespace"),
         (["--storage", "lots"], "such as 10Gi"),
+        (["--gateways", "3"], "name it with --state-secret"),
+        (["--state-secret", "postgresql://me:hunter2@db"], "the name of a Secret"),
         (["--security-context", "[1]"], "must be a JSON object"),
         (["--package-index", "https://me:hunter2@example.com/simple"], "must hold no login"),
     ],
