@@ -11,7 +11,8 @@ import sys
 import pytest
 
 from aiokt.wire.storage.blobs import BlobStore, digest_of
-from aiokt_gateway.store.jobs import JobStore
+from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.store.stores import open_jobs
 from support.faults import full_disk, writer
 
 
@@ -66,7 +67,7 @@ async def test_a_kill_in_mid_write_loses_nothing_that_was_accepted(tmp_path):
             digest_of(path.read_bytes()) == path.name for path in (tmp_path / "blobs/sha256").iterdir()
         )
 
-        store = JobStore(tmp_path / "jobs.sqlite")
+        store = open_jobs(GatewaySettings(tmp_path))
         queued, unfinished = await store.upcoming(writer.KEY, 100_000, ())
         assert unfinished == len(queued)
         assert {int(job.id) for job in queued} >= set(accepted["job"])

@@ -23,6 +23,7 @@ from aiokt.wire.schema.cluster import NamespaceDefaults
 from aiokt.wire.storage.manifest import parse_manifest
 from aiokt_gateway.backends.kubernetes import enrolment
 from aiokt_gateway.control.records import group_name, pack_record, parse_record
+from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.log_runs import LogKey
 from support.stored_logs import history_of, kept, log_store
 
@@ -118,9 +119,9 @@ async def test_a_backup_is_restored_whole(client, monkeypatch):
 
 
 async def test_stored_logs_and_events(tmp_path):
-    path = Path(shutil.copy(SAMPLES.with_name("2") / "logs.sqlite", tmp_path))
+    shutil.copy(SAMPLES.with_name("2") / "logs.sqlite", tmp_path)
     output = LogKey("default", "greeter", "output")
-    async with log_store(path, clock=lambda: 2000.0) as store:
+    async with log_store(GatewaySettings(tmp_path), clock=lambda: 2000.0) as store:
         assert await store.latest(output[:2]) == 1500.5
         assert await kept(store, output) == ["of its predecessor", "starting", "Grüß dich \udcff"]
         assert await kept(store, output._replace(kind="events")) == ["revision 1 is serving"]

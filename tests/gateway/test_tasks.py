@@ -17,6 +17,7 @@ FAULTY_GATEWAY = """
 import itertools, sys
 from aiokt_gateway.__main__ import main
 from aiokt_gateway.jobs import dispatcher
+from aiokt_gateway.store.jobs import JobStore
 
 ticks = itertools.count()
 
@@ -25,7 +26,7 @@ async def forget_old(store):
         raise RuntimeError("a fault in the clock")
     print("ticked", flush=True)
 
-dispatcher._TICK, dispatcher.JobStore.forget_old = 0.01, forget_old
+dispatcher._TICK, JobStore.forget_old = 0.01, forget_old
 main([])
 """
 

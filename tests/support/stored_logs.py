@@ -5,14 +5,14 @@ import contextlib
 from aiokt.wire.codecs import plain
 from aiokt_gateway.control.log_readers import History
 from aiokt_gateway.store.log_runs import LineRun, LogKey, LogQuery
-from aiokt_gateway.store.logs import LogStore
+from aiokt_gateway.store.stores import open_logs
 
 KEY = LogKey("default", "model", "output")
 
 
 @contextlib.asynccontextmanager
-async def log_store(path, **options):
-    store = LogStore(path, **options)
+async def log_store(settings, **options):
+    store = open_logs(settings, **options)
     try:
         yield store
     finally:

@@ -29,8 +29,8 @@ from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.epoch import next_epoch
-from aiokt_gateway.store.logs import LogStore
 from aiokt_gateway.store.objects.base import Objects
+from aiokt_gateway.store.stores import open_logs
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Controller:
         self.on_records_read: list[Callable[[Callable[[ServiceKey], bool]], Awaitable[None]]] = []
         self.on_adopted: list[Callable[[Service], None]] = []
         self.on_teardown: list[Callable[[ServiceKey], Awaitable[None]]] = []
-        self.logs = LogStore(settings.data / "logs.sqlite")
+        self.logs = open_logs(settings)
         self._settings = settings
         self._backend = backend
         self._objects = objects

@@ -15,7 +15,8 @@ from aiokt_gateway.jobs.runner import Runner
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.database import StoreError
-from aiokt_gateway.store.jobs import JobSettings, JobStore, StoredJob
+from aiokt_gateway.store.jobs import JobSettings, StoredJob
+from aiokt_gateway.store.stores import open_jobs
 from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class Dispatcher:
         ingress: Callable[[str], Caller],
         tasks: Tasks,
     ) -> None:
-        self.store = JobStore(settings.data / "jobs.sqlite")
+        self.store = open_jobs(settings)
         self._controller = controller
         self._ingress = ingress
         self._runners: dict[ServiceKey, Runner] = {}
@@ -145,5 +146,5 @@ class Dispatcher:
             with contextlib.suppress(StoreError):
                 if self._unloaded is not None:
                     await self._load_late()
-                await self.store.fail_overdue(_OVERDUE)
+                await self.store.fail_overdue(_OVERDUE, await self.store.busy_services())
                 await self.store.forget_old()

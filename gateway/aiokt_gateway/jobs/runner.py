@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _OPEN_LIMIT = 2000  # each takes up to two of the operations that a pod runs at once
 _POD_TIMEOUT = 3.0
+_STORE_PAUSE = 1.0
 
 
 class Runner:
@@ -63,11 +64,12 @@ class Runner:
                 jobs, self._unfinished = await self._store.upcoming(self._service.key, room, self.attempts)
             except StoreError as error:
                 logger.error("%s", error)
+                await asyncio.sleep(_STORE_PAUSE)  # and ask again, since nothing else may wake us
             else:
                 for job in jobs:
                     self._begin(job)
                 self._report_backlog()
-            await self._due.wait()
+                await self._due.wait()
 
     def _capacity(self) -> int:
         router = self._service.router

@@ -1,134 +1,120 @@
-"""SQLite on a thread of its own. Whatever is asked during one commit shares the next."""
+"""What the stores of jobs and logs ask of a database, be it SQLite or PostgreSQL."""
 
+import abc
 import asyncio
-import contextlib
-import logging
-import queue
-import sqlite3
-import threading
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+import itertools
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from aiokt.wire.errors import Error
-
-logger = logging.getLogger(__name__)
+from aiokt.wire.schema.shards import SHARDS
 
 T = TypeVar("T")
-_Work = tuple[Callable[[sqlite3.Connection], Any], "asyncio.Future[Any]"]
-_GROUP_LIMIT = 512
-_DURABLE = "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"
-_DISPOSABLE = (
-    *("auto_vacuum = FULL", "journal_mode = WAL", "synchronous = NORMAL", "secure_delete = FAST"),
-    "journal_size_limit = 4194304",
-)
+Item = TypeVar("Item")
+Row = Any  # its values, by place and by name
+
+GROUP_LIMIT = 512
+# Locks among gateways. The numbers below these are the shards', and guard the jobs of their services.
+FORGETTING_JOBS, RESTORING_JOBS, WRITING_LOGS, MIGRATING = range(SHARDS, SHARDS + 4)
 
 
 class StoreError(Error):
-    """The disk is full, or the file cannot be used. Nothing was changed."""
+    """The store cannot be used. Nothing was changed, unless a connection broke during its commit."""
 
 
-class Database:
-    """The queue is bounded by those who wait on it: each operation and each job asks one thing at a time."""
+class Superseded(StoreError):
+    """Another gateway has taken the shard. Nothing was changed, and trying again will not help."""
 
-    def __init__(
-        self, path: Path, schema: str, version: int, *, temporary: str = "", disposable: bool = False
-    ) -> None:
-        """`temporary` makes what lives in memory, and is no part of the format, each time the file opens.
 
-        A `disposable` file shrinks as rows go, may lose its last commits to a power cut, and is begun anew
-        if it is damaged.
-        """
-        self._path = path
-        self._schema = schema
-        self._version = version
-        self._temporary = temporary
-        self._disposable = disposable
-        self._loop = asyncio.get_running_loop()
-        self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
-        self._connection: sqlite3.Connection | None = None
-        self._thread = threading.Thread(target=self._serve, name="aiokt store", daemon=True)
-        self._thread.start()
+class Fence(NamedTuple):
+    shard: int
+    epoch: int
 
-    def run(self, work: Callable[[sqlite3.Connection], T]) -> "asyncio.Future[T]":
-        """Work is done in the order given, and is on disk when its future ends. Cancelling stops nothing."""
-        future: asyncio.Future[T] = self._loop.create_future()
-        self._queue.put((work, future))
+
+class Transaction(Protocol):
+    """SQL is what both databases understand, with `?` for a value and `IN ?` for a list of integers.
+
+    `+column` keeps it from using that column's index. Each statement sees what other gateways have
+    committed by then, so what must not change between two needs a lock.
+    """
+
+    async def fetch(self, sql: str, /, *values: object) -> Sequence[Row]: ...
+
+    async def fetch_each(self, sql: str, values: Sequence[Sequence[object]], /) -> Sequence[Row]:
+        """Run it once for each set of values, in order, in one round trip. Gives the rows of all."""
+
+    async def try_lock(self, lock: int, /) -> bool:
+        """Take one more lock until the commit, unless another gateway has it."""
+
+
+class Request(NamedTuple):
+    work: Callable[[Transaction, list[Any]], Awaitable[Sequence[Any]]]
+    item: Any
+    locks: Collection[int]
+    fence: Fence | None
+    future: "asyncio.Future[Any]"
+
+
+class Database(abc.ABC):
+    """Work is done in the order given, and whatever is asked during one commit shares the next.
+
+    Work awaits nothing but its transaction, and may be rolled back and run again. Work that writes holds a
+    lock. The queue is bounded by those who wait on it: each operation and each job asks one thing at a time.
+    """
+
+    def run(
+        self,
+        work: Callable[[Transaction], Awaitable[T]],
+        locks: Collection[int] = (),
+        fence: Fence | None = None,
+    ) -> "asyncio.Future[T]":
+        """It is committed when the future ends. Cancelling stops nothing."""
+        return self.run_together(_one_by_one, work, locks, fence)
+
+    def run_together(
+        self,
+        work: Callable[[Transaction, list[Item]], Awaitable[Sequence[T | Exception]]],
+        item: Item,
+        locks: Collection[int] = (),
+        fence: Fence | None = None,
+    ) -> "asyncio.Future[T]":
+        """Neighbours in the queue that have the same `work` share one run, which gives each its outcome."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._submit(Request(work, item, locks, fence, future))
         return future
 
+    @abc.abstractmethod
+    def _submit(self, request: Request) -> None: ...
+
+    @abc.abstractmethod
     async def aclose(self) -> None:
-        self._queue.put(None)
-        await asyncio.to_thread(self._thread.join)
-
-    def _serve(self) -> None:
-        closing = False
-        while not closing:
-            taken = [self._queue.get()]
-            while len(taken) < _GROUP_LIMIT and not self._queue.empty():
-                taken.append(self._queue.get())
-            closing = None in taken
-            if group := [each for each in taken if each is not None]:
-                self._loop.call_soon_threadsafe(_settle, group, self._commit(group))
-        if self._connection is not None:
-            self._connection.close()
-
-    def _commit(self, group: list[_Work]) -> list[Any]:
-        try:
-            connection = self._connection = self._connection or self._open()
-            with connection:
-                connection.execute("BEGIN")
-                return [work(connection) for work, _ in group]
-        except Exception as error:  # all of it was rolled back, and only the one at fault should fail
-            if len(group) > 1:
-                return [self._commit([each])[0] for each in group]
-            if self._disposable and _is_damage(error):
-                self._discard(error)
-            if isinstance(error, sqlite3.Error | OSError):
-                return [StoreError(f"the gateway cannot use {self._path}: {error}")]
-            return [error]
-
-    def _discard(self, damage: Exception) -> None:
-        logger.error("%s is damaged (%s), and is begun anew", self._path, damage)
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
-        with contextlib.suppress(OSError):
-            for suffix in "-wal", "-shm", "":
-                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
-
-    def _open(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        if not self._path.exists():
-            self._path.touch(mode=0o600)
-        connection = sqlite3.connect(self._path, isolation_level=None)
-        try:
-            (found,) = connection.execute("PRAGMA user_version").fetchone()
-            if found > self._version:
-                raise sqlite3.DatabaseError(f"a later release wrote it (format {found}); upgrade aiokt")
-            for pragma in _DISPOSABLE if self._disposable else _DURABLE:
-                connection.execute(f"PRAGMA {pragma}")
-            if not found:
-                connection.executescript(
-                    f"BEGIN; {self._schema}; PRAGMA user_version = {self._version}; COMMIT"
-                )
-            connection.executescript(f"PRAGMA temp_store = MEMORY; {self._temporary}")
-        except sqlite3.Error:
-            connection.close()
-            raise
-        connection.row_factory = sqlite3.Row
-        return connection
+        """Once what was asked is done."""
 
 
-def _is_damage(error: Exception) -> bool:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the rest says which kind of damage
-    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+async def _one_by_one(db: Transaction, works: list[Callable[[Transaction], Awaitable[T]]]) -> list[T]:
+    return [await work(db) for work in works]
 
 
-def _settle(group: list[_Work], outcomes: list[Any]) -> None:
-    for (_, future), outcome in zip(group, outcomes, strict=True):
-        if future.cancelled():
+async def perform(db: Transaction, group: Sequence[Request]) -> list[Any]:
+    outcomes: list[Any] = []
+    for work, neighbours in itertools.groupby(group, lambda request: request.work):
+        outcomes += await work(db, [request.item for request in neighbours])
+    return outcomes
+
+
+def settle(group: Sequence[Request], outcomes: Sequence[Any]) -> None:
+    for request, outcome in zip(group, outcomes, strict=True):
+        if request.future.cancelled():
             continue
         if isinstance(outcome, Exception):
-            future.set_exception(outcome)
+            request.future.set_exception(outcome)
         else:
-            future.set_result(outcome)
+            request.future.set_result(outcome)
+
+
+def up_to(size: int, rows: Sequence[Row]) -> Sequence[Row]:
+    """The fewest of the first rows that make up `size`. Each has its own size in second place."""
+    for count, total in enumerate(itertools.accumulate(row[1] for row in rows), 1):
+        if total >= size:
+            return rows[:count]
+    return rows

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from aiokt.wire.codecs import plain
 
 CHUNK_BYTES = 256 * 1024
+_PORTION_BYTES = 16 * CHUNK_BYTES
 OVERHEAD = 256  # of a run in memory, and of a chunk on disk
 
 Position = dict[str, int]  # by source: the number of the last line
@@ -86,3 +87,17 @@ def in_chunks(runs: list[LineRun]) -> Iterator[list[LineRun]]:
         if (size := size + size_of(run)) >= CHUNK_BYTES or end == len(runs):
             yield runs[start:end]
             start, size = end, 0
+
+
+def in_portions(batch: RunsByLog) -> list[RunsByLog]:
+    """One for each commit, so that a flood keeps no other gateway waiting. An empty batch has one too."""
+    portions: list[RunsByLog] = [{}]
+    size = 0
+    for log, runs in batch.items():
+        for chunk in in_chunks(runs):
+            if size >= _PORTION_BYTES:
+                portions.append({})
+                size = 0
+            portions[-1].setdefault(log, []).extend(chunk)
+            size += sum(map(size_of, chunk))
+    return portions

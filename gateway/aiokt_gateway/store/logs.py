@@ -1,4 +1,4 @@
-"""Log lines and events on disk, for a limited time and size, and those that wait to be written.
+"""Log lines and events in a database, for a limited time and size, and those that wait to be written.
 
 No one waits for a write. Lines that wait can be read too, so the latest are there even on a full disk.
 """
@@ -8,9 +8,8 @@ import contextlib
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
-from pathlib import Path
-from sqlite3 import Connection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from functools import partial
 from typing import TypeVar
 
 import anyio
@@ -20,8 +19,18 @@ from aiokt.wire.codecs import plain
 from aiokt.wire.errors import CallLost
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store import log_tables
-from aiokt_gateway.store.database import Database, StoreError
-from aiokt_gateway.store.log_runs import LineRun, LogKey, LogQuery, LogSnapshot, in_chunks, size_of, unseen
+from aiokt_gateway.store.database import WRITING_LOGS, Database, StoreError, Transaction
+from aiokt_gateway.store.log_runs import (
+    LineRun,
+    LogKey,
+    LogQuery,
+    LogSnapshot,
+    RunsByLog,
+    in_chunks,
+    in_portions,
+    size_of,
+    unseen,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +49,14 @@ class _Waiting:
 
 
 class LogStore:
-    def __init__(self, path: Path, clock: Callable[[], float] = time.time) -> None:
-        self._path = path
-        self._database = Database(path, log_tables.SCHEMA, log_tables.VERSION, disposable=True)
+    def __init__(
+        self,
+        database: Database,
+        space: Callable[[], log_tables.Space],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._database = database
+        self._space = space
         self._clock = clock
         self._waiting: dict[tuple[LogKey, float], _Waiting] = {}
         self._size = self._fresh = 0
@@ -89,20 +103,30 @@ class LogStore:
         self._urgent.clear()
         self._fresh, now = 0, self._clock()
         batch = {log: list(waiting.runs) for log, waiting in self._waiting.items()}
-        if tidy := now >= self._next_tidying:
-            self._next_tidying = now + _TIDY_EVERY
         try:
-            written = await self._ask(lambda db: log_tables.write(db, self._path, batch, now, tidy))
-            trouble = None if len(written) == len(batch) else f"the disk of {self._path} is nearly full"
+            for portion in in_portions(batch):
+                await self._write(portion, now)
+            if now >= self._next_tidying:
+                self._next_tidying = now + _TIDY_EVERY
+                while await self._ask(partial(log_tables.tidy, now=now), [WRITING_LOGS]):
+                    pass
+            trouble = None
         except StoreError as error:
-            written, trouble = {}, str(error)
+            trouble = str(error)
+        if trouble and not self._failures:
+            logger.warning("only the latest logs are kept, in memory, until they can be written: %s", trouble)
+        self._failures = self._failures + 1 if trouble else 0
+
+    async def _write(self, portion: RunsByLog, now: float) -> None:
+        written = await self._ask(
+            lambda db: log_tables.write(db, self._space(), portion, now), [WRITING_LOGS]
+        )
         for log, runs in written.items():
             done = set(map(id, runs))  # some may have been dropped meanwhile
             while log in self._waiting and id(self._waiting[log].runs[0]) in done:
                 self._pop(log)
-        if trouble and not self._failures:
-            logger.warning("only the latest logs are kept, in memory, until they can be written: %s", trouble)
-        self._failures = self._failures + 1 if trouble else 0
+        if len(written) < len(portion):
+            raise StoreError("the disk of the gateway's data directory is nearly full")
 
     async def aclose(self) -> None:
         if not self._closed:
@@ -162,7 +186,7 @@ class LogStore:
             [] if low > high else await self._ask(lambda db: log_tables.page(db, query, low, high, backward))
         )
 
-    async def _ask(self, work: Callable[[Connection], T]) -> T:
+    async def _ask(self, work: Callable[[Transaction], Awaitable[T]], locks: Collection[int] = ()) -> T:
         if self._closed:
             raise CallLost("the gateway stopped before this had ended; try again once it is back")
-        return await self._database.run(work)
+        return await self._database.run(work, locks)

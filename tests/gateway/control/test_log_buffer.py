@@ -6,6 +6,7 @@ import pytest
 from aiokt.wire.schema.status import dropped_lines
 from aiokt_gateway.control.log_buffer import LiveLog, LogBuffer, LogSource
 from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.log_runs import LogQuery
 from support.stored_logs import KEY, log_store, run_of, texts
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture
 async def store(tmp_path):
-    async with log_store(tmp_path / "logs.sqlite") as store:
+    async with log_store(GatewaySettings(tmp_path)) as store:
         yield store
 
 

@@ -16,8 +16,9 @@ from aiokt_gateway.control.records import Record
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.store.logs import LogStore
+from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.objects.embedded import EmbeddedBlobs
+from aiokt_gateway.store.stores import open_logs
 from aiokt_pod.code.blob_cache import BlobCache
 
 pytestmark = pytest.mark.anyio
@@ -57,7 +58,7 @@ def of_the_first_release(pieces):
 async def service(tmp_path):
     record = Record.new(ephemeral=False).with_candidate("f", SPEC, None).promoted(Interface(), 1)
     origins = Origins(1, asyncio.get_running_loop().call_later)
-    async with contextlib.aclosing(LogStore(tmp_path / "logs.sqlite")) as logs:
+    async with contextlib.aclosing(open_logs(GatewaySettings(tmp_path))) as logs:
         yield ServiceState(ServiceKey("default", "f"), record, origins, logs)
 
 

@@ -9,7 +9,8 @@ from aiokt.wire.schema.backup import SavedJob
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store import jobs
 from aiokt_gateway.store.database import StoreError
-from aiokt_gateway.store.jobs import JobSettings, JobStore
+from aiokt_gateway.store.jobs import JobSettings
+from aiokt_gateway.store.stores import open_jobs
 
 pytestmark = pytest.mark.anyio
 
@@ -29,8 +30,8 @@ def clock():
 
 
 @pytest.fixture
-async def store(tmp_path, clock):
-    async with contextlib.aclosing(JobStore(tmp_path / "jobs.sqlite", clock)) as store:
+async def store(settings, clock):
+    async with contextlib.aclosing(open_jobs(settings, clock)) as store:
         yield store
 
 
@@ -84,14 +85,14 @@ async def test_ended_jobs_are_kept_for_seven_days(store, clock):
     await add(store, "waiting")
     await add(store, "late", timeout=1.0)
     clock.now += 2
-    await store.fail_overdue(b"")
+    await store.fail_overdue(b"", [KEY])
     for days, kept in (6.9, ["late", "waiting"]), (0.2, ["waiting"]):
         clock.now += days * 86400
         await store.forget_old()
         assert [job.id for job in await store.newest("default", "work", 10)] == kept
 
 
-async def test_ended_jobs_share_a_size_and_the_namespace_with_most_makes_room(tmp_path, clock, monkeypatch):
+async def test_ended_jobs_share_a_size_and_the_namespace_with_most_makes_room(settings, clock, monkeypatch):
     async def finish(store, job_id, key=KEY):
         clock.now += 1
         job = await add(store, job_id, key)
@@ -104,7 +105,7 @@ async def test_ended_jobs_share_a_size_and_the_namespace_with_most_makes_room(tm
         return [job.id for each in ("default", "other") for job in await store.newest(each, None, 10)]
 
     monkeypatch.setattr(jobs, "KEPT_BYTES", 3_500_000)
-    async with contextlib.aclosing(JobStore(path := tmp_path / "jobs.sqlite", clock)) as store:
+    async with contextlib.aclosing(open_jobs(settings, clock)) as store:
         await store.add(KEY, "waiting", "", JobSettings(), bytes(4_000_000))
         await finish(store, "theirs", ServiceKey("other", "work"))
         first, *_ = [await finish(store, str(number)) for number in range(20)]
@@ -112,8 +113,9 @@ async def test_ended_jobs_share_a_size_and_the_namespace_with_most_makes_room(tm
         await store.add_output(first, "stream", 2, [b"late"])
         with pytest.raises(kt.JobNotFound, match="until later ones fill"):
             await store.outcome(first)
-    assert path.stat().st_size < 9_000_000
-    async with contextlib.aclosing(JobStore(path, clock)) as store:
+    if settings.shared is None:
+        assert (settings.data / "jobs.sqlite").stat().st_size < 9_000_000
+    async with contextlib.aclosing(open_jobs(settings, clock)) as store:
         await finish(store, "20")
         assert await kept(store) == ["20", "19", "waiting", "theirs"]
 
@@ -127,11 +129,11 @@ async def test_the_latest_output_is_kept(store):
     assert (await store.output(job, end), await store.output_seen(job, "stream")) == (([], end), 6)
 
 
-async def test_a_file_from_a_later_release_is_left_alone(tmp_path):
+async def test_a_file_from_a_later_release_is_left_alone(embedded, tmp_path):
     with contextlib.closing(sqlite3.connect(path := tmp_path / "jobs.sqlite")) as later:
         later.execute("PRAGMA user_version = 2")
     before = path.read_bytes()
-    async with contextlib.aclosing(JobStore(path)) as store:
+    async with contextlib.aclosing(open_jobs(embedded)) as store:
         with pytest.raises(StoreError, match="later release"):
             await add(store, "a")
     assert path.read_bytes() == before

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.anyio
 
 MIB = 1024**2
 EVENTS, NEIGHBOUR = KEY._replace(kind="events"), KEY._replace(service="neighbour")
+only_embedded = pytest.mark.parametrize("settings", ["embedded"], indirect=True)
 
 
 @pytest.fixture
@@ -30,8 +31,8 @@ def disk(monkeypatch):
 
 
 @pytest.fixture
-async def store(path, disk):
-    async with log_store(path) as store:
+async def store(settings, disk):
+    async with log_store(settings) as store:
         yield store
 
 
@@ -53,10 +54,10 @@ async def assert_only_its_latest(store, key, count, at_most):
     assert rest == numbered("f", count - len(rest) + 1, count)
 
 
-async def test_lines_that_are_sent_again_are_read_and_stored_once(path, disk):
-    async with log_store(path) as store:
+async def test_lines_that_are_sent_again_are_read_and_stored_once(settings, disk):
+    async with log_store(settings) as store:
         store.append(KEY, 1.0, run_of("a", 1, 3))
-    async with log_store(path) as store:
+    async with log_store(settings) as store:
         for run in run_of("a", 1, 3), run_of("b", 1, 1), run_of("a", 4, 5), run_of("a", 4, 5):
             store.append(KEY, 1.0, run)
         assert await kept(store) == ["a1", "a2", "a3", "b1", "a4", "a5"]
@@ -83,9 +84,9 @@ async def test_searches_are_exact_and_keep_to_their_service(store, written):
     assert await store.latest(ServiceKey("default", "absent")) is None
 
 
-async def test_lines_expire_and_at_last_so_does_their_name(path, disk):
+async def test_lines_expire_and_at_last_so_does_their_name(settings, disk):
     now = [0.0]
-    async with log_store(path, clock=lambda: now[0]) as store:
+    async with log_store(settings, clock=lambda: now[0]) as store:
         for now[0], source in (0.0, "a"), (100.0, "b"), (log_tables.KEPT_FOR + 1, "c"):
             store.append(KEY, 1.0, run_of(source, 1, 1))
             await store.write()
@@ -123,18 +124,20 @@ async def test_a_namespace_with_many_services_does_not_push_out_another(store, m
     assert await kept(store) == numbered("f", 1, 10)
 
 
-async def test_logs_take_a_tenth_of_a_small_disk_and_give_way_as_it_fills(path, disk):
+@only_embedded
+async def test_logs_take_a_tenth_of_a_small_disk_and_give_way_as_it_fills(settings, path, disk):
     disk.total, disk.free = 30 * MIB, 20 * MIB
-    async with log_store(path) as store:
+    async with log_store(settings) as store:
         await flood(store, KEY, 60)
     assert 2 * MIB < path.stat().st_size <= 3 * MIB
     disk.free = MIB
-    async with log_store(path) as store:
+    async with log_store(settings) as store:
         await store.write()
         await assert_only_its_latest(store, KEY, 60, at_most=16)
     assert path.stat().st_size <= MIB
 
 
+@only_embedded
 async def test_with_no_room_lines_wait_and_can_be_read(store, disk, caplog):
     disk.free = 100 * MIB
     store.append(KEY, 1.0, run_of("a", 1, 2))
@@ -148,32 +151,35 @@ async def test_with_no_room_lines_wait_and_can_be_read(store, disk, caplog):
 
 
 @pytest.mark.parametrize("intact", [0, 4096], ids=["no database", "bad pages"])
-async def test_a_damaged_file_is_begun_anew(path, disk, intact):
-    async with log_store(path) as store:
+@only_embedded
+async def test_a_damaged_file_is_begun_anew(settings, path, disk, intact):
+    async with log_store(settings) as store:
         store.append(KEY, 1.0, run_of("a", 1, 2))
     path.write_bytes(path.read_bytes()[:intact].ljust(path.stat().st_size, b"\xff"))
-    async with log_store(path) as store:
+    async with log_store(settings) as store:
         store.append(KEY, 1.0, run_of("b", 1, 1))
         await store.write()
-    async with log_store(path) as store:
+    async with log_store(settings) as store:
         assert await kept(store) == ["b1"]
 
 
-async def test_a_damaged_chunk_is_counted_as_missing(path, disk):
-    async with log_store(path) as store:
+@only_embedded
+async def test_a_damaged_chunk_is_counted_as_missing(settings, path, disk):
+    async with log_store(settings) as store:
         for number in 1, 2, 3:
             store.append(KEY, 1.0, run_of("line", number, number))
             await store.write()
     path.write_bytes(path.read_bytes().replace(b"\xa5line2", b"\xc1line2"))
-    async with log_store(path) as store:
+    async with log_store(settings) as store:
         assert await kept(store) == ["line1", dropped_lines(1), "line3"]
 
 
-async def test_the_file_of_a_later_release_is_left_alone_and_readers_are_told(path, disk):
+@only_embedded
+async def test_the_file_of_a_later_release_is_left_alone_and_readers_are_told(settings, path, disk):
     with contextlib.closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA user_version = 99")
     before = path.read_bytes()
-    async with log_store(path) as store:
+    async with log_store(settings) as store:
         store.append(KEY, 1.0, run_of("a", 1, 1))
         line, note = await kept(store)
     assert line == "a1" and "a later release wrote it" in note and path.read_bytes() == before

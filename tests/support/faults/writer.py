@@ -9,7 +9,9 @@ from pathlib import Path
 from aiokt.wire.storage.atomic import write_atomically
 from aiokt.wire.storage.blobs import BlobStore, digest_of
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.store.jobs import JobSettings, JobStore
+from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.store.jobs import JobSettings
+from aiokt_gateway.store.stores import open_jobs
 
 KEY = ServiceKey("default", "written")
 
@@ -19,7 +21,7 @@ def content(number):
 
 
 async def write(root, first):
-    blobs, jobs = BlobStore(root / "blobs"), JobStore(root / "jobs.sqlite")
+    blobs, jobs = BlobStore(root / "blobs"), open_jobs(GatewaySettings(root))
 
     async def record(number):
         await asyncio.to_thread(write_atomically, root / "record", content(number))

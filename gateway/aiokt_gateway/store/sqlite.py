@@ -1,0 +1,141 @@
+"""The embedded database: a SQLite file, on a thread of its own. With one gateway, it needs no locks."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import queue
+import sqlite3
+import threading
+from collections.abc import Coroutine, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from aiokt_gateway.store.database import GROUP_LIMIT, Database, Request, Row, StoreError, perform, settle
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_DURABLE = "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"
+_DISPOSABLE = (
+    *("auto_vacuum = FULL", "journal_mode = WAL", "synchronous = NORMAL", "secure_delete = FAST"),
+    "journal_size_limit = 4194304",
+)
+
+
+class _Transaction:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    async def fetch(self, sql: str, /, *values: object) -> Sequence[Row]:
+        if "IN ?" in sql:
+            sql = sql.replace("IN ?", "IN (SELECT value FROM json_each(?))")
+            values = tuple(json.dumps(value) if isinstance(value, list) else value for value in values)
+        return self._connection.execute(sql, values).fetchall()
+
+    async def fetch_each(self, sql: str, values: Sequence[Sequence[object]], /) -> Sequence[Row]:
+        return [row for each in values for row in await self.fetch(sql, *each)]
+
+    async def try_lock(self, lock: int, /) -> bool:
+        return True
+
+
+class SqliteDatabase(Database):
+    def __init__(
+        self, path: Path, schema: str, version: int, *, temporary: str = "", disposable: bool = False
+    ) -> None:
+        """`temporary` makes what lives in memory, and is no part of the format, each time the file opens.
+
+        A `disposable` file shrinks as rows go, may lose its last commits to a power cut, and is begun anew
+        if it is damaged.
+        """
+        self._path = path
+        self._schema = schema
+        self._version = version
+        self._temporary = temporary
+        self._disposable = disposable
+        self._loop = asyncio.get_running_loop()
+        self._queue: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._connection: sqlite3.Connection | None = None
+        self._thread = threading.Thread(target=self._serve, name="aiokt store", daemon=True)
+        self._thread.start()
+
+    def _submit(self, request: Request) -> None:
+        self._queue.put(request)
+
+    async def aclose(self) -> None:
+        self._queue.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def _serve(self) -> None:
+        closing = False
+        while not closing:
+            taken = [self._queue.get()]
+            while len(taken) < GROUP_LIMIT and not self._queue.empty():
+                taken.append(self._queue.get())
+            closing = None in taken
+            if group := [each for each in taken if each is not None]:
+                self._loop.call_soon_threadsafe(settle, group, self._commit(group))
+        if self._connection is not None:
+            self._connection.close()
+
+    def _commit(self, group: list[Request]) -> list[Any]:
+        try:
+            connection = self._connection = self._connection or self._open()
+            with connection:
+                connection.execute("BEGIN")
+                return _run_to_end(perform(_Transaction(connection), group))
+        except Exception as error:  # all of it was rolled back, and only the one at fault should fail
+            if len(group) > 1:
+                return [self._commit([each])[0] for each in group]
+            if self._disposable and _is_damage(error):
+                self._discard(error)
+            if isinstance(error, sqlite3.Error | OSError):
+                return [StoreError(f"the gateway cannot use {self._path}: {error}")]
+            return [error]
+
+    def _discard(self, damage: Exception) -> None:
+        logger.error("%s is damaged (%s), and is begun anew", self._path, damage)
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+        with contextlib.suppress(OSError):
+            for suffix in "-wal", "-shm", "":
+                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+
+    def _open(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        if not self._path.exists():
+            self._path.touch(mode=0o600)
+        connection = sqlite3.connect(self._path, isolation_level=None)
+        try:
+            (found,) = connection.execute("PRAGMA user_version").fetchone()
+            if found > self._version:
+                raise sqlite3.DatabaseError(f"a later release wrote it (format {found}); upgrade aiokt")
+            for pragma in _DISPOSABLE if self._disposable else _DURABLE:
+                connection.execute(f"PRAGMA {pragma}")
+            if not found:
+                connection.executescript(
+                    f"BEGIN; {self._schema}; PRAGMA user_version = {self._version}; COMMIT"
+                )
+            connection.executescript(f"PRAGMA temp_store = MEMORY; {self._temporary}")
+        except sqlite3.Error:
+            connection.close()
+            raise
+        connection.row_factory = sqlite3.Row
+        return connection
+
+
+def _is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the rest says which kind of damage
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def _run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """No statement suspends, so this thread needs no event loop."""
+    with contextlib.closing(work):
+        try:
+            work.send(None)
+        except StopIteration as end:
+            return cast(T, end.value)
+    raise RuntimeError("work on a database awaited something other than its transaction")

@@ -1,0 +1,76 @@
+"""The formats of `jobs.sqlite` and `logs.sqlite`."""
+
+VERSION = 1
+
+JOBS = """
+CREATE TABLE jobs (
+    number INTEGER PRIMARY KEY AUTOINCREMENT,
+    namespace TEXT NOT NULL, id TEXT NOT NULL, service TEXT NOT NULL, method TEXT NOT NULL,
+    settings TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'queued',
+    created REAL NOT NULL, due REAL NOT NULL, deadline REAL, started REAL, ended REAL,
+    attempts INTEGER NOT NULL DEFAULT 0, key TEXT, holders TEXT, log_bytes INTEGER NOT NULL DEFAULT 0,
+    UNIQUE (namespace, id)
+);
+CREATE INDEX by_service ON jobs (namespace, service);
+CREATE INDEX by_turn ON jobs (namespace, service, due) WHERE state = 'queued';
+CREATE INDEX by_deadline ON jobs (deadline) WHERE state = 'queued' AND deadline IS NOT NULL;
+CREATE INDEX by_end ON jobs (ended);
+-- The arguments until the job ends, and then its outcome.
+CREATE TABLE payloads (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, data BLOB NOT NULL);
+CREATE TABLE output (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    stream TEXT NOT NULL, seen INTEGER NOT NULL, data BLOB NOT NULL
+);
+CREATE INDEX by_job ON output (job);
+CREATE TABLE queues (
+    namespace TEXT, service TEXT, unfinished INTEGER NOT NULL, PRIMARY KEY (namespace, service)
+);
+CREATE TRIGGER count_in AFTER INSERT ON jobs BEGIN
+    INSERT INTO queues VALUES (new.namespace, new.service, 1)
+    ON CONFLICT (namespace, service) DO UPDATE SET unfinished = unfinished + 1;
+END;
+CREATE TRIGGER count_out AFTER UPDATE OF ended ON jobs BEGIN
+    UPDATE queues SET unfinished = unfinished - 1 WHERE namespace = new.namespace AND service = new.service;
+END
+"""
+
+# What each namespace's ended jobs take up. A job's row and indexes count as 512 bytes, beside their text.
+JOBS_TALLY = """
+CREATE TEMP VIEW sizes AS
+    SELECT number, namespace, ended,
+        512 + 2 * length(id) + length(method) + length(settings) + log_bytes + length(data) AS bytes
+    FROM jobs JOIN payloads ON job = number WHERE ended IS NOT NULL;
+CREATE TEMP TABLE kept (namespace TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+INSERT INTO kept SELECT namespace, sum(bytes) FROM sizes GROUP BY namespace;
+CREATE TEMP TRIGGER tally_in AFTER UPDATE OF ended ON jobs BEGIN
+    INSERT INTO kept SELECT namespace, bytes FROM sizes WHERE number = new.number
+    ON CONFLICT (namespace) DO UPDATE SET bytes = bytes + excluded.bytes;
+END;
+CREATE TEMP TRIGGER tally_late_output AFTER UPDATE OF log_bytes ON jobs WHEN old.ended IS NOT NULL BEGIN
+    UPDATE kept SET bytes = bytes + new.log_bytes - old.log_bytes WHERE namespace = old.namespace;
+END;
+CREATE TEMP TRIGGER tally_out BEFORE DELETE ON jobs BEGIN
+    UPDATE kept SET bytes = bytes - (SELECT bytes FROM sizes WHERE number = old.number)
+    WHERE namespace = old.namespace;
+END
+"""
+
+LOGS = """
+-- Services that had the same name share a log. `created` tells them apart; here it is the latest one's.
+CREATE TABLE logs (
+    id INTEGER PRIMARY KEY, namespace TEXT NOT NULL, service TEXT NOT NULL, kind TEXT NOT NULL,
+    created REAL NOT NULL, bytes INTEGER NOT NULL DEFAULT 0, UNIQUE (namespace, service, kind)
+);
+-- `data` is msgpack: [[replica, source, first, last, entries], ...]. `checksum` is its CRC-32.
+CREATE TABLE chunks (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, log INTEGER NOT NULL, created REAL NOT NULL,
+    written REAL NOT NULL, bytes INTEGER NOT NULL, checksum INTEGER NOT NULL, data BLOB NOT NULL
+);
+CREATE INDEX by_log ON chunks (log);
+CREATE INDEX by_age ON chunks (written);
+-- Each source's last line, and the chunk that has it.
+CREATE TABLE sources (
+    log INTEGER, source TEXT, created REAL NOT NULL, replica TEXT NOT NULL, last INTEGER NOT NULL,
+    chunk INTEGER NOT NULL, PRIMARY KEY (log, source)
+) WITHOUT ROWID
+"""
