@@ -3,7 +3,13 @@ import signal
 
 import pytest
 
-pytest_plugins = ["support.cluster", "support.quick", "support.shared_state", "support.several_gateways"]
+pytest_plugins = [
+    "support.buckets",
+    "support.cluster",
+    "support.quick",
+    "support.shared_state",
+    "support.several_gateways",
+]
 
 
 def pytest_addoption(parser):

@@ -7,8 +7,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
+from typing import TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -19,6 +21,7 @@ from aiokt.wire.protocol.endpoints import ignore
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Work = Callable[[], Awaitable[object]]
 
 CRASH_LIMIT = 5  # in a row, of a vital loop
@@ -41,6 +44,26 @@ async def task_group() -> AsyncIterator[TaskGroup]:
         if len(errors.exceptions) > 1:
             raise
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]], at_once: int) -> None:
+    """The first error cancels the rest, and is raised as itself."""
+    waiting = deque(items)
+    errors: list[Exception] = []
+
+    async def take_turns() -> None:
+        try:
+            while waiting:
+                await work(waiting.popleft())
+        except Exception as error:
+            errors.append(error)
+            group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for _ in range(min(at_once, len(waiting))):
+            group.start_soon(take_turns)
+    if errors:
+        raise errors[0]
 
 
 class BackgroundTask:

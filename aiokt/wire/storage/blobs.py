@@ -30,6 +30,10 @@ Operate = Callable[[str, dict[str, Any]], Awaitable[Any]]  # performs an operati
 Piece = tuple[str, int, bytes, bool]  # digest, offset, data, last
 
 
+class UploadGap(ValueError):
+    """A piece came without those before it."""
+
+
 class Openable(Protocol):
     def open(self, mode: Literal["rb"], /) -> IO[bytes]: ...
 
@@ -118,7 +122,7 @@ class BlobStore:
             raise ValueError(f"{upload!r:.100} is not an upload id: use up to 64 letters, digits, - and _")
         finished: dict[str, str] = {}
         with self._locked(fcntl.LOCK_SH):
-            for digest, offset, data, last in map(_checked_piece, pieces):
+            for digest, offset, data, last in map(checked_piece, pieces):
                 if digest in finished:
                     continue  # a piece too many must not change what was verified
                 draft = f"{self._partial}/{upload}.{digest}"
@@ -162,7 +166,7 @@ class BlobStore:
             yield
 
 
-def _checked_piece(piece: object) -> Piece:
+def checked_piece(piece: object) -> Piece:
     match piece:
         case [digest, int(offset), bytes() | bytearray() | memoryview() as data, bool(last)] if offset >= 0:
             if offset + len(data) > MAX_TOTAL_BYTES:
@@ -174,7 +178,7 @@ def _checked_piece(piece: object) -> Piece:
 def _extend(draft: str, offset: int, data: bytes) -> None:
     with open(draft, "ab" if offset else "wb") as file:
         if (received := file.tell()) != offset:
-            raise ValueError(f"an upload resumed at byte {offset}, but {received} had arrived; send it again")
+            raise UploadGap(f"an upload resumed at byte {offset}, but {received} had arrived; send it again")
         file.write(data)
 
 
@@ -183,7 +187,7 @@ async def pull(operate: Operate, limits: Mapping[str, int]) -> AsyncGenerator[li
     digests, start, offset = list(limits), 0, 0
     while asked := digests[start : start + _DIGESTS_PER_READ]:
         answer = await operate("blobs.read", {"digests": asked, "offset": offset})
-        batch, done = [_checked_piece(piece) for piece in answer], 0
+        batch, done = [checked_piece(piece) for piece in answer], 0
         for digest, at, data, last in batch:
             expected = asked[done : done + 1] if offset else asked[done:]
             if digest not in expected or at != offset or at + len(data) > limits[digest]:

@@ -1,13 +1,14 @@
 """Notices that the gateway no longer has a service's files, and gets them back from pods that do."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 from collections.abc import Awaitable, Callable
 from weakref import WeakKeyDictionary
 
 from aiokt.wire.backoff import backoff
-from aiokt.wire.errors import Error
+from aiokt.wire.errors import Error, TransientError
 from aiokt.wire.protocol.endpoints import Caller
 from aiokt.wire.storage.blobs import pull
 from aiokt_gateway.control.records import Revision
@@ -41,14 +42,18 @@ class LostFiles:
             for tries in itertools.count(1):
                 if tries % _ASK_AGAIN_EVERY == 0:
                     self._asked.clear()
-                await self.mend()
-                if not self._service.lost:
-                    break
+                with contextlib.suppress(TransientError):
+                    await self.mend()
+                    if not self._service.lost:
+                        break
                 await asyncio.sleep(backoff(tries, _FIRST_PAUSE, _LONGEST_PAUSE))
             self._due.clear()
 
     async def look(self) -> dict[str, int | None]:
-        """Bring the service's state up to date. Gives what is lost, with sizes."""
+        """Bring the service's state up to date. Gives what is lost, with sizes.
+
+        A bucket that is away says nothing of what is lost: its TransientError is raised, and the state stays.
+        """
         service = self._service
         async with self._looking:
             lacking: dict[str, int | None] = {}
@@ -85,7 +90,8 @@ class LostFiles:
         try:
             await load()
         except Exception as error:
-            await self.look()
+            with contextlib.suppress(TransientError):
+                await self.look()
             if revision.uid in self._service.lost:
                 raise Error(loss_of(revision)) from error
             raise
@@ -93,6 +99,8 @@ class LostFiles:
     async def _lacking(self, revision: Revision) -> dict[str, int | None]:
         try:
             return await self._blobs.lacking(revision.spec)
+        except TransientError:
+            raise
         except (OSError, ValueError, Error):  # a manifest that cannot be read; the load says why
             return {}
 

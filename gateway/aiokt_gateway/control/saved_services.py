@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 
-from aiokt.wire.errors import Error
+from aiokt.wire.errors import Error, TransientError
 from aiokt.wire.schema.backup import SavedRevision, SavedService
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.rules import check_count, require
@@ -83,6 +83,8 @@ async def _problem_with(spec: ServiceSpec, store: Blobs) -> str | None:
     try:
         await asyncio.to_thread(check_spec, spec)
         return "its files are missing" if await store.lacking(spec) else None
+    except TransientError:
+        raise
     except (ValueError, Error) as error:
         return str(error)
 

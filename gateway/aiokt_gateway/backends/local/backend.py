@@ -223,7 +223,9 @@ class LocalBackend:
         return f"127.{1 + digest[0] % 254}.{(digest[1] + block) % 256}.{1 + host}"
 
     def _pod(self, record: PodRecord) -> LocalPod:
-        env = {**self._pod_env, "AIOKT_POD_BLOBS": str(self._settings.blob_directory(record.namespace))}
+        env = dict(self._pod_env)
+        if self._settings.shared is None:  # else it is sent its blobs, as on a cluster
+            env["AIOKT_POD_BLOBS"] = str(self._settings.blob_directory(record.namespace))
         directory = inside(self._home.pods, record.namespace, record.name)
         return LocalPod(record, directory, env, self._observer.replica_changed)
 

@@ -5,7 +5,9 @@ from typing import Any
 import anyio
 
 from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.tasks import for_each
 
+_LOOKS_AT_ONCE = 100  # which share their listings of the bucket
 _MENDING_TIMEOUT = 20.0  # after which it goes on in the background
 
 
@@ -22,7 +24,7 @@ async def check_blobs(context: OperationContext) -> dict[str, list[str]]:
     services = [service for service in context.services() if not service.stopping]
     for service in services:
         await service.adopted()
-        await service.files.look()
+    await for_each(services, lambda service: service.files.look(), _LOOKS_AT_ONCE)
     with anyio.move_on_after(_MENDING_TIMEOUT):
         for service in services:
             if service.lost:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import ServiceTimeoutError
+from aiokt.wire.errors import ServiceTimeoutError, TransientError
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.status import Description, ServiceStatus
 from aiokt_gateway.control.replica import Replica
@@ -62,7 +62,8 @@ def _health(status: ServiceStatus) -> ServiceStatus:
 @operation("describe", scope="deploy")
 async def describe(context: OperationContext, name: str) -> Any:
     service = await context.adopted_service(name)
-    await service.files.look()
+    with contextlib.suppress(TransientError):  # all else can be told without the bucket
+        await service.files.look()
     return dataclass_codec.dump(Description(status_of(service), service.spec))
 
 

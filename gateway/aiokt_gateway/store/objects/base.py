@@ -15,7 +15,7 @@ InUse = Callable[[], Awaitable[set[str] | None]]
 
 
 class Blobs(ABC):
-    """One namespace's blobs."""
+    """One namespace's blobs. While they cannot be reached, any method may raise TransientError."""
 
     is_on_this_host: bool  # so that a local pod need not be sent them
 
@@ -73,3 +73,6 @@ class Objects(ABC):
     @abstractmethod
     async def namespaces(self) -> list[str]:
         """Those that may have blobs."""
+
+    @abstractmethod
+    async def trim_cache(self) -> None: ...

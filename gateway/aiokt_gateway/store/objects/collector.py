@@ -1,7 +1,8 @@
-"""Deletes the blobs that no kept revision needs."""
+"""Deletes the blobs that no kept revision needs, and keeps this gateway's cache within its limit."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from aiokt.wire.errors import Error
@@ -10,6 +11,7 @@ from aiokt_gateway.store.objects.base import Objects
 
 logger = logging.getLogger(__name__)
 
+_TRIM_EVERY = 60.0
 _COLLECT_EVERY = 600.0
 _GRACE = 3600.0  # between an upload and the deploy that names it
 
@@ -32,10 +34,13 @@ class BlobCollector:
 
     async def run(self) -> None:
         """The first pass is at once, since a local gateway may exit before a second is due."""
+        due = time.monotonic()
         while True:
-            if self._is_our_turn():
+            if time.monotonic() >= due and self._is_our_turn():
                 await self.collect_all()
-            await asyncio.sleep(_COLLECT_EVERY)
+                due = time.monotonic() + _COLLECT_EVERY
+            await self._objects.trim_cache()
+            await asyncio.sleep(_TRIM_EVERY)
 
     async def collect_all(self, older_than: float = _GRACE) -> None:
         try:

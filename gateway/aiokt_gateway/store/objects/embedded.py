@@ -20,6 +20,9 @@ class EmbeddedObjects(Objects):
     async def namespaces(self) -> list[str]:
         return await asyncio.to_thread(self._settings.namespaces_with_blobs)
 
+    async def trim_cache(self) -> None:
+        """It has none."""
+
 
 class EmbeddedBlobs(Blobs):
     is_on_this_host = True
