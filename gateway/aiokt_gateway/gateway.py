@@ -71,7 +71,7 @@ class Gateway:
             logging.getLogger().removeHandler(handler)
 
     async def drain(self, stop_listening: Callable[[], None]) -> None:
-        """Give the calls that the next gateway could not resume some time to end. All else goes on."""
+        """Give what the next gateway could not resume or repeat some time to end. All else goes on."""
         logger.info("draining")
         self.state.draining = True
         for service in self.controller.services.values():
@@ -91,6 +91,8 @@ class Gateway:
         for origin, call in self._calls_that_would_be_lost():
             while call in origin.calls:  # noqa: ASYNC110  (calls have no event, which each would pay for)
                 await anyio.sleep(_GLANCE)
+        for ended in list(self.state.unrepeatable):  # with those that began meanwhile
+            await ended.wait()
 
     def _calls_that_would_be_lost(self) -> list[tuple[Origin, int]]:
         all_resume = not self.state.stop_replicas

@@ -174,6 +174,18 @@ async def test_a_stopping_gateway_serves_until_it_leaves_and_waits_only_for_http
     assert [trail.count(key, "started") for key in ("python", "late-python", "late-http")] == [1, 1, 1]
 
 
+async def test_a_stopping_gateway_finishes_a_command_that_cannot_be_repeated(machine, service, trail):
+    command = f"cd {trail.folder}; echo bash started >> events; until [ -e bash.open ]; do sleep 0.02; done"
+    running = asyncio.create_task(service.compute.run_bash_async(f"{command}; echo finished"))
+    await trail.until("bash", "started")
+    gateway = machine.home.gateway().process
+    gateway.signal(signal.SIGTERM)
+    await asyncio.wait([running], timeout=1)  # a gateway that waited for nothing would have left by then
+    trail.open("bash")
+    assert "finished" in str(await running)
+    await gateway.exited()
+
+
 async def test_a_pod_that_dies_with_the_gateway_loses_its_calls_and_none_runs_again(machine, service, trail):
     calls = [await started(trail, service.call, key, key) for key in ("ran", "running")]
     async with machine.outage():

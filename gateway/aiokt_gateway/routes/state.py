@@ -35,6 +35,7 @@ class GatewayState:
         self.ephemeral = EphemeralServices(controller)
         self.log = LiveLog(controller.logs, LogKey("", "", "output"), time.time())
         self.draining = False
+        self.unrepeatable: set[asyncio.Event] = set()  # the ends of such operations as are under way
         self.stop_requested = asyncio.Event()
         self.stop_replicas = False
         self.on_tokens_changed: Callable[[], None] = ignore

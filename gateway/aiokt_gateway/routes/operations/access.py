@@ -13,7 +13,7 @@ def _tokens(context: OperationContext) -> list[Token]:
     return [token for token in context.gateway.backend.tokens() if token.namespace == context.namespace]
 
 
-@operation("tokens.create", scope="deploy")
+@operation("tokens.create", scope="deploy", unrepeatable=True)
 async def create_token(
     context: OperationContext, name: str, scope: Literal["deploy", "call"] = "call"
 ) -> str:
@@ -33,7 +33,7 @@ async def list_tokens(context: OperationContext) -> list[dict[str, str]]:
     ]
 
 
-@operation("tokens.revoke", scope="deploy")
+@operation("tokens.revoke", scope="deploy", unrepeatable=True)
 async def revoke_token(context: OperationContext, name: str) -> None:
     if not any(token.name == name for token in _tokens(context)):
         raise ValueError(f"there is no token named {name!r}; `kt token list` shows them")

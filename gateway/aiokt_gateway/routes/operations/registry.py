@@ -1,8 +1,9 @@
 """The table of operations. The channel and the HTTP API both go through `perform`."""
 
+import asyncio
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -52,16 +53,22 @@ class Operation:
     scope: Scope
     signature: inspect.Signature
     annotations: dict[str, Any]
+    unrepeatable: bool
 
 
 OPERATIONS: dict[str, Operation] = {}
 
 
-def operation(name: str, *, scope: Scope) -> Callable[[F], F]:
-    """Register a coroutine or async generator that takes a Context and typed arguments."""
+def operation(name: str, *, scope: Scope, unrepeatable: bool = False) -> Callable[[F], F]:
+    """Register a coroutine or async generator that takes a Context and typed arguments.
+
+    A stopping gateway waits for an `unrepeatable` coroutine, which its client cannot ask of the next.
+    """
 
     def register(function: F) -> F:
-        OPERATIONS[name] = Operation(function, scope, signature_of(function), typing.get_type_hints(function))
+        OPERATIONS[name] = Operation(
+            function, scope, signature_of(function), typing.get_type_hints(function), unrepeatable
+        )
         return function
 
     return register
@@ -82,4 +89,14 @@ def perform(context: OperationContext, name: str, arguments: dict[str, Any]) -> 
         }
     except (TypeError, ValueError) as error:
         raise ProtocolError(f"bad arguments for {name!r}: {error}") from None
-    return found.function(context, **checked)
+    work = found.function(context, **checked)
+    return _delaying_a_stop(context.gateway, work) if found.unrepeatable else work
+
+
+async def _delaying_a_stop(gateway: GatewayState, work: Awaitable[Any]) -> Any:
+    gateway.unrepeatable.add(ended := asyncio.Event())
+    try:
+        return await work
+    finally:
+        gateway.unrepeatable.remove(ended)
+        ended.set()

@@ -94,7 +94,7 @@ async def scale(context: OperationContext, name: str, replicas: int) -> None:
         raise ServiceTimeoutError(f"{name} has not reached {replicas} replicas: {service.cause}")
 
 
-@operation("terminate_replica", scope="deploy")
+@operation("terminate_replica", scope="deploy", unrepeatable=True)
 async def terminate_replica(context: OperationContext, name: str, replica: str) -> None:
     service = context.service(name)
     chosen = _replica(service, replica)
@@ -117,7 +117,7 @@ async def release(context: OperationContext, name: str) -> bool:
     return ends
 
 
-@operation("exec", scope="deploy")
+@operation("exec", scope="deploy", unrepeatable=True)
 async def execute(context: OperationContext, name: str, replica: str, command: str) -> Any:
     return await _replica(context.service(name), replica).operate("exec", {"command": command})
 
