@@ -138,25 +138,59 @@ async def test_events_pass_as_they_are_sent(http):
     await http.get("/until?name=events-cancelled")
 
 
-async def test_a_slow_reader_holds_back_its_own_response_and_no_other(http):
-    async with http.stream("GET", "/flood?megabytes=96") as response:
-        made = [(await http.get("/flooded")).json()[0] for _ in range(100)]
-        assert max(made) < 64
-        assert sum([len(piece) async for piece in response.aiter_raw()]) == 96 * 2**20
+@pytest.fixture
+def capacity(backend):
+    """The MiB that can be on their way. Nearly all are in socket buffers, which Linux grows as it sees fit.
+
+    On a cluster, connections join this test, its forwarder, a relay, the API server, the kubelet, the
+    container runtime and the gateway. That connects to the pod, but sends there only what has credit.
+    """
+    limits = [Path(f"/proc/sys/net/ipv4/tcp_{way}mem") for way in "rw"]
+    each = sum(int(path.read_text().split()[-1]) >> 20 if path.exists() else 16 for path in limits)
+    return (1 if backend == "local" else 6) * each + 16
 
 
-async def test_an_upload_that_is_stalled_or_unread_holds_up_no_one(web, http):
+async def until_held_back(progress, capacity):
+    """An endless sender must come to a stand, and stay there while 100 other requests are answered."""
+    seen = []
+    while len(seen) < 100 or seen[-100] != seen[-1]:
+        seen.append(await progress())
+        assert seen[-1] <= capacity
+    return seen[-1]
+
+
+async def test_a_slow_reader_holds_back_its_own_response_and_no_other(http, capacity):
+    async def made(query=""):
+        return (await http.get(f"/flooded{query}")).json()
+
+    async with http.stream("GET", "/flood") as response:
+        held_at = await until_held_back(made, capacity)
+        pieces, size = response.aiter_raw(), 0
+        while size <= (held_at + 2) * 2**20:  # it goes on once it is read
+            size += len(await anext(pieces))
+        await made("?enough=1")
+        assert size + sum([len(piece) async for piece in pieces]) == await made() * 2**20
+
+
+async def test_an_upload_that_is_stalled_or_unread_holds_up_no_one(web, http, capacity):
     _, stalled = await web.raw("POST", "/", Content_Length=10**6)
     stalled.write(b"a start")
-    _, unread = await web.raw("POST", "/until?name=read-it", Content_Length=96 * 2**20)
+    _, unread = await web.raw("POST", "/until?name=read-it", Content_Length=2**40)
+    megabytes = 0
 
     async def upload():
-        for _ in range(96):
+        nonlocal megabytes
+        while megabytes <= capacity:
             unread.write(web_apps.MEGABYTE)
             await unread.drain()
+            megabytes += 1
+
+    async def sent():
+        assert (await http.get("/")).status_code == 200
+        return megabytes
 
     uploading = asyncio.create_task(upload())
-    assert {(await http.get("/")).status_code for _ in range(100)} == {200}
+    await until_held_back(sent, capacity)
     assert not uploading.done()
     uploading.cancel()
     stalled.transport.abort()

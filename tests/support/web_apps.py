@@ -104,15 +104,19 @@ async def events(http, flags):
 
 
 async def flood(http, flags):
+    progress = http.scope["state"]["flood"]
+    progress.update(megabytes=0, enough=False)
     await http.start()
-    for count in range(1, int(http.query["megabytes"]) + 1):
+    while not progress["enough"]:
         await http.write(MEGABYTE)
-        http.scope["state"]["flooded"][:] = [count]
+        progress["megabytes"] += 1
     await http.write(b"", more=False)
 
 
 async def flooded(http, flags):
-    await http.json(http.scope["state"]["flooded"])
+    progress = http.scope["state"]["flood"]
+    progress["enough"] |= "enough" in http.query
+    await http.json(progress["megabytes"])
 
 
 async def crash(http, flags):
@@ -173,7 +177,7 @@ async def chat(scope, receive, send):
 async def site(scope, receive, send):
     if scope["type"] == "lifespan":
         await receive()
-        scope["state"].update(greeting="hello", flags=Flags(), flooded=[0])
+        scope["state"].update(greeting="hello", flags=Flags(), flood={})
         scope["state"]["calculator"] = await kt.Cls.from_name_async(os.environ["CALCULATOR"])
         await send({"type": "lifespan.startup.complete"})
         await receive()
