@@ -32,7 +32,7 @@ class Fence(NamedTuple):
 
 
 class Transaction(Protocol):
-    """SQL is what both databases understand, with `?` for a value and `IN ?` for a list of integers.
+    """SQL is what both databases understand, with `?` for a value and `IN ?` for one list of integers.
 
     `+column` keeps it from using that column's index. Each statement sees what other gateways have
     committed by then, so what must not change between two needs a lock.

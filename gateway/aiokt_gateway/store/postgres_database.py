@@ -29,7 +29,8 @@ from aiokt_gateway.store.database import (
 
 T = TypeVar("T")
 
-# Plans are kept, and one that was made for an empty table must do for a full one.
+# A plan that was made for a nearly empty table must not be kept while it fills, nor read all of it.
+_REPLAN_EVERY = 1.0
 _SESSION = {"lock_timeout": "500ms", "enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
 _CONTENTION = (
     asyncpg.LockNotAvailableError,
@@ -57,7 +58,9 @@ class _Transaction:
             await self._in_time(self._connection.execute("BEGIN"))
         return bool((await self.fetch(f"SELECT {postgres.lock_call(lock, waiting=False)}"))[0][0])
 
-    async def run(self, group: list[Request], locks: Collection[int]) -> list[Any]:
+    async def run(self, group: list[Request], locks: Collection[int], *, replan: bool) -> list[Any]:
+        if replan:
+            await self._in_time(self._connection.execute("DISCARD PLANS"))
         if locks:
             calls = ", ".join(map(postgres.lock_call, sorted(locks)))
             await self._in_time(self._connection.execute(f"BEGIN; SELECT {calls}"))
@@ -101,6 +104,7 @@ class PostgresDatabase(Database):
         self._connection: asyncpg.Connection | None = None
         self._group_limit = GROUP_LIMIT
         self._unsettled: set[int] = set()  # the locks of a commit that was not answered, and may yet happen
+        self._planned = 0.0
         self._closed = False
 
     def _submit(self, request: Request) -> None:
@@ -151,6 +155,8 @@ class PostgresDatabase(Database):
         loop = asyncio.get_running_loop()
         last_try = loop.time() + postgres.ANSWER_TIMEOUT
         locks = self._unsettled.union(*(request.locks for request in group))
+        if replan := loop.time() >= self._planned + _REPLAN_EVERY:
+            self._planned = loop.time()
         while True:
             was_open = self._connection is not None
             connection = self._connection or await self._connect()
@@ -158,7 +164,7 @@ class PostgresDatabase(Database):
             try:
                 async with limit:
                     try:
-                        outcomes = await transaction.run(group, locks)
+                        outcomes = await transaction.run(group, locks, replan=replan)
                     except Exception:
                         if not connection.is_closed():
                             await transaction.roll_back()
@@ -208,7 +214,7 @@ def _is_refusal(error: Exception) -> bool:
 @functools.cache
 def _translated(sql: str) -> str:
     numbers = itertools.count(1)
-    sql = re.sub(r"\+([a-z]+)", r"nullif(\1, NULL)", sql).replace("IN ?", "= ANY(?)")
+    sql = re.sub(r"\+([a-z]+)", r"(ARRAY[\1])[1]", sql).replace("IN ?", "= ANY(?)")
     return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
 
 

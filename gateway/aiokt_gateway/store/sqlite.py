@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import queue
 import sqlite3
@@ -28,16 +27,23 @@ class _Transaction:
         self._connection = connection
 
     async def fetch(self, sql: str, /, *values: object) -> Sequence[Row]:
-        if "IN ?" in sql:
-            sql = sql.replace("IN ?", "IN (SELECT value FROM json_each(?))")
-            values = tuple(json.dumps(value) if isinstance(value, list) else value for value in values)
-        return self._connection.execute(sql, values).fetchall()
+        return self._fetch(sql, values)
 
     async def fetch_each(self, sql: str, values: Sequence[Sequence[object]], /) -> Sequence[Row]:
-        return [row for each in values for row in await self.fetch(sql, *each)]
+        return [row for each in values for row in self._fetch(sql, each)]
 
     async def try_lock(self, lock: int, /) -> bool:
         return True
+
+    def _fetch(self, sql: str, values: Sequence[object]) -> list[Row]:
+        if "IN ?" in sql:
+            place = sql.count("?", 0, sql.index("IN ?"))
+            numbers, values = cast(list[int], values[place]), list(values)
+            if len(numbers) == 1:  # the usual case, and much faster
+                sql, values[place] = sql.replace("IN ?", "= ?"), numbers[0]
+            else:
+                sql, values[place] = sql.replace("IN ?", "IN (SELECT value FROM json_each(?))"), str(numbers)
+        return self._connection.execute(sql, values).fetchall()
 
 
 class SqliteDatabase(Database):
