@@ -61,10 +61,8 @@ class _Transaction:
     async def run(self, group: list[Request], locks: Collection[int], *, replan: bool) -> list[Any]:
         if replan:
             await self._in_time(self._connection.execute("DISCARD PLANS"))
-        if locks:
-            calls = ", ".join(map(postgres.lock_call, sorted(locks)))
-            await self._in_time(self._connection.execute(f"BEGIN; SELECT {calls}"))
-        standing = {None, *await self._hold_epochs({each.fence.shard for each in group if each.fence})}
+        fences = {each.fence for each in group if each.fence}
+        standing = {None, *(await self._begin(locks, fences) if locks else ())}
         done = iter(await perform(self, [each for each in group if each.fence in standing]))
         if self._connection.is_in_transaction():
             self.committing = True
@@ -80,9 +78,15 @@ class _Transaction:
         if self._connection.is_in_transaction():
             await self._in_time(self._connection.execute("ROLLBACK"))
 
-    async def _hold_epochs(self, shards: set[int]) -> list[Fence]:
-        query = "SELECT number, epoch FROM shards WHERE number IN ? ORDER BY number FOR KEY SHARE"
-        return [Fence(*row) for row in await self.fetch(query, list(shards))] if shards else []
+    async def _begin(self, locks: Collection[int], fences: set[Fence]) -> Collection[Fence]:
+        """Gives the fences that stand. If all do, it takes one round trip."""
+        begin = f"BEGIN; SELECT {', '.join(map(postgres.lock_call, sorted(locks)))}"
+        pairs = ", ".join(f"({shard:d}, {epoch:d})" for shard, epoch in fences)
+        hold = f"SELECT number, epoch FROM shards WHERE (number, epoch) IN ({pairs}) ORDER BY 1 FOR KEY SHARE"
+        status = await self._in_time(self._connection.execute(f"{begin}; {hold}" if fences else begin))
+        if not fences or status == f"SELECT {len(fences)}":
+            return fences
+        return [Fence(*row) for row in await self._in_time(self._connection.fetch(hold))]
 
     async def _in_time(self, answer: Awaitable[T]) -> T:
         self._limit.reschedule(asyncio.get_running_loop().time() + postgres.ANSWER_TIMEOUT)
@@ -192,7 +196,7 @@ class PostgresDatabase(Database):
                 async with asyncio.timeout(postgres.ANSWER_TIMEOUT):
                     await postgres.configure(connection, self._session)
                     await connection.set_type_codec(
-                        "text", schema="pg_catalog", encoder=_escaped, decoder=_unescaped
+                        "text", schema="pg_catalog", encoder=escaped, decoder=_unescaped
                     )
         except StoreError:
             self._disconnect()
@@ -218,7 +222,7 @@ def _translated(sql: str) -> str:
     return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """PostgreSQL's text cannot hold NUL."""
     return text.replace("\x01", "\x01\x03").replace("\x00", "\x01\x02")
 

@@ -94,7 +94,7 @@ class SqliteDatabase(Database):
         except Exception as error:  # all of it was rolled back, and only the one at fault should fail
             if len(group) > 1:
                 return [self._commit([each])[0] for each in group]
-            if self._disposable and _is_damage(error):
+            if self._disposable and is_damage(error):
                 self._discard(error)
             if isinstance(error, sqlite3.Error | OSError):
                 return [StoreError(f"the gateway cannot use {self._path}: {error}")]
@@ -115,9 +115,7 @@ class SqliteDatabase(Database):
             self._path.touch(mode=0o600)
         connection = sqlite3.connect(self._path, isolation_level=None)
         try:
-            (found,) = connection.execute("PRAGMA user_version").fetchone()
-            if found > self._version:
-                raise sqlite3.DatabaseError(f"a later release wrote it (format {found}); upgrade aiokt")
+            found = check_format(connection, self._version)
             for pragma in _DISPOSABLE if self._disposable else _DURABLE:
                 connection.execute(f"PRAGMA {pragma}")
             if not found:
@@ -132,7 +130,15 @@ class SqliteDatabase(Database):
         return connection
 
 
-def _is_damage(error: Exception) -> bool:
+def check_format(connection: sqlite3.Connection, newest: int) -> int:
+    """Gives the file's version, which is 0 if it has no tables yet."""
+    (found,) = connection.execute("PRAGMA user_version").fetchone()
+    if found > newest:
+        raise sqlite3.DatabaseError(f"a later release wrote it (format {found}); upgrade aiokt")
+    return int(found)
+
+
+def is_damage(error: Exception) -> bool:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the rest says which kind of damage
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 

@@ -1,6 +1,7 @@
 import pytest
 
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.store.postgres import connect
 
 
 @pytest.fixture
@@ -17,3 +18,10 @@ def shared(tmp_path, shared_state):
 def settings(request, anyio_backend):
     """Whatever is tested with these is the contract of both databases."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+async def connection(shared):
+    connection = await connect(shared.shared.database_url)
+    yield connection
+    connection.terminate()

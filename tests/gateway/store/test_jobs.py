@@ -5,6 +5,7 @@ import sqlite3
 import pytest
 
 import aiokt as kt
+from aiokt.wire.protocol.frames import TEXT_LIMIT
 from aiokt.wire.schema.backup import SavedJob
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store import jobs
@@ -192,3 +193,67 @@ async def test_restored_jobs_are_older_than_any_other_replace_none_and_never_run
     for job in await store.newest("default", None, 10):
         await store.forget_doubt(job)
     assert [job.id for job in await store.newest("default", None, 10)] == ["live", "done"]
+
+
+async def test_each_write_is_safe_to_repeat(store):
+    for key in "xy":
+        job = await add(store, "a")
+        assert [await store.start(job, key, {}) for _ in range(2)] == [b"a", b"a"]
+        for _ in range(2):
+            await asyncio.gather(*(store.add_output(job, key, seen, [f"{key}{seen}"]) for seen in (1, 1, 2)))
+        for _ in range(2):
+            await store.requeue(job, key, delay=0, ran=key == "x")
+    assert [await store.end(job, "cancelled", outcome) for outcome in (b"first", b"again")] == [True, True]
+    assert await store.start(job, "y", {}) is None
+    assert ((await store.get("default", "a")).attempts, await store.outcome(job)) == (1, b"first")
+    assert (await store.output(job, 0))[0] == ["x1", "x2", "y1", "y2"]
+
+
+async def test_work_is_applied_in_the_order_asked(store):
+    names = [str(number) for number in range(600)]
+    adding = [add(store, name) for name in names]
+    await asyncio.gather(*adding[:10], store.cancel_all(KEY, b""), *adding[10:])
+    found, unfinished = await store.upcoming(KEY, 1000, ())
+    assert ([job.id for job in found], unfinished) == (names[10:], 590)
+
+
+async def test_jobs_keep_their_order_under_a_clock_that_is_behind_the_last(store, clock):
+    await add(store, "a")
+    clock.now -= 5
+    await add(store, "b")
+    clock.now += 5
+    assert await upcoming(store) == (["a", "b"], 2)
+
+
+async def test_any_text_is_kept_as_it_is_and_what_is_no_text_fails_alone(store):
+    longest = "".join(chr(0x20000 + number * 7919 % 40_000) for number in range(TEXT_LIMIT))
+    names = ["a", "a\0", "a\0b", "a\1\2", "a\1\3", "'; --?$1\\", longest]
+    adding = [store.add(KEY, name, name, JobSettings(request_id="\udcff\0"), b"") for name in names]
+    *_, refused, _ = await asyncio.gather(
+        *adding, store.add(KEY, "\udcff", "", JobSettings(), b""), add(store, "last"), return_exceptions=True
+    )
+    assert isinstance(refused, UnicodeEncodeError)
+    found = [await store.get("default", name) for name in names]
+    assert [(job.id, job.method, job.settings.request_id) for job in found] == [
+        (n, n, "\udcff\0") for n in names
+    ]
+    assert await upcoming(store) == ([*names, "last"], 8)
+    with pytest.raises(kt.JobNotFound):
+        await store.get("default", "a\0c")
+    with pytest.raises(OverflowError):
+        await store.output(found[0], 2**63)
+
+
+async def test_only_the_services_named_lose_their_overdue_jobs_and_watchers_hear(store, clock, monkeypatch):
+    monkeypatch.setattr(jobs, "_AT_A_TIME", 2)
+    other = ServiceKey("default", "other")
+    running, *queued = [await add(store, name, timeout=1.0) for name in "abcd"]
+    theirs = await add(store, "theirs", other, timeout=1.0)
+    await store.start(running, "x", {})
+    changes = [store.next_change(job) for job in (running, *queued, theirs)]
+    clock.now += 2
+    await store.fail_overdue(b"late", [KEY])
+    assert [change.is_set() for change in changes] == [False, True, True, True, False]
+    assert [await store.outcome(job) for job in queued] == [b"late"] * 3
+    assert sorted(await store.busy_services()) == [other, KEY]
+    assert [len(await store.running(key.__eq__)) for key in (KEY, other)] == [1, 0]

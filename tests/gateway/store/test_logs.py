@@ -192,3 +192,13 @@ async def test_a_long_log_is_read_in_batches_as_it_was_when_asked_for(store):
     await store.write()
     sizes = [sum(len(line["text"]) for line in batch) async for batch in history.batches()]
     assert max(sizes) < MIB and await texts(history.batches()) == numbered("f", 1, 40)
+
+
+async def test_a_flood_is_written_in_portions_whole_and_found_among(store):
+    await flood(store, KEY, 150, writing=False)
+    store.append(KEY, 1.0, run_of("a\0", 1, 1, request_id="wanted"))
+    store.append(NEIGHBOUR, 1.0, run_of("q", 1, 1))
+    await store.write()
+    assert not (await history_of(store)).snapshot.waiting
+    assert await kept(store) == [*numbered("f", 1, 150), "a\x001"]
+    assert (await kept(store, request_id="wanted"), await kept(store, NEIGHBOUR)) == (["a\x001"], ["q1"])

@@ -1,0 +1,158 @@
+"""Reads the jobs and logs of a data directory that no gateway is using, and changes nothing there."""
+
+import asyncio
+import contextlib
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from aiokt_gateway.store.database import StoreError
+from aiokt_gateway.store.sqlite import check_format, is_damage
+from aiokt_gateway.store.sqlite_schema import VERSION
+from aiokt_gateway.store.stores import JOBS_FILE, LOGS_FILE
+
+T = TypeVar("T")
+
+_BATCH_ROWS, _BATCH_BYTES = 2000, 4 * 1024**2
+
+
+class Table(NamedTuple):
+    file: str
+    name: str
+    key: str
+    more: str = ""  # columns that only PostgreSQL has
+
+
+TABLES = (  # each after those that it refers to
+    Table(
+        JOBS_FILE,
+        "jobs",
+        "number",
+        ", (SELECT length(data) FROM payloads WHERE job = number) AS outcome_bytes",
+    ),
+    Table(JOBS_FILE, "payloads", "job"),
+    Table(JOBS_FILE, "output", "number"),
+    Table(LOGS_FILE, "logs", "id"),
+    Table(LOGS_FILE, "chunks", "id"),
+    Table(LOGS_FILE, "sources", "log, source"),
+)
+# A directory has no name, but no other installation has the same job or the same lines at the same time.
+_LANDMARKS = {
+    JOBS_FILE: "SELECT number, id, created FROM jobs",
+    LOGS_FILE: "SELECT id AS number, checksum, written FROM chunks",
+}
+
+
+class Batch(NamedTuple):
+    columns: list[str]
+    rows: list[tuple[Any, ...]]
+    last_key: list[Any]
+
+
+class Contents(NamedTuple):
+    """It differs once a gateway has added anything, or started or ended a job."""
+
+    landmarks: dict[str, list[Any]]  # the newest row of each file
+    last_numbers: dict[str, int]  # by table: the highest ever given out, which a client may hold as a place
+    jobs: int
+    progress: list[Any]
+
+
+class MoveSource:
+    def __init__(self, data: Path) -> None:
+        self.data = data
+        self._files: dict[str, sqlite3.Connection] = {}
+        self._thread = ThreadPoolExecutor(1, "aiokt move")
+
+    async def open(self) -> str | None:
+        """Says what is wrong with the logs' file if it is damaged. It is then left out, as by a gateway."""
+        return await self._read(self._open_files)
+
+    async def aclose(self) -> None:
+        await self._read(self._close_files)
+        self._thread.shutdown(wait=False)
+
+    async def contents(self) -> Contents:
+        return await self._read(self._contents)
+
+    async def has_any(self, landmarks: dict[str, list[Any]]) -> bool:
+        def has(name: str) -> bool:
+            return (
+                self._row(name, f"{_LANDMARKS[name]} WHERE number = ?", landmarks[name][0]) == landmarks[name]
+            )
+
+        return await self._read(lambda: any(map(has, landmarks)))
+
+    async def batch(self, table: Table, after: Sequence[Any]) -> Batch | None:
+        return await self._read(lambda: self._batch(table, after))
+
+    async def _read(self, read: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(read))
+        except (sqlite3.Error, OSError) as error:
+            raise StoreError(f"the jobs and logs in {self.data} cannot be read: {error}") from None
+
+    def _close_files(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def _open_files(self) -> str | None:
+        if not self.data.is_dir():
+            raise NotADirectoryError("it is no directory")
+        self._open(self.data / JOBS_FILE)
+        try:
+            self._open(self.data / LOGS_FILE)
+            (damage,) = self._row(LOGS_FILE, "PRAGMA quick_check(1)") or ["ok"]
+        except sqlite3.Error as error:
+            if not is_damage(error):
+                raise
+            damage = error
+        if damage == "ok":
+            return None
+        self._files.pop(LOGS_FILE).close()
+        return str(damage)
+
+    def _open(self, path: Path) -> None:
+        if not path.exists():
+            return
+        # Unless it is immutable, even a reader creates files. If it is, commits in a journal are not seen.
+        mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+        uri = f"{path.absolute().as_uri()}?{mode}"
+        file = self._files[path.name] = sqlite3.connect(uri, uri=True, isolation_level=None)
+        file.execute("BEGIN")
+        if not check_format(file, VERSION):
+            self._files.pop(path.name).close()
+
+    def _contents(self) -> Contents:
+        newest = {
+            name: self._row(name, f"{query} ORDER BY 1 DESC LIMIT 1") for name, query in _LANDMARKS.items()
+        }
+        query = "SELECT name, seq FROM sqlite_sequence"
+        numbers = {name: last for file in self._files.values() for name, last in file.execute(query)}
+        (numbers["logs"],) = self._row(LOGS_FILE, "SELECT coalesce(max(id), 0) FROM logs") or [0]
+        query = "SELECT count(*), count(started), count(ended), total(attempts), max(started) FROM jobs"
+        jobs, *progress = self._row(JOBS_FILE, query) or [0]
+        return Contents({name: row for name, row in newest.items() if row}, numbers, jobs, progress)
+
+    def _batch(self, table: Table, after: Sequence[Any]) -> Batch | None:
+        if table.file not in self._files:
+            return None
+        where = f"WHERE ({table.key}) > ({', '.join('?' * len(after))})" if after else ""
+        query = f"SELECT *{table.more} FROM {table.name} {where} ORDER BY {table.key} LIMIT {_BATCH_ROWS}"
+        rows, size = [], 0
+        with contextlib.closing(self._files[table.file].execute(query, after)) as found:
+            columns = [column[0] for column in found.description]
+            for row in found:
+                rows.append(row)
+                if (size := size + sum(len(v) for v in row if isinstance(v, bytes | str))) >= _BATCH_BYTES:
+                    break
+        return (
+            Batch(columns, rows, [rows[-1][columns.index(k)] for k in table.key.split(", ")])
+            if rows
+            else None
+        )
+
+    def _row(self, name: str, query: str, *values: object) -> list[Any]:
+        return list(self._files[name].execute(query, values).fetchone() or ()) if name in self._files else []
