@@ -1,5 +1,7 @@
 """Workers that die, and targets that cannot start."""
 
+import asyncio
+
 import pytest
 
 import aiokt as kt
@@ -30,6 +32,34 @@ async def test_a_crash_fails_the_workers_calls_and_the_next_works(fragile, how, 
     assert caught.value.pod_name == pod
     same_pod, new_pid = await fragile.who()
     assert (same_pod, new_pid != pid) == (pod, True)
+
+
+async def as_a_map(item, rows):
+    return await item.starmap(rows, return_exceptions=True)
+
+
+async def as_calls(item, rows):
+    return await asyncio.gather(*(item(*row) for row in rows), return_exceptions=True)
+
+
+async def as_jobs(item, rows):
+    jobs = [await item.spawn(*row) for row in rows]
+    return await asyncio.gather(*(job.result() for job in jobs), return_exceptions=True)
+
+
+@pytest.mark.parametrize(("run", "count"), [(as_a_map, 40), (as_calls, 6), (as_jobs, 6)])
+async def test_with_retries_only_the_item_that_kills_its_worker_fails(fragile, run, count):
+    await fragile.arm()
+    outcomes = await run(fragile.item.options(retries=1), [(n, 3, count) for n in range(count)])
+    error = outcomes.pop(3)
+    assert outcomes == [n for n in range(count) if n != 3]
+    assert isinstance(error, kt.WorkerCrashed) and "shared" not in str(error)
+
+
+async def test_without_retries_the_error_says_how_many_calls_shared_the_worker(fragile):
+    await fragile.arm()
+    with pytest.raises(kt.WorkerCrashed, match=r"code 3\. 7 calls shared the worker.*retries=1"):
+        await fragile.item.starmap([(n, 3, 7) for n in range(7)])
 
 
 @pytest.mark.parametrize(("how", "error"), [("exit", kt.WorkerCrashed), ("raise", KeyError)])

@@ -14,6 +14,7 @@ import pytest
 import aiokt as kt
 from aiokt._client.client import default_client
 from aiokt.wire.schema.quantities import parse_quantity
+from aiokt_gateway.routing.gang import STUCK_AFTER
 from support.cutter import Cutter
 from support.ledger import status_when
 from support.ranks import Ranks
@@ -123,6 +124,20 @@ async def test_a_crash_in_a_plain_gang_costs_only_that_rank(plain):
     with pytest.raises(kt.WorkerCrashed, match="rank 1 "):
         await plain.one_fails(1, "exit")
     assert [old == new for old, new in zip(before, await each(plain, "process"), strict=True)] == [1, 0, 1, 1]
+
+
+async def test_a_plain_gang_restarts_for_a_cancelled_call_only_once_the_others_have_ended(plain):
+    before, restarted = await each(plain, "process"), await restarts(plain)
+    job = await plain.wait_until_released.spawn()
+    await anext(job.logs())
+    async with plain.hang() as stream:
+        await begin(stream)
+    await plain.pause(STUCK_AFTER + 0.5)
+    assert await each(plain, "process") == before
+    await plain.release()
+    assert await job.result() == [0, 1, 2, 3]
+    await status_when(plain.service_name, lambda status: f"(restart {restarted + 1})" in str(status.events))
+    assert not set(before) & set(await each(plain, "process"))
 
 
 async def test_two_gangs_run_side_by_side(collective):

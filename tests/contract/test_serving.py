@@ -58,6 +58,25 @@ async def test_past_max_queued_callers_are_refused_at_once(book):
     assert await asyncio.gather(*calls) == [1] * 5
 
 
+async def test_a_map_keeps_within_max_queued_and_leaves_room_for_others(book):
+    ledger = await deploy(book, small().serving(concurrency=2, max_queued=4))
+    await ledger.who()
+    items = asyncio.ensure_future(ledger.hold.map(["paced"] * 60))
+    await book.until_waiting("paced", 2)
+    others = [asyncio.create_task(ledger.hold("paced")) for _ in range(3)]
+    [refused], others = await asyncio.wait(others, return_when=asyncio.FIRST_COMPLETED)
+    assert isinstance(refused.exception(), kt.Overloaded)
+    async with kt.AsyncClient() as stranger:  # whose map finds the queue full
+        same = await kt.Cls.from_name_async("served", client=stranger)
+        late = asyncio.ensure_future(same.hold.options(affinity="key").map(["paced"] * 20))
+        await asyncio.sleep(0)
+        with pytest.raises(kt.Overloaded):
+            await same.who()
+        await book.open("paced")
+        assert await late == [1] * 20
+    assert await items == [1] * 60 and await asyncio.gather(*others) == [1] * 2
+
+
 async def test_calls_that_time_out_in_the_queue_never_run():
     slow = await kt.cls(Fragile, name="served").to_async(small().serving(concurrency=1))
     async with slow.forever() as holder:

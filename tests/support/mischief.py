@@ -54,6 +54,8 @@ class Talker:
 
 
 class Fragile:
+    is_armed = False
+
     def __init__(self, fault=None):
         self.ran = []
         if fault:
@@ -73,6 +75,19 @@ class Fragile:
 
     async def fail_async(self, how):
         self.fail(how)
+
+    async def item(self, number, poison, after):
+        """The poison kills the worker. One that is armed first gathers `after` calls, and lets none end."""
+        self.ran.append(number)
+        if number == poison:
+            while self.is_armed and len(self.ran) < after:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            os._exit(3)
+        await asyncio.sleep(3600 if self.is_armed else 0.02)
+        return number
+
+    async def arm(self):
+        self.is_armed, self.ran = True, []
 
     async def forever(self):
         yield "begun"

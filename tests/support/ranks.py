@@ -16,7 +16,7 @@ class Ranks:
     def __init__(self, label="first", fails_on=None):
         self.rank, self.label, self.count = kt.context().rank, label, 0
         self.seen = []
-        self.opened = asyncio.Event()
+        self.opened, self.released = asyncio.Event(), asyncio.Event()
         if self.rank == fails_on:
             raise KeyError("no such dataset")
         self.links = self._meet() if "MASTER_PORT" in os.environ else []
@@ -70,6 +70,17 @@ class Ranks:
 
     async def open(self):
         self.opened.set()
+
+    async def wait_until_released(self):
+        print("waiting")
+        await self.released.wait()
+        return self.rank
+
+    async def release(self):
+        self.released.set()
+
+    def pause(self, seconds):
+        time.sleep(seconds)
 
     def say(self):
         print(f"hello from {self.rank}")

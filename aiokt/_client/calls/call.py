@@ -19,8 +19,9 @@ from aiokt._client.console.output import print_lines
 from aiokt._context import current
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.request import Failed
+from aiokt.wire.calls.suspicion import Suspicion, suspicion_after
 from aiokt.wire.codecs import Payload, decode, encode_call, plain
-from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, TransientError
+from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, Overloaded, TransientError
 from aiokt.wire.schema.spans import SDK
 
 _RESENDS = 50
@@ -89,7 +90,19 @@ async def _gather(state: "CallState", attempt: Attempt, summary: Payload | None)
 class CallState:
     """What lasts from one attempt to the next."""
 
-    __slots__ = ("body", "deadline", "failures", "options", "parent", "plan", "request_id", "resends")
+    __slots__ = (
+        "body",
+        "deadline",
+        "failures",
+        "options",
+        "parent",
+        "plan",
+        "request_id",
+        "resends",
+        "suspicion",
+    )
+
+    suspicion: Suspicion  # unset until it has shared a worker that died
 
     def __init__(self, plan: CallPlan, args: tuple[Any, ...], kwargs: dict[str, Any], spent: float) -> None:
         timeout = plan.options.timeout
@@ -122,8 +135,7 @@ class CallState:
         if SDK in sys.modules or (self.parent is not None and self.parent.trace):
             trace_attempt(attempt, plan.info.name, self.parent)
         limiter = session.limiters[plan.info.name]
-        # Items that wait for one replica must not hold up those for the others.
-        if plan.patient and "affinity" not in self.options:
+        if plan.patient and "apart" not in self.options:
             limiter.submit_paced(attempt)
         else:
             limiter.submit(attempt)
@@ -162,6 +174,11 @@ class CallState:
     def fail(self, error: Exception) -> NoReturn:
         raise self._identified(error) from error.__cause__  # the cause prints the remote frames
 
+    def _waits_for_room(self, error: Exception) -> bool:
+        """A map's item does, if the queue was full. In a service not for ever: it may hold what they need."""
+        is_from_gateway = isinstance(error, Overloaded) and not error.remote_traceback
+        return self.plan.patient and is_from_gateway and (self.parent is None or self.resends < _RESENDS)
+
     async def recover(self, failed: Failed) -> None:
         """Wait until it is time to send the call again, or raise its error."""
         error, options = failed.exception(), self.plan.options
@@ -169,6 +186,12 @@ class CallState:
         if (failed.unstarted and self.resends < _RESENDS) or (away and self.plan.patient):
             self.resends += 1
             delay = backoff(self.resends, 0.005, 1.0)
+        elif self._waits_for_room(error):
+            self.resends += 1
+            delay = backoff(self.resends, 0.05, 1.0)
+            session_for(self.plan.client, self.plan.info.namespace).limiters[self.plan.info.name].slow_down()
+        elif options.retries and (suspicion := suspicion_after(error, getattr(self, "suspicion", None))):
+            self.suspicion, self.options, delay = suspicion, self.options | suspicion.options, 0.0
         elif self.failures < options.retries and isinstance(error, (TransientError, *options.retry_on)):
             self.failures += 1
             delay = backoff(self.failures, 0.1, 10.0)

@@ -13,6 +13,7 @@ from aiokt.wire.protocol.endpoints import Caller
 from aiokt.wire.protocol.frames import INLINE_LIMIT, Options
 
 _FIRST_LIMIT = 1024
+_PAUSE_WHEN_FULL = 0.25
 _INLINE_BYTES = 16 * 1024 * 1024
 
 
@@ -45,6 +46,10 @@ class CallLimiter:
             self._report_soon()
 
     def submit_paced(self, attempt: Attempt) -> None:
+        # Items that wait for one replica must not hold up those for the others, if the queue can take them.
+        if "affinity" in attempt.options and self._throttle.share is None:
+            self.submit(attempt)
+            return
         attempt.limiter = self
         self._throttle.add(attempt)
         self._report_soon()
@@ -58,6 +63,13 @@ class CallLimiter:
         self._throttle.room = room
         self._throttle.drain()
         self._report_soon()
+
+    def set_share(self, share: int | None) -> None:
+        self._throttle.share = share
+
+    def slow_down(self) -> None:
+        """The service's queue was too full for an item."""
+        self._session.loop.call_later(_PAUSE_WHEN_FULL, self._throttle.withhold_place())
 
     def pause_paced(self) -> None:
         """Until the next gateway. What is on its way as this one closes would be lost."""

@@ -305,6 +305,8 @@ class ClientSession:
                 self.limiters[service].set_limit(limit)
             case "room", [str(service), int(room)]:
                 self.limiters[service].set_room(room)
+            case "share", [str(service), int() | None as share]:
+                self.limiters[service].set_share(share)
             case "receipt", _:
                 self.caller.note("receipt", None)
             case "stamp", int(stamp):

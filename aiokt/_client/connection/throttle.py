@@ -19,6 +19,7 @@ _MOST_COUNTED = 1024
 class MapThrottle:
     def __init__(self, room: float, submit: Callable[[Attempt], None]) -> None:
         self.room = room
+        self.share: int | None = None  # of a service that has `max_queued`: the most items to send
         self.paused = False
         self.held: OrderedDict[Attempt, None] = OrderedDict()
         self._submit = submit
@@ -38,7 +39,14 @@ class MapThrottle:
             if not attempt.answer.done():  # a cancelled task withdraws its attempt only a tick later
                 self._let_through(attempt)
 
+    def withhold_place(self) -> Callable[[], None]:
+        """Send one item fewer, until the function that this gives is called."""
+        self._out += 1
+        return self._release
+
     def _has_room(self) -> bool:
+        if self.share is not None:
+            return self._out < max(self.share, 1) and not self.paused
         beyond = self._out - self.room - _SPARE
         if beyond >= 0:
             since = time.monotonic() - _LATELY

@@ -9,6 +9,7 @@ from typing import Any
 
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import operate
+from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import PodTerminatedError, ProtocolError, ServiceTimeoutError
 from aiokt.wire.schema.loading import PodState
@@ -24,6 +25,7 @@ from aiokt_gateway.tasks import BackgroundTask, Tasks
 _LONGEST_BACKOFF = 30.0
 _RECEIPT_TIMEOUT = 2.0
 _RETURN_TIMEOUT = 5.0  # by when the clients that were waiting for a gateway have found it
+_USUAL_AGE = 30.0  # taken for that of the calls of a pod that cannot tell any more
 _REACH_TIMEOUT = 60.0  # twice a session's linger: its calls are given up on well before its state is
 
 
@@ -143,6 +145,12 @@ class Replica:
         for task in (self._maintainer, self._step):
             if task is not None:
                 task.cancel()
+        self._end_calls(error)
+
+    def _end_calls(self, error: Exception) -> None:
+        """On most clusters a worker that runs out of memory takes its whole pod with it."""
+        if isinstance(error, PodTerminatedError) and error.oom_killed and self.destination.in_flight > 1:
+            error = shared(error, self.destination.in_flight, _USUAL_AGE)
         self.connection.end_session(error)
 
     async def operate(self, name: str, arguments: dict[str, Any]) -> Any:
@@ -206,7 +214,7 @@ class Replica:
         info = self.info
         ended = info.terminating or (info.ended is not None and str(info.ended) != self._earlier_end)
         if ended and not self.connection.connected and self.connection.caller.calls:
-            self.connection.end_session(info.ended or PodTerminatedError(self.name, "Deleted"))
+            self._end_calls(info.ended or PodTerminatedError(self.name, "Deleted"))
 
     def _take_note(self, topic: str, data: Any) -> None:
         try:

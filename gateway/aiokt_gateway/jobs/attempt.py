@@ -18,6 +18,7 @@ import anyio
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import follow
 from aiokt.wire.calls.request import Failed
+from aiokt.wire.calls.suspicion import Suspicion, suspicion_after
 from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import failure_is, pack_failure
 from aiokt.wire.errors import CallLost, CallTimeout, PodTerminatedError
@@ -36,6 +37,7 @@ _PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 _STUCK_AFTER = 5.0
 _LOSS_SHOWS_WITHIN = 1.0  # of the errors that it causes in other ranks
 _TRANSIENT = "aiokt:TransientError"
+_LOSSES = "aiokt:WorkerCrashed", "aiokt:PodTerminatedError"
 _ADOPTION_TIMEOUT = 60.0
 _COLLECTION_GRACE = 10.0  # a job may have ended in time while no gateway was there to see it
 
@@ -43,6 +45,7 @@ _COLLECTION_GRACE = 10.0  # a job may have ended in time while no gateway was th
 class JobAttempt:
     def __init__(self, job: StoredJob, service: Service, store: JobStore, ingress: Caller) -> None:
         self.job = job
+        self.suspicion: Suspicion | None = None  # if it has shared a worker that died, and has yet to end
         self.adopted = job.state == "running"
         self.key = job.key if self.adopted and job.key else secrets.token_hex(12)
         self.reservation: Reservation | None = None
@@ -78,6 +81,7 @@ class JobAttempt:
         if failed is not None:
             await self._settle(failed)
         elif results is not None:
+            self.suspicion = None
             await _insist(lambda: self._store.end(self.job, "succeeded", plain.pack(results)))
         await self._release(may_be_stuck=results is None)
 
@@ -94,7 +98,8 @@ class JobAttempt:
             replica.destination.in_flight += self.adopted  # or else its reservation counts
 
     async def _start(self) -> bool:
-        self.reservation = reservation = Reservation(self._ingress, self.job, self.key)
+        apart = self.suspicion.options if self.suspicion else {}
+        self.reservation = reservation = Reservation(self._ingress, self.job, {"job": self.key, **apart})
         await reservation.decided.wait()
         if reservation.failure is not None:
             if failure_is(reservation.failure, ["builtins:ValueError"]):
@@ -177,10 +182,15 @@ class JobAttempt:
             and not failed.unstarted
             and failure_is(failed.failure, [_TRANSIENT, *job.settings.retry_on])
         )
-        if failed.unstarted or retriable:
+        is_loss = job.settings.retries and failure_is(failed.failure, _LOSSES)
+        if is_loss and (suspicion := suspicion_after(failed.exception(), self.suspicion)):
+            self.suspicion = suspicion
+            await _insist(lambda: store.requeue(job, self.key, delay=0.0, ran=False))
+        elif failed.unstarted or retriable:
             delay = backoff(attempts, 0.1, _LONGEST_PAUSE) if retriable else 0.0
             await _insist(lambda: store.requeue(job, self.key, delay=delay, ran=not failed.unstarted))
         else:
+            self.suspicion = None
             await _insist(lambda: store.end(job, "failed", failed.failure))
 
     async def _release(self, *, may_be_stuck: bool) -> None:
@@ -196,8 +206,8 @@ class JobAttempt:
             await asyncio.wait([releases], timeout=_STUCK_AFTER if may_be_stuck else None)
             if self.reservation is not None:
                 self.reservation.cancel()  # a gang that is stuck restarts when its call is cancelled
-            elif not releases.done() and router.gang is not None:
-                router.gang.restart()
+            elif router.gang is not None:
+                router.gang.restart_if(lambda: not releases.done())
             await releases
         finally:
             releases.cancel()

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from aiokt.wire.calls.credit import Outflow
 from aiokt.wire.codecs import plain
 from aiokt.wire.protocol.endpoints import Caller, ignore
-from aiokt.wire.protocol.frames import CALL, CANCEL, CREDIT, ERROR, ITEM, NOTE, RESULT, Frame
+from aiokt.wire.protocol.frames import CALL, CANCEL, CREDIT, ERROR, ITEM, NOTE, RESULT, Frame, Options
 from aiokt_gateway.store.jobs import StoredJob
 
 
 class Reservation:
-    def __init__(self, ingress: Caller, job: StoredJob, key: str) -> None:
+    def __init__(self, ingress: Caller, job: StoredJob, options: Options) -> None:
         self.holders: dict[str, str] = {}
         self.failure: bytes | None = None
         self.ended = False
@@ -20,7 +20,7 @@ class Reservation:
         self._ingress = ingress
         self._call = call = ingress.open(self)
         self._outflow = Outflow(ingress.send, call, 0, same_host=False)
-        options = {**job.settings.options, "job": key}
+        options = job.settings.options | options
         ingress.send([CALL, call, job.service, job.method, job.settings.request_id, options, None])
 
     def start(self, timeout: float | None, arguments: bytes) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from weakref import WeakSet
 
 from aiokt.wire.calls.operations import operate
+from aiokt.wire.calls.suspicion import Suspicion
 from aiokt.wire.errors import Error
 from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.control.service import Service
@@ -34,6 +35,7 @@ class Runner:
         self._due = asyncio.Event()
         self._unfinished = len(running)
         self._had_work = False
+        self._suspicions: dict[int, Suspicion] = {}  # of queued jobs, by number
         self._swept: WeakSet[Caller] = WeakSet()
         for job in running:
             self._begin(job)
@@ -68,12 +70,14 @@ class Runner:
             else:
                 for job in jobs:
                     self._begin(job)
+                if not self._unfinished:
+                    self._suspicions.clear()  # they were cancelled, or timed out
                 self._report_backlog()
                 await self._due.wait()
 
     def _capacity(self) -> int:
         router = self._service.router
-        each = [destination.capacity for destination in router.destinations]
+        each = [destination.slots for destination in router.destinations]
         return min(sum(each) if router.gang is None else max(each, default=0), _OPEN_LIMIT)
 
     def _report_backlog(self) -> None:
@@ -86,9 +90,12 @@ class Runner:
     def _begin(self, job: StoredJob) -> None:
         def ended() -> None:
             del self.attempts[job.number]
+            if attempt.suspicion is not None:
+                self._suspicions[job.number] = attempt.suspicion
             self.wake()
 
         attempt = self.attempts[job.number] = JobAttempt(job, self._service, self._store, self._ingress)
+        attempt.suspicion = self._suspicions.pop(job.number, None)
         self._tasks.start(f"job {job.id}", attempt.run, on_end=ended)
 
     async def _follow_service(self) -> None:

@@ -30,6 +30,7 @@ class Destination:
     in_flight: int = 0
     jobs: int = 0  # how many of those are jobs
     capacity: int = 0
+    set_aside: int = 0  # its capacity, while only the suspects of a crash may use that
     weight: float = 1.0
     processes: int = 1
     models: tuple[str, ...] = ()
@@ -47,6 +48,10 @@ class Destination:
     forgotten: int = 0  # the latest epoch of which `expired` may not tell all
     _has_stranded: bool = False
     _held: list[tuple[tuple[str, int], HeldPart]] = field(default_factory=list)
+
+    @property
+    def slots(self) -> int:
+        return self.capacity or self.set_aside
 
     @property
     def is_needed(self) -> bool:

@@ -13,6 +13,7 @@ from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.router import RoutedCall, ServiceRouter
 
 STUCK_AFTER = 5.0  # how long the other ranks have to end after one fails, or after a cancel
+_LOOK_AGAIN_AFTER = 1.0
 _LOSS_SHOWS_WITHIN = 0.5  # of the "connection closed" that it causes in other ranks
 
 
@@ -59,9 +60,10 @@ class Gang:
         self.members: Sequence[Destination] = ()
         self.distribution = Distribution("spmd", 1)
         self.has_collectives = False
+        self.threads = 1  # of each rank. Once that many calls are stuck, others may be waiting for one
         self._router = router
         self._is_in_touch = is_in_touch  # with every member
-        self.restart = restart
+        self._restart = restart
         self._fanouts: WeakSet[LanedFanout] = WeakSet()  # their branches keep them alive
         self._restarted_for: RoutedCall | None = None
 
@@ -70,9 +72,30 @@ class Gang:
         """Whether ranks are still running a call that has already failed."""
         return any(fanout.failure and fanout.branches for fanout in self._fanouts)
 
+    @property
+    def may_restart(self) -> bool:
+        """Without collectives, a call that is stuck holds up no other, so those may end first."""
+        running = [fanout for fanout in self._fanouts if fanout.branches]
+        stuck = sum(fanout.failure is not None for fanout in running)
+        if self.has_collectives or stuck >= self.threads:
+            return True
+        return not (
+            stuck < len(running)
+            or any(each.jobs or each.holdings.orphans > each.holdings.cancelled for each in self.members)
+        )
+
+    def restart_if(self, is_stuck: Callable[[], bool]) -> None:
+        """As soon as `may_restart` allows, unless the ranks have come free by then."""
+        if not is_stuck():
+            return
+        if self.may_restart:
+            self._restart()
+        else:
+            asyncio.get_running_loop().call_later(_LOOK_AGAIN_AFTER, self.restart_if, is_stuck)
+
     def place(self, call: RoutedCall) -> bool:
         members = self.members
-        if not members or self.is_interrupted:
+        if not members or (self.is_interrupted and self.may_restart):
             return False
         if self.has_collectives and any(member.holdings.orphans for member in members):
             return False  # an earlier gateway's call may run on only some ranks, and would pair with this one
@@ -89,7 +112,7 @@ class Gang:
         ):
             if not any(member.in_flight for member in members):
                 self._restarted_for = call
-                self.restart()
+                self._restart()
             return False
         self._restarted_for = None
         self._start(call, chosen)
@@ -130,8 +153,7 @@ class Gang:
 
         def restart_if_stuck() -> None:
             fanout.confirm()
-            if fanout.branches:
-                self.restart()
+            self.restart_if(lambda: bool(fanout.branches))
 
         loop = asyncio.get_running_loop()
         loop.call_later(_LOSS_SHOWS_WITHIN, confirm_unless_a_pod_is_silent)

@@ -19,6 +19,7 @@ from aiokt.wire.schema.spec import Serving
 from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
 from aiokt_gateway.routing.destination import Destination, HeldPart
 from aiokt_gateway.routing.origin import Origin
+from aiokt_gateway.routing.quarantine import Quarantine
 from aiokt_gateway.routing.queue import FairQueue
 from aiokt_gateway.routing.stats import CallStats
 
@@ -27,7 +28,7 @@ _CREDIT_LIMIT = 65536
 # For callers that have no credit, such as HTTP, or ignore theirs.
 _WAITING_LIMIT = 200_000
 _WAITING_BYTES_LIMIT = 512 * 1024**2
-_ROUTING_OPTIONS = frozenset({"affinity", "model_id", "broadcast", "workers"})
+_ROUTING_OPTIONS = frozenset({"affinity", "model_id", "broadcast", "workers", "apart"})
 
 
 class RoutedCall(Relay):
@@ -77,8 +78,7 @@ class GangPlacer(Protocol):
     @property
     def members(self) -> Sequence[Destination]: ...
 
-    @property
-    def restart(self) -> Callable[[], None]: ...
+    def restart_if(self, is_stuck: Callable[[], bool]) -> None: ...
 
     def place(self, call: RoutedCall) -> bool: ...
 
@@ -99,10 +99,11 @@ class ServiceRouter:
         self.waiting = 0
         self._waiting_bytes = 0
         self._queue: FairQueue[RoutedCall] = FairQueue()
+        self._quarantine = Quarantine(self, self._place, self._count_waiting, self._queue.paused)
         self._serving = Serving()
         self._pick: Balancer[Destination] = balancer(self._serving.balance)
         self._turns = itertools.count()
-        self._room = 0
+        self._room: tuple[int, int | None] = 0, None  # for running calls, and for waiting ones
         self._is_settling = False
         self._placing = False
         self._refill_due = False
@@ -124,7 +125,8 @@ class ServiceRouter:
         before, self.destinations, self._serving, self.gang = self.destinations, destinations, serving, gang
         if list(before) != list(destinations):
             self._unpin([call for destination in before for call in destination.pinned])
-        room = sum(destination.capacity for destination in destinations) + (serving.max_queued or 0)
+        self._quarantine.keep_closed()
+        room = sum(destination.slots for destination in destinations), serving.max_queued
         if room != self._room:
             self._room = room
             for caller in list(self.backlogs):
@@ -141,8 +143,11 @@ class ServiceRouter:
             self._grant(upstream)
 
     def _grant(self, upstream: Callee) -> None:
-        upstream.note("limit", [self.name, min(self._room + _SPARE_CREDIT, _CREDIT_LIMIT)])
-        upstream.note("room", [self.name, self._room])
+        slots, max_queued = self._room
+        room = slots + (max_queued or 0)
+        upstream.note("limit", [self.name, min(room + _SPARE_CREDIT, _CREDIT_LIMIT)])
+        upstream.note("share", [self.name, None if max_queued is None else slots + max_queued // 2])
+        upstream.note("room", [self.name, room])
 
     def pause(self, origin: Origin) -> None:
         """Keep its calls waiting, whatever room there is."""
@@ -183,6 +188,8 @@ class ServiceRouter:
             and self._place(call)
         ):
             return
+        if self._may_wait_on_itself(call) and self._quarantine.let_in(call):
+            return
         if refusal := self._refusal(call):
             call.fail(refusal)
             return
@@ -208,7 +215,7 @@ class ServiceRouter:
         )
 
     def _refusal(self, call: RoutedCall) -> Exception | None:
-        if self._is_settling:
+        if self._is_settling or "apart" in call.options:  # a suspect had been let in already
             return self.overflow()
         if self._may_wait_on_itself(call):
             return self._waits_on_itself()
@@ -226,14 +233,17 @@ class ServiceRouter:
         return None
 
     def enqueue(self, call: RoutedCall, *, first: bool = False) -> None:
-        self._queue.add(call.upstream, call, first=first)
+        if "apart" in call.options:
+            self._quarantine.add(call)
+        else:
+            self._queue.add(call.upstream, call, first=first)
         self._count_waiting(call, 1)
 
     def withdraw(self, call: RoutedCall) -> None:
         if call.destination is not None:
             del call.destination.pinned[call]
             call.destination = None
-        elif not self._queue.remove(call.upstream, call):
+        elif not (self._queue.remove(call.upstream, call) or self._quarantine.remove(call)):
             return
         self._count_waiting(call, -1)
 
@@ -241,8 +251,12 @@ class ServiceRouter:
         self.waiting += change
         self._waiting_bytes += change * len(call.frame[6] or b"")
 
+    def waiting_calls(self) -> list[RoutedCall]:
+        pinned = (call for each in self.destinations for call in each.pinned)
+        return [*self._queue, *pinned, *self._quarantine.waiting]
+
     def fail_waiting(self, error: Exception, *, only: Callable[[RoutedCall], bool] = bool) -> None:
-        for call in [*self._queue, *(call for each in self.destinations for call in each.pinned)]:
+        for call in self.waiting_calls():
             if only(call):
                 self.withdraw(call)
                 call.fail(error)
@@ -263,6 +277,8 @@ class ServiceRouter:
         """Give waiting calls to the replicas that have room."""
         if not self.waiting or self._placing:
             return
+        if self._quarantine.waiting:
+            self._quarantine.review_soon()
         self._placing = True
         try:
             while freed is not None and freed.pinned and freed.in_flight < freed.capacity:
@@ -278,7 +294,7 @@ class ServiceRouter:
     def _place(self, call: RoutedCall) -> bool:
         """Deal with the call if that can be done now. If not, it must wait its turn."""
         if self.gang is not None:
-            return not self.gang_waits and self.gang.place(call)
+            return not (self.gang_waits or self._quarantine.is_due(call)) and self.gang.place(call)
         if not _ROUTING_OPTIONS.isdisjoint(call.options):
             return self._place_by_option(call)
         if (destination := self._pick(self.destinations)) is None:
@@ -288,7 +304,7 @@ class ServiceRouter:
 
     def _place_by_option(self, call: RoutedCall) -> bool:
         options, everyone = call.options, self.destinations
-        if not everyone:
+        if not everyone or self._quarantine.is_due(call):
             return False
         if "workers" in options:
             call.fail(ValueError(f"workers= needs a distributed service, and {self.name} is not one"))

@@ -13,6 +13,7 @@ from typing import Any
 import msgpack
 
 import aiokt
+from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.codecs.parts import Buffer
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
@@ -67,6 +68,7 @@ class WorkerProcess(Caller):
         self.on_call_end: Callable[[], None] | None = None
         self.on_lost: Callable[[], None] = ignore  # it can take no more calls
         self.on_end: Callable[[Error], None] = ignore  # its calls are about to fail with this
+        self.age_of: Callable[[int], float] = lambda _: 0.0  # a call's, by its number
         self._pod_name = pod_name
         self._verdict: Error | None = None
         self._oom_kills = cgroup.oom_kills()
@@ -138,6 +140,9 @@ class WorkerProcess(Caller):
         error = self._verdict or self._explain(code)
         error.pod_name = self._pod_name
         self.on_end(error)
+        if self._verdict is None and (count := len(self.calls)) > 1:
+            for call in list(self.calls):
+                self.deliver([ERROR, call, False, pack_failure(shared(error, count, self.age_of(call)))])
         self._channel.close(error)
 
     def _explain(self, code: int) -> Error:
