@@ -270,6 +270,7 @@ _OF_SERVICE = "namespace = ? AND service = ?"
 _QUEUED = f"state = 'queued' AND {_OF_SERVICE}"
 _RUNNING = f"state = 'running' AND {_OF_SERVICE}"
 _LAST_SEEN = "SELECT job, stream, seen FROM output WHERE job = ? AND stream = ? ORDER BY number DESC LIMIT 1"
+_SMALL_PAYLOAD = "CASE WHEN length(data) <= 65536 THEN data END"
 _ADD_PAYLOAD = "INSERT INTO payloads (job, data) VALUES (?, ?)"
 _ADD_OUTPUT = "INSERT INTO output (job, stream, seen, data) VALUES (?, ?, ?, ?)"
 _MARK_ENDED = "UPDATE jobs SET state = ?, ended = ? WHERE number IN ?"
@@ -300,9 +301,20 @@ async def _get(db: Transaction, ids: list[tuple[str, str]]) -> list[StoredJob | 
     return [found.get(each) or _not_found(*each) for each in ids]
 
 
+async def _payloads(db: Transaction, rows: Sequence[Row]) -> dict[int, bytes]:
+    """Each row begins with a job and its `_SMALL_PAYLOAD`. The large come one by one, so each is in time."""
+    found = {}
+    for job, data, *_ in rows:
+        if data is not None:
+            found[job] = data
+        elif large := await db.fetch("SELECT data FROM payloads WHERE job = ?", job):
+            found[job] = large[0][0]
+    return found
+
+
 async def _outcome(db: Transaction, jobs: list[StoredJob]) -> list[bytes | Exception]:
-    rows = await db.fetch("SELECT job, data FROM payloads WHERE job IN ?", [job.number for job in jobs])
-    found = dict(map(tuple, rows))
+    query = f"SELECT job, {_SMALL_PAYLOAD} FROM payloads WHERE job IN ?"
+    found = await _payloads(db, await db.fetch(query, [job.number for job in jobs]))
     return [found[job.number] if job.number in found else _not_found(job.namespace, job.id) for job in jobs]
 
 
@@ -368,11 +380,12 @@ async def _start(db: Transaction, starts: list[_Start]) -> list[bytes | None]:
         [(now, key, json.dumps(holders), job.number, job.attempts) for job, key, holders, now in starts],
     )
     rows = await db.fetch(
-        "SELECT number, key, state, data FROM jobs JOIN payloads ON job = number WHERE number IN ?",
+        f"SELECT number, {_SMALL_PAYLOAD}, key FROM jobs JOIN payloads ON job = number "
+        "WHERE number IN ? AND +state = 'running'",
         [start.job.number for start in starts],
     )
-    running = {(number, key): data for number, key, state, data in rows if state == "running"}
-    return [running.get((start.job.number, start.key)) for start in starts]
+    keys, arguments = {number: key for number, _, key in rows}, await _payloads(db, rows)
+    return [arguments[job.number] if keys.get(job.number) == key else None for job, key, *_ in starts]
 
 
 async def _requeue(db: Transaction, values: list[tuple[Any, ...]]) -> list[None]:

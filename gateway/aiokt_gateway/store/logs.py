@@ -103,21 +103,24 @@ class LogStore:
         self._urgent.clear()
         self._fresh, now = 0, self._clock()
         batch = {log: list(waiting.runs) for log, waiting in self._waiting.items()}
+        trouble = None
         try:
             for portion in in_portions(batch):
-                await self._write(portion, now)
+                if not await self._write(portion, now):
+                    trouble = "the disk of the gateway's data directory is nearly full"
+                    break
             if now >= self._next_tidying:
                 self._next_tidying = now + _TIDY_EVERY
                 while await self._ask(partial(log_tables.tidy, now=now), [WRITING_LOGS]):
                     pass
-            trouble = None
         except StoreError as error:
             trouble = str(error)
         if trouble and not self._failures:
             logger.warning("only the latest logs are kept, in memory, until they can be written: %s", trouble)
         self._failures = self._failures + 1 if trouble else 0
 
-    async def _write(self, portion: RunsByLog, now: float) -> None:
+    async def _write(self, portion: RunsByLog, now: float) -> bool:
+        """False if there was no room for some."""
         written = await self._ask(
             lambda db: log_tables.write(db, self._space(), portion, now), [WRITING_LOGS]
         )
@@ -125,8 +128,7 @@ class LogStore:
             done = set(map(id, runs))  # some may have been dropped meanwhile
             while log in self._waiting and id(self._waiting[log].runs[0]) in done:
                 self._pop(log)
-        if len(written) < len(portion):
-            raise StoreError("the disk of the gateway's data directory is nearly full")
+        return len(written) == len(portion)
 
     async def aclose(self) -> None:
         if not self._closed:

@@ -25,6 +25,7 @@ from aiokt_gateway.store.database import (
     Superseded,
     perform,
     settle,
+    up_to,
 )
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ T = TypeVar("T")
 # A plan that was made for a nearly empty table must not be kept while it fills, nor read all of it.
 _REPLAN_EVERY = 1.0
 _SESSION = {"lock_timeout": "500ms", "enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
+_GROUP_BYTES = 8 * 1024**2
 _CONTENTION = (
     asyncpg.LockNotAvailableError,
     asyncpg.DeadlockDetectedError,
@@ -129,9 +131,9 @@ class PostgresDatabase(Database):
 
     async def _serve(self) -> None:
         while self._queue:
-            count = min(len(self._queue), self._group_limit)
+            sizes = [(each, _size(each)) for each in itertools.islice(self._queue, self._group_limit)]
             try:
-                await self._commit_first(count)
+                await self._commit_first(len(up_to(_GROUP_BYTES, sizes)))
                 self._group_limit = min(2 * self._group_limit, GROUP_LIMIT)
             except StoreError as error:  # the rest would only wait as long again
                 self._group_limit = 1  # in case the group was too much to do in time
@@ -207,6 +209,11 @@ class PostgresDatabase(Database):
         if self._connection is not None:
             self._connection.terminate()
             self._connection = None
+
+
+def _size(request: Request) -> int:
+    values = request.item if isinstance(request.item, tuple) else ()
+    return sum(len(value) for value in values if isinstance(value, bytes))
 
 
 def _is_refusal(error: Exception) -> bool:

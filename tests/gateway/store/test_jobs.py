@@ -257,3 +257,15 @@ async def test_only_the_services_named_lose_their_overdue_jobs_and_watchers_hear
     assert [await store.outcome(job) for job in queued] == [b"late"] * 3
     assert sorted(await store.busy_services()) == [other, KEY]
     assert [len(await store.running(key.__eq__)) for key in (KEY, other)] == [1, 0]
+
+
+async def test_large_and_small_payloads_that_share_commits_are_kept_apart(store):
+    values = [bytes([number]) * size for number, size in enumerate([0, 5_000_000, 1, 4_000_000, 65_537])]
+    added = await asyncio.gather(
+        *(store.add(KEY, str(n), "", JobSettings(), v) for n, v in enumerate(values))
+    )
+    assert await asyncio.gather(*(store.start(job, "x", {}) for job in added)) == values
+    await asyncio.gather(
+        *(store.end(job, "succeeded", v) for job, v in zip(added, values[::-1], strict=True))
+    )
+    assert await asyncio.gather(*map(store.outcome, added)) == values[::-1]
