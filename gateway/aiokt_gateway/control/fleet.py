@@ -161,6 +161,8 @@ class Fleet:
         record = self._service.record
         serving = record.revision(record.serving)
         gang = self._gangs.formation(serving, self.key_of(serving)) if serving else None
+        if serving and gang:
+            gang.threads = concurrency_of(serving.spec, None)
         self._service.router.configure((serving or record.revisions[-1]).spec.serving, destinations, gang)
 
     def _destination(self, replica: Replica) -> Destination | None:

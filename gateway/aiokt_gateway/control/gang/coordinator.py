@@ -9,7 +9,6 @@ from functools import partial
 from aiokt.wire.errors import ServiceTimeoutError
 from aiokt_gateway.control.gang.frameworks import FRAMEWORKS
 from aiokt_gateway.control.gang.membership import GangMembership
-from aiokt_gateway.control.loader import concurrency_of
 from aiokt_gateway.control.log_buffer import LogBuffer
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
@@ -86,7 +85,6 @@ class GangCoordinator:
         ):
             self._restart()
         self._gang.distribution, self._gang.has_collectives = distribution, framework.collectives
-        self._gang.threads = concurrency_of(serving.spec, None)
         self._gang.members = [] if self._restarting else [member.destination for member in self._formed]
         return self._gang
 
