@@ -62,6 +62,8 @@ async def load_connection(locator: Locator | None = None, namespace: str = "") -
 class AsyncClient:
     """What is not given comes from the settings. It connects on first use, in any loop or thread."""
 
+    _shards = 1
+
     def __init__(
         self, url: str | None = None, token: str | None = None, namespace: str | None = None
     ) -> None:
@@ -208,12 +210,13 @@ class AsyncClient:
 
         return ClientSession(key, self._locator)
 
-    async def _session(self, namespace: str | None = None) -> "ClientSession":
-        """This loop's session, once it has a link."""
+    async def _session(self, namespace: str | None = None, service: str | None = None) -> "ClientSession":
+        """This loop's session with the service's gateway, once it has a link."""
         await load_connection(self._locator, namespace or self.namespace)
         from aiokt._client.connection.session import session_for
 
-        while not await (session := session_for(self, namespace or self.namespace)).ready():
+        find = functools.partial(session_for, self, namespace or self.namespace, service)
+        while not await (session := find()).ready() or session is not find():  # a welcome tells of shards
             pass
         self._public_url = session.address.public_url.rstrip("/")
         return session

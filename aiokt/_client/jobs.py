@@ -83,7 +83,7 @@ class Job(Generic[R, Mode]):
         return coroutine if self.async_ else run(coroutine)
 
     async def _ask(self, operation: str) -> Any:
-        return await ask_about_job(self._client, self._namespace, operation, {"id": self.id})
+        return await ask_about_job(self._client, self._namespace, self.service, operation, {"id": self.id})
 
     async def _status(self) -> State:
         vars(self).update(await self._ask("jobs.get"))
@@ -120,7 +120,7 @@ class Job(Generic[R, Mode]):
 
     async def _logs(self, follow: bool) -> AsyncGenerator[LogLine, None]:
         arguments = {"id": self.id, "follow": follow, "after": 0}
-        reports = repeating.follow(self._client, self._namespace, "jobs.logs", arguments)
+        reports = repeating.follow(self._client, self._namespace, "jobs.logs", arguments, self.service)
         async with contextlib.aclosing(reports):
             async for report in reports:
                 for at, source, text in report["output"]:
@@ -130,7 +130,7 @@ class Job(Generic[R, Mode]):
 
 
 async def ask_about_job(
-    client: SessionSource, namespace: str, operation: str, arguments: dict[str, Any]
+    client: SessionSource, namespace: str, service: str, operation: str, arguments: dict[str, Any]
 ) -> Any:
     """Every operation on a job is safe to repeat, so a restart of the gateway is only a delay."""
 
@@ -142,4 +142,4 @@ async def ask_about_job(
         async with _turns[session][operation == "jobs.result"]:
             return await operate(session.caller, operation, arguments)
 
-    return await repeating.repeat(client, namespace, ask, patient=True)
+    return await repeating.repeat(client, namespace, ask, service=service, patient=True)

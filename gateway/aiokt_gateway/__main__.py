@@ -10,10 +10,11 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.settings import GatewaySettings, SharedState
 
 if TYPE_CHECKING:
     from aiokt_gateway.backends.base import Backend
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log_to_stderr(as_json=options.json_logs)
     try:
         with contextlib.ExitStack() as held:
+            options.state = SharedState.from_environment() if options.shared else None
             listener = _take_over(options, held) if options.backend == "kubernetes" else None
             import uvloop
 
@@ -54,6 +56,11 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--host", help="default: 127.0.0.1 locally, every interface on Kubernetes")
     add("--port", type=_port, help=f"default: the last one if free locally, {CLUSTER_PORT} on Kubernetes")
     add("--data", type=Path, help="the directory for blobs, jobs and logs; needed on Kubernetes")
+    add(
+        "--shared",
+        action="store_true",
+        help="be one of several on Kubernetes, which share $AIOKT_DATABASE_URL and $AIOKT_BUCKET_URL",
+    )
     add("--tls-cert", type=Path, help="serve HTTPS with this certificate chain")
     add("--tls-key", type=Path, help="the certificate's private key")
     add("--idle-exit", type=_seconds, metavar="SECONDS", help="exit after this long with nothing to do")
@@ -82,6 +89,10 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             parser.error(f"there is no file {path}")
     if options.backend == "kubernetes" and options.data is None:
         parser.error("--backend kubernetes needs --data")
+    if options.shared and (
+        options.backend != "kubernetes" or not {"POD_NAME", "POD_IP"} <= os.environ.keys()
+    ):
+        parser.error("--shared is for a pod of `kt install --state-secret`, which sets POD_NAME and POD_IP")
     return options
 
 
@@ -107,7 +118,7 @@ def _allow_many_connections() -> None:
 
 
 def _take_over(options: argparse.Namespace, held: contextlib.ExitStack) -> socket.socket:
-    """Wait to be the cluster's one gateway. Until then the port is shut, so the pod is not ready."""
+    """Wait to be the data directory's one gateway. Until then the port is shut, so the pod is not ready."""
     from aiokt.wire.host.servers import listen
     from aiokt_gateway.store.lock import sole_use_of
 
@@ -139,6 +150,8 @@ async def _run(
             from aiokt_gateway.backends.kubernetes import create
 
             settings = _settings(options, options.data, None)
+            if options.state is not None:
+                settings = _as_one_of_several(settings, options.state, listener.getsockname()[1])
             backend = create(settings, tasks)
 
         from aiokt_gateway.http.server import serve
@@ -159,6 +172,11 @@ def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None
         session_linger=options.session_linger,
         resume_window=options.resume_window,
     )
+
+
+def _as_one_of_several(settings: GatewaySettings, state: SharedState, port: int) -> GatewaySettings:
+    host = f"[{ip}]" if ":" in (ip := os.environ["POD_IP"]) else ip
+    return replace(settings, shared=state, name=os.environ["POD_NAME"], address=f"{host}:{port}")
 
 
 def _local(

@@ -2,21 +2,24 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from functools import partial
+from typing import Any
 
 import anyio
 
-from aiokt.wire.calls.bounded_relay import BoundedRelay
 from aiokt.wire.errors import GatewayUnavailable
+from aiokt_gateway import draining
 from aiokt_gateway.backends.base import Backend
+from aiokt_gateway.control.adoption import Adopter
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.log_buffer import LogBufferHandler
+from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.jobs.dispatcher import Dispatcher
+from aiokt_gateway.ownership import ownership_for
 from aiokt_gateway.routes.channel import Clients
 from aiokt_gateway.routes.ingress import own_caller
 from aiokt_gateway.routes.state import GatewayState
-from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.objects import open_objects
 from aiokt_gateway.store.objects.collector import BlobCollector
@@ -24,8 +27,8 @@ from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
-_GLANCE = 0.01
 _LAST_REQUESTS = 0.15  # uvicorn takes up to 0.1 s to notice that it is to stop
+_LEAVING_THE_SERVICE = 3.0  # by when no new connection is sent to a pod that is being deleted
 
 
 class Gateway:
@@ -33,79 +36,108 @@ class Gateway:
         self.settings = settings
         self.backend = backend
         objects = open_objects(settings)
-        self.controller = Controller(settings, backend, objects, tasks)
-        self._collector = BlobCollector(objects, self.controller.kept_specs, is_our_turn=lambda: True)
-        self._tasks = tasks.child()
-        self.jobs = Dispatcher(
-            settings, self.controller, lambda namespace: own_caller(self.state, namespace), tasks
+        self.controller = controller = Controller(settings, backend, objects, tasks)
+        self.jobs = Dispatcher(settings, controller, lambda *place: own_caller(self.state, *place), tasks)
+        self.ownership = ownership_for(settings, self, tasks)
+        self.state: GatewayState = GatewayState(
+            settings, backend, controller, self.jobs, objects, self.ownership, tasks.child()
         )
-        self.state: GatewayState = GatewayState(settings, backend, self.controller, self.jobs, objects)
         self.clients = Clients(self.state, tasks)
+        self._collector = BlobCollector(objects, controller.kept_specs, lambda: 0 in controller.shards)
+        self._tasks = tasks.child()
+        self._adopter = adopter = Adopter(controller, backend, tasks)
+        adopter.tokens_changed = self.state.tokens_changed
+        adopter.confirm, adopter.on_taken_over = self.ownership.confirm, self.ownership.doubt
+        adopter.on_claimed.append(self.jobs.prepare)
+        adopter.on_adopted.append(self.jobs.adopt)
+        adopter.on_adopted.append(partial(self.state.ephemeral.adopt, linger=settings.session_linger))
         self.state.on_tokens_changed = self.clients.expel_revoked
-        self.controller.on_tokens_changed = self.state.tokens_changed
-        self.controller.on_records_read.append(self.jobs.forget_gone)
-        self.controller.on_adopted.append(self.jobs.adopt)
-        self.controller.on_adopted.append(partial(self.state.ephemeral.adopt, linger=settings.session_linger))
-        self.controller.on_teardown.append(self.jobs.forget_service)
+        controller.on_teardown.append(self.jobs.forget_service)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        handler = LogBufferHandler(self.state.log)
+        handler = LogBufferHandler(self.state.log, self.settings.name)
         logging.getLogger().addHandler(handler)
         try:
-            await self.jobs.start()
-            await self.controller.start()
+            self.jobs.start()
+            self.controller.start()
+            await self.backend.start(self._adopter)
+            await self.ownership.start()
             self._tasks.keep_running("the blob collector", self._collector.run)
             self.state.auth.reload()
             yield
         finally:
             with anyio.CancelScope(shield=True):
-                if for_next := not self.state.stop_replicas:
-                    self.clients.hang_up()
-                await self._tasks.aclose()
-                await self.jobs.aclose()
-                await self.controller.aclose(for_next=for_next)
-                self.clients.session_server.close()
-                await self.jobs.store.aclose()
-                await self.backend.aclose(stop_replicas=self.state.stop_replicas)
+                await self._stop()
             logging.getLogger().removeHandler(handler)
 
-    async def drain(self, stop_listening: Callable[[], None]) -> None:
-        """Give what the next gateway could not resume or repeat some time to end. All else goes on."""
+    async def _stop(self) -> None:
+        self.clients.session_server.is_open = False
+        async with anyio.create_task_group() as group:
+            for shard in list(self.controller.shards.values()):
+                group.start_soon(self.give_up(shard))
+        await self.ownership.aclose()
+        for part in self._tasks, self.state.tasks, self._adopter, self.jobs, self.controller:
+            await part.aclose()
+        self.clients.session_server.close()
+        await self.backend.aclose(stop_replicas=self.state.stop_replicas)
+
+    async def drain(self, close_connections: Callable[[], None], stop_listening: Callable[[], None]) -> None:
+        """Give what the next gateway could not resume or repeat some time to end. All else goes on.
+
+        After `close_connections`, each reply tells its client not to use that connection again.
+        """
         logger.info("draining")
         self.state.draining = True
+        with anyio.move_on_after(self.settings.drain_timeout):
+            if self.state.is_one_of_several:
+                close_connections()
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self.ownership.hand_over)
+                    await anyio.sleep(_LEAVING_THE_SERVICE)
+            self._fail_calls_with_no_replica()
+            await self._wait_for_open_work()
+            stop_listening()  # or under steady load there would always be another
+            await anyio.sleep(_LAST_REQUESTS)
+            await self._wait_for_open_work()
+            await self._wait_for_open_work()  # what that ended may have led to an operation
+        stop_listening()
+
+    def _fail_calls_with_no_replica(self) -> None:
         for service in self.controller.services.values():
             if not service.router.destinations:
                 error = GatewayUnavailable("the gateway is stopping")
                 service.router.fail_waiting(
                     error, only=lambda call: self.state.stop_replicas or call.origin.name is None
                 )
-        with anyio.move_on_after(self.settings.drain_timeout):
-            await self._wait_for_open_calls()
-            stop_listening()  # or under steady load there would always be another
-            await anyio.sleep(_LAST_REQUESTS)
-            await self._wait_for_open_calls()
-        stop_listening()
 
-    async def _wait_for_open_calls(self) -> None:
-        for origin, call in self._calls_that_would_be_lost():
-            while call in origin.calls:  # noqa: ASYNC110  (calls have no event, which each would pay for)
-                await anyio.sleep(_GLANCE)
-        for ended in list(self.state.unrepeatable):  # with those that began meanwhile
-            await ended.wait()
+    async def _wait_for_open_work(self) -> None:
+        relayed = self.state.relayed
+        work: list[draining.Open] = [(request, relayed) for request in relayed]
+        for shard in self.controller.shards.values():
+            work += draining.would_be_lost(self.state, shard)
+        await draining.until_ended(work)
 
-    def _calls_that_would_be_lost(self) -> list[tuple[Origin, int]]:
-        all_resume = not self.state.stop_replicas
-        on_earlier_pods = {
-            (origin, service.key.name)
-            for service in self.controller.services.values()
-            if any(not replica.destination.can_hold for replica in service.replicas.values())
-            for origin in service.router.backlogs
-        }
-        return [
-            (origin, number)
-            for origin in self.controller.origins.all
-            for number, call in origin.calls.items()
-            if isinstance(call, BoundedRelay) and "job" not in call.frame[5]
-            if not (all_resume and origin.name is not None and (origin, call.frame[2]) not in on_earlier_pods)
-        ]
+    # What ownership asks
+
+    def take(self, epochs: Mapping[int, int]) -> list[Shard]:
+        return [self.controller.take(number, epoch) for number, epoch in epochs.items()]
+
+    async def catch_up(self) -> None:
+        await self._adopter.catch_up()
+
+    async def settle(self, shard: Shard, hold_requests: Callable[[], None]) -> bool:
+        if not self.state.draining and self.clients.has_earlier_release(shard):
+            return False
+        return await draining.settle(self.state, shard, hold_requests)
+
+    def give_up(self, shard: Shard) -> Callable[[], Coroutine[Any, Any, None]]:
+        async def finish() -> None:
+            await self.jobs.give_up(shard)
+            await self.controller.close_services(shard, for_next=for_next)
+            self.clients.end_sessions(shard)
+
+        self.controller.give_up(shard)
+        if for_next := not self.state.stop_replicas:
+            self.clients.hang_up(shard)
+        return finish

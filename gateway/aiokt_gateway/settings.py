@@ -49,6 +49,8 @@ def _url(name: str, example: str, *schemes: str) -> str:
 class GatewaySettings:
     data: Path  # blobs, jobs and logs
     shared: SharedState | None = None  # if set, `data` is only a cache
+    name: str = "gateway"
+    address: str = ""  # where the gateways that share its state find it: a host and a port
     tls_cert: Path | None = None
     tls_key: Path | None = None
     idle_exit: float | None = None  # exit after this many seconds with no service and no client

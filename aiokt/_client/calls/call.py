@@ -122,7 +122,7 @@ class CallState:
         plan, deadline = self.plan, self.deadline
         if deadline is not None and deadline <= time.monotonic():
             raise self._timeout()
-        session = session_for(plan.client, plan.info.namespace)
+        session = session_for(plan.client, plan.info.namespace, plan.info.name)
         loop = session.loop
         attempt = metered_attempt(session) if plan.metered else Attempt(session.caller, loop.create_future())
         attempt.method = plan.method

@@ -31,5 +31,5 @@ async def spawn(
             "timeout": options.timeout,
         },
     }
-    row = await ask_about_job(plan.client, info.namespace, "jobs.spawn", arguments)
+    row = await ask_about_job(plan.client, info.namespace, info.name, "jobs.spawn", arguments)
     return Job(plan.client, info.namespace, row, awaitable, plan.codec == "pickle")

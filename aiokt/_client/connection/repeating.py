@@ -11,6 +11,7 @@ from aiokt._client.connection.cursors import cursor_for
 from aiokt._client.connection.locators import is_local
 from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import CallLost, GatewayUnavailable, ServiceNotFound
+from aiokt.wire.schema.shards import service_named
 
 if TYPE_CHECKING:
     from aiokt._client.connection.session import ClientSession
@@ -33,7 +34,7 @@ _OUTAGE_TIMEOUT = 60.0
 class SessionSource(Protocol):
     _locator: Locator
 
-    async def _session(self, namespace: str | None = None) -> "ClientSession": ...
+    async def _session(self, namespace: str | None = None, service: str | None = None) -> "ClientSession": ...
 
 
 async def was_stopped(locator: Locator, namespace: str) -> bool:
@@ -53,10 +54,13 @@ class _Tries:
     also wait where no session does: for a first connection, and for a gateway of an earlier release.
     """
 
-    def __init__(self, client: SessionSource, namespace: str | None, *, patient: bool) -> None:
+    def __init__(
+        self, client: SessionSource, namespace: str | None, service: str | None, *, patient: bool
+    ) -> None:
         self.is_repeat = False
         self._client = client
         self._namespace = namespace
+        self._service = service
         self._patient = patient
         self._session: ClientSession | None = None
         self._epoch: int | None = None
@@ -66,7 +70,7 @@ class _Tries:
     async def session(self) -> "ClientSession":
         while True:
             try:
-                self._session = session = await self._client._session(self._namespace)
+                self._session = session = await self._client._session(self._namespace, self._service)
             except GatewayUnavailable as error:
                 if self.is_repeat and not self._patient:
                     raise CallLost(f"the gateway was lost before this had ended: {error}") from error
@@ -113,10 +117,11 @@ async def repeat(
     namespace: str | None,
     work: Callable[["ClientSession"], Awaitable[T]],
     *,
+    service: str | None = None,
     patient: bool = False,
 ) -> T:
     """Do `work` from its start, until one gateway has lasted to its end."""
-    tries = _Tries(client, namespace, patient=patient)
+    tries = _Tries(client, namespace, service, patient=patient)
     while True:
         session = await tries.session()
         try:
@@ -140,14 +145,22 @@ async def operate(client: SessionSource, namespace: str | None, name: str, argum
                 raise
         return _IF_GONE[name]
 
-    return await (repeat(client, namespace, ask) if name in _SAFE else ask(await client._session(namespace)))
+    service = service_named(name, arguments)
+    if name in _SAFE:
+        return await repeat(client, namespace, ask, service=service)
+    return await ask(await client._session(namespace, service))
 
 
 async def follow(
-    client: SessionSource, namespace: str | None, name: str, arguments: dict[str, Any]
+    client: SessionSource,
+    namespace: str | None,
+    name: str,
+    arguments: dict[str, Any],
+    service: str | None = None,
 ) -> AsyncGenerator[Any, None]:
     """The items of an operation that answers with a stream, each once."""
-    tries = _Tries(client, namespace, patient=name.startswith("jobs."))
+    service = service or service_named(name, arguments)
+    tries = _Tries(client, namespace, service, patient=name.startswith("jobs."))
     session = await tries.session()
     from aiokt.wire.calls import operations
 

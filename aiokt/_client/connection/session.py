@@ -1,4 +1,8 @@
-"""A client's session: made on first use, resumed on a new link or gateway, ended with its loop."""
+"""A client's session: made on first use, resumed on a new link or gateway, ended with its loop.
+
+With several gateways a client has one for each shard that it uses, so a shard's change of owner is to it
+a change of gateway. What concerns no one service goes to shard 0.
+"""
 
 import asyncio
 import atexit
@@ -25,6 +29,7 @@ from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, Overloaded
 from aiokt.wire.protocol.frames import ERROR
 from aiokt.wire.schema.resuming import RESUME_WINDOW
+from aiokt.wire.schema.shards import SHARD_HEADER, shard_of
 from aiokt.wire.transport.dial import DIAL_TIMEOUT, dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import HEARTBEAT, LINGER, Dialer, Greeting, SessionExpired
@@ -35,17 +40,20 @@ _SAY_SO_AFTER = 10.0  # seconds of waiting for a gateway
 _LOCAL_STARTS = 3  # that fail in a row
 _STALL = 3 * HEARTBEAT  # a loop that stood still for this long may have missed the end of its session
 
-SessionKey = tuple[object, str, asyncio.AbstractEventLoop]
+SessionKey = tuple["SessionOwner", str, asyncio.AbstractEventLoop, int]  # with a namespace and a shard
 _sessions: dict[SessionKey, "ClientSession"] = {}
 _inherited: list["ClientSession"] = []
 
 
 class SessionOwner(Protocol):
+    _shards: int  # as the last welcome said
+
     def _new_session(self, key: SessionKey) -> "ClientSession": ...
 
 
-def session_for(owner: SessionOwner, namespace: str) -> "ClientSession":
-    key = (owner, namespace, asyncio.get_running_loop())
+def session_for(owner: SessionOwner, namespace: str, service: str | None = None) -> "ClientSession":
+    shard = 0 if owner._shards == 1 or service is None else shard_of(namespace, service, owner._shards)
+    key = (owner, namespace, asyncio.get_running_loop(), shard)
     if (session := _sessions.get(key)) is None:
         for abandoned in [other for other in list(_sessions.values()) if other.loop.is_closed()]:
             abandoned.abandon()
@@ -55,7 +63,7 @@ def session_for(owner: SessionOwner, namespace: str) -> "ClientSession":
 
 async def close_sessions(owner: object) -> None:
     loop, ending = asyncio.get_running_loop(), []
-    for (holder, _, home), session in list(_sessions.items()):
+    for (holder, _, home, _), session in list(_sessions.items()):
         if holder is owner and home is loop:
             session.task.stop()
             ending.append(session.task)
@@ -68,7 +76,7 @@ class ClientSession:
     first_room: float = 0  # what a service is taken to have until the gateway says
 
     def __init__(self, key: SessionKey, locator: Locator) -> None:
-        _, self.namespace, self.loop = self._key = key
+        self._owner, self.namespace, self.loop, self._shard = self._key = key
         self._locator = locator
         self._dialer = Dialer()
         self._secret = os.urandom(16)  # by which the next gateway knows this session's calls
@@ -153,7 +161,8 @@ class ClientSession:
         failed: Exception | None = None
         began = self.loop.time()
         for attempt in itertools.count(1):
-            self.address = await self._locator.locate(self.namespace, failed=failed)
+            known = None if failed else self._address_of_another()
+            self.address = known or await self._locator.locate(self.namespace, failed=failed)
             try:
                 return await self._dial()
             except (OSError, Overloaded) as error:
@@ -163,11 +172,16 @@ class ClientSession:
             await anyio.sleep(backoff(attempt, 0.1, self._longest_pause))
         raise self._unreachable(failed)
 
+    def _address_of_another(self) -> Address | None:
+        """One more shard must not need the API server, which may be away."""
+        others = (each for key, each in list(_sessions.items()) if key[:3] == self._key[:3])
+        return next((each.address for each in others if each.trusted_until), None)
+
     def _worth_waiting(self, failure: Exception) -> float:
         if self._is_from_own_service:
             return RESUME_WINDOW  # a service's own gateway exists, so it is only being replaced
         # A crowded gateway turns connections away, and a proxy answers for one that is restarting.
-        crowded = isinstance(failure, Overloaded | ConnectionAbortedError)
+        crowded = isinstance(failure, Overloaded | ConnectionAbortedError) or self._owner._shards > 1
         return LINGER if crowded or getattr(failure, "status", None) in (502, 503, 504) else 0
 
     async def _resume(self) -> Link:
@@ -230,30 +244,44 @@ class ClientSession:
         return await self._greet(self.address)  # the token had been replaced
 
     async def _greet(self, to: Address) -> Link:
-        timeout = min(self._brief_dial, DIAL_TIMEOUT) if self._is_from_own_service else DIAL_TIMEOUT
+        is_brief = self._is_from_own_service or self._owner._shards > 1
+        timeout = min(self._brief_dial, DIAL_TIMEOUT) if is_brief else DIAL_TIMEOUT
+        headers = {**to.headers, SHARD_HEADER: str(self._shard)}
         try:
             link, _ = await dial(
-                to.url, headers=to.headers, tls=to.tls, proxy=to.proxy, timeout=timeout, **to.socket_options
+                to.url, headers=headers, tls=to.tls, proxy=to.proxy, timeout=timeout, **to.socket_options
             )
         except TimeoutError:
-            self._brief_dial = 2 * timeout  # the gateway may only be busy
+            self._brief_dial = 1.5 * timeout  # the gateway may only be busy
             raise
         self._brief_dial = _BRIEF_DIAL
         self._link, self._descriptor = link, link.transport.get_extra_info("socket").fileno()
-        hello = {"token": to.token, "namespace": self.namespace, "secret": self._secret}
+        hello = {"token": to.token, "namespace": self.namespace, "shard": self._shard, "secret": self._secret}
         hello |= {"epoch": self.welcome.get("epoch", 0), "greeting": next(self._greetings)}
         self.welcome = await self._dialer.greet(link, hello)
+        self._owner._shards = self.welcome.get("shards", 1)
+        elsewhere = self._send_elsewhere()
         if self._dialer.started_over:
-            self._bring_calls_back()
+            self._bring_calls_back(elsewhere)
         if self._dialer.started_over or not self._stamp:
             self._stamp = self.welcome.get("stamp", 0)
         return link
 
-    def _bring_calls_back(self) -> None:
+    def _send_elsewhere(self) -> list[CallLimiter]:
+        """Calls made before the shards were known may be in the wrong session. Gives their limiters."""
+        shards, limiters = self._owner._shards, []
+        failure = pack_failure(GatewayUnavailable("the service has another gateway"))
+        for service in list(self.limiters):
+            if shards > 1 and shard_of(self.namespace, service, shards) != self._shard:
+                limiters.append(self.limiters.pop(service))
+                limiters[-1].fail_waiting(lambda: Unsent(failure, True))
+        return limiters
+
+    def _bring_calls_back(self, elsewhere: list[CallLimiter]) -> None:
         """Pods have the calls, or can say that they never came. Operations ended with the gateway."""
         ended = []
         for number, call in self.caller.calls.items():
-            if isinstance(call, Attempt) and not call.ended:
+            if isinstance(call, Attempt) and not call.ended and call.limiter not in elsewhere:
                 call.limiter.resume(call, self._stamp)
             else:
                 ended.append(number)

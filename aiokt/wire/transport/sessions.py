@@ -19,6 +19,7 @@ from aiokt.wire.version import PROTOCOL, VERSION
 
 HEARTBEAT = 3.0
 SILENCE_TIMEOUT = 15.0
+_QUICK_HEARTBEAT, _QUICK_SILENCE_TIMEOUT = 1.0, 3.0  # where a redial can find another gateway
 LINGER = 30.0
 CHALLENGE_HEADER = "X-Aiokt-Challenge"
 _GREETING_TIMEOUT = 10.0
@@ -38,7 +39,12 @@ def proof(credential: str, role: str, challenge: str) -> str:
 
 
 async def carry(
-    channel: Channel, link: Link, received: int = 0, silence_timeout: float | None = SILENCE_TIMEOUT
+    channel: Channel,
+    link: Link,
+    received: int = 0,
+    silence_timeout: float | None = SILENCE_TIMEOUT,
+    *,
+    quick: bool = False,
 ) -> None:
     """Run `channel` over `link` until that closes, or is silent for `silence_timeout` seconds.
 
@@ -50,10 +56,10 @@ async def carry(
         link.close()
         raise
     link.deliver_to(channel.receive)
-    silence = 0.0
-    while not (await asyncio.wait([link.closed], timeout=HEARTBEAT))[0]:
+    silence, beat = 0.0, _QUICK_HEARTBEAT if quick else HEARTBEAT
+    while not (await asyncio.wait([link.closed], timeout=beat))[0]:
         # Counted in beats, not by the clock: a stall of our own loop says nothing of the peer.
-        silence = 0.0 if link.heard else silence + HEARTBEAT
+        silence = 0.0 if link.heard else silence + beat
         link.heard = False
         channel.acknowledge()
         if channel.backlog > _BACKLOG_LIMIT:
@@ -74,6 +80,7 @@ class Dialer:
         self.channel = Channel(self.caller, asyncio.get_running_loop().call_soon)
         self._session: str | None = None
         self._peer_received = 0
+        self._quick = False
         self.started_over = False  # whether the last greeting began a session in place of an earlier one
 
     async def greet(self, link: Link, hello: Greeting) -> Greeting:
@@ -93,11 +100,13 @@ class Dialer:
         if self.started_over:
             self.channel.start_over()
         self._session, self._peer_received = welcome["session"], welcome.get("received", 0)
+        self._quick = welcome.get("quick") is True
         self.caller.same_host = welcome.get("same_host") is True
         return welcome
 
     async def carry(self, link: Link, silence_timeout: float = SILENCE_TIMEOUT) -> None:
-        await carry(self.channel, link, self._peer_received, silence_timeout)
+        timeout = _QUICK_SILENCE_TIMEOUT if self._quick else silence_timeout
+        await carry(self.channel, link, self._peer_received, timeout, quick=self._quick)
 
     def hang_up(self) -> None:
         """End the session at the peer, so that it is not kept for a return. The calls here stay open."""
@@ -147,6 +156,7 @@ class SessionServer:
     """Greets new links, and keeps each session for a while after its link drops.
 
     `start_task` gives each link's task an owner. They all end soon after `close`.
+    With `quick` heartbeats, dialers give up a silent link within seconds.
     """
 
     def __init__(
@@ -155,12 +165,14 @@ class SessionServer:
         start_task: Callable[[Callable[[], Coroutine[Any, Any, None]]], object],
         *,
         silence_timeout: float,
+        quick: bool = False,
     ) -> None:
         self.sessions: dict[str, AcceptedSession] = {}
         self.is_open = True  # to new links
         self._admit = admit
         self._start_task = start_task
         self._silence_timeout = silence_timeout
+        self._quick = quick
         self._strangers: dict[Link, None] = {}
 
     def enter(self, link: Link, challenge: str = "") -> None:
@@ -234,7 +246,8 @@ class SessionServer:
         self.sessions[session.name] = session
         session.callee.on_note = lambda topic, data: self._take_note(session, topic, data)
         counts = {"session": session.name, "received": session.channel.received}
-        link.write(plain.pack({"protocol": PROTOCOL, "version": VERSION, **counts, **extras}))
+        pace = {"quick": True} if self._quick else {}
+        link.write(plain.pack({"protocol": PROTOCOL, "version": VERSION, **counts, **pace, **extras}))
         return session
 
     def _take_note(self, session: AcceptedSession, topic: str, data: Any) -> None:
@@ -246,7 +259,7 @@ class SessionServer:
 
     async def _serve(self, session: AcceptedSession, link: Link, received: int) -> None:
         try:
-            await carry(session.channel, link, received, self._silence_timeout)
+            await carry(session.channel, link, received, self._silence_timeout, quick=self._quick)
         except ProtocolError:
             self.end(session)
         if session.link is link and session.name in self.sessions:

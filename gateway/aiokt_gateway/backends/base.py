@@ -69,14 +69,17 @@ class VolumeInfo:
 
 
 class Observer(Protocol):
-    @property
-    def epoch(self) -> int:
-        """Higher than that of any earlier gateway."""
+    def epoch_of(self, service: ServiceKey) -> int:
+        """Higher than that of any earlier owner. Raises if this gateway is not the owner."""
 
-    async def namespace_read(
-        self, namespace: str, records: Mapping[str, bytes], report: Callable[[], None]
-    ) -> None:
-        """All its records, which `Backend.records` did not give. `report` is called for their replicas."""
+    async def confirm_owner(self, service: ServiceKey) -> None:
+        """Raises unless it is sure that no other gateway has become the owner."""
+
+    async def namespace_found(self, namespace: str) -> None:
+        """Its records can be claimed, for the first time or again."""
+
+    def record_written(self, service: ServiceKey, epoch: int) -> None:
+        """By this gateway or another."""
 
     def replica_changed(self, replica: ReplicaInfo) -> None: ...
 
@@ -91,7 +94,8 @@ class Observer(Protocol):
     def service_gone(self, service: ServiceKey) -> None:
         """It was removed with its namespace, so there is nothing left to look after."""
 
-    def tokens_changed(self) -> None: ...
+    @property
+    def tokens_changed(self) -> Callable[[], None]: ...
 
 
 class Secrets(Protocol):
@@ -149,17 +153,31 @@ class Backend(Protocol):
     def routes(self) -> Sequence[BaseRoute]:
         """Routes under /_/ that its pods need. They check their own credentials."""
 
-    async def records(self) -> dict[ServiceKey, bytes]:
-        """Stored service records, asked for before `start`. The rest come by `Observer.namespace_read`."""
+    def namespaces(self) -> Collection[str]:
+        """Those that have been found."""
 
-    def has_read(self, namespace: str) -> bool:
-        """Whether its records have been given. If not, it may have services that are not known."""
+    async def records(self, namespace: str) -> dict[ServiceKey, bytes]:
+        """All that are stored now, whoever owns them. Raises if it is not served, or cannot be read."""
+
+    def recent_records(self, namespace: str) -> Mapping[str, bytes]:
+        """By name, from memory, and perhaps a moment old. A lone gateway, which owns them all, has none."""
+
+    async def claim_records(
+        self, namespace: str, wanted: Callable[[ServiceKey], bool]
+    ) -> dict[ServiceKey, bytes]:
+        """Their last content: an earlier owner can no longer change them."""
+
+    def report_replicas(self, services: Collection[ServiceKey]) -> None:
+        """All that they have, as if each were new."""
+
+    def let_go(self, service: ServiceKey) -> None:
+        """Leave its replicas to its next owner."""
 
     def is_awaited(self, namespace: str) -> bool:
         """Whether it is to be served, but could not be read so far."""
 
     async def start(self, observer: Observer) -> None:
-        """Report every existing replica, then return and go on reporting changes until `aclose`."""
+        """Report the namespaces that there are, then return and go on reporting changes until `aclose`."""
 
     async def aclose(self, *, stop_replicas: bool) -> None:
         """`stop_replicas` ends those pods that nothing but a gateway looks after."""

@@ -94,6 +94,9 @@ class PodConnection:
                 await asyncio.sleep(_VERDICT_WAIT)
                 self._lose_calls(f"{self._pod} no longer has its session with the gateway")
             except Exception as error:  # whatever has the address may refuse with any class
+                if isinstance(error, _Fenced) and not self.fenced:
+                    # If so, we soon hear of it and send our clients there, with their calls intact.
+                    await asyncio.sleep(_VERDICT_WAIT)
                 self.trouble = self._explain(error)
                 self.fenced = isinstance(error, _Fenced)
                 if self.fenced and self._is_suspended:

@@ -127,9 +127,9 @@ class LogBuffer:
 class LogBufferHandler(logging.Handler):
     """Keeps the gateway's own log, for `kt logs`."""
 
-    def __init__(self, log: LiveLog) -> None:
+    def __init__(self, log: LiveLog, name: str) -> None:
         super().__init__()
-        self._source = LogSource(log, "gateway")
+        self._source = LogSource(log, name)
         self._loop = asyncio.get_running_loop()
 
     def emit(self, record: logging.LogRecord) -> None:

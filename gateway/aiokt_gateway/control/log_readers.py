@@ -14,6 +14,7 @@ from aiokt_gateway.store.logs import LogStore
 
 _FEED_BYTES = 32 * 1024 * 1024
 _BATCH_BYTES = 64 * 1024  # and the rest of the last run
+_POLL_EVERY = 0.5
 
 Line = dict[str, Any]  # a dumped `LogLine`, with its `source` and `number`
 
@@ -173,3 +174,16 @@ class History:
             lines.append({"text": text, "replica": "gateway", "time": time.time(), "source": "", "number": 0})
         if lines:
             yield lines
+
+
+async def polled(store: LogStore, query: LogQuery, position: Position) -> AsyncGenerator[list[Line], None]:
+    """The lines that follow `position`, of a log that other gateways write too."""
+    while True:
+        await asyncio.sleep(_POLL_EVERY)
+        history = History(store, await store.snapshot(query))
+        if not history.snapshot.trouble:
+            await history.keep_after(position)
+            async with contextlib.aclosing(history.batches()) as batches:
+                async for lines in batches:
+                    yield lines
+            position = history.snapshot.position

@@ -1,5 +1,7 @@
 """What is stored about a service: its revisions, the one that serves, and perhaps a candidate."""
 
+import contextlib
+import functools
 import hashlib
 import json
 import secrets
@@ -104,3 +106,10 @@ def parse_record(data: bytes) -> Record:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"the record is not in format {FORMAT}; a later release may have written it")
     return dataclass_codec.load(Record, document.get("record"))
+
+
+@functools.lru_cache(maxsize=1024)  # a service's token is checked against it at each HTTP request
+def readable_record(data: bytes) -> Record | None:
+    with contextlib.suppress(ValueError):
+        return parse_record(data)
+    return None

@@ -17,9 +17,10 @@ from aiokt_gateway.routes.state import GatewayState
 async def _health(request: Request) -> Response:
     """A stopping gateway still serves. If it failed its probe, the Service would send it nothing."""
     gateway: GatewayState = request.app.state.gateway
-    status = "stopping" if gateway.draining else "healthy"
+    is_cut_off = gateway.ownership.is_cut_off
+    status = "cut off" if is_cut_off else "stopping" if gateway.draining else "healthy"
     body = {"status": status, "version": VERSION, "protocol": PROTOCOL, "backend": gateway.backend.name}
-    return JSONResponse(body, headers={"X-Aiokt-Version": VERSION})
+    return JSONResponse(body, 503 if is_cut_off else 200, headers={"X-Aiokt-Version": VERSION})
 
 
 ROUTES = (

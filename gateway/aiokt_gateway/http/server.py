@@ -6,6 +6,8 @@ import logging
 import signal
 import socket
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import cast
 
 import anyio
 import uvicorn
@@ -15,6 +17,7 @@ from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.http.app import create_app
 from aiokt_gateway.http.shortcut import ShortcutProtocol
+from aiokt_gateway.http.upgrades import Upgrade
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.tasks import Tasks, task_group
 
@@ -57,7 +60,10 @@ async def serve(
             logger.info("aiokt %s gateway, %s backend, port %d", VERSION, backend.name, port)
             on_ready()
             await _until_stopped(gateway)
-            await gateway.drain(lambda: setattr(server, "should_exit", True))
+            await gateway.drain(
+                partial(server.config.encoded_headers.append, (b"connection", b"close")),
+                lambda: setattr(server, "should_exit", True),
+            )
         with anyio.move_on_after(_LAST_REPLIES):
             await closed.wait()
 
@@ -67,7 +73,7 @@ def _configuration(gateway: Gateway) -> uvicorn.Config:
         create_app(gateway.state),
         interface="asgi3",
         http=ShortcutProtocol,
-        ws=gateway.clients.websocket_protocol(),
+        ws=cast(type[asyncio.Protocol], partial(Upgrade, gateway)),
         ws_per_message_deflate=False,
         lifespan="off",
         log_config=None,

@@ -14,6 +14,7 @@ import httptools
 
 from aiokt.wire.calls.web import Headers
 from aiokt.wire.codecs import Payload
+from aiokt.wire.errors import Error
 from aiokt.wire.protocol.frames import INLINE_LIMIT
 from aiokt_gateway.http.protocol import HEAD_LIMIT, BoundedProtocol
 from aiokt_gateway.routes.calls import HttpCall
@@ -42,18 +43,21 @@ class _Reader:
         self._headers: Headers = []
         self.call: HttpCall | None = None
         self.body = b""
-        self.complete = False
+        self.complete = self._has_head = False
 
     def feed(self, data: bytes) -> bool:
         """Whether all that has come since `reset` is one plain call, whole but perhaps for its body."""
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            if self._has_head:  # asked again when a body comes later, since the service may have moved
+                self.call = self._routes.plain_call(*_address(self._url), self._headers)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade, Error):
             return False
         return self.call is not None
 
     def reset(self) -> None:
-        self._url, self._headers, self.call, self.body, self.complete = b"", [], None, b"", False
+        self._url, self._headers, self.call, self.body = b"", [], None, b""
+        self.complete = self._has_head = False
 
     def on_message_begin(self) -> None:
         if self.complete:
@@ -69,8 +73,7 @@ class _Reader:
         self._headers.append((name, value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        if self._parser.should_keep_alive():
-            self.call = self._routes.plain_call(*_address(self._url), self._headers)
+        self._has_head = self._parser.should_keep_alive()
 
     def on_body(self, body: bytes) -> None:
         self.body += body

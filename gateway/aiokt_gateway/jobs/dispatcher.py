@@ -3,25 +3,29 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
+
+import anyio
 
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, GatewayUnavailable, JobCancelled
 from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.service import Service
+from aiokt_gateway.control.shard import Claim, Shard
 from aiokt_gateway.jobs.runner import Runner
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
-from aiokt_gateway.store.database import StoreError
-from aiokt_gateway.store.jobs import JobSettings, StoredJob
+from aiokt_gateway.store.database import StoreError, Superseded
+from aiokt_gateway.store.jobs import JobSettings, JobStore, StoredJob
 from aiokt_gateway.store.stores import open_jobs
 from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
 _TICK = 1.0
+_NEWS_TIMEOUT = 5.0
 _OVERDUE = pack_failure(CallTimeout("the job's timeout passed while it was queued"))
 
 
@@ -30,7 +34,7 @@ class Dispatcher:
         self,
         settings: GatewaySettings,
         controller: Controller,
-        ingress: Callable[[str], Caller],
+        ingress: Callable[[Shard, str], Caller],
         tasks: Tasks,
     ) -> None:
         self.store = open_jobs(settings)
@@ -38,75 +42,92 @@ class Dispatcher:
         self._ingress = ingress
         self._runners: dict[ServiceKey, Runner] = {}
         self._running: dict[ServiceKey, list[StoredJob]] = {}  # for services that are yet to be adopted
-        self._unloaded: StoreError | None = None  # if so, what pods hold is left alone, and nothing is added
-        self._unchecked: list[Callable[[ServiceKey], bool]] = []  # what `forget_gone` was given meanwhile
+        # What pods hold for these services is left alone, and nothing is added:
+        self._unloaded: list[tuple[Claim, StoreError]] = []
         self._tasks = tasks.child()
 
-    async def start(self) -> None:
-        """Before the controller starts."""
-        try:
-            await self._load()
-        except StoreError as error:  # calls need no store
-            logger.error("%s", error)
-            self._unloaded = error
+    def start(self) -> None:
         self._tasks.keep_running("the jobs' clock", self._keep_time, vital=True)
 
-    async def _load(self) -> None:
-        self._running = {}
-        for job in await self.store.running():
-            self._running.setdefault(ServiceKey(job.namespace, job.service), []).append(job)
+    async def aclose(self) -> None:
+        """Once the shards are given up."""
+        await self._tasks.aclose()
+        await self.store.aclose()
+
+    async def prepare(self, claim: Claim) -> None:
+        """Before its services are adopted."""
+        try:
+            await self._load(claim)
+        except StoreError as error:  # calls need no store
+            logger.error("%s", error)
+            self._unloaded.append((claim, error))
+
+    async def _load(self, claim: Claim) -> None:
+        def is_new(key: ServiceKey) -> bool:
+            return claim.covers(key) and key not in self._runners
+
+        busy = list(filter(is_new, await self.store.busy_services()))
+        for key in busy:
+            if key not in claim.records:  # a service that takes its name must not run its jobs
+                await self.forget_service(key)
+        running = await self.store.running(is_new) if busy else []
+        self._running = {key: jobs for key, jobs in self._running.items() if not is_new(key)}
+        for job in filter(lambda job: is_new(job.service_key), running):
+            self._running.setdefault(job.service_key, []).append(job)
 
     async def _load_late(self) -> None:
-        """A store that could not be opened, as on a full disk, is taken up once it can."""
-        await self._load()
-        while self._unchecked:
-            await self._forget_those(self._unchecked[0])
-            del self._unchecked[0]
-        self._unloaded = None
-        for service in self._controller.services.values():
-            if not service.stopping:
+        """A store that could not be read, as on a full disk, is taken up once it can."""
+        claim, _ = self._unloaded[0]
+        await self._load(claim)
+        del self._unloaded[0]
+        for key, service in self._controller.services.items():
+            if claim.covers(key) and not service.stopping and key not in self._runners:
                 self.adopt(service)
 
-    async def forget_gone(self, is_gone: Callable[[ServiceKey], bool]) -> None:
-        """A service that takes the name of one that is gone must not run its jobs."""
-        if self._unloaded is not None:
-            self._unchecked.append(is_gone)
-            return
-        try:
-            await self._forget_those(is_gone)
-        except StoreError as error:
-            logger.error("%s", error)
-
-    async def _forget_those(self, is_gone: Callable[[ServiceKey], bool]) -> None:
-        for key in filter(is_gone, await self.store.busy_services()):
-            await self.forget_service(key)
+    def _why_unloaded(self, key: ServiceKey) -> StoreError | None:
+        return next((error for claim, error in self._unloaded if claim.covers(key)), None)
 
     def adopt(self, service: Service) -> None:
         """With the service itself, before the controller can take a busy replica for an idle one."""
-        if self._unloaded is None:
-            key = service.key
-            running, ingress = self._running.pop(key, []), self._ingress(key.namespace)
-            self._runners[key] = Runner(service, self.store, ingress, running, self._tasks)
+        if self._why_unloaded(key := service.key) is None:
+            ingress = self._ingress(self._controller.shard_of(key), key.namespace)
+            running = self._running.pop(key, [])
+            self._runners[key] = Runner(service, self._store_of(key), ingress, running, self._tasks)
 
-    async def aclose(self) -> None:
-        """Running jobs carry on, for the next gateway to find."""
-        await asyncio.gather(self._tasks.aclose(), *(runner.aclose() for runner in self._runners.values()))
+    async def give_up(self, shard: Shard) -> None:
+        """Running jobs carry on, for the next owner to find."""
+        self._running = {key: jobs for key, jobs in self._running.items() if key not in shard}
+        runners = [self._runners.pop(key) for key in list(self._runners) if key in shard]
+        await asyncio.gather(*(runner.aclose() for runner in runners))
+
+    def _store_of(self, key: ServiceKey) -> JobStore:
+        shard = self._controller.shard_of(key)
+        return self.store.fenced(shard.number, shard.epoch)
+
+    @contextlib.asynccontextmanager
+    async def _as_owner(self, key: ServiceKey) -> AsyncIterator[JobStore]:
+        """If it turns out not to be, the client is first sent on to the one that is, and asks there."""
+        shard = self._controller.shard_of(key)
+        try:
+            yield self._store_of(key)
+        except Superseded as error:
+            with anyio.move_on_after(_NEWS_TIMEOUT):
+                await shard.given_up.wait()
+            raise GatewayUnavailable(str(error)) from None
 
     async def spawn(
         self, key: ServiceKey, id: str, method: str, settings: JobSettings, arguments: bytes
     ) -> StoredJob:
-        if self._unloaded is not None:
-            raise StoreError(f"{self._unloaded}. Try again once that is mended")
-        service = self._controller.running(key)
-        if service is None or key.name not in self._controller.routers(
-            key.namespace
-        ):  # it is being torn down
+        if error := self._why_unloaded(key):
+            raise StoreError(f"{error}. Try again once that is mended")
+        if key.name not in self._controller.shard_of(key).routers(key.namespace):  # as in a teardown
             raise self._controller.not_found(key)
-        if (runner := self._runners.get(key)) is None:
-            ingress = self._ingress(key.namespace)
-            runner = self._runners[key] = Runner(service, self.store, ingress, [], self._tasks)
+        if key not in self._runners:
+            self.adopt(self._controller.get(key))
+        runner = self._runners[key]
         try:
-            job = await self.store.add(key, id, method, settings, arguments)
+            async with self._as_owner(key) as store:
+                job = await store.add(key, id, method, settings, arguments)
         finally:
             runner.wake()
         if (job.service, job.method) != (key.name, method):
@@ -123,8 +144,9 @@ class Dispatcher:
 
     async def _cancel(self, job: StoredJob) -> None:
         failure = pack_failure(JobCancelled(f"the job {job.id} was cancelled"))
-        ended_now = await self.store.end(job, "cancelled", failure)
-        if ended_now and (runner := self._runners.get(ServiceKey(job.namespace, job.service))):
+        async with self._as_owner(job.service_key) as store:
+            ended_now = await store.end(job, "cancelled", failure)
+        if ended_now and (runner := self._runners.get(job.service_key)):
             runner.wake()
             if attempt := runner.attempts.get(job.number):
                 attempt.abort(failure)
@@ -134,7 +156,8 @@ class Dispatcher:
         failure = pack_failure(JobCancelled(f"{key.name} was torn down before the job ended"))
         self._running.pop(key, None)
         try:
-            await self.store.cancel_all(key, failure)
+            async with self._as_owner(key) as store:
+                await store.cancel_all(key, failure)
         except StoreError as error:  # a full disk must not stop a teardown
             logger.error("%s", error)
         if runner := self._runners.pop(key, None):
@@ -144,7 +167,11 @@ class Dispatcher:
         while True:
             await asyncio.sleep(_TICK)
             with contextlib.suppress(StoreError):
-                if self._unloaded is not None:
+                while self._unloaded:
                     await self._load_late()
-                await self.store.fail_overdue(_OVERDUE, await self.store.busy_services())
-                await self.store.forget_old()
+                busy = await self.store.busy_services()
+                for shard in list(self._controller.shards.values()):
+                    if services := [key for key in busy if key in shard]:
+                        await self.store.fenced(shard.number, shard.epoch).fail_overdue(_OVERDUE, services)
+                if 0 in self._controller.shards:
+                    await self.store.forget_old()

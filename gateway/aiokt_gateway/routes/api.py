@@ -13,7 +13,8 @@ from aiokt.wire.codecs.failures import http_failure, pack_failure
 from aiokt.wire.errors import ProtocolError
 from aiokt.wire.schema.checks import check_name
 from aiokt_gateway.routes.auth import credentials
-from aiokt_gateway.routes.operations.registry import OperationContext, perform
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.performing import perform
 from aiokt_gateway.routes.replies import read_body
 
 _BODY_LIMIT = 4 * 1024**2
@@ -30,7 +31,7 @@ async def operate(request: Request) -> Response:
     check_name(namespace, "namespace")
     if name not in _OFFERED:
         raise ProtocolError(f"the operations over HTTP are {', '.join(sorted(_OFFERED))}", status_code=404)
-    work = perform(OperationContext(gateway, principal, namespace), name, await _arguments(request))
+    work = perform(OperationContext.of(gateway, principal, namespace), name, await _arguments(request))
     if not isinstance(work, AsyncGenerator):
         return Response(json.dumps(await work), media_type="application/json")
     first = await _first(work, request)  # so that a failure sets the status

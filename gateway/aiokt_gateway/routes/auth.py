@@ -66,10 +66,10 @@ class Auth:
                 return principal
         if token.startswith(SERVICE_TOKEN_PREFIX):
             name = token.removeprefix(SERVICE_TOKEN_PREFIX).partition(".")[0]
-            service = self._controller.running(ServiceKey(namespace, name))
-            expected = service_token(name, service.record.credential) if service else ""
-            if service and hmac.compare_digest(_fingerprint(token), _fingerprint(expected)):
-                newest = service.record.revision(service.record.candidate or service.record.serving)
+            record = self._controller.record_of(ServiceKey(namespace, name))
+            expected = service_token(name, record.credential) if record else ""
+            if record and hmac.compare_digest(_fingerprint(token), _fingerprint(expected)):
+                newest = record.revision(record.candidate or record.serving)
                 if newest and (scope := newest.spec.serving.token_scope):
                     return Principal(name, namespace, scope, token)
         return None

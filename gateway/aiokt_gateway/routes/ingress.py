@@ -4,28 +4,33 @@ from functools import partial
 from typing import Any
 
 from aiokt.wire.calls.operations import PEER, OperationRunner
+from aiokt.wire.calls.relay import Relay
 from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, ProtocolError
 from aiokt.wire.protocol.endpoints import Caller, join
 from aiokt.wire.protocol.frames import Frame, Options
+from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.routes.auth import Principal
-from aiokt_gateway.routes.operations.registry import OperationContext, perform
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.performing import perform
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.routing.spans import Spans
-from aiokt_gateway.service_key import ServiceKey
 
 
 class CallIngress:
     def __init__(self, context: OperationContext, same_host: bool = False, name: str | None = None) -> None:
         """A caller with a `name` can resume its calls under the next gateway."""
+        assert context.shard is not None
         self._same_host = same_host
         self.context = context
-        self.callee = Origin(context.gateway.controller.origins, self._on_call, name)
+        self.shard = context.shard
+        self.callee = Origin(self.shard.origins, self._on_call, name)
+        context.onward.on_note = self._pass_back
         self.callee.on_note = self.on_note
         self._gateway = context.gateway
         self._may_debug = context.principal.scope == "deploy"  # a debugger runs any code
-        self._routers = context.gateway.controller.routers(context.namespace)
+        self._routers = self.shard.routers(context.namespace)
         self._operation_runner = OperationRunner(partial(perform, context))
 
     def _on_call(self, callee: Origin, frame: Frame) -> None:
@@ -51,10 +56,15 @@ class CallIngress:
             self._resume(frame)
         elif frame[2] == PEER:
             self._operation_runner.start(callee, frame)
+        elif (shard := self.context.elsewhere(frame[2])) is not None:
+            Relay(callee, frame).forward(self.context.onward.for_calls(shard))
         else:
-            callee.fail(
-                frame[1], self._gateway.controller.not_found(ServiceKey(self.context.namespace, frame[2]))
-            )
+            error = self._gateway.controller.not_found(self.context.key(frame[2]))
+            callee.fail(frame[1], error, unstarted=isinstance(error, GatewayUnavailable))
+
+    def _pass_back(self, topic: str, data: Any) -> None:
+        if topic in ("limit", "room", "stopping"):
+            self.callee.note(topic, data)
 
     def _would_delay_stop(self, router: ServiceRouter | None, options: Options) -> bool:
         """Such a call is turned back, and its caller sends it to the next gateway. HTTP callers cannot."""
@@ -72,7 +82,7 @@ class CallIngress:
         service = self._gateway.controller.running(self.context.key(frame[2]))
         if not self.callee.returning:
             self.callee.fail(frame[1], ProtocolError("calls are resumed only at the start of a session"))
-        elif service is None:
+        elif service is None or service.key not in self.shard:
             why = f"the call may or may not have run: the new gateway has no service {frame[2]!r:.100}"
             self.callee.fail(frame[1], CallLost(why))
         else:
@@ -83,6 +93,8 @@ class CallIngress:
             case "backlog", [str(service), int(calls)] if calls >= 0:
                 if router := self._routers.get(service):
                     router.set_backlog(self.callee, calls)
+                elif (shard := self.context.elsewhere(service)) is not None:
+                    self.context.onward.for_calls(shard).note(topic, data)
             case "backlog", _:
                 raise ProtocolError("a backlog is [service, calls]")
             case "receipt", _:
@@ -95,13 +107,14 @@ class CallIngress:
 
     def close(self, *, for_good: bool) -> None:
         self.callee.leave(for_good=for_good)
+        self.context.onward.close()
         for router in self._routers.values():
             router.backlogs.pop(self.callee, None)
 
 
-def own_caller(gateway: GatewayState, namespace: str) -> Caller:
+def own_caller(gateway: GatewayState, shard: Shard, namespace: str) -> Caller:
     """A way in for the gateway's own calls. It needs no token, and may only call."""
     caller = Caller()
-    context = OperationContext(gateway, Principal("gateway", namespace, "call", ""), namespace)
+    context = OperationContext.of(gateway, Principal("gateway", namespace, "call", ""), namespace, shard)
     join(caller, CallIngress(context).callee)
     return caller

@@ -5,26 +5,38 @@ import asyncio
 from starlette.requests import Request
 from starlette.responses import Response
 
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError
 from aiokt_gateway.control.figures import Figures, figures_of
-from aiokt_gateway.routes.auth import credentials
+from aiokt_gateway.routes.auth import Principal, credentials
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.performing import perform
 from aiokt_gateway.routes.state import GatewayState
 
 
 async def scrape(request: Request) -> Response:
+    """One view of all gateways, but each pod's own part for whoever scrapes every pod by its address."""
     gateway: GatewayState = request.app.state.gateway
-    namespaces = _namespaces_of(credentials(request.headers.raw)[0], gateway)
-    services = sorted(gateway.controller.services.items())
-    figures = [figures_of(service) for key, service in services if key.namespace in namespaces]
+    is_by_address = (
+        request.headers.get("host") == gateway.settings.address and "x-forwarded-uri" not in request.headers
+    )
+    figures: list[Figures] = []
+    for namespace, principal in sorted(_principals_of(credentials(request.headers.raw)[0], gateway).items()):
+        context = OperationContext.of(gateway, principal, namespace)
+        if is_by_address or not gateway.is_one_of_several:
+            figures += map(figures_of, context.services())
+        else:
+            found = (await perform(context, "metrics", {}))["services"]
+            figures += await asyncio.to_thread(dataclass_codec.load, list[Figures], found, strict=False)
     return await asyncio.to_thread(_exposition, figures, len(asyncio.all_tasks()))
 
 
-def _namespaces_of(token: str, gateway: GatewayState) -> set[str]:
-    """The path names no namespace, so the token has to."""
+def _principals_of(token: str, gateway: GatewayState) -> dict[str, Principal]:
+    """By namespace. The path names none, so the token has to."""
     known = {each.namespace for each in gateway.backend.tokens()}
-    known |= {key.namespace for key in gateway.controller.services}
-    if namespaces := {namespace for namespace in known if gateway.auth.recognise(token, namespace)}:
-        return namespaces
+    known |= {*gateway.backend.namespaces(), *(key.namespace for key in gateway.controller.services)}
+    if found := {name: principal for name in known if (principal := gateway.auth.recognise(token, name))}:
+        return found
     raise AuthError(
         "/metrics needs a valid token, as `Authorization: Bearer <token>`; "
         "`kt token create prometheus --scope call` makes one"

@@ -1,19 +1,22 @@
 """Everything under /<namespace>/<service>. Plain ASGI, ahead of Starlette's router."""
 
-import functools
 import json
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aiokt.wire.calls.web import Headers
 from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import Error, MethodNotFound, ServiceNotFound
+from aiokt.wire.errors import Error, GatewayUnavailable, MethodNotFound, ServiceNotFound
+from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.control.report import service_state
 from aiokt_gateway.control.service import Service
+from aiokt_gateway.control.shard import Shard, counted_in
 from aiokt_gateway.routes.auth import credentials
 from aiokt_gateway.routes.calls import HttpCall
+from aiokt_gateway.routes.http_relay import HttpRelay
 from aiokt_gateway.routes.ingress import own_caller
 from aiokt_gateway.routes.proxy import serve_app
+from aiokt_gateway.routes.relayed import source_of
 from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.service_key import ServiceKey
@@ -22,29 +25,35 @@ STARTED_CALL = "aiokt.started_call"  # in the scope of a request that the shortc
 _PATH_LIMIT = 1000
 
 
+def split_path(path: str) -> tuple[ServiceKey | None, str, str, str]:
+    """The service, if the path is under one; the prefix that names it; the route; and the rest."""
+    _, namespace, name, route, rest = (*path.split("/", 4), "", "", "", "")[:5]
+    key = ServiceKey(namespace, name.partition(":")[0]) if name and namespace != "_" else None
+    return key, f"/{namespace}/{name}", route, rest
+
+
 class ServiceRoutes:
     def __init__(self, gateway: GatewayState, others: ASGIApp) -> None:
         self._gateway = gateway
         self._others = others
         self._bodies = BodyBudget()
-        self._caller_in = functools.cache(functools.partial(own_caller, gateway))  # by namespace
+        self._relay = HttpRelay()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        _, namespace, name, route, rest = (*scope.get("path", "").split("/", 4), "", "", "", "")[:5]
-        if namespace == "_" or not name:
+        key, prefix, route, rest = split_path(scope.get("path", ""))
+        if key is None:
             await self._others(scope, receive, send)
             return
-        key = ServiceKey(namespace, name.partition(":")[0])
         try:
             if started := scope.get(STARTED_CALL):
                 await started.conclude(receive, send)
-                return
-            service = await self._admit(scope, key)
-            if route == "http" and service.spec.code.target.kind in ("asgi", "app"):
-                caller = self._caller_in(key.namespace)
-                await serve_app(caller, key.name, f"/{namespace}/{name}/http", scope, receive, send)
-            else:
-                await self._serve(service, route, rest.rstrip("/"), scope, receive, send)
+            elif shard := await self._keep_or_relay(key, scope, receive, send):
+                with counted_in(shard.requests):
+                    service, caller = await self._admit(scope, key), self._caller_in(shard, key.namespace)
+                    if route == "http" and service.spec.code.target.kind in ("asgi", "app"):
+                        await serve_app(caller, key.name, f"{prefix}/http", scope, receive, send)
+                    else:
+                        await self._serve(service, caller, route, rest.rstrip("/"), scope, receive, send)
         except Error as error:
             given = [(field, value[:200]) for field, value in scope["headers"] if field == b"x-request-id"]
             refuse = send if scope["type"] == "http" else _as_refusal(send)
@@ -52,14 +61,40 @@ class ServiceRoutes:
         except ConnectionResetError:
             pass
 
+    async def _keep_or_relay(
+        self, key: ServiceKey, scope: Scope, receive: Receive, send: Send
+    ) -> Shard | None:
+        """Gives the service's shard if that is here. Otherwise its owner has answered."""
+        ownership, number = self._gateway.ownership, self._gateway.controller.shard_number(key)
+        source = source_of(scope["headers"], scope.get("client"), ownership.peers)
+        scope["client"] = source.client
+        if shard := ownership.held(number):
+            return shard
+        if scope["type"] != "http":  # it was here when its connection was taken
+            raise GatewayUnavailable(f"{key.name} is changing its gateway; try again")
+        with counted_in(self._gateway.relayed):
+            way = await ownership.reach(number, self._relay.connect, source.epoch)
+            if isinstance(way, Shard):
+                return way
+            await self._relay.relay(way, source, scope, receive, send)
+        return None
+
+    def _caller_in(self, shard: Shard, namespace: str) -> Caller:
+        if namespace not in shard.http_callers:
+            shard.http_callers[namespace] = own_caller(self._gateway, shard, namespace)
+        return shard.http_callers[namespace]
+
+    def held(self, key: ServiceKey) -> Shard | None:
+        return self._gateway.ownership.held(self._gateway.controller.shard_number(key))
+
     def plain_call(self, key: ServiceKey, route: str, method: str, headers: Headers) -> HttpCall | None:
         """The call that a POST stands for, if that is known at once to be allowed and an ordinary one."""
         service = self._gateway.controller.running(key)
-        if service is None or (spec := service.spec).distribution:
+        if service is None or (spec := service.spec).distribution or not (shard := self.held(key)):
             return None
         if spec.serving.auth and not self._gateway.auth.recognise(credentials(headers)[0], key.namespace):
             return None
-        return HttpCall(self._caller_in(key.namespace), key.name, route, method, headers)
+        return HttpCall(self._caller_in(shard, key.namespace), key.name, route, method, headers)
 
     async def _admit(self, scope: Scope, key: ServiceKey) -> Service:
         token, header = credentials(scope["headers"])
@@ -75,7 +110,14 @@ class ServiceRoutes:
         return service
 
     async def _serve(
-        self, service: Service, route: str, method: str, scope: Scope, receive: Receive, send: Send
+        self,
+        service: Service,
+        caller: Caller,
+        route: str,
+        method: str,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
         key, spec = service.key, service.spec
         if scope["type"] != "http" or len(route) + len(method) > _PATH_LIMIT:
@@ -86,13 +128,13 @@ class ServiceRoutes:
             message = f"call it with POST /{key}/{spec.code.target.name}"
             raise MethodNotFound(message, status_code=405 if route == spec.code.target.name else 404)
         else:
-            caller = self._caller_in(key.namespace)
             call = HttpCall(caller, key.name, route, method, scope["headers"])
             with self._bodies.charging(receive) as charged:
                 await call.serve(scope, charged, send, distributed=spec.distribution is not None)
 
 
 async def _report_health(service: Service, send: Send) -> None:
+    await service.adopted()
     state = service_state(service)
     healthy = bool(service.router.destinations) or state == "idle"
     body = {

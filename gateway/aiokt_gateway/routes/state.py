@@ -11,10 +11,12 @@ from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.ephemeral import EphemeralServices
 from aiokt_gateway.control.log_buffer import LiveLog
 from aiokt_gateway.jobs.dispatcher import Dispatcher
+from aiokt_gateway.ownership.base import Ownership
 from aiokt_gateway.routes.auth import Auth, Principal
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.log_runs import LogKey
 from aiokt_gateway.store.objects.base import Objects
+from aiokt_gateway.tasks import Tasks
 
 
 class GatewayState:
@@ -25,20 +27,32 @@ class GatewayState:
         controller: Controller,
         jobs: Dispatcher,
         objects: Objects,
+        ownership: Ownership,
+        tasks: Tasks,
     ) -> None:
         self.settings = settings
         self.backend = backend
         self.controller = controller
         self.jobs = jobs
         self.objects = objects
+        self.ownership = ownership
+        self.tasks = tasks
         self.auth = Auth(backend, controller)
         self.ephemeral = EphemeralServices(controller)
-        self.log = LiveLog(controller.logs, LogKey("", "", "output"), time.time())
+        self.started = time.time()
+        # Several gateways write one log, each as a source of its own.
+        self.log = LiveLog(
+            controller.logs, LogKey("", "", "output"), 0.0 if settings.shared else self.started
+        )
         self.draining = False
-        self.unrepeatable: set[asyncio.Event] = set()  # the ends of such operations as are under way
+        self.relayed: set[object] = set()  # the HTTP requests that are being passed to other gateways
         self.stop_requested = asyncio.Event()
         self.stop_replicas = False
         self.on_tokens_changed: Callable[[], None] = ignore
+
+    @property
+    def is_one_of_several(self) -> bool:
+        return self.settings.shared is not None
 
     def stop(self, *, stop_replicas: bool) -> None:
         self.stop_replicas |= stop_replicas

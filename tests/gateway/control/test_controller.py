@@ -1,7 +1,6 @@
 """The controller in this process, over the real local backend."""
 
 import asyncio
-import contextlib
 import errno
 import itertools
 import math
@@ -19,7 +18,6 @@ from aiokt.wire.host.home import LocalHome
 from aiokt.wire.host.processes import Process
 from aiokt.wire.schema.spec import Code, ServiceSpec, Target
 from aiokt.wire.storage.blobs import BlobStore, digest_of
-from aiokt_gateway.backends.local import occupy
 from aiokt_gateway.backends.local.pods import LocalPod
 from aiokt_gateway.control import connection as connections
 from aiokt_gateway.control import controller as controllers
@@ -31,9 +29,8 @@ from aiokt_gateway.control.records import KEPT_REVISIONS, parse_record
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
-from aiokt_gateway.store.objects import open_objects
 from aiokt_gateway.store.objects.collector import BlobCollector
-from support.gateway_tasks import owned_tasks
+from support.gateway_here import gateway_here
 
 pytestmark = pytest.mark.anyio
 
@@ -48,24 +45,10 @@ def home(tmp_path):
     stop_gateway(tmp_path)
 
 
-@contextlib.asynccontextmanager
-async def unstarted_controller(home):
-    settings = GatewaySettings(home.data)
-    async with owned_tasks() as tasks:
-        with occupy(home, settings, tasks, "127.0.0.1", None) as (backend, _):
-            controller = controllers.Controller(settings, backend, open_objects(settings), tasks)
-            try:
-                yield controller
-            finally:
-                await controller.aclose()
-                await backend.aclose(stop_replicas=True)
-
-
 @pytest.fixture
 async def controller(home):
-    async with unstarted_controller(home) as controller:
-        await controller.start()
-        yield controller
+    async with gateway_here(home) as gateway:
+        yield gateway.controller
 
 
 async def deploy(controller, number, key=KEY):
@@ -87,16 +70,17 @@ async def test_blobs_that_no_kept_revision_needs_are_collected(controller):
     assert await controller._objects.blobs("default").missing(blobs) == blobs[:2]
 
 
-async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is_left(home, monkeypatch):
+async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is_left(home):
     settings, digest = GatewaySettings(home.data), digest_of(b"left")
     stores = [BlobStore(settings.blob_directory(namespace)) for namespace in ("closed", "deserted")]
     for store in stores:
         store.write("upload", [[digest, 0, b"left", True]])
         os.utime(store.path(digest), (0, 0))
 
-    async with unstarted_controller(home) as controller:
-        monkeypatch.setattr(controller._backend, "has_read", lambda namespace: namespace != "closed")
-        await controller.start()
+    (home.services / "closed").mkdir(parents=True)
+    (home.services / "closed" / "later").write_text('{"format": 99}')
+    async with gateway_here(home) as gateway:
+        controller = gateway.controller
         await BlobCollector(controller._objects, controller.kept_specs, lambda: True).collect_all()
     assert [store.path(digest).exists() for store in stores] == [True, False]
 

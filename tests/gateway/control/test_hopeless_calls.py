@@ -18,7 +18,7 @@ from aiokt_gateway.backends.local.pods import LocalPod
 from aiokt_gateway.control import hopeless_calls
 from aiokt_gateway.routes.auth import Principal
 from aiokt_gateway.routes.ingress import CallIngress
-from aiokt_gateway.routes.operations.registry import OperationContext
+from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.service_key import ServiceKey
 from support.gateway_here import gateway_here
 
@@ -47,7 +47,12 @@ async def gateway(tmp_path, monkeypatch):
 
 def caller_of(gateway):
     caller, principal = Caller(), Principal("test", "default", "deploy", "")
-    join(caller, CallIngress(OperationContext(gateway.state, principal, "default")).callee)
+    join(
+        caller,
+        CallIngress(
+            OperationContext.of(gateway.state, principal, "default", gateway.controller.shards[0])
+        ).callee,
+    )
     return caller
 
 

@@ -11,6 +11,7 @@ from aiokt.wire.protocol.frames import RESULT
 from aiokt.wire.schema.spec import Serving
 from aiokt_gateway.http.shortcut import ShortcutProtocol
 from aiokt_gateway.routes.services import ServiceRoutes
+from aiokt_gateway.service_key import ServiceKey
 from support.http_server import TIMEOUT, connection_to
 
 pytestmark = pytest.mark.anyio
@@ -26,9 +27,11 @@ class Routes(ServiceRoutes):
         self.callee = Callee(lambda callee, frame: self.calls.put_nowait(Response(callee, frame)))
         join(caller := Caller(), self.callee)
         spec = SimpleNamespace(distribution=None, serving=Serving(auth=False))
-        controller = SimpleNamespace(running=lambda key: SimpleNamespace(key=key, spec=spec))
-        super().__init__(SimpleNamespace(controller=controller, auth=None), None)
-        self._caller_in = lambda namespace: caller
+        service = SimpleNamespace(spec=spec, key=ServiceKey("team", "sums"))
+        controller = SimpleNamespace(running=lambda key: service, shard_number=lambda key: 0)
+        shard = SimpleNamespace(requests=set(), http_callers={"team": caller})
+        ownership = SimpleNamespace(held=lambda number: shard, peers=None)
+        super().__init__(SimpleNamespace(controller=controller, ownership=ownership, auth=None), None)
 
     async def __call__(self, scope, receive, send):
         self.asgi_requests += 1

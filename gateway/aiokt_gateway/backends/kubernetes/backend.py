@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Literal
@@ -21,7 +21,7 @@ from aiokt_gateway.backends.kubernetes.gateway_address import GatewayAddress
 from aiokt_gateway.backends.kubernetes.namespace import Namespace, Owners
 from aiokt_gateway.backends.kubernetes.objects import Json, path
 from aiokt_gateway.backends.kubernetes.overrides import at
-from aiokt_gateway.backends.kubernetes.records import content_of, owned_by, service_in, stored_records
+from aiokt_gateway.backends.kubernetes.records import content_of, service_in, stored_records
 from aiokt_gateway.backends.kubernetes.retrier import Retrier
 from aiokt_gateway.backends.kubernetes.runtime import Runtime
 from aiokt_gateway.backends.kubernetes.secrets import ClusterSecrets
@@ -50,11 +50,11 @@ class KubernetesBackend:
         self.volumes = ClusterVolumes(api, self._enrolled_name)
         self._api = api
         self._own_namespace = own_namespace
+        self._is_shared = settings.shared is not None
         self._runtime = Runtime(tasks, self._credential_of)
         self._observer: Observer | None = None
         self._enrolled: dict[str, NamespaceDefaults] = {}
         self._owners: dict[str, Owners] = {}
-        self._read: set[str] = set()
         self._namespaces: dict[str, Namespace] = {}  # those that are taken up
         self._awaited: dict[str, Retrier] = {}  # the other enrolled ones
         self._tasks = tasks.child()
@@ -69,12 +69,30 @@ class KubernetesBackend:
     def routes(self) -> Sequence[BaseRoute]:
         return [self._runtime.route]
 
-    async def records(self) -> dict[ServiceKey, bytes]:
-        """None: each namespace is taken up by itself, so that one which cannot be read stops no other."""
-        return {}
+    def namespaces(self) -> Collection[str]:
+        return self._namespaces.keys()
 
-    def has_read(self, namespace: str) -> bool:
-        return namespace in self._read
+    async def records(self, namespace: str) -> dict[ServiceKey, bytes]:
+        records = await stored_records(self._api, self._enrolled_name(namespace))
+        return {ServiceKey(namespace, service_in(record)): content_of(record) for record in records}
+
+    def recent_records(self, namespace: str) -> Mapping[str, bytes]:
+        found = self._namespaces.get(namespace)
+        return found.record_mirror.contents if found and found.record_mirror else {}
+
+    async def claim_records(
+        self, namespace: str, wanted: Callable[[ServiceKey], bool]
+    ) -> dict[ServiceKey, bytes]:
+        return await self._namespaces[self._enrolled_name(namespace)].claim_records(wanted)
+
+    def report_replicas(self, services: Collection[ServiceKey]) -> None:
+        for name, namespace in self._namespaces.items():
+            namespace.replicas.report_afresh({key.name for key in services if key.namespace == name})
+
+    def let_go(self, service: ServiceKey) -> None:
+        self._owners.get(service.namespace, {}).pop(service.name, None)
+        if namespace := self._namespaces.get(service.namespace):
+            namespace.let_go(service)
 
     def is_awaited(self, namespace: str) -> bool:
         return namespace in self._awaited
@@ -109,13 +127,13 @@ class KubernetesBackend:
         return await self._namespace(group.service.namespace).check(group)
 
     async def ensure_group(self, group: Group, size: int, remove: Collection[str] = ()) -> None:
-        await self._namespace(group.service.namespace).ensure_group(group, size, remove)
+        await (await self._to_change(group.service)).ensure_group(group, size, remove)
 
     async def delete_group(self, service: ServiceKey, group: str) -> None:
-        await self._namespace(service.namespace).delete_group(group)
+        await (await self._to_change(service)).delete_group(group)
 
     async def delete_replica(self, service: ServiceKey, name: str) -> None:
-        await self._namespace(service.namespace).delete_replica(service.name, name)
+        await (await self._to_change(service)).delete_replica(service.name, name)
 
     async def worker_env(self, group: Group, replica: ReplicaInfo) -> dict[str, str]:
         pod = group.spec.pod
@@ -128,9 +146,9 @@ class KubernetesBackend:
         return None
 
     def tokens(self) -> list[Token]:
-        return [
-            token for namespace in self._namespaces.values() for token in namespace.access.tokens.values()
-        ]
+        """A namespace's tokens appear with its services, so no caller finds a part missing."""
+        ready = [namespace for name, namespace in self._namespaces.items() if name not in self._awaited]
+        return [token for namespace in ready for token in namespace.access.tokens.values()]
 
     async def refresh_tokens(self, namespace: str) -> None:
         if namespace not in self._namespaces:
@@ -150,8 +168,14 @@ class KubernetesBackend:
         namespace = self._namespaces.get(service.namespace)
         return namespace.access.credential(service.name) if namespace else None
 
+    async def _to_change(self, service: ServiceKey) -> Namespace:
+        namespace = self._namespace(service.namespace)
+        await namespace.require_ours(service.name)
+        return namespace
+
     def _namespace(self, name: str) -> Namespace:
-        if retrier := self._awaited.get(self._enrolled_name(name)):
+        if self._enrolled_name(name) not in self._namespaces:
+            retrier = self._awaited[name]
             error = retrier.error or GatewayUnavailable(
                 f"The gateway has not yet read the namespace {name!r}"
             )
@@ -197,32 +221,33 @@ class KubernetesBackend:
                 self._awaited[name] = Retrier(self._tasks, f"read the namespace {name}", take_up)
 
     async def _take_up(self, name: str, observer: Observer) -> None:
-        """Its services, their pods and its tokens appear together, so no caller finds a part missing."""
-        records = {service_in(record): record for record in await stored_records(self._api, name)}
-        owners = self._owners.setdefault(name, {})
         namespace = Namespace(
-            self._api, self._tasks, name, self._enrolled[name], self._gateway_address, observer, owners
+            self._api,
+            self._tasks,
+            name,
+            self._enrolled[name],
+            self._gateway_address,
+            observer,
+            self._owners.setdefault(name, {}),
+            is_shared=self._is_shared,
         )
-
-        def report() -> None:
-            owners.update({service: owned_by(record) for service, record in records.items()})
-            namespace.defaults = self._enrolled[name]
-            self._namespaces[name] = namespace
-            del self._awaited[name]
-            self._read.add(name)
-            namespace.replicas.report_all()
-            observer.tokens_changed()
-
         try:
             await namespace.require_readable()
             with suppress(AuthError):
                 await namespace.access.renew_trust()
-            contents = {service: content_of(record) for service, record in records.items()}
-            await observer.namespace_read(name, contents, report)
+            await anyio.lowlevel.checkpoint_if_cancelled()  # it may have left again
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                await namespace.aclose()
+            raise
+        namespace.defaults = self._enrolled[name]
+        self._namespaces[name] = namespace
+        try:
+            await observer.namespace_found(name)
         finally:
-            if self._namespaces.get(name) is not namespace:
-                with anyio.CancelScope(shield=True):
-                    await namespace.aclose()
+            if self._namespaces.get(name) is namespace:
+                del self._awaited[name]
+                observer.tokens_changed()
 
     async def _leave(self, name: str, namespace: Namespace, observer: Observer) -> None:
         """`kt uninstall` takes our rights and the records. A mere slip in the ConfigMap loses no service."""

@@ -1,6 +1,6 @@
 """The services of one enrolled namespace: their records, and the workloads that those own."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from aiokt.wire.errors import AuthError
@@ -12,9 +12,17 @@ from aiokt_gateway.backends.kubernetes.access import Access
 from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.gateway_address import GatewayAddress
 from aiokt_gateway.backends.kubernetes.objects import Json, name_of, path
-from aiokt_gateway.backends.kubernetes.records import RecordWriter, owned_by
+from aiokt_gateway.backends.kubernetes.records import (
+    RecordMirror,
+    RecordWriter,
+    content_of,
+    owned_by,
+    service_in,
+    stored_records,
+)
 from aiokt_gateway.backends.kubernetes.replicas import Replicas
 from aiokt_gateway.backends.kubernetes.workloads import Workloads
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.tasks import Tasks
 
 _FIRST_TO_GO = {"metadata": {"annotations": {"controller.kubernetes.io/pod-deletion-cost": "-1000"}}}
@@ -34,6 +42,8 @@ class Namespace:
         gateway: GatewayAddress,
         observer: Observer,
         owners: Owners,
+        *,
+        is_shared: bool,
     ) -> None:
         self.defaults = defaults
         self._api = api
@@ -43,13 +53,17 @@ class Namespace:
         self.access = Access(api, tasks, name, gateway.trust, observer.tokens_changed)
         self.replicas = Replicas(api, tasks, name, observer, self._owners.__contains__)
         self._observer = observer
-        self._records = RecordWriter(api, name, observer.epoch)
+        self._records = RecordWriter(api, name, observer)
+        self._is_shared = is_shared  # if not, no earlier owner is alive, and none comes before we have gone
+        self.record_mirror = RecordMirror(api, tasks, name, observer) if is_shared else None
         self._workloads = Workloads(api, tasks, name, self._edited)
 
     async def require_readable(self) -> None:
         """With no list of the pods, the controller would take every service for empty."""
         await self.access.secrets.started()
         await self.replicas.started()
+        if self.record_mirror is not None:
+            await self.record_mirror.started()
         if error := self.replicas.pods.error or self.access.secrets.error:
             raise error
 
@@ -57,6 +71,28 @@ class Namespace:
         await self.access.secrets.aclose()
         await self.replicas.aclose()
         await self._workloads.aclose()
+        if self.record_mirror is not None:
+            await self.record_mirror.aclose()
+
+    async def claim_records(self, wanted: Callable[[ServiceKey], bool]) -> dict[ServiceKey, bytes]:
+        stored = await stored_records(self._api, self._name)
+        records = [record for record in stored if wanted(ServiceKey(self._name, service_in(record)))]
+        if self._is_shared:
+            records = await self._records.claim(records)
+        self._owners.update({service_in(record): owned_by(record) for record in records})
+        return {ServiceKey(self._name, service_in(record)): content_of(record) for record in records}
+
+    def let_go(self, service: ServiceKey) -> None:
+        self._records.forget(service.name)
+        self.replicas.forget([service.name])
+        for group in [group for group, owner in self.replicas.groups.items() if owner == service]:
+            del self.replicas.groups[group]
+            self._workloads.let_go(group)
+
+    async def require_ours(self, service: str) -> None:
+        """Before a change to its pods: an owner that was frozen may wake with plans that are out of date."""
+        if self._is_shared:
+            await self._records.require_ours(service)
 
     async def save_record(self, service: str, content: bytes) -> None:
         self._owners.setdefault(service, [])

@@ -67,10 +67,14 @@ class Replicas:
         await self._news.aclose()
         await self._tasks.aclose()
 
-    def report_all(self) -> None:
-        """More services are `managed` than before."""
-        for pod in list(self.pods.items.values()):
-            self._report(pod)
+    def report_afresh(self, services: Collection[str]) -> None:
+        self.forget(services)
+        for pod in list(self.pods.items.values()) if services else ():
+            if status.service_of(pod).name in services:
+                self._report(pod)
+
+    def forget(self, services: Collection[str]) -> None:
+        self._reported = {name: r for name, r in self._reported.items() if r.service.name not in services}
 
     def labelled(self, key: str, value: str) -> list[Json]:
         return [pod for pod in self.pods.items.values() if label(pod, key) == value]

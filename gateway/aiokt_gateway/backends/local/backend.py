@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import secrets
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
@@ -59,6 +59,7 @@ class LocalBackend:
         self._tokens = tokens
         self._provisions = Provisions(self.secrets, self.volumes)
         self._pod_env = {**servers.clean_environment(), "AIOKT_POD_CACHE": str(home.cache)}
+        self._namespaces: set[str] = set()
         self._gpus: list[gpus.Gpu] = []
         self._sets: dict[ServiceKey, dict[str, _Set]] = {}
         self._keepers: dict[LocalPod, BackgroundTask] = {}
@@ -68,15 +69,31 @@ class LocalBackend:
     def routes(self) -> Sequence[BaseRoute]:
         return ()
 
-    async def records(self) -> dict[ServiceKey, bytes]:
+    def namespaces(self) -> Collection[str]:
+        return self._namespaces
+
+    async def records(self, namespace: str) -> dict[ServiceKey, bytes]:
         def read() -> dict[ServiceKey, bytes]:
-            paths = self._home.services.glob("*/[!.]*")
-            return {ServiceKey(path.parent.name, path.name): path.read_bytes() for path in paths}
+            paths = (self._home.services / namespace).glob("[!.]*")
+            return {ServiceKey(namespace, path.name): path.read_bytes() for path in paths}
 
         return await asyncio.to_thread(read)
 
-    def has_read(self, namespace: str) -> bool:
-        return True
+    def recent_records(self, namespace: str) -> Mapping[str, bytes]:
+        return {}
+
+    async def claim_records(
+        self, namespace: str, wanted: Callable[[ServiceKey], bool]
+    ) -> dict[ServiceKey, bytes]:
+        return {key: data for key, data in (await self.records(namespace)).items() if wanted(key)}
+
+    def report_replicas(self, services: Collection[ServiceKey]) -> None:
+        for pods in [pods for service in services for pods in self._sets.get(service, {}).values()]:
+            for pod in pods.pods.values():
+                self._observer.replica_changed(pod.info)
+
+    def let_go(self, service: ServiceKey) -> None:
+        """The next owner is the next gateway, and `aclose` leaves the pods to that."""
 
     def is_awaited(self, namespace: str) -> bool:
         return False
@@ -93,6 +110,14 @@ class LocalBackend:
             pod = self._pod(PodRecord(**stored))
             await asyncio.to_thread(pod.adopt)
             self._supervise(pod)
+        self._namespaces = await asyncio.to_thread(self._used_namespaces)
+        for namespace in self._namespaces:
+            await observer.namespace_found(namespace)
+
+    def _used_namespaces(self) -> set[str]:
+        """One that has no record left may still have jobs."""
+        directories = *self._home.services.glob("[!.]*/"), *self._settings.data.glob("blobs/[!.]*/")
+        return {directory.name for directory in directories}
 
     async def aclose(self, *, stop_replicas: bool) -> None:
         self._closed = True

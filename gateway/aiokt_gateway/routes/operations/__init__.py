@@ -5,6 +5,7 @@ from aiokt_gateway.routes.operations import (
     backups,
     deploys,
     files,
+    gateways,
     jobs,
     logs,
     metrics,
@@ -12,4 +13,15 @@ from aiokt_gateway.routes.operations import (
     services,
 )
 
-__all__ = ["access", "backups", "deploys", "files", "jobs", "logs", "metrics", "resources", "services"]
+__all__ = [
+    "access",
+    "backups",
+    "deploys",
+    "files",
+    "gateways",
+    "jobs",
+    "logs",
+    "metrics",
+    "resources",
+    "services",
+]

@@ -6,11 +6,25 @@ from typing import Literal
 from aiokt.wire.errors import AuthError
 from aiokt.wire.schema.checks import check_name
 from aiokt_gateway.backends.base import Token
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.performing import perform
+from aiokt_gateway.routes.operations.registry import operation
 
 
 def _tokens(context: OperationContext) -> list[Token]:
     return [token for token in context.gateway.backend.tokens() if token.namespace == context.namespace]
+
+
+async def _tell_every_gateway(context: OperationContext) -> None:
+    """They would hear of it within moments, but a revoked token must not work once we have said so."""
+    if context.gateway.is_one_of_several:
+        await perform(context, "tokens.refresh", {})
+    context.gateway.tokens_changed()
+
+
+@operation("tokens.refresh", scope="deploy", merge=lambda _: None)
+async def refresh_tokens(context: OperationContext) -> None:
+    await context.gateway.backend.refresh_tokens(context.namespace)
 
 
 @operation("tokens.create", scope="deploy", unrepeatable=True)
@@ -22,7 +36,7 @@ async def create_token(
         raise ValueError(f"there is a token named {name!r} already; revoke it, or choose another name")
     token = Token(name, context.namespace, scope, f"kt_{secrets.token_urlsafe(32)}")
     await context.gateway.backend.save_token(token)
-    context.gateway.tokens_changed()
+    await _tell_every_gateway(context)
     return token.value
 
 
@@ -38,7 +52,7 @@ async def revoke_token(context: OperationContext, name: str) -> None:
     if not any(token.name == name for token in _tokens(context)):
         raise ValueError(f"there is no token named {name!r}; `kt token list` shows them")
     await context.gateway.backend.delete_token(context.namespace, name)
-    context.gateway.tokens_changed()
+    await _tell_every_gateway(context)
 
 
 @operation("shutdown", scope="deploy")

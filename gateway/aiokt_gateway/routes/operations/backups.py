@@ -13,15 +13,17 @@ import anyio
 
 from aiokt.wire.codecs import dataclass_codec, plain
 from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import CallLost, Error, JobNotFound, SecretNotFound
+from aiokt.wire.errors import CallLost, Error, JobNotFound, SecretNotFound, ServiceNotFound
 from aiokt.wire.schema.backup import JOBS_PAGE_LIMIT, SavedJob, SavedSecret, SavedService
 from aiokt.wire.schema.rules import check_count, check_name, require
 from aiokt.wire.schema.spec import Host
 from aiokt_gateway.control.saved_services import restored_record, saved_service
 from aiokt_gateway.control.service import Service
+from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.deploys import check_service_name
-from aiokt_gateway.routes.operations.jobs import check_job, spawn
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routes.operations.jobs import check_job
+from aiokt_gateway.routes.operations.performing import perform
+from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.jobs import IN_DOUBT, LOG_LIMIT, JobSettings
 from aiokt_gateway.store.objects.base import Blobs
 
@@ -74,7 +76,7 @@ async def restore_service(context: OperationContext, saved: SavedService, host: 
             context.blobs,
             host if gateway.backend.shares_host else None,
             await _secret_versions(context, saved),
-            controller.origins.next_stamp(),
+            controller.shard_of(key).origins.next_stamp(),
         )
         service, more = await controller.restore(key, record)
         if service is not None:
@@ -129,13 +131,20 @@ async def _rerun(context: OperationContext, job: SavedJob, *, dry_run: bool) -> 
         return "kept"
     if dry_run:
         return "queued"
-    if context.gateway.controller.running(context.key(job.service)) is None:
+    if not await _exists(context, job.service):
         await store.restore(context.namespace, [job], _DOUBT, dry_run=False)
         return "in doubt"
     if known is not None:
         await store.forget_doubt(known)
-    await spawn(context, job.service, job.id, job.method, JobSettings(**job.settings), job.payload)
+    again = {"name": job.service, "id": job.id, "method": job.method, "settings": job.settings}
+    await perform(context, "jobs.spawn", again | {"arguments": job.payload})
     return "queued"
+
+
+async def _exists(context: OperationContext, name: str) -> bool:
+    with contextlib.suppress(ServiceNotFound):
+        return bool((await perform(context, "status", {"name": name}))["state"] != "stopping")
+    return False
 
 
 async def _uploaded_page(digest: str, blobs: Blobs) -> bytes:

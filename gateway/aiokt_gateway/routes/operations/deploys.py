@@ -15,7 +15,8 @@ from aiokt_gateway.control.log_readers import Feed, Line
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.service import Service
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import Position
 
 _NAME_LIMIT = 40

@@ -4,7 +4,8 @@ from typing import Any
 
 import anyio
 
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.tasks import for_each
 
 _LOOKS_AT_ONCE = 100  # which share their listings of the bucket
@@ -18,7 +19,11 @@ async def read_blobs(context: OperationContext, digests: list[str], offset: int 
     return await context.blobs.read(digests, offset)
 
 
-@operation("blobs.check", scope="deploy")
+def _merged(parts: list[dict[str, list[str]]]) -> dict[str, list[str]]:
+    return {kind: sorted(name for part in parts for name in part[kind]) for kind in parts[0]}
+
+
+@operation("blobs.check", scope="deploy", merge=_merged)
 async def check_blobs(context: OperationContext) -> dict[str, list[str]]:
     """The services whose files are lost, and those whose pods have given theirs back."""
     services = [service for service in context.services() if not service.stopping]

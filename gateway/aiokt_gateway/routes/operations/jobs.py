@@ -7,12 +7,18 @@ from typing import Any
 from aiokt.wire.calls.job_values import check_value
 from aiokt.wire.errors import ProtocolError
 from aiokt.wire.protocol.frames import CALL, REQUESTS, TEXT_LIMIT, fault
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.jobs import JobSettings, StoredJob
 
 _LIST_LIMIT = 100_000
 _OPTIONS = frozenset({"codec", "affinity", "model_id", "workers", "restart_procs", "trace"})
 _SHOWN = ("id", "service", "method", "state", "created", "started", "ended", "attempts")
+
+
+async def _service_of_job(context: OperationContext, arguments: dict[str, Any]) -> str:
+    """Only its owner hears of a job's changes as they happen."""
+    return (await context.gateway.jobs.store.get(context.namespace, arguments["id"])).service
 
 
 @operation("jobs.spawn", scope="call")
@@ -47,13 +53,13 @@ async def newest(context: OperationContext, name: str | None = None, limit: int 
     return [_row(job) for job in await context.gateway.jobs.store.newest(context.namespace, name, limit)]
 
 
-@operation("jobs.cancel", scope="call")
+@operation("jobs.cancel", scope="call", service=_service_of_job)
 async def cancel(context: OperationContext, id: str) -> None:
     jobs = context.gateway.jobs
     await jobs.cancel(await jobs.store.get(context.namespace, id))
 
 
-@operation("jobs.result", scope="call")
+@operation("jobs.result", scope="call", service=_service_of_job)
 async def result(context: OperationContext, id: str) -> Any:
     """The job's failure is part of the answer, so that it is never taken for a failure to ask."""
     store = context.gateway.jobs.store
@@ -66,7 +72,7 @@ async def result(context: OperationContext, id: str) -> Any:
     return {"state": job.state, "codec": codec, "outcome": await store.outcome(job)}
 
 
-@operation("jobs.logs", scope="call")
+@operation("jobs.logs", scope="call", service=_service_of_job)
 async def logs(
     context: OperationContext, id: str, after: int = 0, follow: bool = False
 ) -> AsyncGenerator[Any, None]:

@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
-from aiokt_gateway.control.log_readers import History
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.control.log_readers import History, polled
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import LogKey, LogQuery, Position
 
 
@@ -42,6 +43,8 @@ async def logs(
     # A search takes in all that had this name. Earlier gateways may have served other namespaces.
     if (since is not None or request_id is not None) and (name is not None or context.principal.is_owner):
         query = replace(query, created=None)
+    if is_polled := name is None and context.gateway.is_one_of_several:  # others write to it too
+        query, live = replace(query, since=max(since or 0, context.gateway.started)), None
 
     with live.following(query, after) if live and follow else contextlib.nullcontext() as feed:
         now = dict(live.position) if live else {}
@@ -59,6 +62,9 @@ async def logs(
             yield {"position": none_kept | history.position}
         async with contextlib.aclosing(history.batches()) as batches:
             async for lines in batches:
+                yield {"lines": lines} if resumable else lines
+        if follow and is_polled:
+            async for lines in polled(controller.logs, query, history.snapshot.position):
                 yield {"lines": lines} if resumable else lines
         if feed is not None:
             async for lines in feed:

@@ -5,11 +5,17 @@ import time
 from typing import Any
 
 from aiokt_gateway.control.figures import figures_of
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.registry import operation
+from aiokt_gateway.routes.operations.services import by_name
 from aiokt_gateway.routing.stats import LATENCY_BOUNDS
 
 
-@operation("metrics", scope="call")
+def _merged(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    return parts[0] | {"services": by_name([part["services"] for part in parts])}
+
+
+@operation("metrics", scope="call", merge=_merged)
 async def metrics(context: OperationContext, name: str | None = None) -> Any:
     services = context.services() if name is None else [context.service(name)]
     return {

@@ -1,50 +1,21 @@
-"""The table of operations. The channel and the HTTP API both go through `perform`."""
+"""The table of operations."""
 
-import asyncio
 import inspect
 import typing
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError, ProtocolError
 from aiokt.wire.signatures import signature_of
 from aiokt.wire.version import VERSION
-from aiokt_gateway.control.service import Service
-from aiokt_gateway.routes.auth import Principal
-from aiokt_gateway.routes.state import GatewayState
-from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.store.objects.base import Blobs
+from aiokt_gateway.routes.operations.context import OperationContext
 
 F = TypeVar("F", bound=Callable[..., Any])
 Scope = Literal["call", "deploy"]
-
-
-@dataclass(frozen=True)
-class OperationContext:
-    gateway: GatewayState
-    principal: Principal
-    namespace: str
-    session: str | None = None  # None over HTTP
-
-    @property
-    def blobs(self) -> Blobs:
-        return self.gateway.objects.blobs(self.namespace)
-
-    def key(self, name: str) -> ServiceKey:
-        return ServiceKey(self.namespace, name)
-
-    def service(self, name: str) -> Service:
-        return self.gateway.controller.get(self.key(name))
-
-    async def adopted_service(self, name: str) -> Service:
-        service = self.service(name)
-        await service.adopted()
-        return service
-
-    def services(self) -> list[Service]:
-        return self.gateway.controller.services_in(self.namespace)
+Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,28 +24,41 @@ class Operation:
     scope: Scope
     signature: inspect.Signature
     annotations: dict[str, Any]
+    service: Callable[[OperationContext, Arguments], Awaitable[str]] | None
+    merge: Callable[[list[Any]], Any] | None
     unrepeatable: bool
 
 
 OPERATIONS: dict[str, Operation] = {}
 
 
-def operation(name: str, *, scope: Scope, unrepeatable: bool = False) -> Callable[[F], F]:
-    """Register a coroutine or async generator that takes a Context and typed arguments.
+def operation(
+    name: str,
+    *,
+    scope: Scope,
+    service: Callable[[OperationContext, Arguments], Awaitable[str]] | None = None,
+    merge: Callable[[list[Any]], Any] | None = None,
+    unrepeatable: bool = False,
+) -> Callable[[F], F]:
+    """Register a coroutine or async generator that takes a context and typed arguments.
 
-    A stopping gateway waits for an `unrepeatable` coroutine, which its client cannot ask of the next.
+    It runs at the owner of the service that its argument `name` names, or that `service` finds. Failing
+    those, one with a `merge` runs at every owner, for that one's services, and `merge` joins the answers.
+    A change of owner waits for an `unrepeatable` coroutine, which its client cannot ask of the next.
     """
 
     def register(function: F) -> F:
+        hints = typing.get_type_hints(function)
         OPERATIONS[name] = Operation(
-            function, scope, signature_of(function), typing.get_type_hints(function), unrepeatable
+            function, scope, signature_of(function), hints, service, merge, unrepeatable
         )
         return function
 
     return register
 
 
-def perform(context: OperationContext, name: str, arguments: dict[str, Any]) -> Any:
+def prepare(context: OperationContext, name: str, arguments: Arguments) -> Callable[[], Any]:
+    """Raises unless the caller may ask this. What it gives performs the operation here."""
     found = OPERATIONS.get(name)
     if found is None:
         raise ProtocolError(f"this gateway (aiokt {VERSION}) has no operation {name!r:.60}", status_code=404)
@@ -89,14 +73,4 @@ def perform(context: OperationContext, name: str, arguments: dict[str, Any]) -> 
         }
     except (TypeError, ValueError) as error:
         raise ProtocolError(f"bad arguments for {name!r}: {error}") from None
-    work = found.function(context, **checked)
-    return _delaying_a_stop(context.gateway, work) if found.unrepeatable else work
-
-
-async def _delaying_a_stop(gateway: GatewayState, work: Awaitable[Any]) -> Any:
-    gateway.unrepeatable.add(ended := asyncio.Event())
-    try:
-        return await work
-    finally:
-        gateway.unrepeatable.remove(ended)
-        ended.set()
+    return partial(found.function, context, **checked)

@@ -10,8 +10,9 @@ from aiokt.wire.errors import Error, SecretNotFound
 from aiokt.wire.schema.rules import check_name, check_secret, check_volume
 from aiokt.wire.schema.spec import ImageStep
 from aiokt_gateway.backends.base import VolumeInfo
+from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.deploys import deploy
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import Position
 
 
@@ -90,10 +91,12 @@ async def list_volumes(context: OperationContext) -> Any:
 @operation("volumes.delete", scope="deploy")
 async def delete_volume(context: OperationContext, name: str) -> None:
     check_name(name, "a volume's name")
+    controller = context.gateway.controller
     users = [
-        service.key.name
-        for service in context.services()
-        for revision in service.record.current()
+        service
+        for service in controller.names_in(context.namespace)
+        if (record := controller.record_of(context.key(service)))
+        for revision in record.current()
         if any(volume.name == name for volume in revision.spec.pod.volumes)
     ]
     if users:

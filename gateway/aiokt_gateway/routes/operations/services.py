@@ -7,27 +7,42 @@ from dataclasses import replace
 from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import ServiceTimeoutError, TransientError
+from aiokt.wire.errors import ServiceNotFound, ServiceTimeoutError, TransientError
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.status import Description, ServiceStatus
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.control.service import Service
+from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.deploys import info_of
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routes.operations.performing import perform
+from aiokt_gateway.routes.operations.registry import operation
+
+
+def by_name(parts: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    return sorted((service for part in parts for service in part), key=lambda service: service["name"])
 
 
 @operation("lookup", scope="call")
 async def lookup(context: OperationContext, names: list[str]) -> Any:
-    for name in names:
-        if service := context.gateway.controller.running(context.key(name)):
-            await service.until(lambda: service.serving is not None)
-            assert service.serving is not None
-            return info_of(service, service.serving)
-    raise context.gateway.controller.not_found(context.key(names[-1] if names else ""))
+    for name in names[:-1]:
+        with contextlib.suppress(ServiceNotFound):
+            return await perform(context, "info", {"name": name})
+    if not names:  # a client asks so, to hear that its link works
+        raise ServiceNotFound("no name was given")
+    return await perform(context, "info", {"name": names[-1]})
 
 
-@operation("services", scope="call")
+@operation("info", scope="call")
+async def info(context: OperationContext, name: str) -> Any:
+    if (service := context.gateway.controller.running(context.key(name))) is None:
+        raise context.gateway.controller.not_found(context.key(name))
+    await service.until(lambda: service.serving is not None)
+    assert service.serving is not None
+    return info_of(service, service.serving)
+
+
+@operation("services", scope="call", merge=by_name)
 async def services(context: OperationContext) -> Any:
     for service in context.services():
         await service.adopted()

@@ -41,13 +41,20 @@ _epochs = itertools.count(1)
 
 
 class Witness:
-    def __init__(self):
+    def __init__(self, backend):
+        self.backend = backend
         self.replicas, self.removed, self.refusals, self.token_changes = {}, {}, {}, 0
         self.gone, self.records, self.edits, self.epoch = [], {}, [], next(_epochs)
 
-    async def namespace_read(self, namespace, records, report):
-        self.records |= {ServiceKey(namespace, name): record for name, record in records.items()}
-        report()
+    def epoch_of(self, service):
+        return self.epoch
+
+    async def confirm_owner(self, service):
+        pass
+
+    async def namespace_found(self, namespace):
+        self.records |= (records := await self.backend.claim_records(namespace, lambda service: True))
+        self.backend.report_replicas(records)
 
     def group_edited(self, service, group, what):
         self.edits.append(what)
@@ -132,7 +139,7 @@ async def running(site, data, api=None, **settings):
             tasks,
         )
         try:
-            backend.witness = Witness()
+            backend.witness = Witness(backend)
             await backend.start(backend.witness)
             yield backend
         finally:

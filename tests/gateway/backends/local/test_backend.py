@@ -53,6 +53,9 @@ class Watcher:
         del self.replicas[replica.name]
         self._changed.set()
 
+    async def namespace_found(self, namespace):
+        pass
+
     def tokens_changed(self):
         pass
 
@@ -117,11 +120,11 @@ async def test_a_group_grows_shrinks_and_replaces(home):
         assert third.name != second.name
         processes.append(process_of(home, third))
 
-        assert await backend.records() == {SERVICE: b"record"}
+        assert await backend.records("team") == {SERVICE: b"record"}
         for _ in range(2):
             await backend.delete_service(SERVICE)
         assert not any(process.alive() for process in processes)
-        assert (watcher.replicas, await backend.records(), home.pod_records()) == ({}, {}, {})
+        assert (watcher.replicas, await backend.records("team"), home.pod_records()) == ({}, {}, {})
 
 
 async def test_a_gang_member_keeps_its_name_and_address(home):

@@ -1,0 +1,56 @@
+"""A part of all services, for as long as this gateway owns it. A lone gateway has one, which is all."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from aiokt.wire.protocol.endpoints import Caller
+from aiokt.wire.schema.shards import shard_of
+from aiokt_gateway.routing.origin import Origins
+from aiokt_gateway.routing.router import ServiceRouter
+from aiokt_gateway.service_key import ServiceKey
+
+
+class Shard:
+    def __init__(self, number: int, count: int, epoch: int) -> None:
+        self.number = number
+        self.epoch = epoch
+        self.origins = Origins(epoch, asyncio.get_running_loop().call_later)
+        self.read: set[str] = set()  # the namespaces whose records have been taken up
+        self.http_callers: dict[str, Caller] = {}  # by namespace
+        self.requests: set[object] = set()  # HTTP requests, operations and teardowns that a change would cut
+        self.given_up = asyncio.Event()
+        self._count = count
+        self._routers: dict[str, dict[str, ServiceRouter]] = {}
+
+    def __contains__(self, key: ServiceKey) -> bool:
+        return shard_of(*key, self._count) == self.number
+
+    def routers(self, namespace: str) -> dict[str, ServiceRouter]:
+        """Its services there, by name. The same table every time, kept up to date."""
+        return self._routers.setdefault(namespace, {})
+
+
+@contextlib.contextmanager
+def counted_in(requests: set[object]) -> Iterator[None]:
+    requests.add(request := object())
+    try:
+        yield
+    finally:
+        requests.remove(request)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The records that some shards have in one namespace."""
+
+    namespace: str
+    shards: Collection[Shard]
+    records: Mapping[ServiceKey, bytes]
+
+    def covers(self, key: ServiceKey) -> bool:
+        """Whether it tells if there is such a service."""
+        return key.namespace == self.namespace and any(
+            key in shard and not shard.given_up.is_set() for shard in self.shards
+        )
