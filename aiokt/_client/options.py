@@ -30,6 +30,9 @@ class Given(TypedDict, total=False):
     workers: str | Sequence[int | str] | None
     restart_procs: bool | None
     pdb: bool | None
+    replica: str | None
+    partial: bool | None
+    replay: bool | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,17 @@ class CallOptions:
     workers: str | list[int | str] | None = None
     restart_procs: bool | None = None
     pdb: bool | None = None
+    replica: str | None = None
+    partial: bool = False
+    replay: bool | None = None
+    session: str | None = None  # the life of a worker in `replica`. Only session() sets it
+
+    @property
+    def pinning(self) -> str | None:
+        """One of these options that a gateway of the first release would ignore."""
+        return next(
+            (f"options({name}=)" for name in ("replica", "partial", "replay") if vars(self)[name]), None
+        )
 
     def updated(self, given: dict[str, Any]) -> "CallOptions":
         """None puts an option back to its default."""
@@ -55,6 +69,8 @@ class CallOptions:
             if name not in _CHECKS:
                 raise TypeError(f"there is no call option {name!r}. The options are {', '.join(_CHECKS)}")
             values[name] = getattr(CallOptions, name) if value is None else _CHECKS[name](name, value)
+        if self.session is not None and (values["replica"] != self.replica or values["affinity"]):
+            raise ValueError("a session's calls go to its own worker, so it takes no replica or affinity")
         return CallOptions(**values)
 
     def dump(self) -> dict[str, Any]:
@@ -72,7 +88,9 @@ class CallOptions:
 
         # No error can arrive as a class that this process lacks, so that one needs no entry.
         kinds = [kind for name in data.get("retry_on", ()) if (kind := classes.find(*name))]
-        return cls().updated({**data, "retry_on": kinds})
+        given = {**data, "retry_on": kinds}
+        session = given.pop("session", None)
+        return dataclasses.replace(cls().updated(given), session=session and _text("session", session))
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
@@ -144,4 +162,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "workers": _workers,
     "restart_procs": _flag,
     "pdb": _flag,
+    "replica": _text,
+    "partial": _flag,
+    "replay": _flag,
 }

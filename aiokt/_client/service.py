@@ -12,6 +12,7 @@ from aiokt._client.client import AsyncClient, default_client, load_connection
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names, service_name
 from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.errors import VersionMismatchError
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface, MethodInfo, ServiceInfo
 from aiokt.wire.signatures import signature_of
@@ -26,6 +27,7 @@ _UNKNOWN = MethodInfo()
 @functools.cache
 def _import_call_path() -> None:
     import aiokt._client.calls.call
+    import aiokt._client.calls.replaying
     import aiokt._client.calls.spawn  # noqa: F401
 
 
@@ -158,6 +160,15 @@ class ServiceRef:
         if self.client._public_url is None:
             await self.client._session(info.namespace)
         return self.client, info
+
+    async def require_pinning(self, feature: str) -> None:
+        info = await self.resolve()
+        assert self.client is not None
+        if "pinning" not in (await self.client._session(info.namespace)).welcome:
+            raise VersionMismatchError(
+                f"this gateway is of an earlier release, which has no {feature}. "
+                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
+            )
 
     async def describe(self) -> ServiceSpec:
         client, info = await self.connected()

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import math
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
@@ -46,7 +47,8 @@ class _Session(ClientSession):
     first_room = math.inf
 
     async def _run(self) -> None:
-        self._operation_runner = OperationRunner(_operate)
+        self._operation_runner = OperationRunner(_perform)
+        self.welcome = {"pinning": True}
         callee = Callee(self._route)
         near, far = self._dialer.channel, Channel(callee, self.loop.call_soon)
         near.attach(_Loopback(far, self.loop))
@@ -69,6 +71,8 @@ class _Session(ClientSession):
             self._operation_runner.start(callee, frame)
         elif name not in _replicas:
             callee.fail(frame[1], _gone(name))
+        elif options.get("replica", name) != name:
+            callee.fail(frame[1], ValueError(f"{name} has no replica {options['replica']!r}; it has {name}"))
         elif options.get("broadcast"):
             branch = Caller()
             join(branch, Callee(_replicas[name].start))
@@ -77,12 +81,23 @@ class _Session(ClientSession):
             _replicas[name].start(callee, frame)
 
 
-async def _operate(operation: str, arguments: dict[str, Any]) -> None:
+def _perform(operation: str, arguments: dict[str, Any]) -> Any:
+    return _hold(**arguments) if operation == "sessions.hold" else _operate(operation, arguments)
+
+
+async def _hold(name: str, replica: str | None, worker: str | None) -> AsyncGenerator[Any, None]:
+    yield {"replica": replica or name, "worker": name}
+
+
+async def _operate(operation: str, arguments: dict[str, Any]) -> list[str] | None:
+    if operation.startswith("replays."):  # there is never a later worker
+        return []
     if operation != "teardown":
         raise Error(f"{operation!r} needs a gateway: deploy the target inside kt.testing.gateway()")
     if arguments["name"] not in _replicas:
         raise _gone(arguments["name"])
     await _replicas.pop(arguments["name"]).stop()
+    return None
 
 
 def _gone(name: str) -> ServiceNotFound:

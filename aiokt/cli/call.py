@@ -29,6 +29,17 @@ async def call(
     kwargs: Annotated[str, typer.Option(metavar="JSON", help="Keyword arguments, as an object.")] = "{}",
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Give up after this.")] = None,
     serialization: Annotated[str, typer.Option(help="msgpack also carries bytes, sets and NaN.")] = "json",
+    replica: Annotated[str | None, typer.Option(metavar="NAME", help="Call this replica.")] = None,
+    broadcast: Annotated[
+        bool, typer.Option("--broadcast", help="Call every worker of every replica.")
+    ] = False,
+    partial: Annotated[
+        bool, typer.Option("--partial", help="Broadcast only to those that are ready.")
+    ] = False,
+    replay: Annotated[
+        bool | None,
+        typer.Option(help="Have later workers run this broadcast too, or no longer any.", show_default=False),
+    ] = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
@@ -40,7 +51,11 @@ async def call(
 
     positional = [*map(_value, words or ()), *_document("--args", args, list, "[1, 2]")]
     keywords = _document("--kwargs", kwargs, dict, '{"size": 10}')
-    remote = (await _callable(target)).options(timeout=timeout, serialization=serialization)
+    if not broadcast and (partial or replay is not None):
+        raise ValueError("--partial, --replay and --no-replay go only with --broadcast")
+    remote = (await _callable(target)).options(
+        timeout=timeout, serialization=serialization, replica=replica, partial=partial, replay=replay
+    )
     stdout = sys.stdout
 
     def show(value: object, *, one_line: bool) -> None:
@@ -48,7 +63,7 @@ async def call(
             output.print_result(value, as_json, one_line=one_line)
 
     with contextlib.redirect_stdout(_Notes()):
-        result = await remote(*positional, **keywords)
+        result = await (remote.broadcast if broadcast else remote)(*positional, **keywords)
         if isinstance(result, Stream):
             async with result:
                 async for item in result:

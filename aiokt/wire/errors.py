@@ -8,7 +8,7 @@ Error
 │   ├── WorkerMembershipChanged
 │   ├── CallLost
 │   └── GatewayUnavailable
-├── RemoteError, SerializationError, CallTimeout (a TimeoutError), JobCancelled
+├── RemoteError, SerializationError, CallTimeout (a TimeoutError), JobCancelled, SessionLost
 ├── AuthError, LimitExceeded, ProtocolError, VersionMismatchError
 ├── ServiceNotFound (a ValueError), MethodNotFound (an AttributeError)
 ├── JobNotFound, SecretNotFound, VolumeNotFound
@@ -145,6 +145,12 @@ class JobCancelled(Error):
     """The job was cancelled, so it has no result."""
 
     status_code = 409
+
+
+class SessionLost(Error):
+    """The worker that a session was pinned to has gone, and its state with it."""
+
+    status_code = 410
 
 
 class AuthError(Error):

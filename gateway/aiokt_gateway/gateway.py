@@ -43,7 +43,7 @@ class Gateway:
             settings, backend, controller, self.jobs, objects, self.ownership, tasks.child()
         )
         self.clients = Clients(self.state, tasks)
-        self._collector = BlobCollector(objects, controller.kept_specs, lambda: 0 in controller.shards)
+        self._collector = BlobCollector(objects, controller.kept, lambda: 0 in controller.shards)
         self._tasks = tasks.child()
         self._adopter = adopter = Adopter(controller, backend, tasks)
         adopter.tokens_changed = self.state.tokens_changed

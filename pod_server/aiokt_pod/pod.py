@@ -7,10 +7,16 @@ from typing import Any
 
 from aiokt.wire.calls.operations import PEER, OperationRunner
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import DeploySuperseded, PodTerminatedError, ProtocolError, ServiceHealthError
+from aiokt.wire.errors import (
+    DeploySuperseded,
+    PodTerminatedError,
+    ProtocolError,
+    ServiceHealthError,
+    WorkerCrashed,
+)
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
-from aiokt.wire.schema.loading import Load, PodState
+from aiokt.wire.schema.loading import Load, PodState, WorkerState
 from aiokt.wire.storage.blobs import BlobStore
 from aiokt_pod.calls.held import HeldCalls
 from aiokt_pod.calls.jobs import Jobs
@@ -30,6 +36,7 @@ class Pod:
         self._life = secrets.token_hex(8)  # a pod that restarts keeps its name, and forgets all else
         self.jobs = Jobs(settings.name, self._life, self._run_call, context.tasks)
         self.calls = HeldCalls(self._run_call, self._calls_changed)
+        self.sessions = 0  # as the gateway last said, for the next one
         self._report_due = False
         self._calls_stirred = asyncio.Event()
         self.active: WorkerGroup | None = None
@@ -40,6 +47,7 @@ class Pod:
         self._name = settings.name
         self._on_change = context.on_change
         self._context = context
+        context.replays.on_change = self._replays_changed
         blob_cache = BlobCache(BlobStore(settings.blobs, durable=False))
         self._environments = EnvironmentBuilder(settings, blob_cache, context.logs)
         self._operation_runner = OperationRunner(self._perform)
@@ -47,6 +55,9 @@ class Pod:
             "blobs.missing": blob_cache.missing,
             "blobs.write": blob_cache.write,
             "blobs.read": blob_cache.read,
+            "replays.missing": context.replays.missing,
+            "replays.write": context.replays.write,
+            "replays.set": context.replays.set,
             "load": self._load,
             "activate": self._activate,
             "discard": self._discard,
@@ -75,6 +86,8 @@ class Pod:
             models=tuple(dict.fromkeys(model for supervisor in supervisors for model in supervisor.models)),
             life=self._life,
             holdings=self.calls.holdings,
+            processes=tuple(WorkerState() if self._closing else each.state for each in supervisors),
+            replays=tuple(call.digest for call in self._context.replays.calls),
         )
 
     def take_call(self, gateway: Callee, frame: Frame) -> None:
@@ -93,9 +106,9 @@ class Pod:
         elif group is None or self._closing or not group.forward(gateway, frame):
             state = self.state()
             gateway.note("state", dataclass_codec.dump(state))
-            error = ServiceHealthError(
-                f"{self._name} cannot take calls. {state.cause or 'Nothing is loaded'}"
-            )
+            # The gateway cannot send a broadcast again, since other pods have it. `retries` can.
+            kind = WorkerCrashed if "broadcast" in frame[5] else ServiceHealthError
+            error = kind(f"{self._name} cannot take calls. {state.cause or 'Nothing is loaded'}")
             gateway.fail(frame[1], error, unstarted=True)
 
     def take_note(self, topic: str, data: Any) -> None:
@@ -103,6 +116,8 @@ class Pod:
             self.calls.release(*data)
         elif topic == "drop":
             self.calls.expire_all()
+        elif topic == "sessions":
+            self.sessions = data
         elif topic == "ending":
             self._context.ending = str(data)
         elif topic == "draining" and self.active is not None and not self._closing:
@@ -121,6 +136,12 @@ class Pod:
         await self.jobs.aclose()
         await self._operation_runner.aclose()
         await self.spawner.aclose()
+
+    def _replays_changed(self) -> None:
+        for group in filter(None, (self.active, self._staged)):
+            for supervisor in group.supervisors:
+                supervisor.replay_what_is_due()
+        self._on_change()
 
     def _calls_changed(self) -> None:
         """They change by the thousand, so the gateway hears once a tick. Until then it counts too many."""
@@ -185,7 +206,7 @@ class Pod:
             raise
         else:
             self._staged = group
-            self._on_change()
+            self._replays_changed()  # they may have, while its last workers were starting
         finally:
             if not self._closing:
                 self.spawner.keep_spare(group.supervisors[0].interpreter)

@@ -29,6 +29,7 @@ from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.pod import Pod
 from aiokt_pod.settings import PodSettings
 from aiokt_pod.supervisor.process import WorkerSpawner
+from aiokt_pod.supervisor.replays import ReplayStore
 from aiokt_pod.supervisor.worker_supervisor import PodContext
 from aiokt_pod.usage import Meter
 
@@ -45,7 +46,8 @@ class Server:
     ) -> None:
         self._settings = settings
         self._logs = logs
-        self._pod = Pod(settings, PodContext(tasks, spawner, logs, self._report))
+        replays = ReplayStore(settings.directory / "replays")
+        self._pod = Pod(settings, PodContext(tasks, spawner, logs, replays, self._report))
         self._tasks = tasks
         self._session_server = SessionServer(
             self._admit, lambda host: tasks.create_task(host()), silence_timeout=_GATEWAY_TIMEOUT
@@ -127,6 +129,8 @@ class Server:
         )
         session.on_ending = self._pod.calls.detach
         self._pod.calls.attach(callee)
+        if self._pod.sessions:
+            callee.note("sessions", self._pod.sessions)
         self._logs.send_to(session.channel)
         self._reported = None
         self._report()

@@ -11,6 +11,7 @@ from aiokt_gateway.control.loader import service_token
 from aiokt_pod.pod import Pod
 from aiokt_pod.server import ROUTES
 from aiokt_pod.settings import PodSettings
+from aiokt_pod.supervisor.replays import ReplayStore
 from aiokt_pod.supervisor.worker_supervisor import PodContext
 from support.pods import CREDENTIAL, NAME, running_pod
 from support.strangers import sole_answer
@@ -47,7 +48,12 @@ async def operations(tmp_path_factory):
     settings = PodSettings.take_from(
         {"POD_NAME": "x", "AIOKT_POD_CREDENTIAL": "x", "AIOKT_POD_DIR": directory}
     )
-    idle = Pod(settings, PodContext(tasks=None, spawner=None, logs=None, on_change=None))
+    idle = Pod(
+        settings,
+        PodContext(
+            tasks=None, spawner=None, logs=None, replays=ReplayStore(settings.directory), on_change=None
+        ),
+    )
     return [*idle.operations, *idle.jobs.operations]
 
 

@@ -21,7 +21,16 @@ from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.request import Failed
 from aiokt.wire.calls.suspicion import Suspicion, suspicion_after
 from aiokt.wire.codecs import Payload, decode, encode_call, plain
-from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, Overloaded, TransientError
+from aiokt.wire.errors import (
+    CallTimeout,
+    Error,
+    GatewayUnavailable,
+    Overloaded,
+    PodTerminatedError,
+    SessionLost,
+    TransientError,
+    WorkerCrashed,
+)
 from aiokt.wire.schema.spans import SDK
 
 _RESENDS = 50
@@ -172,12 +181,20 @@ class CallState:
         return error
 
     def fail(self, error: Exception) -> NoReturn:
+        if self._ends_session(error):
+            lost = SessionLost(f"the session's worker has gone, and its state with it: {error}")
+            raise self._identified(lost) from error
         raise self._identified(error) from error.__cause__  # the cause prints the remote frames
 
     def _waits_for_room(self, error: Exception) -> bool:
         """A map's item does, if the queue was full. In a service not for ever: it may hold what they need."""
         is_from_gateway = isinstance(error, Overloaded) and not error.remote_traceback
         return self.plan.patient and is_from_gateway and (self.parent is None or self.resends < _RESENDS)
+
+    def _ends_session(self, error: Exception) -> bool:
+        """An error with a traceback is one that the target raised, perhaps from a call of its own."""
+        is_loss = isinstance(error, WorkerCrashed | PodTerminatedError) and not error.remote_traceback
+        return is_loss and self.plan.options.session is not None
 
     async def recover(self, failed: Failed) -> None:
         """Wait until it is time to send the call again, or raise its error."""
@@ -186,6 +203,8 @@ class CallState:
         if (failed.unstarted and self.resends < _RESENDS) or (away and self.plan.patient):
             self.resends += 1
             delay = backoff(self.resends, 0.005, 1.0)
+        elif self._ends_session(error):
+            self.fail(error)
         elif self._waits_for_room(error):
             self.resends += 1
             delay = backoff(self.resends, 0.05, 1.0)

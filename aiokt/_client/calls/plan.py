@@ -55,6 +55,7 @@ class CallPlan:
                 f"workers and restart_procs are for distributed services, and {info.name} is not one; "
                 "see Compute.distribute"
             )
+        _check_addressing(options, broadcast=broadcast)
         logs = service.stream_logs if options.stream_logs is None else options.stream_logs
         self.metered = service.stream_metrics if options.stream_metrics is None else options.stream_metrics
         chosen = {
@@ -64,6 +65,9 @@ class CallPlan:
             "model_id": options.model_id,
             "workers": options.workers and json.dumps(options.workers, separators=(",", ":")),
             "broadcast": broadcast,
+            "partial": options.partial,
+            "replica": options.replica,
+            "session": options.session,
         }
         self.wire: Options = {name: value for name, value in chosen.items() if value}
         if info.distribution and options.restart_procs is not None:  # False overrides the service's own
@@ -73,3 +77,12 @@ class CallPlan:
             self.attended = self.wire | {"terminal": True} | ({"pdb": True} if options.pdb else {})
         elif options.pdb:
             notice(f"skipped pdb=True for {self.label}: this process has no terminal")
+
+
+def _check_addressing(options: CallOptions, *, broadcast: bool) -> None:
+    if not broadcast and (options.partial or options.replay):
+        raise ValueError(f"{'partial' if options.partial else 'replay'}=True goes only with broadcast()")
+    if broadcast and options.session:
+        raise ValueError("a session has one worker, so it cannot broadcast; use the handle that it came from")
+    if options.replay and options.replica:
+        raise ValueError("replay=True is for every worker, so it does not go with replica=")

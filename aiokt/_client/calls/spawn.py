@@ -15,6 +15,8 @@ async def spawn(
     plan: CallPlan, args: tuple[Any, ...], kwargs: dict[str, Any], awaitable: bool
 ) -> Job[Any, Any]:
     options, info = plan.options, plan.info
+    if options.replica is not None:
+        raise ValueError("a job may outlast any worker, so it cannot have a replica or be part of a session")
     if "pdb" in plan.attended:
         notice(f"skipped pdb=True for {plan.label}: a job has no terminal")
     job_id = options.job_id or uuid.uuid4().hex

@@ -36,6 +36,12 @@ class _JobLogCursor(Cursor):
         return item
 
 
+class _SessionCursor(Cursor):
+    def advance(self, item: Any) -> Any:
+        self._arguments |= item
+        return item
+
+
 class _LogCursor(Cursor):
     """Each run of a pod is a source, which numbers its lines."""
 
@@ -87,6 +93,7 @@ class _DeployCursor(_LogCursor):
 _CURSORS: dict[str, type[Cursor]] = {
     "watch": _WatchCursor,
     "jobs.logs": _JobLogCursor,
+    "sessions.hold": _SessionCursor,
     "logs": _LogCursor,
     **dict.fromkeys(("deploy", "rollback", "image.extend"), _DeployCursor),
 }

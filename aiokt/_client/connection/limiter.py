@@ -47,7 +47,7 @@ class CallLimiter:
 
     def submit_paced(self, attempt: Attempt) -> None:
         # Items that wait for one replica must not hold up those for the others, if the queue can take them.
-        if "affinity" in attempt.options and self._throttle.share is None:
+        if ("affinity" in attempt.options or "replica" in attempt.options) and self._throttle.share is None:
             self.submit(attempt)
             return
         attempt.limiter = self

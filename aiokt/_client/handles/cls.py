@@ -1,9 +1,11 @@
 """`kt.cls`: an instance of a class as a service, and its methods."""
 
+import functools
 from typing import Any
 
 from aiokt._client.handles.deployable import Deployable
 from aiokt._client.handles.handle import Prefixes
+from aiokt._client.handles.pinned import Session
 from aiokt._client.handles.remote import Remote
 from aiokt._client.modes import Awaited, Blocking, Mode  # noqa: F401  (named in quotes)
 from aiokt._client.options import Serialization
@@ -33,11 +35,14 @@ class Cls(Deployable[Mode, "Cls[Awaited]", "Cls[Blocking]"]):
         if name in _OF_THE_COMPUTE:
             compute = self.compute or self._own_compute()
             return getattr(compute, f"{name}_async" if self._async else name)  # type: ignore[no-any-return]
+        if name == "session":  # never remembered, since a deploy may add or remove the class's own
+            is_remote = name in self._service.interface.methods
+            return self.method(name) if is_remote else functools.partial(Session, self)  # type: ignore[return-value]
         method = vars(self)[name] = self.method(name)  # so that the next call finds it at no cost
         return method
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *self._service.interface.methods})
+        return sorted({*super().__dir__(), "session", *self._service.interface.methods})
 
     def _changed(self) -> None:
         for name in [name for name, value in vars(self).items() if isinstance(value, Method)]:

@@ -1,6 +1,8 @@
 """What every handle has: a service, a mode and call options. A handle can travel as a value."""
 
-from collections.abc import Coroutine, Iterable
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, Unpack
 
@@ -11,6 +13,7 @@ from aiokt._client.options import CallOptions, Given
 from aiokt._client.service import ServiceRef
 from aiokt.wire import hooks
 from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.errors import CallTimeout
 
 if TYPE_CHECKING:
     from aiokt._client.calls.call import CallSite
@@ -59,6 +62,16 @@ class Handle(Generic[Mode]):
 
     def _in_mode(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return coroutine if self._async else run(coroutine)
+
+    @contextlib.asynccontextmanager
+    async def _in_time(self, doing: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._options.timeout) as timeout:
+                yield
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise CallTimeout(f"the timeout passed while {doing} {self._service.name}") from None
 
     @property
     def async_(self) -> bool:

@@ -1,19 +1,18 @@
 """What a function's handle and a method can do: call, map, spawn and broadcast."""
 
-import asyncio
 import functools
 import time
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from aiokt._blocking import run
 from aiokt._client.calls.streams import BlockingStream, Stream
 from aiokt._client.deploy.displaced import warn_if_displaced
 from aiokt._client.handles.handle import Handle
+from aiokt._client.handles.pinned import Session
 from aiokt._client.map.mapping import Map, MapOptions, MapSettings
 from aiokt._client.modes import Awaited, Blocking, Mode
 from aiokt._client.options import RESERVED
-from aiokt.wire.errors import CallTimeout
 from aiokt.wire.signatures import annotations_of
 
 if TYPE_CHECKING:
@@ -64,7 +63,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
 
     async def _call(self, args: Arguments, kwargs: dict[str, Any], *, broadcast: bool = False) -> Any:
         started = time.monotonic()
-        if not self._service.resolved:
+        if not self._service.resolved or (self._plan is None and self._options.pinning):
             await self._resolve_in_time()
         if broadcast:
             plan = self._new_plan(broadcast=True)
@@ -72,16 +71,20 @@ class Remote(Handle[Mode], Generic[R, Mode]):
             plan = self._plan
         else:
             plan = self._plan = self._new_plan()
+        if broadcast and self._options.replay is not None:
+            from aiokt._client.calls.replaying import ReplayingBroadcast
+
+            return await ReplayingBroadcast(plan, args, kwargs, time.monotonic() - started).run()
         return await plan.call(args, kwargs, time.monotonic() - started)
 
+    async def _resolve(self) -> None:
+        await self._service.resolve()
+        if option := self._options.pinning:
+            await self._service.require_pinning(option)
+
     async def _resolve_in_time(self) -> None:
-        try:
-            async with asyncio.timeout(self._options.timeout) as timeout:
-                await self._service.resolve()
-        except TimeoutError:
-            if not timeout.expired():
-                raise
-            raise CallTimeout(f"the timeout passed while looking up {self._service.name}") from None
+        async with self._in_time("looking up"):
+            await self._resolve()
 
     def _new_plan(self, *, broadcast: bool = False, patient: bool = False, job: bool = False) -> "CallSite":
         from aiokt._client.calls.call import CallSite
@@ -94,6 +97,10 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         if self._service.signature(self._method).streams:
             raise TypeError(f"{verb} needs a target that returns a value, and {self!r} is a generator")
 
+    def session(self) -> Session[Self]:
+        """A block whose handle calls one worker only. If that goes, its calls raise SessionLost."""
+        return Session(self)
+
     @overload
     def broadcast(
         self: "Remote[T, Awaited]", /, *args: Any, **kwargs: Any
@@ -101,7 +108,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
     @overload
     def broadcast(self: "Remote[T, Blocking]", /, *args: Any, **kwargs: Any) -> dict[str, T]: ...
     def broadcast(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call every ready replica. Gives `{replica: result}`."""
+        """Call every worker of every replica, or raise. Gives `{replica: result}`."""
         warn_if_displaced(self._service)
         self._refuse_generator("broadcast")
         handle = self._taking_reserved(kwargs)
@@ -160,7 +167,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         handle = self if settings.retries is None else self.options(retries=settings.retries)
 
         async def prepare() -> Callable[[Arguments], "Sent"]:
-            await handle._service.resolve()
+            await handle._resolve()
             handle._refuse_generator("map")
             plan = handle._new_plan(patient=True)
             from aiokt._client.calls.call import Sent

@@ -77,6 +77,12 @@ def failure_is(data: bytes, kinds: Iterable[str]) -> bool:
         return False
 
 
+def failure_text(data: bytes) -> tuple[str, str]:
+    """Its class and message, and its traceback, for a process that must not rebuild it."""
+    record = _checked(packed.unpack(data))
+    return f"{record['type']}: {record['message']}", record["traceback"]
+
+
 def http_failure(data: bytes) -> tuple[int, bytes]:
     """Give the status code and the JSON body that tell an HTTP caller of the failure."""
     try:

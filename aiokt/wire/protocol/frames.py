@@ -84,6 +84,11 @@ _OPTION_TYPES: Final = {
     "pdb": bool,
     "terminal": bool,
     "broadcast": bool,
+    "partial": bool,
+    "replay": str,  # the digest under which the broadcast's arguments are to be kept
+    "replica": str,
+    "session": str,  # the life of the one worker that may run the call
+    "probe": bool,  # the gateway answers it, once a replica could have taken it
     "workers": str,
     "restart_procs": bool,
     "lanes": int,

@@ -1,12 +1,16 @@
 """What the gateway tells a pod to run, and what the pod says of itself."""
 
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from aiokt.wire.schema.resuming import Holdings
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface
 
 POD_PORT = 32300
+CANNOT_RESTART = "The worker cannot restart"  # how such a cause begins, in every release
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,35 @@ class Load:
     processes: tuple[dict[str, str], ...] = ({},)  # one worker for each, with these variables on top
     threads: int = 32  # per worker, for sync targets
     exclusive: bool = False  # stop the active workers first
+
+
+@dataclass(frozen=True)
+class ReplayedCall:
+    """A broadcast that each later worker runs before it takes calls."""
+
+    method: str
+    digest: str  # of its arguments
+    codec: str = "msgpack"
+
+
+@dataclass(frozen=True)
+class WorkerState:
+    life: str | None = None  # names the process, while there is one that has loaded
+    # A "busy" one would get a call, though not soon. One that has "failed" did not start at its last try.
+    status: Literal["ready", "busy", "starting", "failed"] = "starting"
+
+
+def worker_for(options: Mapping[str, Any], workers: Sequence[WorkerState]) -> int | None:
+    """Which of a pod's workers has the state that a call is after, if one does."""
+    if "session" in options:
+        return next((index for index, each in enumerate(workers) if each.life == options["session"]), None)
+    if "affinity" not in options:
+        return None
+    number = zlib.crc32(options["affinity"].encode(errors="replace"))
+    if workers[number % len(workers)].status != "failed":
+        return number % len(workers)
+    others = [index for index, each in enumerate(workers) if each.status != "failed"]
+    return others[number % len(others)] if others else None
 
 
 @dataclass(frozen=True)
@@ -36,3 +69,5 @@ class PodState:
     models: tuple[str, ...] = ()  # held by @multiplexed methods
     life: str | None = None  # names this run of the pod server. None: it holds no call for the next gateway
     holdings: Holdings = field(default_factory=Holdings)
+    processes: tuple[WorkerState, ...] = ()  # the active workers, one by one
+    replays: tuple[str, ...] | None = None  # the digests that it was last given. None: it can do no replay

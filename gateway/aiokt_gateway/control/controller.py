@@ -20,12 +20,13 @@ from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt_gateway.backends.base import Backend, Group
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.reach import Reach
-from aiokt_gateway.control.records import Record, group_name, parse_record, readable_record
+from aiokt_gateway.control.records import Record, group_name, kept_by, parse_record, readable_record
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.objects.base import Objects
+from aiokt_gateway.store.objects.collector import Kept
 from aiokt_gateway.store.stores import open_logs
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
@@ -144,15 +145,15 @@ class Controller:
         shard = self.shards.get(self.shard_number(key))
         return shard is not None and not self.is_behind(shard, key.namespace)
 
-    async def kept_specs(self, namespace: str) -> list[ServiceSpec] | None:
-        """Of every kept revision in the namespace, whoever owns it. None if they are not all known."""
+    async def kept(self, namespace: str) -> Kept | None:
+        """What the namespace's records need, whoever owns them. None if they are not all known."""
         try:
             stored = await self._backend.records(namespace)
             records = await asyncio.to_thread(lambda: [parse_record(data) for data in stored.values()])
         except (Error, ValueError):
             return None
         records += [service.record for service in self.services_in(namespace)]
-        return [kept.spec for record in records for kept in record.revisions]
+        return kept_by(records)
 
     def get(self, key: ServiceKey) -> Service:
         if key not in self.services:
@@ -242,6 +243,7 @@ class Controller:
             record,
             self._backend,
             self._objects.blobs(key.namespace),
+            self._objects.replayed(key),
             self.logs,
             shard.origins,
             self._peers,

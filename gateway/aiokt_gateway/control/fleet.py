@@ -1,6 +1,6 @@
 """A service's replicas: shown to the rollout planner, set to work on its plan, and offered to routing."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from aiokt.wire.schema.status import Interface
@@ -9,21 +9,27 @@ from aiokt_gateway.control.loader import Loader, concurrency_of
 from aiokt_gateway.control.lost_files import LostFiles
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
+from aiokt_gateway.control.replays import Replays
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.rollout import UNKNOWN, Goal, RolloutPlan, Slot, plan
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.balancers import weight_of
-from aiokt_gateway.routing.destination import Destination
 
 
 class Fleet:
     def __init__(
-        self, service: ServiceState, gangs: GangCoordinator, loader: Loader, files: LostFiles
+        self,
+        service: ServiceState,
+        gangs: GangCoordinator,
+        loader: Loader,
+        files: LostFiles,
+        replays: Replays,
     ) -> None:
         self._service = service
         self._gangs = gangs
         self._loader = loader
         self._files = files
+        self._replays = replays
 
     def key_of(self, revision: Revision) -> str:
         """The name that a pod knows this revision's workers by."""
@@ -100,6 +106,12 @@ class Fleet:
 
     def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
         revision, calls = self.revision_on(replica), replica.open_calls(now)
+        if (
+            revision is not None
+            and revision is self._service.serving
+            and self._service.record.candidate is None
+        ):
+            calls += replica.destination.open_sessions  # a deploy ends them anyway
         if revision is None or replica.draining_since is None:
             return calls
         membership = self._gangs.memberships.get(revision.group)
@@ -116,10 +128,12 @@ class Fleet:
         """Start the plan's steps. Gives the replicas that are to be removed, each with its group."""
         wanted = {self.key_of(revision) for revision in self._service.record.current()}
         remove = {}
+        self._replays.tell_those_behind(now)
         for name, replica in self._service.replicas.items():
             if replica.step_key is not None and replica.step_key not in wanted:
                 replica.abandon_step()
             replica.forget_failures(but=wanted)
+            replica.evicting |= replica.destination.missed_broadcast and name in plan.route
             replica.set_draining(name in plan.drain or replica.evicting, now)
             drained = replica.evicting and not replica.leaving and not self._calls_to_wait_for(replica, now)
             if name in plan.remove or drained:
@@ -132,11 +146,13 @@ class Fleet:
         revision = self._service.record.revision(number)
         assert revision is not None
         key, membership = self.key_of(revision), self._gangs.memberships.get(revision.group)
+        if step == "swap":  # the next workers are new ones, which no call counts on
+            replica.has_served = replica.destination.missed_broadcast = False
         if step in ("load", "swap"):
             members = list(membership.members) if membership else []
             # New ranks would meet old ones at the same port, so all of those go before any of these starts.
             if not any(member.has_workers_besides(key) for member in members):
-                load = partial(self._loader.load, replica, revision, key, members, exclusive=step == "swap")
+                load = partial(self._load, replica, revision, key, members, exclusive=step == "swap")
                 replica.begin(
                     key, partial(self._files.explaining, revision, load), revision.spec.launch_timeout
                 )
@@ -147,31 +163,73 @@ class Fleet:
         else:
             replica.begin(key, partial(replica.operate, step, {"key": key} if step == "activate" else {}))
 
+    async def _load(
+        self, replica: Replica, revision: Revision, key: str, members: Sequence[Replica], *, exclusive: bool
+    ) -> None:
+        await self._replays.tell(replica)
+        await self._loader.load(replica, revision, key, members, exclusive=exclusive)
+
     def route(self, plan: RolloutPlan, stored_lives: Collection[str]) -> None:
-        destinations = []
+        destinations, others = [], []
         for name, replica in self._service.replicas.items():
-            destination = (
-                self._destination(replica)
-                if name in plan.route and replica.destination.life in stored_lives
-                else None
-            )
-            replica.routed = destination is not None
-            if destination is not None:
+            destination, is_planned = replica.destination, name in plan.route
+            is_listed = is_planned or self._may_yet_serve(replica)
+            is_reachable = is_listed and replica.connected and destination.life in stored_lives
+            destination.capacity, destination.set_aside = self._capacity(replica) if is_reachable else 0, 0
+            replica.routed = is_planned and destination.capacity > 0 and not replica.evicting
+            self._describe(replica, is_reachable=is_reachable, is_planned=is_planned)
+            if replica.routed:
                 destinations.append(destination)
+            elif is_listed:
+                others.append(destination)
         record = self._service.record
         serving = record.revision(record.serving)
         gang = self._gangs.formation(serving, self.key_of(serving)) if serving else None
         if serving and gang:
             gang.threads = concurrency_of(serving.spec, None)
-        self._service.router.configure((serving or record.revisions[-1]).spec.serving, destinations, gang)
+        spec = (serving or record.revisions[-1]).spec
+        self._service.router.configure(spec.serving, destinations, gang, others)
 
-    def _destination(self, replica: Replica) -> Destination | None:
+    def _may_yet_serve(self, replica: Replica) -> bool:
+        """Whether it is neither going nor left with code that no call may see any more."""
+        current = self._service.record.current()
+        if replica.leaving or replica.info.terminating:
+            return False
+        if replica.state is None or replica.state.active is None:
+            return any(revision.group == replica.info.group for revision in current)
+        return self.revision_on(replica) in current
+
+    def _capacity(self, replica: Replica) -> int:
         revision, state, destination = self.revision_on(replica), replica.state, replica.destination
-        if revision is None or state is None or not replica.healthy or replica.evicting:
-            return None
+        if revision is None or state is None:
+            return 0
         spec = revision.spec
-        each = concurrency_of(spec, revision.interface or state.interface)
         destination.processes = (spec.distribution or spec.serving).num_proc
-        destination.capacity = each if spec.distribution else each * state.workers
         destination.weight = weight_of(spec.autoscaling, replica.info.gpu_type, replica.info.gpus)
-        return None if spec.distribution and state.workers < destination.processes else destination
+        # One that takes calls has had the broadcast itself, and goes on while it is given the value to keep.
+        is_behind = not self._replays.has_told(replica) and (
+            replica.replay_failure or not destination.slots
+        )
+        if not replica.healthy or is_behind:
+            return 0
+        each = concurrency_of(spec, revision.interface or state.interface)
+        if spec.distribution:
+            return each if state.workers == destination.processes else 0
+        return each * state.workers
+
+    def _describe(self, replica: Replica, *, is_reachable: bool, is_planned: bool) -> None:
+        """For calls that are after its state."""
+        state, destination = replica.state, replica.destination
+        if state is not None:
+            destination.workers = state.processes
+        if state is not None and state.active is not None and not (destination.draining and replica.step_key):
+            serves = is_planned or self.revision_on(replica) is self._service.serving
+            replica.has_served = serves and (replica.has_served or is_reachable)
+        destination.is_member = replica.has_served or destination.workers is None
+        destination.trouble = replica.trouble
+        if state is None or not is_reachable or not (destination.capacity or self._replays.has_told(replica)):
+            destination.restarting = True
+        elif state.processes:
+            destination.restarting = any(each.status in ("starting", "failed") for each in state.processes)
+        else:  # it has none, or is of a release that does not tell busy from restarting
+            destination.restarting = state.workers < destination.processes

@@ -6,11 +6,14 @@ import hashlib
 import json
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.schema.loading import ReplayedCall
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface
+from aiokt_gateway.store.objects.collector import Kept
 
 FORMAT = 1
 KEPT_REVISIONS = 10
@@ -42,6 +45,7 @@ class Record:
     clients: tuple[str, ...] = ()  # those that an ephemeral service lasts for
     lives: tuple[str, ...] = ()  # the runs of pods that may have been sent calls
     lost_at: int = 0  # the stamp at which one last ended with calls in doubt, or the service began
+    replays: tuple[ReplayedCall, ...] = ()  # the last of each method, in the order in which they were made
 
     @classmethod
     def new(cls, *, ephemeral: bool, stamp: int = 0) -> "Record":
@@ -88,6 +92,14 @@ class Record:
         return replace(
             self, revisions=tuple(revisions), serving=self.candidate, candidate=None, replicas=replicas
         )
+
+
+def kept_by(records: Iterable[Record]) -> Kept:
+    kept = Kept([], set())
+    for record in records:
+        kept.specs.extend(revision.spec for revision in record.revisions)
+        kept.replayed.update(call.digest for call in record.replays)
+    return kept
 
 
 def group_name(service: str, spec: ServiceSpec) -> str:

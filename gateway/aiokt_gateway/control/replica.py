@@ -1,9 +1,10 @@
 """One run of one pod: what the backend and the pod say of it, and the step that it is taking."""
 
 import asyncio
+import contextlib
 import math
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from aiokt.wire.calls.operations import operate
 from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import PodTerminatedError, ProtocolError, ServiceTimeoutError
-from aiokt.wire.schema.loading import PodState
+from aiokt.wire.schema.loading import CANNOT_RESTART, PodState
 from aiokt.wire.schema.status import Usage
 from aiokt_gateway.backends.base import ReplicaInfo
 from aiokt_gateway.control.connection import PodConnection, PodGreeting
@@ -51,6 +52,8 @@ class Replica:
         self.state: PodState | None = None  # until this session's first report
         self.usage: Usage | None = None
         self.routed = False
+        self.has_served = False  # in this run of the pod or an earlier one
+        self.replay_failure: str | None = None
         self.leaving = False  # its removal has been asked for
         self.evicting = False  # it is to be drained, then replaced
         self.draining_since: float | None = None
@@ -68,6 +71,7 @@ class Replica:
         self._maintainer: BackgroundTask | None = None
         self.connection = PodConnection(info.name, greeting, peers, self._take_note, self._connection_changed)
         self.destination = Destination(info.name, self.connection.caller, on_drained=self._changed)
+        self.destination.workers = None if may_hold_calls else ()
         self._dial()
 
     @property
@@ -82,7 +86,7 @@ class Replica:
     def cause(self) -> str | None:
         """Why it is not ready, if anything is known."""
         info, state = self.info, self.state
-        error = info.failure or info.waiting or next(iter(self.failures.values()), None)
+        error = info.failure or info.waiting or next(iter(self.failures.values()), self.replay_failure)
         if error is not None:
             return str(error)
         if not self.connected:
@@ -90,6 +94,32 @@ class Replica:
         return (state and state.cause) or (
             "loading its workers" if self.step_key and not self.healthy else None
         )
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it is no use to wait for all its workers, if so."""
+        state, info = self.state, self.info
+        if state is None:
+            return self.cause if info.failure or info.waiting else None
+        if state.active is None and self.failures:
+            return self.cause
+        if any(each.status == "failed" for each in state.processes) or CANNOT_RESTART in str(state.cause):
+            return state.cause
+        return self.replay_failure
+
+    @contextlib.contextmanager
+    def in_session(self, worker: str, *, returning: bool) -> Iterator[None]:
+        """The pod keeps the count, for the next gateway."""
+        destination = self.destination
+        destination.sessions.open(worker, returning=returning)
+        self.connection.caller.note("sessions", destination.open_sessions)
+        try:
+            yield
+        finally:
+            destination.sessions.close(worker)
+            self.connection.caller.note("sessions", destination.open_sessions)
+            if destination.draining:
+                self._changed()
 
     def is_out_of_reach(self, launch_timeout: float) -> bool:
         """Whether it has not answered for too long, though the backend knows of nothing wrong with it."""

@@ -1,11 +1,19 @@
 """One service: its state, joined to the parts that look after it and to the backend's reports."""
 
+import asyncio
+import contextlib
+import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from aiokt.wire.errors import (
     PodTerminatedError,
+    ServiceHealthError,
     ServiceNotFound,
+    ServiceTimeoutError,
+    VersionMismatchError,
 )
+from aiokt.wire.schema.loading import ReplayedCall
 from aiokt_gateway.backends.base import Backend, ReplicaInfo
 from aiokt_gateway.control.connection import PodGreeting
 from aiokt_gateway.control.deploys import DeployLifecycle
@@ -17,6 +25,7 @@ from aiokt_gateway.control.provisioner import BackendRefusal, Provisioner
 from aiokt_gateway.control.reach import Reach
 from aiokt_gateway.control.reconciler import Reconciler
 from aiokt_gateway.control.records import Record
+from aiokt_gateway.control.replays import Replays
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.origin import Origins
@@ -34,6 +43,7 @@ class Service(ServiceState):
         record: Record,
         backend: Backend,
         blobs: Blobs,
+        replayed: Blobs,
         logs: LogStore,
         origins: Origins,
         peers: set[Reach],
@@ -53,7 +63,9 @@ class Service(ServiceState):
         self._lost: Exception | None = None
         self.gangs = GangCoordinator(self.router, self.log_buffer, tasks, self.wake)
         self.files = LostFiles(self, blobs, suspect=stored)
-        self.fleet = Fleet(self, self.gangs, Loader(backend, blobs, key, record.credential), self.files)
+        self.replays = Replays(self, replayed, tasks)
+        loader = Loader(backend, blobs, key, record.credential)
+        self.fleet = Fleet(self, self.gangs, loader, self.files, self.replays)
         self.deploys = DeployLifecycle(self, self.fleet, self.gangs)
         self._provisioner = Provisioner(backend, key, record if stored else None, self.wake, self._refused)
         self.reconciler = Reconciler(self, self.fleet, self.gangs, self.deploys, self._provisioner)
@@ -106,6 +118,42 @@ class Service(ServiceState):
         while self.reconciler.is_adopting and not self.stopping:
             await self.changed.wait()
 
+    def require_state(self, feature: str) -> None:
+        """Raise unless its workers can be told apart and kept up to date."""
+        name = self.key.name
+        if self.spec.distribution:
+            raise ValueError(f"{feature} is for replicas, but {name} is distributed")
+        for replica in self.replicas.values():
+            is_old = replica.state is not None and replica.state.replays is None
+            if is_old and not (replica.leaving or replica.info.terminating):
+                raise VersionMismatchError(
+                    f"{feature} needs newer pods, and {replica.name} runs an earlier aiokt. "
+                    f"Replace it with `kt terminate-replica {name} {replica.name}`"
+                )
+
+    async def replay(self, method: str, call: ReplayedCall | None) -> None:
+        """Have later workers run `call`, or nothing. Returns once no worker takes calls without it."""
+        if call not in self.record.replays:
+            others = (each for each in self.record.replays if each.method != method)
+            self.record = replace(self.record, replays=(*others, *filter(None, [call])))
+        self.wake()
+
+        def is_done() -> bool:
+            able = (replica for replica in self.replicas.values() if replica.destination.slots)
+            return self.saved and all(map(self.replays.has_told, able))
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.spec.launch_timeout):
+                await self.until(
+                    lambda: is_done() or (self.refusal is not None and self.refusal.group is None)
+                )
+        if not is_done():
+            raise ServiceTimeoutError(f"{self.key.name} could not keep the value to replay: {self.cause}")
+        self.replays.collect_soon(time.monotonic())
+        for replica in self.replicas.values() if call else ():
+            if replica.replay_failure and replica.has_served:
+                raise ServiceHealthError(f"{replica.name} takes no calls, since {replica.replay_failure}")
+
     async def aclose(self, why: Exception, *, lost: Exception | None = None) -> None:
         """Stop looking after the service. Its replicas and its stored record stay as they are.
 
@@ -137,7 +185,7 @@ class Service(ServiceState):
         if known is not None:
             self._lose(known, info.ended or PodTerminatedError(info.name, "Restarted"))
         on_record = known is None and any(life.startswith(f"{info.name}/") for life in self.record.lives)
-        self.replicas[info.name] = Replica(
+        self.replicas[info.name] = fresh = Replica(
             info,
             self._greeting,
             self._peers,
@@ -146,6 +194,7 @@ class Service(ServiceState):
             self._stirred,
             may_hold_calls=on_record,
         )
+        fresh.has_served = known is not None and known.has_served
         self._provisioner.pod_made(info.group)
         self.wake()
 

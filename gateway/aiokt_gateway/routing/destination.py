@@ -1,12 +1,15 @@
 """A replica, as routing sees it."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aiokt.wire.protocol.endpoints import Caller, ignore
+from aiokt.wire.schema.loading import WorkerState
 from aiokt.wire.schema.resuming import Holdings
+from aiokt_gateway.routing.open_sessions import OpenSessions
 
 # A pod runs its owner's code, and the gateway is shared.
 _TOLD_LIMIT = 500_000
@@ -29,7 +32,8 @@ class Destination:
     address: str = ""
     in_flight: int = 0
     jobs: int = 0  # how many of those are jobs
-    capacity: int = 0
+    fanned_out: int = 0  # and how many run on every worker
+    capacity: int = 0  # none while it can take no call
     set_aside: int = 0  # its capacity, while only the suspects of a crash may use that
     weight: float = 1.0
     processes: int = 1
@@ -38,6 +42,13 @@ class Destination:
     pinned: OrderedDict[Any, None] = field(default_factory=OrderedDict)
     draining: bool = False
     on_drained: Callable[[], None] = ignore
+
+    is_member: bool = True  # whether it has been ready, so that broadcasts and affinity keys count on it
+    restarting: bool = False  # whether a worker of it is not there to be sent a call
+    trouble: str | None = None  # why it is no use to wait for that
+    missed_broadcast: bool = False  # it was about to go, and now has to
+    workers: tuple[WorkerState, ...] | None = ()  # None until a pod that was adopted has answered
+    sessions: OpenSessions = field(default_factory=OpenSessions)
 
     life: str | None = None  # names this run of the pod server, once it has been reached
     can_hold: bool = True  # whether it keeps calls for the next gateway, which earlier releases do not
@@ -57,6 +68,18 @@ class Destination:
     def is_needed(self) -> bool:
         """Whether some client may still ask for a call that is here."""
         return bool(self.in_flight or self.undelivered or self.holdings.unclaimed)
+
+    @property
+    def open_sessions(self) -> int:
+        return self.sessions.count((worker.life for worker in self.workers or ()), time.monotonic())
+
+    @property
+    def is_about_to_go(self) -> bool:
+        """If so, more broadcasts would only keep it from that."""
+        return self.draining and self.in_flight <= self.fanned_out and not self.open_sessions
+
+    def may_have(self, life: str) -> bool:
+        return self.workers is None or any(worker.life == life for worker in self.workers)
 
     @property
     def leaves_no_doubt(self) -> bool:
@@ -91,6 +114,8 @@ class Destination:
                 self._held.append(((str(client)[:_NAME_LIMIT], int(number)), part))
         elif topic == "expired":
             self.expired.update((str(client)[:_NAME_LIMIT], int(number)) for client, number in data)
+        elif topic == "sessions":
+            self.sessions.await_return(int(data), time.monotonic())
         elif topic == "forgotten":
             self.forgotten = int(data)
 

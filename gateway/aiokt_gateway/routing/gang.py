@@ -126,10 +126,11 @@ class Gang:
 
     def _check(self, options: Options) -> None:
         name = self._router.name
-        if "affinity" in options:
-            raise ValueError(
-                f"affinity picks a replica, but {name} is distributed; choose pods with workers="
-            )
+        for option in "affinity", "replica", "partial", "probe":
+            if option in options:
+                raise ValueError(
+                    f"{option} is for replicas, but {name} is distributed; choose pods with workers="
+                )
         if self.distribution.kind == "ray" and ("workers" in options or "broadcast" in options):
             raise ValueError(
                 f"a call to {name} runs once, on Ray's head, so it takes no workers= or broadcast"

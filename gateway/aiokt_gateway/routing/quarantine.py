@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from aiokt.wire.errors import Error
 from aiokt.wire.protocol.frames import Options
-from aiokt_gateway.routing.balancers import by_affinity
 from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.directory import ADDRESSING_OPTIONS, ReplicaDirectory
 from aiokt_gateway.routing.origin import Origin
 
 _REVIEW_EVERY = 0.1
@@ -33,6 +34,9 @@ Sent = TypeVar("Sent", contravariant=True)
 class QuarantineOwner(Protocol[Sent]):
     @property
     def destinations(self) -> Replicas: ...
+
+    @property
+    def directory(self) -> ReplicaDirectory: ...
 
     @property
     def gang(self) -> object: ...
@@ -146,15 +150,19 @@ class Quarantine(Generic[C]):
     def _choices(self, call: C) -> list[Replicas]:
         """The sets of replicas that could run it."""
         options, everyone = call.options, self._router.destinations
-        if not everyone or self._router.gang is not None or options.get("broadcast"):
+        if self._router.gang is not None or "broadcast" in options:
             return [everyone] if everyone else []
-        if "affinity" in options:
-            return [[by_affinity(everyone, options["affinity"])]]
-        return [[each] for each in everyone]
+        if ADDRESSING_OPTIONS.isdisjoint(options):
+            return [[each] for each in everyone]
+        try:
+            home = self._router.directory.home(options)
+        except (Error, ValueError):
+            return [[]]  # to place it is to fail it
+        return [[home]] if home else []
 
     def _start(self, call: C, choice: Replicas) -> bool:
         with self._lifted():
-            if choice is not self._router.destinations:
+            if choice is not self._router.destinations and ADDRESSING_OPTIONS.isdisjoint(call.options):
                 self._router.send(call, choice[0])
             elif not self._place(call):
                 return False

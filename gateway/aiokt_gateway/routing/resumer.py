@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 
 from aiokt.wire.codecs import plain
-from aiokt.wire.errors import CallLost, ProtocolError
+from aiokt.wire.errors import CallLost, Error, ProtocolError
 from aiokt.wire.protocol.frames import NOTE, Frame
 from aiokt.wire.schema.debugging import LINE_LIMIT
 from aiokt.wire.schema.resuming import Progress
@@ -173,8 +173,7 @@ class Resumer:
         """The pods that a fanned-out call had not reached, with their lanes. None if it cannot go on yet."""
         gang = self._router.gang
         if gang is None:
-            lane = max(*(part.lanes.stop for part in parts.values()), *call.progress.values, 0) + 1
-            return self._router.lanes_of([pod for pod in self._router.destinations if pod not in parts], lane)
+            return self._rest_of_audience(call, parts)
         if not gang.members or self._is_behind_another(parts):
             return None
         if not set(gang.members).issuperset(parts):
@@ -189,6 +188,17 @@ class Resumer:
             return None
         lanes = self._router.lanes_of(gang.members)
         return {pod: lanes[pod] for pod in lacking}
+
+    def _rest_of_audience(self, call: ResumedCall, parts: Parts) -> dict[Destination, range] | None:
+        try:
+            audience = self._router.directory.audience(call.options)
+        except (Error, ValueError) as error:
+            self._lose(call, str(error))
+            return None
+        if audience is None:
+            return None
+        lane = max(*(part.lanes.stop for part in parts.values()), *call.progress.values, 0) + 1
+        return self._router.lanes_of([pod for pod in audience if pod not in parts], lane)
 
     def _is_behind_another(self, parts: Parts) -> bool:
         """Every rank must get calls in the order in which the first got them."""

@@ -12,12 +12,13 @@ from aiokt.wire.calls.relay import Relay
 from aiokt.wire.calls.response import CANCELLED
 from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import CallTimeout, GatewayUnavailable, Overloaded
-from aiokt.wire.protocol.endpoints import Callee, ignore
-from aiokt.wire.protocol.frames import ERROR, Frame, Options
+from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, Overloaded
+from aiokt.wire.protocol.endpoints import Callee, Caller, ignore
+from aiokt.wire.protocol.frames import ERROR, RESULT, Frame, Options
 from aiokt.wire.schema.spec import Serving
 from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
 from aiokt_gateway.routing.destination import Destination, HeldPart
+from aiokt_gateway.routing.directory import ADDRESSING_OPTIONS, ReplicaDirectory, has_worker_for
 from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.quarantine import Quarantine
 from aiokt_gateway.routing.queue import FairQueue
@@ -28,7 +29,7 @@ _CREDIT_LIMIT = 65536
 # For callers that have no credit, such as HTTP, or ignore theirs.
 _WAITING_LIMIT = 200_000
 _WAITING_BYTES_LIMIT = 512 * 1024**2
-_ROUTING_OPTIONS = frozenset({"affinity", "model_id", "broadcast", "workers", "apart"})
+_ROUTING_OPTIONS = ADDRESSING_OPTIONS | {"model_id", "probe", "workers", "apart"}
 
 
 class RoutedCall(Relay):
@@ -92,6 +93,8 @@ class ServiceRouter:
         self.name = name
         self.stats = CallStats()
         self.destinations: Sequence[Destination] = ()
+        self.directory = ReplicaDirectory(name)
+        self._nowhere = Destination("", Caller())  # calls are pinned to it until the directory changes
         self.gang: GangPlacer | None = None
         self.gang_waits = False  # for a call that has reached only some ranks, which no other may overtake
         self.backlogs: dict[Callee, int] = {}  # by caller: what waits on its side
@@ -118,20 +121,27 @@ class ServiceRouter:
         return all(destination.can_hold for destination in self.destinations)
 
     def configure(
-        self, serving: Serving, destinations: Sequence[Destination], gang: GangPlacer | None
+        self,
+        serving: Serving,
+        destinations: Sequence[Destination],
+        gang: GangPlacer | None,
+        others: Collection[Destination] | None = None,
     ) -> None:
+        """The balancer picks among `destinations`. The `others`, if known, get only calls meant for them."""
         if serving.balance != self._serving.balance:
             self._pick = balancer(serving.balance)
-        before, self.destinations, self._serving, self.gang = self.destinations, destinations, serving, gang
-        if list(before) != list(destinations):
-            self._unpin([call for destination in before for call in destination.pinned])
+        self.destinations, self._serving, self.gang = destinations, serving, gang
         self._quarantine.keep_closed()
+        before = list(self.directory)
+        if self.directory.update(destinations, others):
+            self._unpin([call for each in (*before, self._nowhere) for call in each.pinned])
+            self._take_out_of_turn()
         room = sum(destination.slots for destination in destinations), serving.max_queued
         if room != self._room:
             self._room = room
             for caller in list(self.backlogs):
                 self._grant(caller)
-        for destination in destinations:
+        for destination in self.directory:
             if destination.pinned:
                 self.refill(destination)
         self.refill()
@@ -153,13 +163,30 @@ class ServiceRouter:
         """Keep its calls waiting, whatever room there is."""
         if origin not in self._queue.paused:
             self._queue.pause(origin)
-            self._unpin([call for each in self.destinations for call in each.pinned if call.origin is origin])
+            self._unpin([call for call in self._pinned() if call.origin is origin])
 
     def pause_only(self, origins: Collection[Origin]) -> None:
         for origin in origins:
             self.pause(origin)
         for caller in self._queue.paused.keys() - origins:
             self._queue.unpause(caller)
+            self._take_out_of_turn()
+
+    def _pinned(self) -> list[RoutedCall]:
+        return [call for each in (*self.directory, self._nowhere) for call in each.pinned]
+
+    def _take_out_of_turn(self) -> None:
+        was_placing, self._placing = self._placing, True
+        try:
+            for call in self._queue if self.directory.queue_may_stall else ():
+                if self._place_out_of_turn(call) and self._queue.remove(call.upstream, call):
+                    self._count_waiting(call, -1)
+        finally:
+            self._placing = was_placing
+
+    def _place_out_of_turn(self, call: RoutedCall) -> bool:
+        is_paused = call.origin in self._queue.paused
+        return not is_paused and self.directory.needs_no_turn(call.options) and self._place(call)
 
     def _unpin(self, calls: list[RoutedCall]) -> None:
         for call in reversed(calls):
@@ -189,6 +216,8 @@ class ServiceRouter:
         ):
             return
         if self._may_wait_on_itself(call) and self._quarantine.let_in(call):
+            return
+        if ("replica" in call.options or "broadcast" in call.options) and self._place_out_of_turn(call):
             return
         if refusal := self._refusal(call):
             call.fail(refusal)
@@ -252,8 +281,7 @@ class ServiceRouter:
         self._waiting_bytes += change * len(call.frame[6] or b"")
 
     def waiting_calls(self) -> list[RoutedCall]:
-        pinned = (call for each in self.destinations for call in each.pinned)
-        return [*self._queue, *pinned, *self._quarantine.waiting]
+        return [*self._queue, *self._pinned(), *self._quarantine.waiting]
 
     def fail_waiting(self, error: Exception, *, only: Callable[[RoutedCall], bool] = bool) -> None:
         for call in self.waiting_calls():
@@ -304,22 +332,44 @@ class ServiceRouter:
 
     def _place_by_option(self, call: RoutedCall) -> bool:
         options, everyone = call.options, self.destinations
-        if not everyone or self._quarantine.is_due(call):
+        if self._quarantine.is_due(call):
             return False
-        if "workers" in options:
+        if "workers" not in options and not ADDRESSING_OPTIONS.isdisjoint(options):
+            try:
+                return self._place_broadcast(call) if "broadcast" in options else self._place_at_home(call)
+            except (Error, ValueError) as error:
+                call.fail(error)
+        elif not everyone:
+            return False
+        elif "workers" in options:
             call.fail(ValueError(f"workers= needs a distributed service, and {self.name} is not one"))
-        elif options.get("broadcast"):
-            self.fan_out(call, everyone, self.lanes_of(everyone))
-        elif "affinity" in options:
-            return self._pin(call, by_affinity(everyone, options["affinity"]))
-        elif "model_id" in options:
+        elif "probe" in options:
+            call.end([RESULT, call.call, b""])
+        elif "model_id" not in options:
+            return self._send_if(call, self._pick(everyone))
+        else:
             holders = [each for each in everyone if options["model_id"] in each.models]
             # Until one holds it, the hash sends a model's first calls to the same replica.
             preferred = self._pick(holders or [by_affinity(everyone, options["model_id"])])
             return self._send_if(call, preferred or self._pick(everyone))
-        else:
-            return self._send_if(call, self._pick(everyone))
         return True
+
+    def _place_broadcast(self, call: RoutedCall) -> bool:
+        if (audience := self.directory.audience(call.options)) is None:
+            return self._pin(call, self._nowhere)
+        if audience:
+            self.fan_out(call, audience, self.lanes_of(audience))
+        return bool(audience)
+
+    def _place_at_home(self, call: RoutedCall) -> bool:
+        if (home := self.directory.home(call.options)) is None:
+            return False
+        if "probe" in call.options and home.slots:
+            call.end([RESULT, call.call, b""])
+            return True
+        return self._pin(
+            call, home if home.slots and has_worker_for(home, call.options) else self._nowhere
+        )
 
     def _pin(self, call: RoutedCall, destination: Destination) -> bool:
         if destination.in_flight < destination.capacity:
@@ -382,6 +432,7 @@ class ServiceRouter:
         def on_end(destination: Destination, _: Frame) -> None:
             if origin.name is not None:
                 destination.undelivered += 1  # the call's own ending may be long in coming
+            destination.fanned_out -= 1
             destination.release()
             if not fanout.branches:
                 self.stats.count_end(call.arrival, fanout.failure not in (None, CANCELLED))
@@ -398,5 +449,6 @@ class ServiceRouter:
             if held and destination in held:
                 options["resume"] = progress
             destination.in_flight += 1
+            destination.fanned_out += 1
             fanout.add(destination.caller, own, options, partial(on_end, destination))
         return fanout

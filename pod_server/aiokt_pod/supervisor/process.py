@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import signal
 import socket
 from collections.abc import Callable
@@ -61,6 +62,7 @@ class WorkerProcess(Caller):
     ) -> None:
         super().__init__()
         self.interpreter = interpreter
+        self.life = secrets.token_hex(8)
         self.connected = True
         self.stopping = False
         self.heard = False  # set by any message; cleared by whoever watches for silence

@@ -1,14 +1,13 @@
 """The workers of one load, and which of them gets a call."""
 
 import asyncio
-import zlib
 
 from aiokt.wire.calls.fanout import Fanout
 from aiokt.wire.calls.relay import Relay
-from aiokt.wire.errors import Error, MethodNotFound, SerializationError
-from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.errors import Error, MethodNotFound, SerializationError, SessionLost
+from aiokt.wire.protocol.endpoints import Callee, ignore
 from aiokt.wire.protocol.frames import Frame, Options
-from aiokt.wire.schema.loading import Load
+from aiokt.wire.schema.loading import Load, WorkerState, worker_for
 from aiokt_pod.supervisor.environment import WorkerEnvironment
 from aiokt_pod.supervisor.process import WorkerProcess
 from aiokt_pod.supervisor.worker_supervisor import PodContext, WorkerSupervisor
@@ -19,12 +18,15 @@ class WorkerGroup:
         self.load = load
         self.environment = environment
         self.supervisors = [
-            WorkerSupervisor(context, environment.python, each, load.spec.launch_timeout)
-            for each in environment.assignments
+            WorkerSupervisor(context, environment.python, each, load.spec) for each in environment.assignments
         ]
         self._codecs = set(load.spec.allowed_serialization)
         if "pickle" in self._codecs:
             self._codecs.add("pickle+json")
+
+    @property
+    def states(self) -> tuple[WorkerState, ...]:
+        return tuple(supervisor.state for supervisor in self.supervisors)
 
     async def start(self) -> None:
         """Start fresh workers in place of any there are. Raises the first failure."""
@@ -53,6 +55,8 @@ class WorkerGroup:
             )
         if "route" in options and options["route"] != (name := self.load.spec.code.target.name):
             return MethodNotFound(f"The service has no callable {options['route']!r}; it runs {name!r}")
+        if "session" in options and worker_for(options, self.states) is None:
+            return SessionLost("the session's worker has gone, and its state with it; open another session")
         return None
 
     def forward(self, upstream: Callee, frame: Frame) -> bool:
@@ -69,12 +73,9 @@ class WorkerGroup:
         supervisors = self.supervisors
         if len(supervisors) == 1:
             return supervisors[0].worker if supervisors[0].cause is None else None
-        if "affinity" in options:
-            favourite = supervisors[
-                zlib.crc32(options["affinity"].encode(errors="replace")) % len(supervisors)
-            ]
-            if favourite.cause is None:
-                return favourite.worker
+        is_pinned = "affinity" in options or "session" in options
+        if is_pinned and (index := worker_for(options, self.states)) is not None:
+            return supervisors[index].worker if supervisors[index].cause is None else None
         able = [supervisor for supervisor in supervisors if supervisor.cause is None]
         if "model_id" in options:
             able = [supervisor for supervisor in able if options["model_id"] in supervisor.models] or able
@@ -86,10 +87,14 @@ class WorkerGroup:
 
     def _fan_out(self, upstream: Callee, frame: Frame) -> bool:
         # A busy or unhealthy worker gets it too, since the other pods of its gang have started on it.
-        workers = [supervisor.worker for supervisor in self.supervisors if supervisor.worker]
-        if len(workers) < len(self.supervisors):
+        options, chosen = frame[5], self.supervisors
+        if "partial" in options:
+            chosen = [supervisor for supervisor in chosen if supervisor.cause is None]
+        workers = {supervisor.worker: supervisor.replays for supervisor in chosen if supervisor.worker}
+        if not workers or len(workers) < len(chosen):
             return False
-        fanout, options = Fanout(upstream, frame), frame[5]
-        for lane, worker in enumerate(workers, options["lanes"]):
-            fanout.add(worker, range(lane, lane + 1), options)
+        fanout = Fanout(upstream, frame)
+        for lane, (worker, replays) in enumerate(workers.items(), options["lanes"]):
+            on_end = replays.watch(frame[3], options["replay"]) if "replay" in options else ignore
+            fanout.add(worker, range(lane, lane + 1), options, on_end)
         return True

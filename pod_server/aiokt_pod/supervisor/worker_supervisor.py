@@ -11,10 +11,13 @@ from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
+from aiokt.wire.schema.loading import CANNOT_RESTART, WorkerState
+from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
 from aiokt_pod.logs.output import awaited_call
 from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.supervisor.process import Interpreter, WorkerProcess, WorkerSpawner
+from aiokt_pod.supervisor.replays import ReplayStore, WorkerReplays
 from aiokt_pod.worker.assignment import Assignment
 
 BEAT = 1.0
@@ -38,15 +41,14 @@ class PodContext:
     tasks: asyncio.TaskGroup
     spawner: WorkerSpawner
     logs: LogPublisher
+    replays: ReplayStore
     on_change: Callable[[], None]
     restarts: int = 0
     ending: str | None = None  # why the pod is going, once it is
 
 
 class WorkerSupervisor:
-    def __init__(
-        self, context: PodContext, python: str, assignment: Assignment, launch_timeout: float
-    ) -> None:
+    def __init__(self, context: PodContext, python: str, assignment: Assignment, spec: ServiceSpec) -> None:
         self.interpreter = Interpreter(python, assignment.env)
         self.interface: Interface | None = None  # once it has loaded for the first time
         self.worker: WorkerProcess | None = None  # while one is loaded and alive
@@ -56,7 +58,10 @@ class WorkerSupervisor:
         self.models: tuple[str, ...] = ()
         self._context = context
         self._assignment = assignment
-        self._launch_timeout = launch_timeout
+        self.replays: WorkerReplays  # of `worker`
+        self._spec = spec
+        self._launch_timeout = spec.launch_timeout
+        self._is_replaying = False
         self._process: WorkerProcess | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._started: asyncio.Future[Error | None] | None = None
@@ -65,6 +70,14 @@ class WorkerSupervisor:
         self._explained = False  # whether the last worker died during a call
         self._leaving = False
         self._idle = asyncio.Event()
+
+    @property
+    def state(self) -> WorkerState:
+        if self.worker is None:
+            return WorkerState(None, "failed" if str(self.cause).startswith(CANNOT_RESTART) else "starting")
+        return WorkerState(
+            self.worker.life, "starting" if self._is_replaying else "busy" if self.cause else "ready"
+        )
 
     def start(self) -> "asyncio.Future[Error | None]":
         """Kill the worker, if any, and start another. Gives why that failed, or None."""
@@ -112,6 +125,23 @@ class WorkerSupervisor:
             self._halt("was stopped to make room for new workers")
         self._idle.set()
 
+    def replay_what_is_due(self) -> None:
+        """The worker takes no other call meanwhile."""
+        if self.worker is not None and not (self._is_replaying or self._leaving) and self.replays.due():
+            self._is_replaying = True
+            self._context.tasks.create_task(self._replay(self.worker, self.replays))
+            self._review()
+
+    async def _replay(self, worker: WorkerProcess, replays: WorkerReplays) -> None:
+        try:
+            while replays.due():
+                await replays.catch_up()
+        except StartupError as error:  # it must not go on with the value before
+            worker.kill(WorkerCrashed(f"{worker.title} was stopped. {error}"))
+        if worker is self.worker:
+            self._is_replaying = False
+            self._review()
+
     def _halt(self, what: str) -> None:
         if self._keeper is not None:
             self._keeper.cancel()
@@ -135,7 +165,7 @@ class WorkerSupervisor:
                     return
                 self.faults += 1
                 self._context.logs.say(error.remote_traceback or str(error))
-                self._set_cause(f"The worker cannot restart. {error}")
+                self._set_cause(f"{CANNOT_RESTART}. {error}")
                 streak = max(streak, 1)
             else:
                 self._settle(None)
@@ -157,6 +187,9 @@ class WorkerSupervisor:
         try:
             async with asyncio.timeout(self._launch_timeout if is_restart else None):
                 answer = await operate(process, "load", dataclass_codec.dump(self._assignment))
+                interface = dataclass_codec.load(Interface, answer)
+                self.replays = WorkerReplays(self._context.replays, process, self._spec, interface)
+                await self.replays.catch_up()
         except (Error, TimeoutError) as error:
             process.kill()
             await process.wait()
@@ -164,10 +197,11 @@ class WorkerSupervisor:
         if not process.connected:
             await process.wait()
             raise self._startup_error(process.closed, process)
-        self.interface = dataclass_codec.load(Interface, answer)
+        self.interface, self._is_replaying = interface, False
         self.worker, self._silence, self._strikes, self._unhealthy = process, 0, 0, None
         process.on_heard, process.on_lost, process.on_end = self._heard, self._lost, self._crashed
-        self._set_cause(None)
+        self.replay_what_is_due()
+        self._review()
         if is_restart:
             self._context.spawner.keep_spare(self.interpreter)
         return process
@@ -238,7 +272,8 @@ class WorkerSupervisor:
     def _review(self) -> None:
         if self.worker is not None:
             silent = self._silence >= SILENT_BEATS
-            self._set_cause(f"{self.worker.title} is blocking its event loop" if silent else self._unhealthy)
+            cause = f"{self.worker.title} is blocking its event loop" if silent else self._unhealthy
+            self._set_cause(f"{self.worker.title} is replaying a broadcast" if self._is_replaying else cause)
 
     def _lost(self) -> None:
         self.worker, self.models = None, ()

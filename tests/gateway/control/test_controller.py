@@ -63,7 +63,7 @@ async def deploy(controller, number, key=KEY):
 
 async def test_blobs_that_no_kept_revision_needs_are_collected(controller):
     blobs = [await deploy(controller, number) for number in range(KEPT_REVISIONS + 2)]
-    collector = BlobCollector(controller._objects, controller.kept_specs, lambda: True)
+    collector = BlobCollector(controller._objects, controller.kept, lambda: True)
     await collector.collect_all()
     assert await controller._objects.blobs("default").missing(blobs) == []
     await collector.collect_all(older_than=-1)
@@ -81,7 +81,7 @@ async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is
     (home.services / "closed" / "later").write_text('{"format": 99}')
     async with gateway_here(home) as gateway:
         controller = gateway.controller
-        await BlobCollector(controller._objects, controller.kept_specs, lambda: True).collect_all()
+        await BlobCollector(controller._objects, controller.kept, lambda: True).collect_all()
     assert [store.path(digest).exists() for store in stores] == [True, False]
 
 

@@ -35,6 +35,7 @@ OPEN_TO_ALL = {"/health", "/_/dashboard", "/_/dashboard/{file}"}
 OPEN_TO_CALLERS = {"lookup", "metrics", "services", "status", "watch"} | {
     f"jobs.{verb}" for verb in ("cancel", "get", "logs", "result", "spawn")
 }
+OPEN_TO_CALLERS |= {"sessions.hold", *(f"replays.{verb}" for verb in ("forget", "keep", "missing", "write"))}
 # One check stands before all that is under /<namespace>/<service>, whatever follows.
 SERVICE_PATHS = [
     f"/default/{service}{rest}"

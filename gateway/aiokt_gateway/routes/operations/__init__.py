@@ -9,8 +9,10 @@ from aiokt_gateway.routes.operations import (
     jobs,
     logs,
     metrics,
+    replays,
     resources,
     services,
+    sessions,
 )
 
 __all__ = [
@@ -22,6 +24,8 @@ __all__ = [
     "jobs",
     "logs",
     "metrics",
+    "replays",
     "resources",
     "services",
+    "sessions",
 ]

@@ -9,6 +9,7 @@ from typing import Any
 from aiokt.wire.schema.rules import require
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.storage.blobs import BlobStore, Operate, lacked_by, send
+from aiokt_gateway.service_key import ServiceKey
 
 # The blobs that are in use, or None if that is not known.
 InUse = Callable[[], Awaitable[set[str] | None]]
@@ -69,6 +70,10 @@ class Blobs(ABC):
 class Objects(ABC):
     @abstractmethod
     def blobs(self, namespace: str) -> Blobs: ...
+
+    def replayed(self, service: ServiceKey) -> Blobs:
+        """The values that a service replays. They pass for a namespace, and no real one has a dot."""
+        return self.blobs(f"{service.namespace}.{service.name}")
 
     @abstractmethod
     async def namespaces(self) -> list[str]:

@@ -1,9 +1,10 @@
-"""Deletes the blobs that no kept revision needs, and keeps this gateway's cache within its limit."""
+"""Deletes the blobs that no record needs, and keeps this gateway's cache within its limit."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from aiokt.wire.errors import Error
 from aiokt.wire.schema.spec import ServiceSpec
@@ -16,8 +17,13 @@ _COLLECT_EVERY = 600.0
 _GRACE = 3600.0  # between an upload and the deploy that names it
 
 
+class Kept(NamedTuple):
+    specs: list[ServiceSpec]  # of every kept revision
+    replayed: set[str]  # the digests of the values to replay
+
+
 class BlobCollector:
-    """`kept_specs` gives the spec of every kept revision in a namespace, or None if they are not all known.
+    """`kept` gives what all the records of a namespace need, or None if they are not all known.
 
     `is_our_turn` only saves work: it does no harm if several gateways collect at once.
     """
@@ -25,11 +31,11 @@ class BlobCollector:
     def __init__(
         self,
         objects: Objects,
-        kept_specs: Callable[[str], Awaitable[Iterable[ServiceSpec] | None]],
+        kept: Callable[[str], Awaitable[Kept | None]],
         is_our_turn: Callable[[], bool],
     ) -> None:
         self._objects = objects
-        self._kept_specs = kept_specs
+        self._kept = kept
         self._is_our_turn = is_our_turn
 
     async def run(self) -> None:
@@ -58,9 +64,12 @@ class BlobCollector:
         blobs = self._objects.blobs(namespace)
 
         async def in_use() -> set[str] | None:
-            if (specs := await self._kept_specs(namespace)) is None:
+            real_namespace, _, service = namespace.partition(".")
+            if (kept := await self._kept(real_namespace)) is None:
                 return None
-            distinct = {(frozenset(spec.manifests()), frozenset(spec.blobs())): spec for spec in specs}
+            if service:
+                return kept.replayed
+            distinct = {(frozenset(spec.manifests()), frozenset(spec.blobs())): spec for spec in kept.specs}
             return {digest for spec in distinct.values() for digest in await blobs.sizes(spec)}
 
         await blobs.collect(in_use, older_than)
