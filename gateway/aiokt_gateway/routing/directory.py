@@ -3,7 +3,7 @@
 Such a call is after state, so a replica that is busy or restarting is waited for, and never passed over.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from aiokt.wire.errors import ServiceHealthError, SessionLost
 from aiokt.wire.protocol.frames import Options
@@ -92,6 +92,11 @@ class ReplicaDirectory:
         for each in self if members and "replica" not in options else ():
             each.missed_broadcast |= each.is_member and each.is_about_to_go
         return members
+
+
+def answering(audience: Collection[Destination]) -> Collection[Destination]:
+    """Whose results count. One that only finishes its calls is sent a broadcast in case it is taken back."""
+    return [each for each in audience if not each.draining or each.open_sessions] or audience
 
 
 def has_worker_for(replica: Destination, options: Options) -> bool:

@@ -18,7 +18,7 @@ from aiokt.wire.protocol.frames import ERROR, RESULT, Frame, Options
 from aiokt.wire.schema.spec import Serving
 from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
 from aiokt_gateway.routing.destination import Destination, HeldPart
-from aiokt_gateway.routing.directory import ADDRESSING_OPTIONS, ReplicaDirectory, has_worker_for
+from aiokt_gateway.routing.directory import ADDRESSING_OPTIONS, ReplicaDirectory, answering, has_worker_for
 from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.quarantine import Quarantine
 from aiokt_gateway.routing.queue import FairQueue
@@ -425,7 +425,7 @@ class ServiceRouter:
         """Run the call on every process of `chosen`. Those in `held` have it already."""
         if not held and not self._in_time(call):
             return None
-        origin, first_lanes = call.origin, {each.name: lanes[each].start for each in lanes}
+        origin, first_lanes = call.origin, {each.name: lanes[each].start for each in answering(lanes)}
         turn = next(iter(held.values())).turn if held else (origin.origins.epoch, next(self._turns))
         fanout = LanedFanout(origin, call.frame, summary=plain.pack(first_lanes))
 

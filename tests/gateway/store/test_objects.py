@@ -6,9 +6,10 @@ import random
 import pytest
 
 from aiokt.wire.storage.blobs import BATCH_BYTES, BlobStore, digest_of
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.objects import open_objects
-from aiokt_gateway.store.objects.collector import BlobCollector
+from aiokt_gateway.store.objects.collector import BlobCollector, Kept
 from support.buckets import by_digest, download, operations_of, project, upload, upload_unasked, using
 
 pytestmark = pytest.mark.anyio
@@ -79,13 +80,16 @@ async def test_only_what_is_old_and_known_to_be_unused_is_collected(gateway):
     contents |= by_digest(b"hello")
     for namespace in "known", "unknown":
         await upload_unasked(gateway().blobs(namespace), contents)
+        await upload_unasked(gateway().replayed(ServiceKey(namespace, "service")), contents)
 
-    async def kept_specs(namespace):
-        return [spec] if namespace == "known" else None
+    async def kept(namespace):
+        return Kept([spec], {HELLO}) if namespace == "known" else None
 
-    watcher, collector = gateway(), BlobCollector(gateway(), kept_specs, lambda: True)
+    watcher, collector = gateway(), BlobCollector(gateway(), kept, lambda: True)
     await collector.collect_all()
     assert await watcher.blobs("known").absent(contents) == []
     await collector.collect_all(older_than=-1)
     assert await watcher.blobs("known").absent(contents) == [HELLO]
     assert await watcher.blobs("unknown").absent(contents) == []
+    assert set(await watcher.replayed(ServiceKey("known", "service")).absent(contents)) == {*contents} - {HELLO}
+    assert await watcher.replayed(ServiceKey("unknown", "service")).absent(contents) == []
