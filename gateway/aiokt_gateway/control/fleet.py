@@ -207,9 +207,7 @@ class Fleet:
         destination.processes = (spec.distribution or spec.serving).num_proc
         destination.weight = weight_of(spec.autoscaling, replica.info.gpu_type, replica.info.gpus)
         # One that takes calls has had the broadcast itself, and goes on while it is given the value to keep.
-        is_behind = not self._replays.has_told(replica) and (
-            replica.replay_failure or not destination.slots
-        )
+        is_behind = not self._replays.has_told(replica) and (replica.replay_failure or not destination.slots)
         if not replica.healthy or is_behind:
             return 0
         each = concurrency_of(spec, revision.interface or state.interface)

@@ -367,9 +367,7 @@ class ServiceRouter:
         if "probe" in call.options and home.slots:
             call.end([RESULT, call.call, b""])
             return True
-        return self._pin(
-            call, home if home.slots and has_worker_for(home, call.options) else self._nowhere
-        )
+        return self._pin(call, home if home.slots and has_worker_for(home, call.options) else self._nowhere)
 
     def _pin(self, call: RoutedCall, destination: Destination) -> bool:
         if destination.in_flight < destination.capacity:

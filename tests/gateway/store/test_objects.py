@@ -91,5 +91,7 @@ async def test_only_what_is_old_and_known_to_be_unused_is_collected(gateway):
     await collector.collect_all(older_than=-1)
     assert await watcher.blobs("known").absent(contents) == [HELLO]
     assert await watcher.blobs("unknown").absent(contents) == []
-    assert set(await watcher.replayed(ServiceKey("known", "service")).absent(contents)) == {*contents} - {HELLO}
+    assert set(await watcher.replayed(ServiceKey("known", "service")).absent(contents)) == {*contents} - {
+        HELLO
+    }
     assert await watcher.replayed(ServiceKey("unknown", "service")).absent(contents) == []
