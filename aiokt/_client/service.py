@@ -164,7 +164,7 @@ class ServiceRef:
     async def require_pinning(self, feature: str) -> None:
         info = await self.resolve()
         assert self.client is not None
-        if "pinning" not in (await self.client._session(info.namespace)).welcome:
+        if "pinning" not in (await self.client._session(info.namespace, info.name)).welcome:
             raise VersionMismatchError(
                 f"this gateway is of an earlier release, which has no {feature}. "
                 "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"

@@ -54,10 +54,11 @@ class ReplayingBroadcast(Sent):
             await operate(session.caller, "replays.forget", arguments)
 
     async def _ask(self, work: Callable[[ClientSession], Awaitable[None]]) -> None:
+        info = self.plan.info
         limit = asyncio.timeout(None if self.deadline is None else self.deadline - time.monotonic())
         try:
             async with limit:
-                await repeating.repeat(self.plan.client, self.plan.info.namespace, work)
+                await repeating.repeat(self.plan.client, info.namespace, work, service=info.name)
         except TimeoutError:
             if not limit.expired():
                 raise

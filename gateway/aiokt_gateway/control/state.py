@@ -28,6 +28,7 @@ class ServiceState:
     def __init__(self, key: ServiceKey, record: Record, origins: Origins, logs: LogStore) -> None:
         self.key = key
         self.record = record
+        self.origins = origins
         self.replicas: dict[str, Replica] = {}
         self.router = ServiceRouter(key.name)
         self.resumer = Resumer(self.router, origins)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from aiokt.wire.schema.loading import ReplayedCall
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.registry import operation
 
 
 @operation("replays.missing", scope="call")

@@ -9,8 +9,9 @@ from aiokt.wire.calls.request import Failed, Request
 from aiokt.wire.protocol.endpoints import Caller, join
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.service import Service
-from aiokt_gateway.routes.operations.registry import OperationContext, operation
-from aiokt_gateway.routing.origin import Origin, Origins
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.registry import operation
+from aiokt_gateway.routing.origin import Origin
 
 
 @operation("sessions.hold", scope="call")
@@ -20,7 +21,7 @@ async def hold(
     """Says which worker it has, and keeps that from a scale-down until it is cancelled."""
     service, returning = context.service(name), worker is not None
     if replica is None or worker is None:
-        chosen, worker = await _choose(service, replica, context.gateway.controller.origins)
+        chosen, worker = await _choose(service, replica)
     else:
         await service.until(lambda: replica not in service.replicas or _has_answered(service, replica))
         service.check_attended()
@@ -34,7 +35,7 @@ def _has_answered(service: Service, replica: str) -> bool:
     return service.replicas[replica].destination.workers is not None
 
 
-async def _choose(service: Service, wanted: str | None, origins: Origins) -> tuple[Replica, str]:
+async def _choose(service: Service, wanted: str | None) -> tuple[Replica, str]:
     """The ready worker with the fewest sessions."""
     while True:
         service.require_state("session()")
@@ -48,7 +49,7 @@ async def _choose(service: Service, wanted: str | None, origins: Origins) -> tup
         if ready:
             random.shuffle(ready)
             return min(ready, key=lambda pair: _load(*pair))
-        await _wait_for_a_place(service, wanted, origins)
+        await _wait_for_a_place(service, wanted)
 
 
 def _load(replica: Replica, worker: str) -> tuple[float, ...]:
@@ -57,10 +58,10 @@ def _load(replica: Replica, worker: str) -> tuple[float, ...]:
     return sessions[worker] / destination.weight, sessions.total(), destination.in_flight
 
 
-async def _wait_for_a_place(service: Service, replica: str | None, origins: Origins) -> None:
+async def _wait_for_a_place(service: Service, replica: str | None) -> None:
     """As a call would: it wakes the service, and fails if no replica is going to come."""
     service.check_attended()
-    caller, origin = Caller(), Origin(origins, service.router.submit)
+    caller, origin = Caller(), Origin(service.origins, service.router.submit)
     join(caller, origin)
     request = Request(caller, asyncio.get_running_loop().create_future())
     request.start(service.key.name, "", "", {"probe": True} | ({"replica": replica} if replica else {}), b"")
