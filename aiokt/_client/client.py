@@ -16,12 +16,12 @@ from aiokt._client.console.launch import launch
 from aiokt._client.jobs import Job
 from aiokt._client.log_search import USUAL_TAIL, Since, search_arguments
 from aiokt._client.modes import Awaited
-from aiokt._client.options import Serialization, whole_number
+from aiokt._client.options import Serialization, if_set, whole_number
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import ServiceNotFound
-from aiokt.wire.schema.status import Description, LogLine, ServiceStatus
+from aiokt.wire.schema.status import CallStatus, Description, LogLine, ServiceStatus
 
 if TYPE_CHECKING:
     from aiokt._client.connection.session import ClientSession, SessionKey
@@ -140,9 +140,19 @@ class AsyncClient:
     async def scale(self, name: str, replicas: int) -> None:
         await self._change("scale", name, replicas=whole_number("replicas", replicas))
 
-    async def terminate_replica(self, name: str, replica: str) -> None:
-        """Drain and stop one replica. Another takes its place."""
-        await self._change("terminate_replica", name, replica=replica)
+    async def terminate_replica(self, name: str, replica: str, *, force: bool = False) -> None:
+        """Drain and stop one replica, or with `force` fail its calls now. Another takes its place."""
+        await self._change("terminate_replica", name, replica=replica, **if_set(force=force))
+
+    async def calls(self, name: str) -> list[CallStatus]:
+        """The calls and jobs that its workers have just now, the oldest first."""
+        rows = await self._operate("calls", {"name": await self._find(name)})
+        calls = (dataclass_codec.load(CallStatus, row, strict=False) for row in rows)
+        return sorted(calls, key=lambda call: -call.age)
+
+    async def stacks(self, name: str, replica: str | None = None) -> dict[str, str]:
+        """For each worker, the stacks of its threads and tasks."""
+        return dict(await self._operate("stacks", {"name": await self._find(name), "replica": replica}))
 
     async def rollback(self, name: str, revision: int | None = None) -> ServiceStatus:
         """Serve an earlier revision again: by default, the one before this."""

@@ -10,6 +10,7 @@ from aiokt._blocking import iterate, run
 from aiokt._client.connection import repeating
 from aiokt._client.connection.repeating import SessionSource
 from aiokt._client.modes import Awaited, Blocking, Mode
+from aiokt._client.options import if_set
 from aiokt.wire.errors import CallTimeout, SerializationError
 from aiokt.wire.schema.status import LogLine
 
@@ -64,12 +65,12 @@ class Job(Generic[R, Mode]):
         return self._in_mode(self._result(timeout))
 
     @overload
-    def cancel(self: "Job[Any, Awaited]") -> Coroutine[Any, Any, None]: ...
+    def cancel(self: "Job[Any, Awaited]", *, force: bool = False) -> Coroutine[Any, Any, None]: ...
     @overload
-    def cancel(self: "Job[Any, Blocking]") -> None: ...
-    def cancel(self) -> Any:
-        """Harmless once it has ended."""
-        return self._in_mode(self._ask("jobs.cancel"))
+    def cancel(self: "Job[Any, Blocking]", *, force: bool = False) -> None: ...
+    def cancel(self, *, force: bool = False) -> Any:
+        """Harmless once it has ended. With `force`, a worker that goes on running it is replaced."""
+        return self._in_mode(self._ask("jobs.cancel", **if_set(force=force)))
 
     @overload
     def logs(self: "Job[Any, Awaited]", *, follow: bool = True) -> AsyncGenerator[LogLine, None]: ...
@@ -82,8 +83,10 @@ class Job(Generic[R, Mode]):
     def _in_mode(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return coroutine if self.async_ else run(coroutine)
 
-    async def _ask(self, operation: str) -> Any:
-        return await ask_about_job(self._client, self._namespace, self.service, operation, {"id": self.id})
+    async def _ask(self, operation: str, **arguments: Any) -> Any:
+        return await ask_about_job(
+            self._client, self._namespace, self.service, operation, {"id": self.id, **arguments}
+        )
 
     async def _status(self) -> State:
         vars(self).update(await self._ask("jobs.get"))

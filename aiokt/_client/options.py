@@ -166,3 +166,11 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "partial": _flag,
     "replay": _flag,
 }
+
+
+def if_set(**flags: object) -> dict[str, bool]:
+    """An operation's flags, without those that are off, which an earlier gateway would refuse."""
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r:.80}")
+    return {name: True for name, value in flags.items() if value}

@@ -18,6 +18,7 @@ _MODULES = (
     "run",
     "call",
     "reports",
+    "stacks",
     "dashboard",
     "changes",
     "jobs",

@@ -46,13 +46,16 @@ async def rollback(
 async def terminate_replica(
     name: Service,
     replica: Annotated[str, typer.Argument(metavar="REPLICA", help="Its name, or its index.")],
+    force: Annotated[bool, typer.Option("--force", help="Fail its calls now, in place of draining.")] = False,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Drain and end one replica. Another takes its place."""
     service = await own_service(name)
     name, replica = service.name, choose_replica(service, replica)
-    await client().terminate_replica(name, replica)
+    if not force and (stuck := sum(each.abandoned for each in service.replicas if each.name == replica)):
+        output.note(f"Waiting for {output.count(stuck, 'abandoned call')} too; --force would not.")
+    await client().terminate_replica(name, replica, force=force)
     await _report(name, f"{replica} has ended.", as_json)
 
 

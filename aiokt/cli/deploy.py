@@ -43,6 +43,9 @@ def deploy(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the difference; change nothing.")] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Remove what the file no longer declares.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Redeploy unchanged services too.")] = False,
+    if_changed: Annotated[
+        bool, typer.Option("--if-changed", help="Leave a Python file's unchanged services alone.")
+    ] = False,
     yes: Yes = False,
     namespace: Namespace = None,
     as_json: Json = False,
@@ -51,6 +54,8 @@ def deploy(
     from aiokt._blocking import run
     from aiokt._declared import document, python_file, rollout, services_file
 
+    if force and if_changed:
+        raise ValueError("give either --force or --if-changed")
     sections = {"compute": compute, "image": image, "init_args": init_args}
     sections |= {"serving": serving, "autoscale": autoscale, "distribute": distribute}
     flags = {k: document.parse(v, f"--{k.replace('_', '-')}") for k, v in sections.items() if v is not None}
@@ -64,7 +69,7 @@ def deploy(
     elif prune:
         raise ValueError("--prune needs a services file, such as services.yaml")
     else:
-        services, force = python_file.services(target, flags, name), True
+        services, force = python_file.services(target, flags, name), not if_changed
     if orphans and not prune:
         output.note(f"{target} no longer declares {_names(orphans)}; --prune would tear that down.")
         orphans = []

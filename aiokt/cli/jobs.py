@@ -62,9 +62,15 @@ async def result(
     output.print_result(await job.result(timeout), as_json)
 
 
-async def cancel(job_id: Id, namespace: Namespace = None) -> None:
+async def cancel(
+    job_id: Id,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace its worker if that goes on running it.")
+    ] = False,
+    namespace: Namespace = None,
+) -> None:
     """Cancel a job that is queued or running."""
     job = await client().job(job_id)
-    await job.cancel()
+    await job.cancel(force=force)
     state = await job.status()
     output.say(f"Cancelled the job {job_id}" if state == "cancelled" else f"The job had already {state}")

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,14 +11,18 @@ import typer
 from aiokt.cli import output
 from aiokt.cli.lookup import choose_replica, client
 from aiokt.cli.options import Json, Namespace, OptionalService, Service, add_command
+from aiokt.wire.errors import Error
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from aiokt.wire.schema.status import LogLine, ReplicaStatus, ServiceStatus
+    from aiokt.wire.schema.status import CallStatus, LogLine, ReplicaStatus, ServiceStatus
 
 _REPLICA_HEADERS = ("replica", "state", "revision", "in flight", "restarts", "cpu", "memory", "note")
+_CALL_HEADERS = ("call", "method", "replica", "running for", "note")
 _RECENT_EVENTS = 5
+_OLDEST_CALLS = 10
+_CALLS_TIMEOUT = 3.0
 _LOGS_EXAMPLES = (
     "kt logs embed --follow",
     "kt logs embed --since 12h --request-id 3f9a61c07b2e-1",
@@ -58,9 +62,10 @@ async def status(
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
-    """Show a service's state and its replicas."""
+    """Show a service's state, its replicas, and the calls that have run longest."""
     if not watch:
-        _print_status(await client().status(name), as_json)
+        current = await client().status(name)
+        _print_status(current, as_json, calls=() if as_json else await _running(current))
     elif sys.stdout.isatty() and not as_json:
         await _redraw(client().watch(name))
     else:
@@ -141,6 +146,39 @@ def _log_line(line: "LogLine", timestamps: bool) -> str:
     return f"{moment}({source}) {line.text}"
 
 
+async def _running(service: "ServiceStatus") -> list["CallStatus"]:
+    """A status is of most use when things are wrong, so it does not depend on this."""
+    import asyncio
+
+    if not any(replica.in_flight for replica in service.replicas):
+        return []
+    try:
+        async with asyncio.timeout(_CALLS_TIMEOUT):
+            return await client().calls(service.name)
+    except (Error, TimeoutError) as error:
+        output.note(f"Its running calls are not shown: {str(error) or 'a replica does not answer'}")
+        return []
+
+
+def _call_rows(calls: Sequence["CallStatus"]) -> list[list[object]]:
+    rows: list[list[object]] = [
+        [
+            call.request_id,
+            call.method,
+            call.replica,
+            output.age(time.time() - call.age),
+            "abandoned" * call.abandoned,
+        ]
+        for call in calls[:_OLDEST_CALLS]
+    ]
+    return rows + [[f"and {len(calls) - len(rows):,} more", *[None] * 4]] * (len(calls) > len(rows))
+
+
+def _event_line(text: str) -> str:
+    first, _, rest = text.partition("\n")
+    return f"{first} (`kt logs --events` has the rest)" if rest else first
+
+
 def _deployed(service: "ServiceStatus") -> float:
     return max((revision.created for revision in service.revisions), default=service.created)
 
@@ -165,6 +203,7 @@ def _service_row(service: "ServiceStatus") -> list[object]:
 def _replica_row(replica: "ReplicaStatus") -> list[object]:
     usage = replica.usage
     ranks = f"ranks {replica.ranks[0]}-{replica.ranks[-1]}" if replica.ranks else None
+    abandoned = f"{replica.abandoned} abandoned" if replica.abandoned else None
     return [
         replica.name,
         replica.state,
@@ -173,7 +212,7 @@ def _replica_row(replica: "ReplicaStatus") -> list[object]:
         replica.restarts,
         usage and f"{usage.cpu:.2f}",
         usage and output.size(usage.memory),
-        "; ".join(filter(None, [replica.gpu_type, ranks, replica.cause])),
+        "; ".join(filter(None, [replica.gpu_type, ranks, abandoned, replica.cause])),
     ]
 
 
@@ -190,18 +229,26 @@ def _headline(service: "ServiceStatus") -> dict[str, object]:
     }
 
 
-def _tables(service: "ServiceStatus", events: int) -> list[tuple[tuple[str, ...], list[list[object]]]]:
-    recent: list[list[object]] = [[output.age(event.time), event.text] for event in service.events[-events:]]
-    tables = [(_REPLICA_HEADERS, list(map(_replica_row, service.replicas))), (("age", "event"), recent)]
+def _tables(
+    service: "ServiceStatus", events: int, calls: Sequence["CallStatus"] = ()
+) -> list[tuple[tuple[str, ...], list[list[object]]]]:
+    recent: list[list[object]] = [[output.age(e.time), _event_line(e.text)] for e in service.events[-events:]]
+    tables = [
+        (_REPLICA_HEADERS, list(map(_replica_row, service.replicas))),
+        (_CALL_HEADERS, _call_rows(calls)),
+        (("age", "event"), recent),
+    ]
     return [(headers, rows) for headers, rows in tables if rows]
 
 
-def _print_status(service: "ServiceStatus", as_json: bool, events: int = _RECENT_EVENTS) -> None:
+def _print_status(
+    service: "ServiceStatus", as_json: bool, events: int = _RECENT_EVENTS, calls: Sequence["CallStatus"] = ()
+) -> None:
     if as_json:
         output.print_json(service)
         return
     output.print_fields(_headline(service))
-    for headers, rows in _tables(service, events):
+    for headers, rows in _tables(service, events, calls):
         output.say()
         output.print_table(headers, rows)
 

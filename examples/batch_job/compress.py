@@ -37,7 +37,7 @@ def save(target: Path, data: bytes) -> None:
 
 async def main(source: Path, destination: Path) -> int:
     compute = kt.Compute(cpus=1).serving(concurrency=1).autoscale(min_scale=0, max_scale=2, target=1)
-    remote = await kt.fn(compress).to_async(compute)
+    remote = await kt.fn(compress).to_async(compute, if_changed=True)
     pending = iter(await asyncio.to_thread(unfinished, source, destination))
     failures = 0
 

@@ -24,10 +24,12 @@ from aiokt_pod.children import run_shell
 from aiokt_pod.code.blob_cache import BlobCache
 from aiokt_pod.settings import PodSettings
 from aiokt_pod.supervisor.environment import EnvironmentBuilder
+from aiokt_pod.supervisor.running_work import RunningWork
 from aiokt_pod.supervisor.worker_group import WorkerGroup
 from aiokt_pod.supervisor.worker_supervisor import PodContext
 
 _SLOW_CLIENT_TIMEOUT = 5.0
+_WHILE_CLOSING = ("calls", "stacks", "force_out")
 
 
 class Pod:
@@ -43,6 +45,7 @@ class Pod:
         self._staged: WorkerGroup | None = None
         self._loading: asyncio.Task[None] | None = None
         self._leaving: dict[asyncio.Task[None], WorkerGroup] = {}
+        self._starting: WorkerGroup | None = None
         self._closing = False
         self._name = settings.name
         self._on_change = context.on_change
@@ -51,6 +54,7 @@ class Pod:
         blob_cache = BlobCache(BlobStore(settings.blobs, durable=False))
         self._environments = EnvironmentBuilder(settings, blob_cache, context.logs)
         self._operation_runner = OperationRunner(self._perform)
+        self._work = RunningWork(settings.name, self._groups)
         self.operations: dict[str, Callable[..., Coroutine[Any, Any, Any]]] = {
             "blobs.missing": blob_cache.missing,
             "blobs.write": blob_cache.write,
@@ -65,7 +69,13 @@ class Pod:
             "halt": self._halt,
             "restart": self._restart,
             "exec": self._exec,
+            "calls": self._work.calls,
+            "stacks": self._work.stacks,
+            "force_out": self._work.force_out,
         }
+
+    def _groups(self) -> list[WorkerGroup]:
+        return list(filter(None, (self.active, self._staged, self._starting, *self._leaving.values())))
 
     def state(self) -> PodState:
         active, staged = self.active, self._staged
@@ -88,6 +98,7 @@ class Pod:
             holdings=self.calls.holdings,
             processes=tuple(WorkerState() if self._closing else each.state for each in supervisors),
             replays=tuple(call.digest for call in self._context.replays.calls),
+            abandoned=self._work.abandoned(active),
         )
 
     def take_call(self, gateway: Callee, frame: Frame) -> None:
@@ -118,6 +129,11 @@ class Pod:
             self.calls.expire_all()
         elif topic == "sessions":
             self.sessions = data
+        elif topic == "reclaim":
+            self._work.reclaim()
+        elif topic == "kill":
+            for process in list(self.spawner.processes):
+                process.kill(PodTerminatedError(self._name, str(data)))
         elif topic == "ending":
             self._context.ending = str(data)
         elif topic == "draining" and self.active is not None and not self._closing:
@@ -126,6 +142,7 @@ class Pod:
 
     async def aclose(self, has_gateway: Callable[[], bool]) -> None:
         self._closing = True
+        self._context.closing.set()
         self._context.ending = self._context.ending or "Terminated"
         self.spawner.drop_spare()
         await self._discard()
@@ -173,7 +190,7 @@ class Pod:
             return self.jobs.perform(name, arguments)
         if name not in self.operations:
             raise ProtocolError(f"a pod has no operation {name!r}")
-        if self._closing:
+        if self._closing and name not in _WHILE_CLOSING:
             raise self._terminated()
         return self.operations[name](**arguments)
 
@@ -200,6 +217,7 @@ class Pod:
         try:
             if load.exclusive:
                 await self._stop_active()
+            self._starting = group
             await group.start()
         except BaseException:
             self._see_out(group)
@@ -208,6 +226,7 @@ class Pod:
             self._staged = group
             self._replays_changed()  # they may have, while its last workers were starting
         finally:
+            self._starting = None
             if not self._closing:
                 self.spawner.keep_spare(group.supervisors[0].interpreter)
 

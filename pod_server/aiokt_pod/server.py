@@ -14,6 +14,7 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError, GatewayUnavailable
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.schema.loading import POD_PORT, PodState
+from aiokt.wire.schema.status import EVENT_LIMIT
 from aiokt.wire.transport.accept import Handshake
 from aiokt.wire.transport.dial import CHANNEL_PATH
 from aiokt.wire.transport.sessions import (
@@ -47,7 +48,7 @@ class Server:
         self._settings = settings
         self._logs = logs
         replays = ReplayStore(settings.directory / "replays")
-        self._pod = Pod(settings, PodContext(tasks, spawner, logs, replays, self._report))
+        self._pod = Pod(settings, PodContext(tasks, spawner, logs, replays, self._report, self._tell))
         self._tasks = tasks
         self._session_server = SessionServer(
             self._admit, lambda host: tasks.create_task(host()), silence_timeout=_GATEWAY_TIMEOUT
@@ -159,6 +160,12 @@ class Server:
         if self._session is not None and (state := self._pod.state()) != self._reported:
             self._reported = state
             self._session.callee.note("state", dataclass_codec.dump(state))
+
+    def _tell(self, event: str) -> None:
+        if self._session is not None and self._has_gateway():
+            self._session.callee.note("event", event[:EVENT_LIMIT])
+        else:
+            self._logs.say(event)  # which waits for the next gateway
 
     async def _report_usage(self) -> None:
         meter = Meter()

@@ -13,6 +13,7 @@ from aiokt._client.connection.locators import is_loopback
 from aiokt._client.console.launch import launch
 from aiokt._client.console.output import notice
 from aiokt._client.deploy.displaced import note_deploy, note_reuse
+from aiokt._client.options import if_set
 from aiokt._client.service import CommandTarget, ServiceRef, load_call_path
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError
@@ -35,6 +36,7 @@ class DeployOptions(NamedTuple):
     reload_prefixes: Sequence[str] = ()
     dryrun: bool = False
     client: AsyncClient | None = None
+    if_changed: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class DeployBundle:
         return self._completed(self.compute._spec(self.package.code))
 
     async def submit(
-        self, client: AsyncClient, *, ephemeral: bool = False, follow: bool = False
+        self, client: AsyncClient, *, ephemeral: bool = False, follow: bool = False, if_changed: bool = False
     ) -> tuple[ServiceSpec, AsyncGenerator[Any, None]]:
         """Upload, and give the spec and the gateway's reports up to `{"done": ...}`. Reading them deploys.
 
@@ -92,6 +94,7 @@ class DeployBundle:
             "spec": dataclass_codec.dump(spec),
             "ephemeral": ephemeral,
             "follow": follow,
+            **if_set(if_changed=if_changed),
         }
         arguments |= await host_argument(client, self.namespace, self.host)
         return spec, self._explained(client._follow("deploy", arguments, self.namespace))
@@ -152,7 +155,7 @@ async def deploy(service: ServiceRef, order: DeployOptions) -> None:
     name = bundle.name
     for warning in bundle.package.warnings:
         notice(f"warning: {name}: {warning}")
-    spec, events = await bundle.submit(client, ephemeral=service.ephemeral)
+    spec, events = await bundle.submit(client, ephemeral=service.ephemeral, if_changed=order.if_changed)
     logs = service.stream_logs if order.stream_logs is None else order.stream_logs
     if not service.resolved:  # even a launch that fails may leave something to tear down
         service.client, service.namespace, service.deployed = client, namespace, name

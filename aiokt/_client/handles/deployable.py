@@ -96,10 +96,11 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
         dryrun: bool = False,
         *,
         client: AsyncClient | None = None,
+        if_changed: bool = False,
     ) -> B:
         """Deploy, or redeploy, and give a blocking handle once the service is ready."""
         logs, prefixes = _shows_logs(stream_logs, verbosity), prefixes_of(reload_prefixes)
-        order = DeployOptions(compute, init_args, logs, get_if_exists, prefixes, dryrun, client)
+        order = DeployOptions(compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed)
         handle: B = run(self._deploy(order, False))
         return handle
 
@@ -114,20 +115,21 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
         dryrun: bool = False,
         *,
         client: AsyncClient | None = None,
+        if_changed: bool = False,
     ) -> A:
         """Deploy, or redeploy, and give an awaitable handle once the service is ready."""
         logs, prefixes = _shows_logs(stream_logs, verbosity), prefixes_of(reload_prefixes)
         handle: A = await self._deploy(
-            DeployOptions(compute, init_args, logs, get_if_exists, prefixes, dryrun, client), True
+            DeployOptions(compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed), True
         )
         return handle
 
-    def deploy(self) -> B:
+    def deploy(self, *, if_changed: bool = False) -> B:
         """`to`, with this handle's own `compute` and `init_args`."""
-        return self.to(self._own_compute(), self._service.init_args)
+        return self.to(self._own_compute(), self._service.init_args, if_changed=if_changed)
 
-    async def deploy_async(self) -> A:
-        return await self.to_async(self._own_compute(), self._service.init_args)
+    async def deploy_async(self, *, if_changed: bool = False) -> A:
+        return await self.to_async(self._own_compute(), self._service.init_args, if_changed=if_changed)
 
     def _own_compute(self) -> "Compute":
         if self._service.compute is None:

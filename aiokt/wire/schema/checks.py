@@ -196,6 +196,7 @@ def _check_serving(serving: Serving) -> None:
     check_count(serving.num_proc, "num_proc", 1, MAX_PROCESSES)
     check_count(serving.max_queued, "max_queued", 0, _MAX_CALLS)
     check_amount(serving.drain_timeout, "drain_timeout", zero=True)
+    check_amount(serving.cancel_grace, "cancel_grace", zero=True)
     _check_options(serving, "balance", "update", "token_scope")
 
 

@@ -55,6 +55,15 @@ def worker_for(options: Mapping[str, Any], workers: Sequence[WorkerState]) -> in
 
 
 @dataclass(frozen=True)
+class Abandoned:
+    """A pod's calls that still run, though no one waits for them."""
+
+    calls: int = 0
+    overdue: int = 0  # those that have outlasted `cancel_grace`
+    blocked: int = 0  # active workers in which they hold every thread
+
+
+@dataclass(frozen=True)
 class PodState:
     active: str | None = None  # the key of the workers that take calls
     staged: str | None = None  # the key of those that are loaded and wait for "activate"
@@ -71,3 +80,4 @@ class PodState:
     holdings: Holdings = field(default_factory=Holdings)
     processes: tuple[WorkerState, ...] = ()  # the active workers, one by one
     replays: tuple[str, ...] | None = None  # the digests that it was last given. None: it can do no replay
+    abandoned: Abandoned | None = None  # None: a pod of an earlier release, which cannot look into its work

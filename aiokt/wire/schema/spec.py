@@ -102,6 +102,7 @@ class Serving:
     drain_timeout: float = 300.0
     auth: bool = True
     token_scope: Literal["call", "deploy"] | None = "call"
+    cancel_grace: float | None = None  # None: an abandoned call may hold its worker for ever
 
 
 @dataclass(frozen=True)

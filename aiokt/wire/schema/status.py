@@ -6,6 +6,7 @@ from typing import Any
 from aiokt.wire.schema.spec import ServiceSpec
 
 REQUEST_ID_LIMIT = 200  # characters, in a log line
+EVENT_LIMIT = 8000  # characters, of an event that holds a stack or a list
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,16 @@ class ReplicaStatus:
     ranks: tuple[int, ...] = ()
     gpu_type: str | None = None
     usage: Usage | None = None
+    abandoned: int = 0  # calls that still run, though no one waits for them
+
+
+@dataclass(frozen=True)
+class CallStatus:
+    request_id: str
+    method: str  # "" for a function
+    replica: str
+    age: float  # seconds since it reached its worker, to within half a second
+    abandoned: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from aiokt.wire.errors import DeploySuperseded, Error
 from aiokt.wire.schema.spec import Host, ServiceSpec
+from aiokt.wire.schema.status import EVENT_LIMIT
+from aiokt_gateway.control.endangered_jobs import naming
 from aiokt_gateway.control.fleet import Fleet
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.pending_deploy import PendingDeploy
@@ -74,6 +76,7 @@ class DeployLifecycle:
             self.end(Error(f"revision {number} is serving, but that could not be stored: {error}"))
 
     def judge(self, now: float) -> None:
+        self._warn_of_jobs(now)
         deploy, serving, replicas = self.pending, self._service.serving, self._service.replicas.values()
         if deploy is not None and self._service.record.candidate is not None:
             missed = self._gangs.missed_quorum(deploy.revision, replicas, now)
@@ -125,8 +128,23 @@ class DeployLifecycle:
         current = None if record.serving is None else record.replicas
         self.pending = PendingDeploy(revision, starting_size(revision.spec, current), record.replicas)
         self._service.log_buffer.event(f"deploying revision {revision.number}")
+        self._fleet.endangered_jobs.since.clear()  # each deploy gives them their whole time
+        self._warn_of_jobs(time.monotonic())
         self._service.wake()
         return self.pending
+
+    def _warn_of_jobs(self, now: float) -> None:
+        deploy, endangered = self.pending, self._fleet.endangered_jobs.review(now)
+        if deploy is None or not (fresh := endangered.keys() - deploy.doomed_jobs):
+            return
+        warning = (
+            f"this deploy will end the {naming(fresh)} if still running after drain_timeout "
+            f"({self._service.spec.serving.drain_timeout:g} s), since "
+            f"{', and '.join(sorted({endangered[job] for job in fresh}))}. Cancel the deploy to prevent that"
+        )
+        deploy.doomed_jobs |= fresh
+        deploy.warnings.append(warning)
+        self._service.log_buffer.event(warning, limit=EVENT_LIMIT)
 
     def _fall_back_if_failing(self, serving: Revision) -> None:
         service, previous = self._service, self._service.record.previous()

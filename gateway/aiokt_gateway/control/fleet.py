@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 
 from aiokt.wire.schema.status import Interface
+from aiokt_gateway.control.endangered_jobs import EndangeredJobs, is_exclusive
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.loader import Loader, concurrency_of
 from aiokt_gateway.control.lost_files import LostFiles
@@ -25,6 +26,7 @@ class Fleet:
         files: LostFiles,
         replays: Replays,
     ) -> None:
+        self.endangered_jobs = EndangeredJobs(service)
         self._service = service
         self._gangs = gangs
         self._loader = loader
@@ -37,7 +39,7 @@ class Fleet:
         return revision.uid if membership is None else f"{revision.uid}/{membership.digest}"
 
     def revision_on(self, replica: Replica) -> Revision | None:
-        uid = ((replica.state and replica.state.active) or "").partition("/")[0]
+        uid = replica.revision_uid
         return next((revision for revision in self._service.record.revisions if revision.uid == uid), None)
 
     def interface_of(self, revision: Revision) -> Interface:
@@ -76,12 +78,7 @@ class Fleet:
 
     def _goal(self, revision: Revision, size: int, added: int = 0) -> Goal:
         spec, membership = revision.spec, self._gangs.memberships.get(revision.group)
-        usages = (replica.usage for replica in self._service.replicas.values() if replica.usage)
-        exclusive = (
-            bool(spec.pod.gpus or spec.pod.gpu_fraction or spec.pod.gpu_memory or spec.distribution)
-            or spec.code.target.kind == "app"
-            or any(usage.memory_limit and 2 * usage.memory > usage.memory_limit for usage in usages)
-        )
+        exclusive = is_exclusive(spec, self._service.replicas.values())
         quorum = None if membership is None else len(membership.members) or size
         return Goal(revision.number, revision.group, size, spec.serving.update, exclusive, quorum, added)
 
@@ -105,6 +102,8 @@ class Fleet:
         )
 
     def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
+        if replica.forced:
+            return 0
         revision, calls = self.revision_on(replica), replica.open_calls(now)
         if (
             revision is not None
@@ -117,17 +116,19 @@ class Fleet:
         membership = self._gangs.memberships.get(revision.group)
         # The calls of a gang that has lost a member would wait for it for ever.
         broken = membership is not None and replica.state and replica.state.active != self.key_of(revision)
-        record = self._service.record
-        patient = broken or (replica.destination.jobs and revision.number == record.serving)
-        hurried = not patient or replica.evicting or record.candidate is not None
-        overdue = hurried and now - replica.draining_since > revision.spec.serving.drain_timeout
+        since = replica.draining_since
+        if replica.destination.jobs and not replica.evicting:
+            since = max(since, self.endangered_jobs.since.get(replica, now))
+        elif broken and not replica.evicting and self._service.record.candidate is None:
+            since = now
+        overdue = now - since > revision.spec.serving.drain_timeout
         interrupted = self._gangs.is_interrupted or replica.destination.holdings.cancelled
         return 0 if overdue or (broken and interrupted) else calls
 
     def carry_out(self, plan: RolloutPlan, now: float) -> dict[str, str]:
         """Start the plan's steps. Gives the replicas that are to be removed, each with its group."""
         wanted = {self.key_of(revision) for revision in self._service.record.current()}
-        remove = {}
+        remove, self.endangered_jobs.surplus = {}, plan.surplus
         self._replays.tell_those_behind(now)
         for name, replica in self._service.replicas.items():
             if replica.step_key is not None and replica.step_key not in wanted:

@@ -100,9 +100,9 @@ class LogBuffer:
         self.events: deque[Event] = deque(maxlen=_EVENTS)
         self._events_source = LogSource(self.event_log, "gateway")
 
-    def event(self, text: str) -> None:
-        if not self.events or self.events[-1].text != text[:500]:
-            self.events.append(event := Event(time.time(), text[:500]))
+    def event(self, text: str, *, limit: int = 500) -> None:
+        if not self.events or self.events[-1].text != text[:limit]:
+            self.events.append(event := Event(time.time(), text[:limit]))
             self._events_source.write([(event.time, None, None, event.text)])
 
     async def recall(self) -> None:

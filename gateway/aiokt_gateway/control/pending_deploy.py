@@ -18,6 +18,8 @@ class PendingDeploy:
         self.lasting = False  # whether its success ends a service's being ephemeral
         self.error: Exception | None = None
         self.done = asyncio.Event()
+        self.warnings: list[str] = []
+        self.doomed_jobs: set[str] = set()  # those that the warnings name
         self._old_size = old_size
         self._told: set[str] = set()
         self._deadline = time.monotonic() + revision.spec.launch_timeout

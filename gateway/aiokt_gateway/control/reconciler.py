@@ -9,6 +9,7 @@ import logging
 import time
 
 from aiokt.wire.errors import Error, GatewayUnavailable
+from aiokt_gateway.control.abandoned_calls import AbandonedCalls
 from aiokt_gateway.control.deploys import DeployLifecycle
 from aiokt_gateway.control.fleet import Fleet
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
@@ -37,6 +38,7 @@ class Reconciler:
         self._deploys = deploys
         self._provisioner = provisioner
         self._hopeless_calls = HopelessCalls(service, gangs, provisioner)
+        self._abandoned_calls = AbandonedCalls(service)
         self._adoption_ends = time.monotonic() + _ADOPTION_TIMEOUT if provisioner.stored else 0.0
         self._crashes = 0
 
@@ -89,6 +91,7 @@ class Reconciler:
         )
         self._evict_the_unreachable()
         deploys.judge(now)
+        self._abandoned_calls.review()
         self._autoscale(now)
         plan = fleet.plan(deploys.pending, now)
         if plan.promote:

@@ -12,9 +12,9 @@ from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import PodTerminatedError, ProtocolError, ServiceTimeoutError
-from aiokt.wire.schema.loading import CANNOT_RESTART, PodState
-from aiokt.wire.schema.status import Usage
+from aiokt.wire.errors import Error, PodTerminatedError, ProtocolError, ServiceTimeoutError
+from aiokt.wire.schema.loading import CANNOT_RESTART, Abandoned, PodState
+from aiokt.wire.schema.status import EVENT_LIMIT, Usage
 from aiokt_gateway.backends.base import ReplicaInfo
 from aiokt_gateway.control.connection import PodConnection, PodGreeting
 from aiokt_gateway.control.log_buffer import LogBuffer, LogSource
@@ -24,10 +24,15 @@ from aiokt_gateway.routing.resumer import ANSWER_TIMEOUT
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
 _LONGEST_BACKOFF = 30.0
+_HALT_TIMEOUT = 5.0
 _RECEIPT_TIMEOUT = 2.0
 _RETURN_TIMEOUT = 5.0  # by when the clients that were waiting for a gateway have found it
 _USUAL_AGE = 30.0  # taken for that of the calls of a pod that cannot tell any more
 _REACH_TIMEOUT = 60.0  # twice a session's linger: its calls are given up on well before its state is
+_BLOCKED = (
+    "abandoned calls, which timed out or were cancelled and still run, hold every slot of a worker. "
+    "`kt stack` shows where. With serving(cancel_grace=...) it is replaced after that long, once a call waits"
+)
 
 
 def _should_answer(info: ReplicaInfo) -> bool:
@@ -56,6 +61,7 @@ class Replica:
         self.replay_failure: str | None = None
         self.leaving = False  # its removal has been asked for
         self.evicting = False  # it is to be drained, then replaced
+        self.forced = False  # with no wait for its calls
         self.draining_since: float | None = None
         self.step_key: str | None = None  # the workers that the step under way is for
         self.failures: dict[str, Exception] = {}  # by key: why they did not load
@@ -83,6 +89,26 @@ class Replica:
         return self.connected and not self.info.terminating and bool(self.state and self.state.workers)
 
     @property
+    def revision_uid(self) -> str:
+        """Of its active workers. Empty if it has none."""
+        return ((self.state and self.state.active) or "").partition("/")[0]
+
+    @property
+    def is_earlier_release(self) -> bool:
+        """Whether it is too old to look into its work, heed `cancel_grace` or keep old workers for jobs."""
+        return self.state is not None and self.state.abandoned is None
+
+    @property
+    def abandoned(self) -> Abandoned:
+        return (self.state and self.state.abandoned) or Abandoned()
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether abandoned calls leave it no slot, or no worker a thread."""
+        workers = self.state.workers if self.state else 0
+        return 0 < self.destination.capacity <= self.abandoned.calls or 0 < workers <= self.abandoned.blocked
+
+    @property
     def cause(self) -> str | None:
         """Why it is not ready, if anything is known."""
         info, state = self.info, self.state
@@ -91,9 +117,11 @@ class Replica:
             return str(error)
         if not self.connected:
             return self.connection.trouble or (str(info.ended) if info.ended else None)
-        return (state and state.cause) or (
-            "loading its workers" if self.step_key and not self.healthy else None
-        )
+        if state and state.cause:
+            return state.cause
+        if self.is_blocked or self.abandoned.blocked:
+            return _BLOCKED
+        return "loading its workers" if self.step_key and not self.healthy else None
 
     @property
     def trouble(self) -> str | None:
@@ -164,6 +192,15 @@ class Replica:
         if draining != self.destination.draining:
             self.destination.draining, self.draining_since = draining, now if draining else None
             self.connection.caller.note("draining", draining)
+
+    async def kill_workers(self) -> None:
+        """Fail all its calls now. A pod that cannot be reached gets no time either."""
+        if self.is_earlier_release:
+            with contextlib.suppress(Error, TimeoutError):
+                async with asyncio.timeout(_HALT_TIMEOUT):
+                    await self.operate("halt", {})
+        self.connection.caller.note("kill", "Forced")
+        self.forced = True
 
     def hang_up(self) -> None:
         if self._maintainer is not None:
@@ -253,6 +290,8 @@ class Replica:
             elif topic == "numbering":
                 source, first = data
                 self._output.number_from(str(source), int(first))
+            elif topic == "event":
+                self._log_buffer.event(str(data), limit=EVENT_LIMIT)
             elif topic == "usage":
                 self.usage = dataclass_codec.load(Usage, data, strict=False)
             elif topic == "state":

@@ -11,7 +11,7 @@ def _replica_state(replica: Replica) -> str:
         return "terminating"
     if replica.draining_since is not None:
         return "draining"
-    if replica.healthy:
+    if replica.healthy and not replica.is_blocked:
         return "ready"
     if replica.failures or replica.info.failure or (replica.state and replica.state.active):
         return "unhealthy"
@@ -36,6 +36,7 @@ def _replica_status(replica: Replica, service: Service) -> ReplicaStatus:
         ranks=ranks,
         gpu_type=replica.info.gpu_type,
         usage=replica.usage,
+        abandoned=replica.abandoned.calls,
     )
 
 
@@ -46,7 +47,8 @@ def _revision_status(revision: Revision, record: Record) -> RevisionStatus:
 
 
 def service_state(service: Service) -> str:
-    record, ready = service.record, len(service.router.destinations)
+    record = service.record
+    ready = sum(replica.routed and not replica.is_blocked for replica in service.replicas.values())
     if service.stopping:
         return "stopping"
     if record.serving is None or (service.deploying and len(record.revisions) == 1):

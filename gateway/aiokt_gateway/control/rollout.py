@@ -57,6 +57,7 @@ class RolloutPlan:
     remove: set[str] = field(default_factory=set)
     route: set[str] = field(default_factory=set)
     drain: set[str] = field(default_factory=set)
+    surplus: set[str] = field(default_factory=set)  # those that drain in order to be removed
     steps: dict[str, tuple[Step, int]] = field(default_factory=dict)
     promote: bool = False
 
@@ -85,6 +86,7 @@ def _resize(result: RolloutPlan, group: str, size: int, slots: Sequence[Slot]) -
     kept, surplus = members[:size], members[size:]
     draining = {slot.name for slot in surplus if slot.in_flight}
     result.drain |= draining
+    result.surplus |= draining
     result.remove |= {slot.name for slot in surplus} - draining
     result.sizes[group] = size + len(draining)
     return kept

@@ -69,6 +69,12 @@ class ServiceState:
             return f"revision {failed.number} failed: {failed.failure}"
         return None
 
+    def replica(self, name: str) -> Replica:
+        if name not in self.replicas:
+            known = ", ".join(sorted(self.replicas)) or "none"
+            raise ValueError(f"{self.key.name} has no replica {name!r}; it has {known}")
+        return self.replicas[name]
+
     def scale(self, replicas: int, why: str) -> None:
         if replicas != self.record.replicas:
             self.log_buffer.event(f"scaling from {self.record.replicas} to {replicas} replicas: {why}")

@@ -48,6 +48,7 @@ class JobAttempt:
         self.suspicion: Suspicion | None = None  # if it has shared a worker that died, and has yet to end
         self.adopted = job.state == "running"
         self.key = job.key if self.adopted and job.key else secrets.token_hex(12)
+        self.is_settled = False  # its outcome is stored, though its worker may still run it
         self.reservation: Reservation | None = None
         self._service = service
         self._store = store
@@ -94,7 +95,7 @@ class JobAttempt:
         known = self._service.replicas
         self._holders, self._replicas = holders, {name: known[name] for name in holders if name in known}
         for replica in self._replicas.values():
-            replica.destination.jobs += 1
+            replica.destination.jobs[self.key] = self.job.id
             replica.destination.in_flight += self.adopted  # or else its reservation counts
 
     async def _start(self) -> bool:
@@ -195,8 +196,9 @@ class JobAttempt:
 
     async def _release(self, *, may_be_stuck: bool) -> None:
         replicas, router = self._replicas.values(), self._service.router
+        self.is_settled = True
         for replica in replicas:
-            replica.destination.jobs -= 1
+            del replica.destination.jobs[self.key]
         # A pod that cannot be told now is swept when it connects.
         releases = asyncio.gather(
             *(each.operate("jobs.release", {"key": self.key}) for each in replicas if each.state),

@@ -12,6 +12,7 @@ from aiokt.wire.errors import Error
 from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.attempt import JobAttempt
+from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobStore, StoredJob
 from aiokt_gateway.tasks import Tasks
@@ -81,7 +82,7 @@ class Runner:
         return min(sum(each) if router.gang is None else max(each, default=0), _OPEN_LIMIT)
 
     def _report_backlog(self) -> None:
-        in_router = sum(not attempt.adopted for attempt in self.attempts.values())
+        in_router = sum(not (attempt.adopted or attempt.is_settled) for attempt in self.attempts.values())
         self._ingress.note("backlog", [self._service.key.name, max(self._unfinished - in_router, 0)])
         if self._unfinished and not self._had_work:
             self._service.wake()  # from zero, without waiting for the next tick
@@ -104,15 +105,24 @@ class Runner:
             for replica in self._service.replicas.values():
                 if replica.connected and replica.connection.caller not in self._swept:
                     self._swept.add(replica.connection.caller)
-                    sweep = partial(self._sweep, replica.connection.caller)
+                    sweep = partial(self._sweep, replica.connection.caller, replica.destination)
                     self._tasks.start(f"the job sweep of {replica.name}", sweep)
             if self._unfinished:
                 self.wake()
             await self._service.changed.wait()
 
-    async def _sweep(self, pod: Caller) -> None:
+    async def _sweep(self, pod: Caller, destination: Destination) -> None:
         """Release the jobs that were settled while this pod could not be told."""
         with contextlib.suppress(Error):
             held = await operate(pod, "jobs.held", {})
             wanted = {attempt.key for attempt in self.attempts.values()}
-            await asyncio.gather(*(operate(pod, "jobs.release", {"key": k}) for k in held if k not in wanted))
+            await asyncio.gather(*(self._release(pod, destination, k) for k in held if k not in wanted))
+
+    async def _release(self, pod: Caller, destination: Destination, key: str) -> None:
+        """One that will not stop keeps its slot, as it did under the gateway that cancelled it."""
+        destination.in_flight += 1
+        try:
+            await operate(pod, "jobs.release", {"key": key})
+        finally:
+            destination.release()
+            self._service.router.refill(destination)

@@ -31,7 +31,7 @@ class Destination:
     caller: Caller
     address: str = ""
     in_flight: int = 0
-    jobs: int = 0  # how many of those are jobs
+    jobs: dict[str, str] = field(default_factory=dict)  # those of them that are jobs: ids by attempt's key
     fanned_out: int = 0  # and how many run on every worker
     capacity: int = 0  # none while it can take no call
     set_aside: int = 0  # its capacity, while only the suspects of a crash may use that

@@ -100,6 +100,7 @@ class ServiceRouter:
         self.backlogs: dict[Callee, int] = {}  # by caller: what waits on its side
         self.on_starved: Callable[[], None] = ignore  # a call has begun to wait with no replica in sight
         self.waiting = 0
+        self.unwanted = 0  # open calls that were cancelled, and have outlasted their grace
         self._waiting_bytes = 0
         self._queue: FairQueue[RoutedCall] = FairQueue()
         self._quarantine = Quarantine(self, self._place, self._count_waiting, self._queue.paused)
@@ -113,7 +114,7 @@ class ServiceRouter:
 
     @property
     def demand(self) -> int:
-        return self.stats.open + sum(self.backlogs.values())
+        return max(self.stats.open - self.unwanted, 0) + sum(self.backlogs.values())
 
     @property
     def can_resume(self) -> bool:

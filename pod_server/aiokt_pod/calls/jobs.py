@@ -85,6 +85,7 @@ class Jobs:
         self._pod_name = pod_name
         self._life = life
         self._held: dict[str, _Job] = {}
+        self._stopping: dict[str, _Job] = {}  # released, and still taking up a worker
         self._tasks = tasks
         self._empty = asyncio.Event()
         self._workers = Caller()
@@ -122,7 +123,7 @@ class Jobs:
     async def _run(self, job: _Job, frame: Frame) -> None:
         _, _, service, method, request_id, options, _ = frame
         options = {**options, "logs": _LISTENER}
-        key = options.pop("job")
+        key = options["job"]
         try:
             timeout, arguments = plain.unpack(await job.reservation.receive())
         except CallLost:
@@ -136,7 +137,7 @@ class Jobs:
             options["timeout"] = timeout
         job.request = request = Request(self._workers, asyncio.get_running_loop().create_future())
         request.on_log, request.on_note = job.log, job.take_note
-        request.on_end = lambda _: job.stopped.set()
+        request.on_end = lambda _: self._stopped(key, job)
         try:
             request.start(service, method, request_id, options, unseal(arguments)[None])
             job.end({"result": seal("result", await _results(request))})
@@ -148,10 +149,14 @@ class Jobs:
             job.end({"failure": CANCELLED})
             request.cancel()
             if not request.call:
-                job.stopped.set()
+                self._stopped(key, job)
+
+    def _stopped(self, key: str, job: _Job) -> None:
+        self._stopping.pop(key, None)
+        job.stopped.set()
 
     async def _keys(self) -> list[str]:
-        return list(self._held)
+        return [*self._held, *self._stopping]
 
     async def _watch(self, key: str, life: str, seen: int) -> AsyncGenerator[dict[str, Any], None]:
         if life != self._life:
@@ -164,11 +169,12 @@ class Jobs:
 
     async def _release(self, key: str) -> None:
         """Forget the job, and cancel it if it still runs. Answers once its workers are free."""
-        if (job := self._held.get(key)) is None:
+        if (job := self._held.get(key) or self._stopping.get(key)) is None:
             return
         self._forget(key)
         failure = (job.outcome or {}).get("failure")
-        if job.request is not None:
+        if job.request is not None and not job.stopped.is_set():
+            self._stopping[key] = job
             job.request.cancel()
             await job.stopped.wait()
         if failure is None:

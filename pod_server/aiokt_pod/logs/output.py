@@ -19,8 +19,13 @@ _buffer = memoryview(bytearray(1024 * 1024))
 _LAST_LINES = 20
 
 
+def call_behind(handler: ReplyHandler | None) -> Frame | None:
+    """The CALL frame behind an entry in a worker's table, unless the call is the server's own."""
+    return getattr(handler.fanout if isinstance(handler, Branch) else handler, "frame", None)
+
+
 def awaited_call(handler: ReplyHandler | None) -> Frame | None:
-    """The CALL frame behind an entry in a worker's table, if someone still waits for its answer."""
+    """The same, if someone still waits for its answer."""
     if isinstance(handler, Relay):
         return None if handler.cancelled else handler.frame
     if isinstance(handler, Branch):
@@ -62,8 +67,7 @@ class Output:
             self._pass_on(UNTAGGED, self._lines.finish(UNTAGGED))
 
     def _frame_of(self, call: int) -> Frame | None:
-        handler = self._worker.calls.get(call)
-        return getattr(handler.fanout if isinstance(handler, Branch) else handler, "frame", None)
+        return call_behind(self._worker.calls.get(call))
 
     def close(self) -> None:
         self.drain()

@@ -20,13 +20,14 @@ from aiokt.wire.codecs.parts import Buffer
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
 from aiokt.wire.protocol.channel import Channel
 from aiokt.wire.protocol.endpoints import Caller, ignore
-from aiokt.wire.protocol.frames import CANCEL, ENDINGS, ERROR, Frame
+from aiokt.wire.protocol.frames import CALL, CANCEL, ENDINGS, ERROR, Frame
 from aiokt.wire.transport.link import link_over
 from aiokt_pod import cgroup
 from aiokt_pod.children import Child, describe_exit
-from aiokt_pod.logs.output import Output
+from aiokt_pod.logs.output import Output, awaited_call
 from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.supervisor.consoles import Consoles
+from aiokt_pod.supervisor.stacks import StackReader
 
 _HERE = Path(__file__).parents[1]
 _BOOT = (_HERE / "worker" / "boot.py", Path(aiokt.__file__).parent, _HERE, Path(msgpack.__file__).parent)
@@ -47,11 +48,16 @@ class Interpreter:
 
 
 class _WorkerChannel(Channel):
+    endpoint: "WorkerProcess"
     consoles: Consoles
 
     def send(self, frame: Frame) -> None:
-        if not (self.consoles.open and self.consoles.intercept(frame)):
-            Channel.send(self, frame)
+        if frame[0] != CALL:
+            if frame[0] == CANCEL:
+                self.endpoint.on_cancel()
+            if self.consoles.open and self.consoles.intercept(frame):
+                return
+        Channel.send(self, frame)
 
 
 class WorkerProcess(Caller):
@@ -68,6 +74,7 @@ class WorkerProcess(Caller):
         self.heard = False  # set by any message; cleared by whoever watches for silence
         self.on_heard: Callable[[], None] = ignore  # `heard` was set
         self.on_call_end: Callable[[], None] | None = None
+        self.on_cancel: Callable[[], None] = ignore
         self.on_lost: Callable[[], None] = ignore  # it can take no more calls
         self.on_end: Callable[[Error], None] = ignore  # its calls are about to fail with this
         self.age_of: Callable[[int], float] = lambda _: 0.0  # a call's, by its number
@@ -75,8 +82,9 @@ class WorkerProcess(Caller):
         self._verdict: Error | None = None
         self._oom_kills = cgroup.oom_kills()
         self._channel = _WorkerChannel(self, asyncio.get_running_loop().call_soon)
-        self._child, ours, pipe, self._lifeline, debug_socket = _spawn(interpreter)
+        self._child, ours, pipe, self._lifeline, debug_socket, stack_socket = _spawn(interpreter)
         self.pid = self._child.pid
+        self.stacks = StackReader(stack_socket, self.pid)
         self.output = Output(pipe, self, logs, pod_name)
         self._channel.consoles = Consoles(debug_socket, self, self.output.drain)
         self.ended = tasks.create_task(self._attend(ours))
@@ -93,10 +101,12 @@ class WorkerProcess(Caller):
             self._child.kill_group()
             self._lose()
 
-    def abandon_calls(self, error: Error) -> None:
+    def abandon_calls(self, error: Error, *, spare_jobs: bool = False) -> None:
         """Fail its calls now, and tell it to cancel them."""
         failure = pack_failure(error)
-        for call in list(self.calls):
+        for call, handler in list(self.calls.items()):
+            if spare_jobs and (frame := awaited_call(handler)) and "job" in frame[5]:
+                continue
             self.send([CANCEL, call])
             self.deliver([ERROR, call, False, failure])
 
@@ -138,6 +148,7 @@ class WorkerProcess(Caller):
         link.abort()
         os.close(self._lifeline)
         self._channel.consoles.close()
+        self.stacks.close()
         self.output.close()
         error = self._verdict or self._explain(code)
         error.pod_name = self._pod_name
@@ -155,25 +166,26 @@ class WorkerProcess(Caller):
         return WorkerCrashed(f"{self.title} {describe_exit(code)}")
 
 
-def _spawn(interpreter: Interpreter) -> tuple[Child, socket.socket, int, int, socket.socket]:
-    """Gives the child, and our ends of its link, output, lifeline (closing it kills) and debug socket."""
+def _spawn(interpreter: Interpreter) -> tuple[Child, socket.socket, int, int, socket.socket, socket.socket]:
+    """The child, and our ends of its link, output, lifeline (closing it kills), debug and stack sockets."""
     with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
         link, their_link = socket.socketpair()
         output, their_output = os.pipe()
         their_lifeline, lifeline = os.pipe()
         debug_socket, their_debug_socket = socket.socketpair(type=socket.SOCK_DGRAM)
-        passed = their_link.detach(), their_lifeline, their_debug_socket.detach()
+        stack_socket, their_stack_socket = socket.socketpair()
+        passed = their_link.detach(), their_lifeline, their_debug_socket.detach(), their_stack_socket.detach()
         for descriptor in *passed, their_output:
             theirs.callback(os.close, descriptor)
-        ours.enter_context(link)
-        ours.enter_context(debug_socket)
+        for end in link, debug_socket, stack_socket:
+            ours.enter_context(end)
         for descriptor in output, lifeline:
             ours.callback(os.close, descriptor)
         command = [interpreter.python, *map(str, (*_BOOT, *passed))]
         streams = {"stdout": their_output, "stderr": their_output}
         child = Child(command, env=interpreter.env, cwd="/", pass_fds=passed, **streams)
         ours.pop_all()
-    return child, link, output, lifeline, debug_socket
+    return child, link, output, lifeline, debug_socket, stack_socket
 
 
 class WorkerSpawner:

@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
+from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema.loading import CANNOT_RESTART, WorkerState
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
 from aiokt_pod.logs.output import awaited_call
 from aiokt_pod.logs.publisher import LogPublisher
+from aiokt_pod.supervisor.call_watch import CallWatch
 from aiokt_pod.supervisor.process import Interpreter, WorkerProcess, WorkerSpawner
 from aiokt_pod.supervisor.replays import ReplayStore, WorkerReplays
 from aiokt_pod.worker.assignment import Assignment
@@ -34,6 +36,15 @@ def restart_pause(streak: int, explained: bool) -> float:
     return backoff(streak, 0.1, 1.0 if explained else 30.0)
 
 
+async def _until_either(*events: asyncio.Event) -> None:
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()
+
+
 @dataclass
 class PodContext:
     """What all the supervisors of a pod share."""
@@ -43,8 +54,10 @@ class PodContext:
     logs: LogPublisher
     replays: ReplayStore
     on_change: Callable[[], None]
+    on_event: Callable[[str], None] = ignore
     restarts: int = 0
     ending: str | None = None  # why the pod is going, once it is
+    closing: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class WorkerSupervisor:
@@ -52,6 +65,7 @@ class WorkerSupervisor:
         self.interpreter = Interpreter(python, assignment.env)
         self.interface: Interface | None = None  # once it has loaded for the first time
         self.worker: WorkerProcess | None = None  # while one is loaded and alive
+        self.calls: CallWatch | None = None  # that worker's
         self.cause: str | None = "The worker is starting"  # why it cannot take a call now
         self.faults = 0
         self.crashed = self.halted = False  # since `start`
@@ -79,6 +93,11 @@ class WorkerSupervisor:
             self.worker.life, "starting" if self._is_replaying else "busy" if self.cause else "ready"
         )
 
+    @property
+    def process(self) -> WorkerProcess | None:
+        """The latest, which may be loading, or have ended."""
+        return self._process
+
     def start(self) -> "asyncio.Future[Error | None]":
         """Kill the worker, if any, and start another. Gives why that failed, or None."""
         if self._started is None or self._started.done():
@@ -98,19 +117,17 @@ class WorkerSupervisor:
             await self._process.wait()
 
     async def stop(self, drain_timeout: float) -> None:
-        """Let the calls that someone waits on end, and then the worker."""
+        """Let the calls that someone waits on end, and then the worker. Jobs have as long as the pod has."""
         self._leaving = True
         try:
             if (worker := self.worker) is not None:
                 worker.note("draining", True)
                 worker.on_call_end = self._check_idle
                 self._check_idle()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(drain_timeout):
-                        await self._idle.wait()
-                if not self._idle.is_set():
-                    reason = self._context.ending or "DrainTimeout"
-                    worker.abandon_calls(PodTerminatedError(self._assignment.replica, reason))
+                await self._drain(worker, drain_timeout)
+                if not self._idle.is_set():  # it runs a job
+                    await _until_either(self._idle, self._context.closing)
+                    await self._drain(worker, drain_timeout)
                 worker.note("stop", None)
                 await asyncio.wait([worker.ended], timeout=_STOP_TIMEOUT)
         finally:
@@ -118,6 +135,14 @@ class WorkerSupervisor:
             self._settle(WorkerCrashed("The workers were stopped before they were ready"))
         if self._process is not None:
             await self._process.wait()
+
+    async def _drain(self, worker: WorkerProcess, drain_timeout: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(drain_timeout):
+                await self._idle.wait()
+        if not self._idle.is_set():
+            error = PodTerminatedError(self._assignment.replica, self._context.ending or "DrainTimeout")
+            worker.abandon_calls(error, spare_jobs=not self._context.closing.is_set())
 
     def kill_if_busy(self) -> None:
         is_app = self._assignment.target.kind == "app"  # its command is stopped whatever its calls do
@@ -200,11 +225,31 @@ class WorkerSupervisor:
         self.interface, self._is_replaying = interface, False
         self.worker, self._silence, self._strikes, self._unhealthy = process, 0, 0, None
         process.on_heard, process.on_lost, process.on_end = self._heard, self._lost, self._crashed
+        self.calls = calls = self._watch_calls(process, self.interface)
+        process.on_cancel, process.age_of = calls.review_soon, calls.age_of
         self.replay_what_is_due()
         self._review()
         if is_restart:
             self._context.spawner.keep_spare(self.interpreter)
         return process
+
+    def _watch_calls(self, worker: WorkerProcess, interface: Interface) -> CallWatch:
+        def changed() -> None:
+            if not self._leaving:
+                worker.on_call_end = watch.review_soon if watch.abandoned else None
+            context.on_change()
+
+        context, threads = self._context, self._assignment.threads
+        watch = CallWatch(
+            worker,
+            interface,
+            threads,
+            self._spec.serving.cancel_grace,
+            context.tasks,
+            changed,
+            context.on_event,
+        )
+        return watch
 
     def _startup_error(self, error: Exception | None, process: WorkerProcess) -> Error:
         if isinstance(error, WorkerCrashed | PodTerminatedError):
@@ -228,6 +273,8 @@ class WorkerSupervisor:
             self._silence = 0 if worker.heard else self._silence + 1
             unattended = unattended + 1 if self._silence and not self._awaited(worker) else 0
             self._review()
+            if self.calls is not None:
+                self.calls.beat()
             if self._leaving:
                 self._check_idle()
             if unattended >= (SILENT_BEATS if self._leaving and not self._stopping() else WEDGED_BEATS):
@@ -258,6 +305,8 @@ class WorkerSupervisor:
         if topic == "models":
             self.models = tuple(data)
             self._context.on_change()
+        elif topic == "handed_back" and self.calls is not None:
+            self.calls.end_if_unwanted()
         elif topic == "stopping" and self.worker is not None:
             self.worker.stopping = True
         elif topic == "health" and self.worker is not None and not self._leaving:
@@ -276,7 +325,7 @@ class WorkerSupervisor:
             self._set_cause(f"{self.worker.title} is replaying a broadcast" if self._is_replaying else cause)
 
     def _lost(self) -> None:
-        self.worker, self.models = None, ()
+        self.worker, self.calls, self.models = None, None, ()
         if self._leaving:
             self._idle.set()
         self._set_cause("The worker is restarting")

@@ -3,13 +3,19 @@
 The first call on their channel is the operation "load", with an Assignment; it answers with an
 Interface. After that, all is notes about the session:
 
-    to the worker     ping, draining (whether it is), stop
-    to the server     pong, stopping, health (why the check failed, or None), models (those that it holds)
+    to the worker     ping, draining (whether it is), stop, hand_back (calls that may wait for a thread)
+    to the server     pong, stopping, health (why the check failed, or None), models (those that it holds),
+                      handed_back
 """
 
+import signal
 from dataclasses import dataclass
 
 from aiokt.wire.schema.spec import Distribution, Target
+
+ALL_STACKS, ABANDONED_STACKS = b"a", b"b"  # the requests on the stack socket
+# Not SIGUSR1 or SIGUSR2, which trainers use. macOS has no real-time signals.
+STACK_SIGNAL: int = getattr(signal, "SIGINFO", None) or getattr(signal, "SIGRTMAX") - 3  # noqa: B009
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A worker's first steps, run as a script by an interpreter that need not have aiokt.
 
-The arguments are the directories of aiokt, aiokt_pod and msgpack, then link, lifeline and debug socket.
+The arguments are the directories of aiokt, aiokt_pod and msgpack, then the descriptors that `live` takes.
 """
 
 import gc
@@ -19,7 +19,7 @@ def _import_from(directory: str) -> None:
     spec.loader.exec_module(module)
 
 
-def _boot(aiokt: str, aiokt_pod: str, msgpack: str, link: str, lifeline: str, debug_socket: str) -> None:
+def _boot(aiokt: str, aiokt_pod: str, msgpack: str, *descriptors: str) -> None:
     if sys.hexversion < 0x030B0000:
         sys.exit(f"aiokt needs Python 3.11 or later, and {sys.executable} is {sys.version.split()[0]}")
     gc.disable()  # until the worker is warm: importing makes much to scan, and no garbage
@@ -36,7 +36,7 @@ def _boot(aiokt: str, aiokt_pod: str, msgpack: str, link: str, lifeline: str, de
 
     from aiokt_pod.worker.life import live
 
-    live(int(link), int(lifeline), int(debug_socket), own_path)
+    live(own_path, *map(int, descriptors))
 
 
 if __name__ == "__main__":

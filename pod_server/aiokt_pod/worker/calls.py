@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import inspect
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Set
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -14,7 +14,7 @@ from aiokt.wire import codecs
 from aiokt.wire.calls.response import CANCELLED, Response
 from aiokt.wire.codecs import Payload
 from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import CallTimeout, MethodNotFound
+from aiokt.wire.errors import CallTimeout, MethodNotFound, WorkerCrashed
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
 from aiokt_pod.worker.assignment import Assignment
@@ -74,6 +74,22 @@ class Calls:
         for call in list(self._running):
             call.cancel()
         self._threads.close()
+
+    def hand_back(self, numbers: Set[int]) -> None:
+        """Fail these calls as unstarted, if each of them still waits for its first thread."""
+        with self._threads.holding_back() as jobs:
+            waiting = {}
+            for job in jobs:
+                _, function, arguments = job.work[0]
+                if function == self._invoke_in_thread and arguments[0].number in numbers:
+                    waiting[job] = arguments[-1]
+            if len(waiting) == len(numbers):
+                error = WorkerCrashed(
+                    f"A worker in {self._assignment.replica} was stuck, and never began this"
+                )
+                for job, response in waiting.items():
+                    response.fail(pack_failure(error), unstarted=True)
+                    job.cancel()
 
     async def wait_for_cancelled(self) -> None:
         """Give their `finally` blocks a moment."""

@@ -34,12 +34,16 @@ from aiokt_pod.worker.importing import import_target, move_in
 from aiokt_pod.worker.log_defaults import count_as_own, show_unconfigured_logging
 from aiokt_pod.worker.main_thread import MainThread
 from aiokt_pod.worker.methods import batch_sizes
+from aiokt_pod.worker.stacks import serve_stacks
 from aiokt_pod.worker.starting import start, step
 
 _EXIT_TIMEOUT = 2.0
 
 
-def live(link: int, lifeline_end: int, debug_socket: int, own_path: list[str]) -> None:
+def live(
+    own_path: list[str], link: int, lifeline_end: int, debug_socket: int, stack_socket: int | None = None
+) -> None:
+    """A local pod server that has outlived an upgrade starts this too, and gives it no stack socket."""
     lifeline.hold(lifeline_end)
     capture_output()
     show_unconfigured_logging()
@@ -47,6 +51,8 @@ def live(link: int, lifeline_end: int, debug_socket: int, own_path: list[str]) -
     loop = new_loop()
     offered = OfferedLoop()
     worker = Worker(loop)
+    if stack_socket is not None:
+        serve_stacks(stack_socket, lambda: loop)
     _warm_up(worker)
     assignment, answer = loop.run_until_complete(worker.await_assignment(link))
     try:
@@ -164,6 +170,9 @@ class Worker:
             self._callee.note("pong", None)
         elif topic == "draining":
             place.draining = data
+        elif topic == "hand_back" and self._calls is not None:
+            self._calls.hand_back(set(data))
+            self._callee.note("handed_back", None)
         elif topic == "stop":
             self._callee.note("stopping", None)
             self._channel.flush()

@@ -11,6 +11,7 @@ from aiokt_gateway.routes.operations import (
     metrics,
     replays,
     resources,
+    running_work,
     services,
     sessions,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "metrics",
     "replays",
     "resources",
+    "running_work",
     "services",
     "sessions",
 ]

@@ -13,8 +13,9 @@ from aiokt.wire.schema.status import Interface, ServiceInfo
 from aiokt_gateway.control.loader import batch_warnings
 from aiokt_gateway.control.log_readers import Feed, Line
 from aiokt_gateway.control.pending_deploy import PendingDeploy
-from aiokt_gateway.control.records import Revision
+from aiokt_gateway.control.records import Revision, group_name
 from aiokt_gateway.control.service import Service
+from aiokt_gateway.control.unchanged import compare
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import Position
@@ -65,6 +66,7 @@ async def deploy(
     follow: bool = False,
     id: str | None = None,
     after: Position | None = None,
+    if_changed: bool = False,
 ) -> AsyncGenerator[Any, None]:
     """If a revision was made under this `id`, that one is followed, with the lines `after` a position."""
     check_service_name(name)
@@ -77,9 +79,14 @@ async def deploy(
     host = host if gateway.backend.shares_host else None
     if service := gateway.controller.running(context.key(name)):
         await service.adopted()
-    if service and not service.stopping and (made := service.record.made_by(id)):
-        pending, warnings = service.deploys.rejoin(made, lasting=ephemeral is False), list[str]()
+    made, same, warnings = None, None, list[str]()
+    if service and not service.stopping and not (made := service.record.made_by(id)):
+        _check_pods_can_run(service, spec)
+        spec, same, warnings = await compare(service, spec, host, context.blobs, if_changed=if_changed)
+    if service and not service.stopping and (followed := made or same):
+        pending = service.deploys.rejoin(followed, lasting=ephemeral is False)
     else:
+        same = None
         service, pending, warnings = await gateway.controller.deploy(
             context.key(name), spec, host, ephemeral=ephemeral, deploy_id=id
         )
@@ -97,11 +104,17 @@ async def deploy(
                 yield {"position": dict(output.position)}
             for warning in warnings:
                 yield {"warning": warning}
-            while not pending.done.is_set():
-                if report := await _next_report(service, pending, lines):
+            told = 0
+            while told < len(pending.warnings) or not pending.done.is_set():
+                if told < len(pending.warnings):
+                    if same is None:
+                        yield {"warning": pending.warnings[told]}
+                    told += 1
+                elif report := await _next_report(service, pending, lines):
                     yield report
         finally:
-            if not gateway.draining:  # the next gateway finishes the job
+            # The next gateway finishes the job, and one who only waits for another's deploy cannot cancel it.
+            if not gateway.draining and same is None:
                 service.deploys.abandon(pending, Error("the deploy was cancelled"))
         # Only what is here now: a service may go on printing faster than this client reads.
         for report in filter(None, map(_deploy_lines, lines.take_all())):
@@ -118,6 +131,16 @@ async def deploy(
             async for batch in lines:
                 yield {"lines": batch}
             service.check_attended()
+
+
+def _check_pods_can_run(service: Service, spec: ServiceSpec) -> None:
+    name, group = service.key.name, group_name(service.key.name, spec)
+    earlier = [r.name for r in service.replicas.values() if r.is_earlier_release and r.info.group == group]
+    if earlier and spec.serving.cancel_grace is not None:
+        raise Error(
+            f"this deploy would keep pods of an earlier aiokt, with no cancel_grace: {', '.join(earlier)}. "
+            f"Replace each with `kt terminate-replica {name} REPLICA`, or tear the service down once"
+        )
 
 
 def _deploy_lines(batch: list[Line]) -> dict[str, Any] | None:

@@ -1,14 +1,16 @@
 """Spawning jobs, and asking after them. Whoever may call and knows a job's id may use that job."""
 
+import asyncio
 import math
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from aiokt.wire.calls.job_values import check_value
-from aiokt.wire.errors import ProtocolError
+from aiokt.wire.errors import AuthError, ProtocolError
 from aiokt.wire.protocol.frames import CALL, REQUESTS, TEXT_LIMIT, fault
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.registry import operation
+from aiokt_gateway.routes.operations.running_work import ask
 from aiokt_gateway.store.jobs import JobSettings, StoredJob
 
 _LIST_LIMIT = 100_000
@@ -54,9 +56,23 @@ async def newest(context: OperationContext, name: str | None = None, limit: int 
 
 
 @operation("jobs.cancel", scope="call", service=_service_of_job)
-async def cancel(context: OperationContext, id: str) -> None:
+async def cancel(context: OperationContext, id: str, force: bool = False) -> None:
+    if force and context.principal.scope != "deploy":  # it ends other callers' work too
+        raise AuthError("force needs a token with scope 'deploy'; this one may only call", status_code=403)
     jobs = context.gateway.jobs
     await jobs.cancel(await jobs.store.get(context.namespace, id))
+    if force:
+        await _force_out(context, await jobs.store.get(context.namespace, id))
+
+
+async def _force_out(context: OperationContext, job: StoredJob) -> None:
+    """Also of a job that ended long ago, by a cancel or its timeout, and whose worker still runs it."""
+    service = context.gateway.controller.running(context.key(job.service))
+    if service is not None and job.state != "succeeded":
+        await service.adopted()
+        holders = [service.replicas[name] for name in job.holders if name in service.replicas]
+        busy = [replica for replica in holders if replica.destination.in_flight or not replica.connected]
+        await asyncio.gather(*(ask(service, replica, "force_out", job=job.key) for replica in busy))
 
 
 @operation("jobs.result", scope="call", service=_service_of_job)

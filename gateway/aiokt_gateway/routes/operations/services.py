@@ -10,9 +10,7 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import ServiceNotFound, ServiceTimeoutError, TransientError
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.status import Description, ServiceStatus
-from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.report import status_of
-from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.deploys import info_of
 from aiokt_gateway.routes.operations.performing import perform
@@ -110,11 +108,13 @@ async def scale(context: OperationContext, name: str, replicas: int) -> None:
 
 
 @operation("terminate_replica", scope="deploy", unrepeatable=True)
-async def terminate_replica(context: OperationContext, name: str, replica: str) -> None:
-    service = context.service(name)
-    chosen = _replica(service, replica)
+async def terminate_replica(context: OperationContext, name: str, replica: str, force: bool = False) -> None:
+    service = await context.adopted_service(name)
+    chosen = service.replica(replica)
     chosen.evicting = True
-    service.log_buffer.event(f"terminating {replica}: {context.principal.name} asked")
+    service.log_buffer.event(f"terminating {replica}{' by force' * force}: {context.principal.name} asked")
+    if force:
+        await chosen.kill_workers()
     service.reconciler.reconcile()
     await service.until(lambda: service.replicas.get(replica) is not chosen or chosen.info.terminating)
 
@@ -134,11 +134,4 @@ async def release(context: OperationContext, name: str) -> bool:
 
 @operation("exec", scope="deploy", unrepeatable=True)
 async def execute(context: OperationContext, name: str, replica: str, command: str) -> Any:
-    return await _replica(context.service(name), replica).operate("exec", {"command": command})
-
-
-def _replica(service: Service, name: str) -> Replica:
-    if name not in service.replicas:
-        known = ", ".join(sorted(service.replicas)) or "none"
-        raise ValueError(f"{service.key.name} has no replica {name!r}; it has {known}")
-    return service.replicas[name]
+    return await context.service(name).replica(replica).operate("exec", {"command": command})
