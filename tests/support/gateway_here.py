@@ -9,8 +9,8 @@ from support.gateway_tasks import owned_tasks
 
 
 @contextlib.asynccontextmanager
-async def gateway_here(home):
-    settings = GatewaySettings(home.data)
+async def gateway_here(home, shared=None):
+    settings = GatewaySettings(home.data, shared)
     async with owned_tasks() as tasks:
         with occupy(home, settings, tasks, "127.0.0.1", None) as (backend, _):
             gateway = Gateway(settings, backend, tasks)
