@@ -2,7 +2,11 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from aiokt.wire.errors import Overloaded
+    from aiokt.wire.schema.waits import Wait
 
 
 class RunningCall(Protocol):
@@ -30,6 +34,24 @@ class RunningCall(Protocol):
         """Run `callback` once the call is cancelled, on any thread. Gives a function that undoes this."""
 
 
+class NestedWork(Protocol):
+    """A call or a job that a running call may be waiting for. Any thread may use it."""
+
+    namespace: str
+
+    def look(self) -> "tuple[Wait | None, int]":
+        """The wait, if there is one now, and a number that changes as its stream is read."""
+
+    def is_awaited_by(self, task: object) -> bool:
+        """Whether that task can be waiting for nothing else."""
+
+    def refuse(self, error: "Overloaded") -> None:
+        """End the wait, unless the call has left this process."""
+
+
+# Has the worker look for deadlocks behind the work. Gives a function that ends this, or None if it cannot.
+Watch = Callable[[RunningCall, NestedWork], Callable[[], object] | None]
+
 current: contextvars.ContextVar[RunningCall | None] = contextvars.ContextVar("aiokt_call", default=None)
 
 
@@ -43,6 +65,9 @@ class Place:
     world_size: int = 1
     draining: bool = False
     variables = contextvars.Context()  # as the target's start left them; each call gets a copy
+
+    def __init__(self) -> None:
+        self.watch: Watch = lambda call, work: None
 
 
 place = Place()

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from aiokt._blocking import iterate, run
 from aiokt._client.connection import repeating
 from aiokt._client.connection.repeating import SessionSource
+from aiokt._client.connection.waits import waiting_for_job
 from aiokt._client.modes import Awaited, Blocking, Mode
 from aiokt._client.options import if_set
 from aiokt.wire.errors import CallTimeout, SerializationError
@@ -97,7 +98,8 @@ class Job(Generic[R, Mode]):
             limit = None  # a poll: no answer could arrive in no time
         try:
             async with asyncio.timeout(limit) as timeout:
-                answer = await self._ask("jobs.result")
+                with waiting_for_job(self._namespace, self.service, self.id, timeout):
+                    answer = await self._ask("jobs.result")
         except TimeoutError:
             if not timeout.expired():
                 raise

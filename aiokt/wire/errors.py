@@ -54,7 +54,18 @@ class TransientError(Error):
 
 
 class Overloaded(TransientError):
-    """The service's queue is full. The call never started."""
+    """The service's queue is full, or waiting in it would be a deadlock. The call never started."""
+
+
+def deadlock_error(cycle: Iterable[str]) -> Overloaded:
+    """`cycle` names the calls that wait, each for the next, and ends as it begins."""
+    cycle = tuple(cycle)
+    error = Overloaded(
+        f"deadlock in {' -> '.join(cycle)}: calls that wait hold every slot that this one could have, and "
+        "one of them waits for this one. Raise serving(concurrency=) or add replicas"
+    )
+    vars(error)["cycle"] = cycle
+    return error
 
 
 class WorkerCrashed(TransientError):

@@ -15,12 +15,14 @@ from aiokt._client.calls.streams import Stream
 from aiokt._client.calls.tracing import trace_attempt
 from aiokt._client.connection.attempt import Attempt, Unsent
 from aiokt._client.connection.session import session_for
+from aiokt._client.connection.waits import AttemptWait
 from aiokt._client.console.output import print_lines
-from aiokt._context import current
+from aiokt._context import current, place
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.request import Failed
 from aiokt.wire.calls.suspicion import Suspicion, suspicion_after
 from aiokt.wire.codecs import Payload, decode, encode_call, plain
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import (
     CallTimeout,
     Error,
@@ -159,6 +161,13 @@ class CallState:
             undo.append(
                 self.parent.on_cancel(lambda: _soon(loop, lambda: attempt.abort(asyncio.CancelledError())))
             )
+            info = self.plan.info
+            wait = AttemptWait(
+                info.namespace, info.name, next(_request_ids), attempt, _as_if_refused(attempt)
+            )
+            if (forget := place.watch(self.parent, wait)) is not None:
+                attempt.options = {**attempt.options, "wait": wait.id}
+                undo.append(forget)
         return undo
 
     def _timeout(self) -> Exception:
@@ -189,7 +198,8 @@ class CallState:
     def _waits_for_room(self, error: Exception) -> bool:
         """A map's item does, if the queue was full. In a service not for ever: it may hold what they need."""
         is_from_gateway = isinstance(error, Overloaded) and not error.remote_traceback
-        return self.plan.patient and is_from_gateway and (self.parent is None or self.resends < _RESENDS)
+        is_full = is_from_gateway and not hasattr(error, "cycle")
+        return self.plan.patient and is_full and (self.parent is None or self.resends < _RESENDS)
 
     def _ends_session(self, error: Exception) -> bool:
         """An error with a traceback is one that the target raised, perhaps from a call of its own."""
@@ -246,6 +256,10 @@ class Sent(CallState):
 
     def cancel(self) -> None:
         self.attempt.cancel()
+
+
+def _as_if_refused(attempt: Attempt) -> Callable[[Exception], None]:
+    return lambda error: attempt.abort(Failed(pack_failure(error), False))
 
 
 def _soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:

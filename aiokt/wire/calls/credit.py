@@ -217,6 +217,10 @@ class Inflow:
         self._held = 0
         return self._received
 
+    def unread(self) -> tuple[int, bool]:
+        """How many items wait to be taken, and whether the sender has no credit until they are."""
+        return len(self._items), self._held >= WINDOW
+
     def discard(self) -> None:
         self._items.clear()
 

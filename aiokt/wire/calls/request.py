@@ -145,6 +145,10 @@ class Request:
     async def __anext__(self) -> Payload:
         return await self._incoming().take()
 
+    def unread(self) -> tuple[int, bool]:
+        """How many items of a stream wait to be read, and whether the callee has to wait for that."""
+        return self._inflow.unread() if self._inflow is not None else (0, False)
+
     @property
     def has_lanes(self) -> bool:
         return self._lanes is not None

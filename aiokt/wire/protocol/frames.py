@@ -74,6 +74,7 @@ _OPTION_TYPES: Final = {
     "affinity": str,
     "model_id": str,
     "via": str,  # the services that wait on this call, joined by commas
+    "wait": str,  # names it in the reports of who waits for whom
     "apart": int,  # it shared a worker that died: the most calls that may now run together
     "apart_for": float,  # and for how many seconds
     "route": str,  # the callable that an HTTP caller named

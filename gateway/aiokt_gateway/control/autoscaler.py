@@ -26,6 +26,7 @@ class Sample:
     cpu: float | None  # percent of one replica's request, summed over replicas
     memory: float | None
     weights: tuple[float, ...]  # `weight_of` each ready replica
+    needed: int = 0  # replicas, with fewer than which its calls are deadlocked
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,17 @@ def decide(
             state = replace(state, last_burst=now)
         if now - state.last_burst < policy.window and max(urgent, state.replicas) > wanted:
             wanted, reason = max(urgent, state.replicas), f"a burst: {policy.metric} is {load:.4g}"
+    if sample is not None and sample.needed > wanted:
+        wanted, reason = sample.needed, "every slot is held by a call that waits for another"
     if calls and wanted == 0:
         wanted, reason = 1, "calls are waiting" if state.replicas == 0 else "serving calls"
 
     state, reason = _settle(policy, state, wanted, reason, now)
     return state, Decision(state.replicas, reason, inputs)
+
+
+def ceiling_of(policy: Autoscaling) -> int:
+    return max(DEFAULT_MAX_SCALE, policy.min_scale) if policy.max_scale is None else policy.max_scale
 
 
 def _steady_wish(policy: Autoscaling, sample: Sample, average: float) -> tuple[int, str]:
@@ -104,7 +111,7 @@ def _settle(
     policy: Autoscaling, state: ScalerState, wanted: int, reason: str, now: float
 ) -> tuple[ScalerState, str]:
     """Grant a wish for more at once, and one for fewer once it has lasted."""
-    ceiling = max(DEFAULT_MAX_SCALE, policy.min_scale) if policy.max_scale is None else policy.max_scale
+    ceiling = ceiling_of(policy)
     if wanted > ceiling:
         wanted, reason = ceiling, f"at max_scale; {reason}"
     if wanted < policy.min_scale:

@@ -10,6 +10,7 @@ from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.routing.router import ServiceRouter
 
 _SHORTEST_INTERVAL = 0.5
+_INSISTENCE_LASTS = 5.0
 
 
 def starting_size(spec: ServiceSpec, current: int | None) -> int:
@@ -30,6 +31,11 @@ class Scaler:
         self._state = ScalerState.initial(replicas, now)
         self._sampled_at = now
         self._arrived = router.stats.arrived
+        self._needed, self._needed_until = 0, now
+
+    def insist_on(self, replicas: int, now: float) -> None:
+        """For a few seconds, want at least this many, whatever the load."""
+        self._needed, self._needed_until = replicas, now + _INSISTENCE_LASTS
 
     def decide(
         self, spec: ServiceSpec, replicas: Collection[Replica], current: int, now: float
@@ -48,6 +54,7 @@ class Scaler:
             cpu=_percent([usage.cpu for usage in usages], spec.pod.cpus or "1"),
             memory=_percent([usage.memory for usage in usages], spec.pod.memory),
             weights=tuple(replica.destination.weight for replica in ready),
+            needed=self._needed if now < self._needed_until else 0,
         )
         self._sampled_at, self._arrived = now, self._router.stats.arrived
         self._state, decision = decide(spec.autoscaling, self._state, sample, now)

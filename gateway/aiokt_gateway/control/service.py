@@ -28,6 +28,7 @@ from aiokt_gateway.control.records import Record
 from aiokt_gateway.control.replays import Replays
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.state import ServiceState
+from aiokt_gateway.control.waits import WaitBoard
 from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
@@ -61,6 +62,7 @@ class Service(ServiceState):
         self.restarts = 0  # of replicas that are gone, so that the total never falls
         self._tasks = tasks = tasks.child()
         self._lost: Exception | None = None
+        self.waits = WaitBoard(self)
         self.gangs = GangCoordinator(self.router, self.log_buffer, tasks, self.wake)
         self.files = LostFiles(self, blobs, suspect=stored)
         self.replays = Replays(self, replayed, tasks)

@@ -60,6 +60,10 @@ class JobAttempt:
         if self.adopted:
             self._hold(job.holders)
 
+    @property
+    def replicas(self) -> tuple[str, ...]:
+        return tuple(self._holders)
+
     def abort(self, failure: bytes) -> None:
         self._verdict = self._verdict or failure
         if self._limit is not None and not self._limit.expired():

@@ -11,6 +11,7 @@ import anyio
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, GatewayUnavailable, JobCancelled
 from aiokt.wire.protocol.endpoints import Caller
+from aiokt.wire.schema.waits import job_wait
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Claim, Shard
@@ -134,6 +135,11 @@ class Dispatcher:
             owner = ".".join(filter(None, (job.service, job.method)))
             raise ValueError(f"the job id {id!r:.100} is taken by a job of {owner}; choose another")
         return job
+
+    def running_at(self, key: ServiceKey) -> dict[str, tuple[str, ...]]:
+        """The replicas of each running job, by the id of a wait for it."""
+        attempts = runner.attempts.values() if (runner := self._runners.get(key)) else ()
+        return {job_wait(each.job.id): each.replicas for each in attempts if each.replicas}
 
     async def cancel(self, job: StoredJob) -> None:
         # In a task of ours: once it is on disk, the job must stop even if whoever asked has left.

@@ -7,6 +7,7 @@ from aiokt.wire.calls.credit import Outflow
 from aiokt.wire.codecs import plain
 from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt.wire.protocol.frames import CALL, CANCEL, CREDIT, ERROR, ITEM, NOTE, RESULT, Frame, Options
+from aiokt.wire.schema.waits import job_wait
 from aiokt_gateway.store.jobs import StoredJob
 
 
@@ -20,7 +21,7 @@ class Reservation:
         self._ingress = ingress
         self._call = call = ingress.open(self)
         self._outflow = Outflow(ingress.send, call, 0, same_host=False)
-        options = job.settings.options | options
+        options = {**job.settings.options, **options, "wait": job_wait(job.id)}
         ingress.send([CALL, call, job.service, job.method, job.settings.request_id, options, None])
 
     def start(self, timeout: float | None, arguments: bytes) -> None:

@@ -63,7 +63,7 @@ class CallIngress:
             callee.fail(frame[1], error, unstarted=isinstance(error, GatewayUnavailable))
 
     def _pass_back(self, topic: str, data: Any) -> None:
-        if topic in ("limit", "room", "stopping"):
+        if topic in ("limit", "share", "room", "stopping"):
             self.callee.note(topic, data)
 
     def _would_delay_stop(self, router: ServiceRouter | None, options: Options) -> bool:

@@ -43,7 +43,7 @@ class QuarantineOwner(Protocol[Sent]):
 
     def send(self, call: Sent, destination: Destination) -> None: ...
 
-    def refill(self) -> None: ...
+    def refill(self, freed: Destination) -> None: ...
 
 
 class _Rerun(NamedTuple):
@@ -111,8 +111,8 @@ class Quarantine(Generic[C]):
             self.review_soon(_REVIEW_EVERY)
         else:
             self._reruns.clear()
-        if opened:
-            self._router.refill()
+        for each in opened:
+            self._router.refill(each)
 
     def keep_closed(self) -> None:
         """Also after the replicas' capacities have been set anew."""

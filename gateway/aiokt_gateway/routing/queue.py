@@ -44,6 +44,10 @@ class FairQueue(Generic[T]):
             del self._lines[caller]
         return True
 
+    def put_first(self, caller: Hashable) -> None:
+        if caller in self._lines:
+            self._lines.move_to_end(caller, last=False)
+
     def pause(self, caller: Hashable) -> None:
         line = self.paused[caller] = self._lines.pop(caller, OrderedDict())
         self.size -= len(line)

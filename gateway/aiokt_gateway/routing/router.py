@@ -12,7 +12,7 @@ from aiokt.wire.calls.relay import Relay
 from aiokt.wire.calls.response import CANCELLED
 from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, Overloaded
+from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, Overloaded, deadlock_error
 from aiokt.wire.protocol.endpoints import Callee, Caller, ignore
 from aiokt.wire.protocol.frames import ERROR, RESULT, Frame, Options
 from aiokt.wire.schema.spec import Serving
@@ -231,24 +231,27 @@ class ServiceRouter:
         """While calls of an earlier gateway are being claimed, what looks full may not be."""
         was, self._is_settling = self._is_settling, settling
         if was and not settling:
-            self.fail_waiting(self._waits_on_itself(), only=self._may_wait_on_itself)
+            self.fail_waiting(deadlock_error([self.name] * 2), only=self._is_presumed_deadlocked)
 
     def _may_wait_on_itself(self, call: RoutedCall) -> bool:
         return (
             "via" in call.options and bool(self.destinations) and self.name in call.options["via"].split(",")
         )
 
-    def _waits_on_itself(self) -> Overloaded:
-        return Overloaded(
-            f"{self.name} is full of calls, and one of them waits for this one; "
-            "raise serving(concurrency=) or add replicas"
-        )
+    def _is_presumed_deadlocked(self, call: RoutedCall) -> bool:
+        """Without `wait` it came by way of an earlier release's worker, which cannot tell what waits."""
+        return "wait" not in call.options and self._may_wait_on_itself(call)
+
+    def hurry_nested(self) -> None:
+        """Give the next free slot to a call whose end will free another."""
+        for caller in {call.upstream for call in self._queue if "via" in call.options}:
+            self._queue.put_first(caller)
 
     def _refusal(self, call: RoutedCall) -> Exception | None:
         if self._is_settling or "apart" in call.options:  # a suspect had been let in already
             return self.overflow()
-        if self._may_wait_on_itself(call):
-            return self._waits_on_itself()
+        if self._is_presumed_deadlocked(call):
+            return deadlock_error([self.name] * 2)
         limit = self._serving.max_queued
         if limit is not None and self.waiting >= (limit if self.destinations else max(limit, 1)):
             return Overloaded(f"{self.name} has {self.waiting} calls waiting, and max_queued={limit}")

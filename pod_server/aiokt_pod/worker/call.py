@@ -20,15 +20,15 @@ class WorkerCall:
         "codec",
         "deadline",
         "ended",
+        "frame",
         "number",
         "options",
-        "request_id",
         "runner",
     )
 
     def __init__(self, frame: Frame) -> None:
         self.number: int = frame[1]
-        self.request_id: str = frame[4]
+        self.frame = frame
         self.options: Options = frame[5]
         self.codec: str = self.options.get("codec", "msgpack")
         self.deadline: float | None = None
@@ -36,6 +36,14 @@ class WorkerCall:
         self.at_end: tuple[Callable[[], object], ...] = ()
         self.runner: asyncio.Task[None] | ThreadWork | None = None  # while it may be interrupted
         self._callbacks: dict[object, Callable[[], object]] = {}
+
+    @property
+    def method(self) -> str:
+        return str(self.frame[3])
+
+    @property
+    def request_id(self) -> str:
+        return str(self.frame[4])
 
     @property
     def model_id(self) -> str | None:

@@ -46,6 +46,7 @@ class Calls:
         new_context: Callable[[], contextvars.Context] = contextvars.copy_context,
     ) -> None:
         self._assignment = assignment
+        self.threads = assignment.threads
         self._offers = offers
         self._serve_web = serve_web
         self._loop = asyncio.get_running_loop()
@@ -90,6 +91,22 @@ class Calls:
                 for job, response in waiting.items():
                     response.fail(pack_failure(error), unstarted=True)
                     job.cancel()
+
+    def running(self) -> dict[WorkerCall, asyncio.Task[None] | ThreadWork]:
+        """A copy, for any thread."""
+        return self._running.copy()
+
+    def thread_of(self, call: WorkerCall) -> ThreadWork | None:
+        """Its work on a thread, or for one."""
+        runner = self._running.get(call)
+        return runner if isinstance(runner, ThreadWork) else self._threads.awaited.get(runner)
+
+    def refuse(self, calls: list[WorkerCall], error: Exception, unstarted: bool) -> None:
+        """Fail those that still wait for a thread. If `unstarted`, they are routed again."""
+        for job in filter(None, map(self.thread_of, calls)):
+            for _, _, (*_, response) in job.work[:]:
+                if job.cancel():
+                    response.fail(pack_failure(error), unstarted=unstarted)
 
     async def wait_for_cancelled(self) -> None:
         """Give their `finally` blocks a moment."""

@@ -28,6 +28,7 @@ from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.background import essential
 from aiokt_pod.worker.calls import Calls
 from aiokt_pod.worker.capture import capture_output
+from aiokt_pod.worker.deadlocks.watcher import DeadlockWatcher
 from aiokt_pod.worker.event_loops import OfferedLoop
 from aiokt_pod.worker.health import Health
 from aiokt_pod.worker.importing import import_target, move_in
@@ -145,6 +146,7 @@ class Worker:
                 watching = health.watch(lambda cause: self._callee.note("health", cause))
                 stack.enter_context(essential("The health checks", watching))
             self._calls = Calls(assignment, started.offers, started.serve_web, threads, place.variables.copy)
+            place.watch = DeadlockWatcher(self._calls, assignment.service, assignment.replica).watch
             methods = {name: offer.describe() for name, offer in started.offers.items()}
             answer.finish(plain.pack(dataclass_codec.dump(Interface(methods, batch_sizes(target)))))
             await self.stop.wait()

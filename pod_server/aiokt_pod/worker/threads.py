@@ -25,13 +25,14 @@ class ThreadWork:
         self.work = [work]
         self.on_done = on_done
 
-    def cancel(self) -> None:
-        """A job that has not begun never does, and ends with CancelledError. One that has runs on."""
+    def cancel(self) -> bool:
+        """A job that has not begun never does, and ends with CancelledError. One that has runs on: False."""
         try:
             _, _, arguments = self.work.pop()
         except IndexError:
-            return
+            return False
         self._threads.report(self, arguments, None, asyncio.CancelledError())
+        return True
 
 
 class Threads:
@@ -45,6 +46,7 @@ class Threads:
         self._queue: SimpleQueue[ThreadWork | None] = SimpleQueue()
         self._finished: deque[tuple[ThreadWork, tuple[Any, ...], Any, BaseException | None]] = deque()
         self._wake_due = False
+        self.awaited: dict[object, ThreadWork] = {}  # by the task that is in `run`
 
     @property
     def is_busy(self) -> bool:
@@ -80,12 +82,14 @@ class Threads:
             done.set()
 
         job, cancelled = self.start(function, arguments, on_done, contextvars.copy_context()), False
+        self.awaited[task := asyncio.current_task()] = job
         while not outcome:
             try:
                 await done.wait()
             except asyncio.CancelledError:
                 cancelled = True
                 job.cancel()
+        del self.awaited[task]
         if cancelled:
             raise asyncio.CancelledError
         if outcome[1] is not None:

@@ -14,6 +14,7 @@ from aiokt_gateway.routes.operations import (
     running_work,
     services,
     sessions,
+    waits,
 )
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "running_work",
     "services",
     "sessions",
+    "waits",
 ]

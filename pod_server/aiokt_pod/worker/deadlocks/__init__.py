@@ -1,0 +1,1 @@
+"""Finding and breaking circles of calls that hold the slots which their own nested calls need."""

@@ -1,0 +1,71 @@
+"""Calls that hold the slots which their own nested work needs. Most of the time here is waiting."""
+
+import asyncio
+
+import pytest
+
+import aiokt as kt
+from support.callers import small
+from support.circles import Link
+
+pytestmark = pytest.mark.anyio
+
+
+async def deploy(name, compute=None, **serving):
+    return await kt.cls(Link, name=name).to_async((compute or small()).serving(**serving))
+
+
+@pytest.fixture(scope="module")
+async def links(backend):
+    """One with the default settings, and two with one slot each."""
+    return await asyncio.gather(deploy("wide"), deploy("left", concurrency=1), deploy("right", concurrency=1))
+
+
+def split(outcomes):
+    errors = [each for each in outcomes if isinstance(each, Exception)]
+    assert all(isinstance(error, kt.Overloaded) for error in errors), errors
+    return [str(error) for error in errors], [each for each in outcomes if each not in errors]
+
+
+async def test_one_call_gives_way_when_every_thread_waits_for_a_thread(links):
+    wide, *_ = links
+    [error], results = split(await wide.sync_self.map([32] * 32, return_exceptions=True))
+    assert "wide.sync_self -> wide.sync_self" in error
+    assert results == ["leaf"] * 31 and await wide.times("sync") == 31
+
+
+@pytest.mark.parametrize(("between", "how"), [([], "map"), (["wide"], "affinity")])
+async def test_one_call_gives_way_in_a_circle_of_services(links, between, how):
+    _, left, right = links
+    meet = "wide", how, 2
+    calls = left.follow([*between, "right"], how, meet), right.follow(["left"], how, meet)
+    [error], results = split(await asyncio.gather(*calls, return_exceptions=True))
+    assert all(f"{name}.follow -> " in error for name in ["left", "right", *between])
+    assert results == ["leaf"]
+
+
+async def test_streams_broadcasts_and_jobs_are_routes_too(links):
+    _, left, right = links
+    calls = left.follow(["left"], "stream"), right.sync_broadcast()
+    (stream, broadcast), _ = split(await asyncio.gather(*calls, return_exceptions=True))
+    assert "left.follow -> left.follow" in stream and "right.sync_broadcast -> right.sync" in broadcast
+    assert await right.times("broadcast") == 0
+    with pytest.raises(kt.Overloaded, match=r"left\.follow -> left\.follow.*stays queued"):
+        await left.follow(["left"], "job")
+
+
+async def test_nothing_is_refused_while_a_slot_will_come_free(links):
+    wide, left, right = links
+    behind = asyncio.ensure_future(right.follow(["wide"], "gate"))
+    nested = asyncio.ensure_future(wide.follow(["right"]))
+    await left.follow(["left"], "background")  # which outlasts the search for a deadlock
+    await wide.open("gate")
+    assert await asyncio.gather(behind, nested, left.background_result()) == [None, "leaf", "leaf"]
+
+
+async def test_a_service_that_may_grow_does_so_before_anything_is_refused(backend):
+    grows = await deploy("grows", small().autoscale(min_scale=1, max_scale=2, target=50), concurrency=1)
+    assert await grows.follow(["grows"]) == "leaf"
+    with pytest.raises(kt.Overloaded, match=r"grows\.follow -> grows\.follow"):
+        await grows.follow(["grows", "grows"])
+    await grows.teardown()
