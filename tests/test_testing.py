@@ -239,3 +239,19 @@ async def test_a_private_gateway_hides_the_configured_one_and_leaves_nothing(mon
     assert (kt.config.home, kt.config.backend) == (usual, "kubernetes")
     assert not home.exists()
     assert not any(map(lives, pids))
+
+
+class Shop:
+    def session(self):
+        return "the shop's own"
+
+    def price(self):
+        return 3
+
+
+async def test_sessions_and_replays_work_and_a_method_called_session_wins():
+    shop = kt.testing.handle(Shop)
+    assert await shop.session() == "the shop's own"
+    async with shop.method("price").session() as price:
+        assert await price() == 3
+    assert list((await shop.price.options(replay=True).broadcast()).values()) == [3]

@@ -86,6 +86,11 @@ async def test_workers_chooses_pods_and_state_is_each_ranks_own(plain):
             await plain.add(workers=workers)
     with pytest.raises(ValueError, match="affinity"):
         await plain.options(affinity="key").add()
+    for option in "partial", "replay":
+        with pytest.raises(ValueError, match="is for replicas"):
+            await plain.add.options(**{option: True}).broadcast()
+    with pytest.raises(ValueError, match="is for replicas"):
+        await plain.session().__aenter__()
     assert await plain.add(0, workers="ready") == [2, 2, 11, 11]
 
 

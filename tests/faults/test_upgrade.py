@@ -135,10 +135,25 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
             await anext(default_client().logs("old", **option))
     state = await old.state()
 
+    async def open_session():
+        async with old.session():
+            pass
+
+    need_new_pods = open_session, old.state.options(replay=True).broadcast
+    [pod] = await old.state.broadcast()
+    need_a_new_gateway = old.state.options(replica=pod), old.state.options(partial=True).broadcast
+    for feature in *need_new_pods, *need_a_new_gateway:
+        with pytest.raises(kt.VersionMismatchError, match="gateway is of an earlier release"):
+            await feature()
+
     await gateways.upgrade()
     await until_served("old")
     assert await earlier_call("old", "state()") == await old.state() == state
     assert "epoch" in (await default_client()._session()).welcome
+    assert [await feature() for feature in need_a_new_gateway] == [state, {pod: state}]
+    for feature in need_new_pods:
+        with pytest.raises(kt.VersionMismatchError, match=f"kt terminate-replica old {pod}"):
+            await feature()
     await open_gate(old, "job")
     assert await earlier(f"await (await kt.AsyncClient().job({job!r})).result()") == "job"
     assert await old.until("job", "started") == 1

@@ -218,7 +218,8 @@ class CallState:
         elif self._waits_for_room(error):
             self.resends += 1
             delay = backoff(self.resends, 0.05, 1.0)
-            session_for(self.plan.client, self.plan.info.namespace).limiters[self.plan.info.name].slow_down()
+            info = self.plan.info
+            session_for(self.plan.client, info.namespace, info.name).limiters[info.name].slow_down()
         elif options.retries and (suspicion := suspicion_after(error, getattr(self, "suspicion", None))):
             self.suspicion, self.options, delay = suspicion, self.options | suspicion.options, 0.0
         elif self.failures < options.retries and isinstance(error, (TransientError, *options.retry_on)):

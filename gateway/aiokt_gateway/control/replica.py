@@ -73,6 +73,7 @@ class Replica:
         self._on_change = on_change
         self._earlier_end = str(info.ended)
         self._not_before = self._busy_at = 0.0
+        self._waiting_since = time.monotonic()  # for its container to run, if it does not
         self._step: BackgroundTask | None = None
         self._maintainer: BackgroundTask | None = None
         self.connection = PodConnection(info.name, greeting, peers, self._take_note, self._connection_changed)
@@ -128,7 +129,8 @@ class Replica:
         """Why it is no use to wait for all its workers, if so."""
         state, info = self.state, self.info
         if state is None:
-            return self.cause if info.failure or info.waiting else None
+            is_overdue = info.waiting and time.monotonic() - self._waiting_since > _REACH_TIMEOUT
+            return self.cause if info.failure or is_overdue else None
         if state.active is None and self.failures:
             return self.cause
         if any(each.status == "failed" for each in state.processes) or CANNOT_RESTART in str(state.cause):
@@ -183,6 +185,8 @@ class Replica:
             self.connection.caller.note("ending", info.ended.reason)  # the pod itself sees only a SIGTERM
         if not _should_answer(self.info):
             self.connection.reach.blamed = 0.0
+        if not self.info.waiting:
+            self._waiting_since = time.monotonic()
         self.info = info
         self._dial()
         self._end_calls_if_dead()
