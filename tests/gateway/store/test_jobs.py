@@ -8,7 +8,7 @@ import aiokt as kt
 from aiokt.wire.protocol.frames import TEXT_LIMIT
 from aiokt.wire.schema.backup import SavedJob
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.store import jobs
+from aiokt_gateway.store import job_tables
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobSettings
 from aiokt_gateway.store.stores import open_jobs
@@ -76,7 +76,7 @@ async def test_namespaces_are_apart(store):
 
 
 async def test_a_full_queue_refuses_only_new_jobs(store, monkeypatch):
-    monkeypatch.setattr(jobs, "QUEUE_LIMIT", 2)
+    monkeypatch.setattr(job_tables, "QUEUE_LIMIT", 2)
     first, _, refused, again = await asyncio.gather(*(add(store, n) for n in "abca"), return_exceptions=True)
     assert isinstance(refused, kt.LimitExceeded)
     assert (again, await upcoming(store)) == (first, (["a", "b"], 2))
@@ -105,7 +105,7 @@ async def test_ended_jobs_share_a_size_and_the_namespace_with_most_makes_room(se
     async def kept(store):
         return [job.id for each in ("default", "other") for job in await store.newest(each, None, 10)]
 
-    monkeypatch.setattr(jobs, "KEPT_BYTES", 3_500_000)
+    monkeypatch.setattr(job_tables, "KEPT_BYTES", 3_500_000)
     async with contextlib.aclosing(open_jobs(settings, clock)) as store:
         await store.add(KEY, "waiting", "", JobSettings(), bytes(4_000_000))
         await finish(store, "theirs", ServiceKey("other", "work"))
@@ -152,7 +152,7 @@ async def all_pages(store, namespace, between=None):
 async def test_pages_hold_each_earlier_job_of_one_namespace_once_whatever_happens_meanwhile(
     store, monkeypatch
 ):
-    monkeypatch.setattr(jobs, "_PAGE_JOBS", 2)
+    monkeypatch.setattr(job_tables, "_PAGE_JOBS", 2)
     first, *_ = [await add(store, name) for name in "abcde"]
     await add(store, "theirs", ServiceKey("other", "work"))
     later = iter("vwxyz")
@@ -166,7 +166,7 @@ async def test_pages_hold_each_earlier_job_of_one_namespace_once_whatever_happen
 
 
 async def test_restored_jobs_are_older_than_any_other_replace_none_and_never_run(store, clock):
-    clock.now = 10 * jobs.KEPT_FOR
+    clock.now = 10 * job_tables.KEPT_FOR
     await add(store, "live")
 
     def saved(job_id, state, ended):
@@ -176,7 +176,7 @@ async def test_restored_jobs_are_older_than_any_other_replace_none_and_never_run
         saved("live", "succeeded", clock.now),
         saved("unfinished", "running", None),
         saved("done", "succeeded", clock.now - 5),
-        saved("ancient", "failed", clock.now - jobs.KEPT_FOR - 1),
+        saved("ancient", "failed", clock.now - job_tables.KEPT_FOR - 1),
     ]
     expected = ["kept", "in doubt", "restored", "expired"]
     assert await store.restore("default", page, b"doubt", dry_run=True) == expected
@@ -245,7 +245,7 @@ async def test_any_text_is_kept_as_it_is_and_what_is_no_text_fails_alone(store):
 
 
 async def test_only_the_services_named_lose_their_overdue_jobs_and_watchers_hear(store, clock, monkeypatch):
-    monkeypatch.setattr(jobs, "_AT_A_TIME", 2)
+    monkeypatch.setattr(job_tables, "AT_A_TIME", 2)
     other = ServiceKey("default", "other")
     running, *queued = [await add(store, name, timeout=1.0) for name in "abcd"]
     theirs = await add(store, "theirs", other, timeout=1.0)

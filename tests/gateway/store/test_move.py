@@ -9,7 +9,7 @@ import pytest
 from aiokt.wire.host.home import write_document
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
-from aiokt_gateway.store import jobs, move_source
+from aiokt_gateway.store import job_tables, move_source
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobSettings
 from aiokt_gateway.store.log_runs import LogKey
@@ -84,7 +84,7 @@ async def test_all_is_moved_and_goes_on_from_there(embedded, shared, connection,
     assert "moved already" in await move(embedded.data, shared)
     assert (await everything(shared), await connection.fetch("SELECT * FROM shards")) == (later, epochs)
 
-    monkeypatch.setattr(jobs, "KEPT_BYTES", 0)
+    monkeypatch.setattr(job_tables, "KEPT_BYTES", 0)
     async with contextlib.aclosing(open_jobs(shared)) as store:
         await store.forget_old()
     assert tuple(await connection.fetchrow("SELECT sum(unfinished), sum(bytes) FROM queues")) == (8, 0)

@@ -12,7 +12,7 @@ import pytest
 import aiokt as kt
 from aiokt.wire.schema.shards import shard_of
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.store import jobs, log_tables
+from aiokt_gateway.store import job_tables, log_tables
 from aiokt_gateway.store.database import WRITING_LOGS, StoreError, Superseded
 from aiokt_gateway.store.jobs import JobSettings
 from aiokt_gateway.store.postgres import lock_call
@@ -115,7 +115,7 @@ async def test_a_write_that_waits_for_a_takeover_is_superseded_by_it(store, conn
 
 
 async def test_ids_and_the_queue_limit_are_exact_over_two_stores(store, distant, monkeypatch):
-    monkeypatch.setattr(jobs, "QUEUE_LIMIT", 60)
+    monkeypatch.setattr(job_tables, "QUEUE_LIMIT", 60)
     names = [str(number) for number in range(50)]
     await store.running()
     # In opposite orders and for different services, so that each commit waits for the other.
@@ -135,7 +135,7 @@ async def test_ids_and_the_queue_limit_are_exact_over_two_stores(store, distant,
 async def test_totals_stay_right_while_two_stores_do_everything_at_once(
     store, distant, connection, monkeypatch
 ):
-    monkeypatch.setattr(jobs, "KEPT_BYTES", 100_000)
+    monkeypatch.setattr(job_tables, "KEPT_BYTES", 100_000)
     keys = [ServiceKey(namespace, f"service-{n}") for namespace in ("a", "b") for n in range(4)]
 
     async def work(seed):
