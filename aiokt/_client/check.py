@@ -1,6 +1,7 @@
 """Walk the way from this machine to a service, and say at which step it breaks."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,18 +9,20 @@ from typing import Any
 
 from aiokt._blocking import run
 from aiokt._client.client import default_client
-from aiokt._cluster import manifests, rights
+from aiokt._cluster import manifests, move, rights
 from aiokt._cluster.api import ClusterApi, Refused, path_of, path_to
 from aiokt._cluster.lookups import gateway_scheme, namespace_token
 from aiokt._cluster.plan import installed_plan
-from aiokt._cluster.rollout import find_obstacle
+from aiokt._cluster.rollout import Obstacle, find_obstacle, gateway_pods, is_ready, is_stopping
 from aiokt._config import config
 from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import AuthError, Error, GatewayUnavailable, ProtocolError
 from aiokt.wire.schema.cluster import CONFIG_NAME, NEEDED_RULES, OPTIONAL_RULES
+from aiokt.wire.schema.shards import SHARDS
 from aiokt.wire.version import VERSION
 
 _TIMEOUT = 60.0
+_Step = Callable[[], str | None]  # None if it does not apply
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,10 @@ class _Impaired(Exception):
 
 def findings() -> Iterator[CheckResult]:
     """Each step needs those before it, so they end with the first failure."""
-    on_cluster = config.backend == "kubernetes" and not config.api_url
-    steps = _ClusterChecks().steps() if on_cluster else {}
-    for name, step in (steps | {"connection": connection, "files": _files}).items():
+    for name, step in _steps():
         try:
-            yield CheckResult(name, "ok", step())
+            if detail := step():
+                yield CheckResult(name, "ok", detail)
         except _Impaired as error:
             yield CheckResult(name, "warning", str(error))
         except Refused as error:
@@ -47,6 +49,15 @@ def findings() -> Iterator[CheckResult]:
         except (Error, ValueError) as error:
             yield CheckResult(name, "failed", str(error))
             return
+
+
+def _steps() -> Iterator[tuple[str, _Step]]:
+    cluster = _ClusterChecks()
+    if config.backend == "kubernetes" and not config.api_url:
+        yield from cluster.steps().items()
+    yield "connection", connection
+    yield from _SharingChecks(cluster.wanted, cluster.shortfall).steps().items()
+    yield "files", _files
 
 
 def connection(namespace: str | None = None) -> str:
@@ -97,14 +108,60 @@ def await_enrolment(namespace: str) -> None:
     connection(namespace)
 
 
+class _SharingChecks:
+    """What gateways that share their state say of it, and of each other."""
+
+    def __init__(self, wanted: int, shortfall: str | None) -> None:
+        self._wanted, self._shortfall = wanted, shortfall
+
+    def steps(self) -> dict[str, _Step]:
+        parts = {name: functools.partial(self._part, name) for name in ("database", "bucket")}
+        return {**parts, "gateways": self._gateways}
+
+    @functools.cached_property
+    def _view(self) -> Any:
+        """None for a lone gateway, which has one shard."""
+        try:
+            view = _ask("gateways", config.namespace)
+        except ProtocolError:  # of an earlier release
+            return None
+        return None if [each["shards"] for each in view["gateways"]] == [1] else view
+
+    def _part(self, name: str) -> str | None:
+        if self._view and self._view[name]:
+            raise GatewayUnavailable(self._view[name])
+        return self._view and "it answers"
+
+    def _gateways(self) -> str | None:
+        if self._shortfall:
+            raise GatewayUnavailable(f"some are missing. {self._shortfall}")
+        if not self._view:
+            return None
+        gateways = self._view["gateways"]
+        listed = ", ".join(
+            f"{each['name']} ({each['version']}, {each['shards']} shards{', leaving' * each['leaving']})"
+            for each in gateways
+        )
+        if (staying := sum(not each["leaving"] for each in gateways)) < self._wanted:
+            raise GatewayUnavailable(
+                f"only {staying} of {self._wanted} are in touch with the database: {listed}. The logs of "
+                "the other pods say why."
+            )
+        if unowned := SHARDS - sum(each["shards"] for each in gateways):
+            raise _Impaired(f"{unowned} of {SHARDS} shards wait for an owner: {listed}")
+        return listed
+
+
 class _ClusterChecks:
     api: ClusterApi
 
     def __init__(self) -> None:
         self.home, self.namespace = config.install_namespace, config.namespace
         self.mend = f"Run `kt install --namespace {self.namespace}`."
+        self.wanted = 1  # gateways
+        self.shortfall: str | None = None  # why fewer are ready
 
-    def steps(self) -> dict[str, Callable[[], str]]:
+    def steps(self) -> dict[str, _Step]:
         steps = self.cluster, self.installation, self.gateway, self.version, self.enrolment, self.token
         return {step.__name__: step for step in steps}
 
@@ -118,9 +175,31 @@ class _ClusterChecks:
         return f"in the namespace {self.home!r}, serving {gateway_scheme(self.api, self.home)}"
 
     def gateway(self) -> str:
-        if obstacle := find_obstacle(self.api, self.home):
+        obstacle, plan = find_obstacle(self.api, self.home), installed_plan(self.api, self.home)
+        if plan and plan.gateway.state_secret:
+            if not move.is_on_volume(self.api, self.home):
+                self.wanted = plan.gateway.count
+                return self._shared_gateways(obstacle)
+            unfinished = "a move to a shared state is not finished"
+            if obstacle:
+                raise GatewayUnavailable(f"it is not up, since {unfinished}. Nothing is lost. {move.WAYS_ON}")
+            raise _Impaired(f"it serves from its volume, since {unfinished}. {move.WAYS_ON}")
+        if obstacle:
             raise GatewayUnavailable(f"the gateway is not up: {obstacle.text}")
         return "its pod is ready"
+
+    def _shared_gateways(self, obstacle: Obstacle | None) -> str:
+        """Goes on while any is ready, since that one may know what is wrong with the others."""
+        ready = sum(is_ready(pod) and not is_stopping(pod) for pod in gateway_pods(self.api, self.home))
+        why = obstacle.text if obstacle else "the Deployment is scaled down. Run `kt install`."
+        if not ready:
+            raise GatewayUnavailable(f"no gateway is up: {why}")
+        if ready < self.wanted:
+            self.shortfall = f"{ready} of {self.wanted} pods are ready: {why}"
+            raise _Impaired(self.shortfall)
+        if obstacle:
+            raise _Impaired(f"the pods are being replaced: {why}")
+        return "its pod is ready" if ready == 1 else f"{ready} pods are ready"
 
     def version(self) -> str:
         if (plan := installed_plan(self.api, self.home)) is None:

@@ -14,6 +14,7 @@ Object = dict[str, Any]
 
 TIMEOUT = 20.0
 _FIELD_MANAGER = "aiokt-install"
+_JSON = "application/json"
 _RBAC = "rbac.authorization.k8s.io/v1"
 API_VERSIONS = {
     "Deployment": "apps/v1",
@@ -60,8 +61,18 @@ class ClusterApi:
     def create(self, item: Object) -> Object:
         return self.request("POST", path_to(item["kind"], item["metadata"].get("namespace")), item)
 
-    def apply(self, item: Object) -> Object:
-        return self.request("PATCH", f"{path_of(item)}?fieldManager={_FIELD_MANAGER}&force=true", item)
+    def apply(self, item: Object, *, dry_run: bool = False) -> Object:
+        query = f"fieldManager={_FIELD_MANAGER}&force=true{'&dryRun=All' * dry_run}"
+        return self.request("PATCH", f"{path_of(item)}?{query}", item, "application/apply-patch+yaml")
+
+    def patch(self, path: str, changes: Object) -> Object:
+        return self.request("PATCH", path, changes, "application/merge-patch+json")
+
+    def log(self, pod: Object, **query: object) -> list[str]:
+        """Its whole lines, or none if they cannot be had, since they only add detail."""
+        path = path_to("Pod", pod["metadata"]["namespace"], pod["metadata"]["name"])
+        status, content = self._exchange(self.credentials.get(), "GET", f"{path}/log?{urlencode(query)}")
+        return content.decode(errors="replace").split("\n")[:-1] if status == 200 else []
 
     def delete(self, path: str) -> None:
         try:
@@ -70,11 +81,12 @@ class ClusterApi:
             if error.status_code != 404:
                 raise
 
-    def request(self, method: str, path: str, body: Object | None = None) -> Object:
+    def request(self, method: str, path: str, body: Object | None = None, media: str = _JSON) -> Object:
         credential = self.credentials.get()
-        status, content = self._exchange(credential, method, path, body)
+        status, content = self._exchange(credential, method, path, body, media)
         if status == 401:
-            status, content = self._exchange(self.credentials.get(credential.obtained), method, path, body)
+            credential = self.credentials.get(credential.obtained)
+            status, content = self._exchange(credential, method, path, body, media)
         if status == 401:
             raise KubernetesCredentialsError(
                 f"{self.context.server} refuses the credentials of the context {self.context.name!r}. "
@@ -108,18 +120,17 @@ class ClusterApi:
         return "ws" + self.context.server.removeprefix("http") + path, options
 
     def _exchange(
-        self, credential: Credential, method: str, path: str, body: Object | None
+        self, credential: Credential, method: str, path: str, body: Object | None = None, media: str = _JSON
     ) -> tuple[int, bytes]:
         import httpx  # slow to import, so not before a request, which is never made on a loop
 
-        content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
         try:
             for url in filter(None, (self.context.server, self.context.proxy)):
                 _ = urlsplit(url).port  # raises for one out of range, which httpx would wrap around
             request = httpx.Request(
                 method,
                 self.context.server + path,
-                headers=credential.headers | {"Content-Type": content_type},
+                headers=credential.headers | {"Content-Type": media},
                 content=json.dumps(body) if body else None,
                 extensions={"timeout": httpx.Timeout(TIMEOUT).as_dict()},
             )

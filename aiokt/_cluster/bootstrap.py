@@ -1,7 +1,7 @@
 """The gateway's first process on a stock Python image. It runs alone, with only the standard library.
 
-Unpacks the source that lies beside it, installs the libraries, and becomes the gateway. Both are kept on
-the volume under the hash of what they came from, so a restart needs no package index.
+Unpacks the source that lies beside it, installs the libraries, and becomes the module that it is given.
+Both are kept on the volume under the hash of what they came from, so a restart needs no package index.
 """
 
 import fcntl
@@ -57,7 +57,7 @@ def install(requirements: Path, target: Path) -> None:
         )
 
 
-def main(volume: str, *arguments: str) -> None:
+def main(volume: str, module: str, *arguments: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # process 1 has no default handlers
     lock(Path(volume))
     here = Path(sys.argv[0]).parent
@@ -76,7 +76,7 @@ def main(volume: str, *arguments: str) -> None:
     os.environ["PYTHONPYCACHEPREFIX"] = str(bytecode)
     kept(bytecode / source.parent.relative_to("/"), archive, lambda _: None)  # drops that of older source
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the gateway has its own handler
-    os.execv(sys.executable, [sys.executable, "-m", "aiokt_gateway", *arguments])
+    os.execv(sys.executable, [sys.executable, "-m", module, *arguments])
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from aiokt._cluster.api import ClusterApi, Refused, path_to
 from aiokt._cluster.lookups import lacking_right, not_installed
 from aiokt._cluster.manifests import GATEWAY_SELECTOR
-from aiokt._cluster.rollout import is_ready
+from aiokt._cluster.rollout import is_ready, is_stopping
 from aiokt._tasks import task_group
 from aiokt.wire.errors import Error, GatewayUnavailable
 from aiokt.wire.schema.cluster import GATEWAY_PORT
@@ -37,7 +37,7 @@ def gateway_destination(api: ClusterApi, namespace: str) -> ForwardTarget:
         raise lacking_right(f"list the pods in {namespace!r}", namespace) from None
     if not pods:
         raise not_installed(api, namespace)
-    pods.sort(key=lambda pod: "deletionTimestamp" in pod["metadata"])
+    pods.sort(key=is_stopping)
     if (pod := next(filter(is_ready, pods), None)) is None:
         raise GatewayUnavailable("the gateway's pod is not ready. `kt check` says why.")
     tls = pod["spec"]["containers"][0]["ports"][0]["name"] == "https"

@@ -5,6 +5,7 @@ from aiokt._cluster.plan import GatewayOptions
 from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT, KIND_LABEL
 
 LABELS = {KIND_LABEL: "gateway"}
+CONTAINER = "gateway"
 _USER = 1000
 _UNLIMITED = 10**9
 _CLAIM = {"persistentVolumeClaim": {"claimName": GATEWAY_NAME}}
@@ -28,7 +29,7 @@ def template(options: GatewayOptions, sources: list[str], secret_version: str | 
         timing = {"periodSeconds": period, "timeoutSeconds": timeout, "failureThreshold": failures}
         return {"httpGet": get, **timing}
 
-    spec = _spec(options, sources, arguments, volumes)
+    spec = _spec(options, sources, "aiokt_gateway", arguments, volumes)
     spec["containers"][0] |= {
         "ports": [{"name": options.scheme, "containerPort": GATEWAY_PORT, "protocol": "TCP"}],
         "startupProbe": probe(1, _UNLIMITED),  # it may be waiting for another gateway to stop
@@ -45,17 +46,27 @@ def template(options: GatewayOptions, sources: list[str], secret_version: str | 
     return {"metadata": metadata, "spec": spec | {"affinity": _apart()}}
 
 
+def preparation(options: GatewayOptions, sources: list[str], arguments: list[str], *, move: bool) -> Object:
+    """The spec of a pod that runs once, where a gateway could and with all that a gateway would have."""
+    if move:
+        arguments = [*arguments, "--move", "/volume/gateway"]
+    spec = _spec(options, sources, "aiokt_gateway.prepare", arguments, {"volume": _CLAIM} if move else {})
+    return spec | {"restartPolicy": "Never"}
+
+
 def mounted_sources(spec: Object) -> set[str]:
-    listed = [each for volume in spec["volumes"] for each in volume.get("projected", {}).get("sources", ())]
+    listed = [
+        each for volume in spec.get("volumes", ()) for each in volume.get("projected", {}).get("sources", ())
+    ]
     return {each["configMap"]["name"] for each in listed if "configMap" in each}
 
 
-def state_secret_of(spec: Object) -> str | None:
-    """None for the lone gateway."""
-    container = next(each for each in spec["containers"] if each["name"] == "gateway")
-    if "--shared" not in container["args"]:
-        return None
-    return str(container["envFrom"][0]["secretRef"]["name"])
+def mounts_claim(spec: Object) -> bool:
+    return any("persistentVolumeClaim" in volume for volume in spec["volumes"])
+
+
+def is_shared(spec: Object) -> bool:
+    return any("--shared" in container.get("args", ()) for container in spec["containers"])
 
 
 def _apart() -> Object:
@@ -71,15 +82,15 @@ def _apart() -> Object:
 
 
 def _spec(
-    options: GatewayOptions, sources: list[str], arguments: list[str], more: dict[str, Object]
+    options: GatewayOptions, sources: list[str], module: str, arguments: list[str], more: dict[str, Object]
 ) -> Object:
     volumes: dict[str, Object] = {
         "data": {"emptyDir": {}} if options.state_secret else _CLAIM,
         "tmp": {"emptyDir": {}},
     }
-    command = ["python", "-m", "aiokt_gateway"]
+    command = ["python", "-m", module]
     if sources:
-        command = ["python", "/source/bootstrap.py", "/data/runtime"]
+        command = ["python", "/source/bootstrap.py", "/data/runtime", module]
         volumes["source"] = {"projected": {"sources": [{"configMap": {"name": name}} for name in sources]}}
     volumes |= more
     fields = _FIELDS if options.state_secret else ["POD_NAMESPACE"]
@@ -90,7 +101,7 @@ def _spec(
     if options.package_index:
         env.append({"name": "PIP_INDEX_URL", "value": options.package_index.replace("$", "$$")})
     container = {
-        "name": "gateway",
+        "name": CONTAINER,
         "image": options.image or options.base_image,
         "command": command,
         "args": arguments,

@@ -4,20 +4,18 @@ import base64
 import contextlib
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
-from aiokt._cluster import manifests
+from aiokt._cluster import manifests, move, one_off, state_secret
 from aiokt._cluster.api import ClusterApi, Refused, path_of, path_to
 from aiokt._cluster.gateway_pod import mounted_sources
 from aiokt._cluster.lookups import DEFAULT_TOKEN
 from aiokt._cluster.plan import InstallPlan, installed_plan
-from aiokt._cluster.rollout import is_ready
+from aiokt._cluster.rollout import Say, gateway_pods, is_ready
 from aiokt.wire.errors import KubernetesCredentialsError
 from aiokt.wire.schema import cluster
 from aiokt.wire.schema.cluster import GATEWAY_NAME, KIND_LABEL
-
-Say = Callable[[str], None]
 
 _OWN_KINDS = [
     "Deployment",
@@ -31,35 +29,26 @@ _OWN_KINDS = [
 ]
 
 
-def install(api: ClusterApi, plan: InstallPlan, say: Say) -> None:
-    home = plan.install_namespace
-    if plan.gateway.tls_secret:
-        _require_certificate(api, home, plan.gateway.tls_secret)
-    secret_version = None
-    if name := plan.gateway.state_secret:
-        secret_version = _require_state_secret(api, home, name)
-    for namespace in home, *plan.namespaces:  # another gateway's services could take this one's rights
-        if (owner := enrolled_with(api, namespace)) not in (None, home):
-            raise ValueError(
-                f"the namespace {namespace!r} is enrolled with the gateway in {owner!r}. Use that one with "
-                f"`kt connect --install-namespace {owner}`, or uninstall it first."
-            )
+def install(api: ClusterApi, plan: InstallPlan, say: Say, timeout: float = 600) -> None:
+    """`timeout` is for each wait on the way. The gateways may still be starting at the end."""
+    home, secret = plan.install_namespace, plan.gateway.state_secret
     with as_administrator():
-        for item in manifests.own_namespace(home), *(_plain_namespace(name) for name in plan.namespaces):
-            if _is_missing(api, path_of(item)):
-                api.create(item)
-                say(f"Created the namespace {item['metadata']['name']}")
-        for namespace in plan.namespaces:
-            for item in manifests.enrolment(home, namespace):
-                api.apply(item)
-            _ensure_token(api, namespace)
-        try:
-            for item in manifests.cluster_rights(home):
-                api.apply(item)
-        except Refused:
-            say("You may not make a ClusterRole, so the gateway will not see GPU types or storage classes")
-        for item in manifests.gateway(plan, secret_version):
+        if not secret:
+            move.refuse_going_back(api, home)
+        plan.validate()
+        _require_what_is_named(api, plan)
+        version = state_secret.version_of(api, home, secret) if secret else None
+        one_off.remove_leftovers(api, home)
+        if version:
+            plan = replace(plan, state_identity=state_secret.check(api, plan, version, timeout, say))
+        _enrol(api, plan, say)
+        *others, deployment = manifests.gateway(plan, version)
+        if secret and move.is_on_volume(api, home):
+            deployment["metadata"] |= move.copy_volume(api, plan, timeout, say)
+        for item in *others, deployment:
             api.apply(item)
+        if secret:
+            move.retire_volume(api, home, say)
         # A pod that has been crashing waits minutes between tries, and its cause may just have been mended.
         for pod in api.items("Pod", home, labelSelector=manifests.GATEWAY_SELECTOR):
             if not is_ready(pod) and any(
@@ -68,15 +57,46 @@ def install(api: ClusterApi, plan: InstallPlan, say: Say) -> None:
                 api.delete(path_to("Pod", home, pod["metadata"]["name"]))
 
 
+def _require_what_is_named(api: ClusterApi, plan: InstallPlan) -> None:
+    home = plan.install_namespace
+    if plan.gateway.tls_secret:
+        _require_certificate(api, home, plan.gateway.tls_secret)
+    name = plan.gateway.priority_class
+    if name and _is_missing(api, f"/apis/scheduling.k8s.io/v1/priorityclasses/{name}"):
+        raise ValueError(f"there is no PriorityClass {name!r}. `kubectl get priorityclasses` lists them.")
+    for namespace in home, *plan.namespaces:  # another gateway's services could take this one's rights
+        if (owner := enrolled_with(api, namespace)) not in (None, home):
+            raise ValueError(
+                f"the namespace {namespace!r} is enrolled with the gateway in {owner!r}. Use that one with "
+                f"`kt connect --install-namespace {owner}`, or uninstall it first."
+            )
+
+
+def _enrol(api: ClusterApi, plan: InstallPlan, say: Say) -> None:
+    home = plan.install_namespace
+    for item in manifests.own_namespace(home), *(_plain_namespace(name) for name in plan.namespaces):
+        if _is_missing(api, path_of(item)):
+            api.create(item)
+            say(f"Created the namespace {item['metadata']['name']}")
+    for namespace in plan.namespaces:
+        for item in manifests.enrolment(home, namespace):
+            api.apply(item)
+        _ensure_token(api, namespace)
+    try:
+        for item in manifests.cluster_rights(home):
+            api.apply(item)
+    except Refused:
+        say("You may not make a ClusterRole, so the gateway will not see GPU types or storage classes")
+
+
 def remove_unused_sources(api: ClusterApi, home: str) -> None:
-    """A pod whose source has gone could not start its container again."""
-    with as_administrator():
-        stored = manifests.names_of(api.items("ConfigMap", home, labelSelector=manifests.SOURCE_SELECTOR))
-        users = api.items("Pod", home, labelSelector=KIND_LABEL)
-        if deployment := api.find(path_to("Deployment", home, GATEWAY_NAME)):
-            users.append(deployment["spec"]["template"])
-        for name in set(stored).difference(*(mounted_sources(user["spec"]) for user in users)):
-            api.delete(path_to("ConfigMap", home, name))
+    """A gateway whose source had gone could not start its container again."""
+    stored = manifests.names_of(api.items("ConfigMap", home, labelSelector=manifests.SOURCE_SELECTOR))
+    users = gateway_pods(api, home)
+    if deployment := api.find(path_to("Deployment", home, GATEWAY_NAME)):
+        users.append(deployment["spec"]["template"])
+    for name in set(stored).difference(*(mounted_sources(user["spec"]) for user in users)):
+        api.delete(path_to("ConfigMap", home, name))
 
 
 def enrolled_with(api: ClusterApi, namespace: str) -> str | None:
@@ -133,6 +153,7 @@ def uninstall(api: ClusterApi, plan: InstallPlan) -> None:
         for item in manifests.cluster_rights(home):
             api.delete(path_of(item))
     with as_administrator():
+        one_off.remove_leftovers(api, home)
         for kind in _OWN_KINDS:
             _delete_all(api, kind, home, f"{KIND_LABEL} in (gateway,source)")
 
@@ -153,21 +174,8 @@ def _is_missing(api: ClusterApi, path: str) -> bool:
         return False
 
 
-def _require_state_secret(api: ClusterApi, namespace: str, name: str) -> str:
-    """Gives its version, which changes with its content and tells nothing of it."""
-    with as_administrator():
-        secret = api.find(path_to("Secret", namespace, name))
-    if secret is None:
-        raise ValueError(
-            f"there is no Secret {name!r} in {namespace!r}. Make it with `kubectl create secret generic "
-            f"{name} --namespace {namespace} --from-env-file FILE`."
-        )
-    return str(secret["metadata"]["resourceVersion"])
-
-
 def _require_certificate(api: ClusterApi, namespace: str, name: str) -> None:
-    with as_administrator():
-        secret = api.find(path_to("Secret", namespace, name))
+    secret = api.find(path_to("Secret", namespace, name))
     if secret is None or not {"tls.crt", "tls.key"} <= secret.get("data", {}).keys():
         raise ValueError(
             f"there is no Secret {name!r} with tls.crt and tls.key in {namespace!r}. Make it with "

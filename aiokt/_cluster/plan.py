@@ -93,6 +93,7 @@ class InstallPlan:
     gateway: GatewayOptions = field(default_factory=GatewayOptions)
     namespaces: dict[str, NamespaceDefaults] = field(default_factory=dict)
     version: str = VERSION  # of the aiokt that made it
+    state_identity: str | None = None  # of the database, once a pod has tried it
 
     def validate(self) -> None:
         for name in self.install_namespace, *self.namespaces:
@@ -117,9 +118,10 @@ class InstallPlan:
     def config_data(self) -> dict[str, str]:
         namespaces = {name: asdict(defaults) for name, defaults in self.namespaces.items()}
         gateway = {key: value for key, value in asdict(self.gateway).items() if value is not False}
+        identity = {"state_identity": self.state_identity} if self.state_identity else {}
         documents = {
             CONFIG_KEY: {"format": CONFIG_FORMAT, "namespaces": namespaces},
-            _OPTIONS_KEY: {"format": CONFIG_FORMAT, "version": self.version, "gateway": gateway},
+            _OPTIONS_KEY: {"format": CONFIG_FORMAT, "version": self.version, "gateway": gateway, **identity},
         }
         return {key: json.dumps(value, indent=2, sort_keys=True) + "\n" for key, value in documents.items()}
 
@@ -137,7 +139,8 @@ def installed_plan(api: ClusterApi, install_namespace: str) -> InstallPlan | Non
             )
         namespaces = {name: _known(NamespaceDefaults, each) for name, each in enrolment["namespaces"].items()}
         gateway = _known(GatewayOptions, options.get("gateway", {}))
-        return InstallPlan(install_namespace, gateway, namespaces, options.get("version", "unknown"))
+        version, identity = options.get("version", "unknown"), options.get("state_identity")
+        return InstallPlan(install_namespace, gateway, namespaces, version, identity)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"the ConfigMap {CONFIG_NAME} in {install_namespace!r} is damaged ({error!r}). Mend it, or "

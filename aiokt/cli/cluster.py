@@ -1,5 +1,6 @@
 """Setting a cluster up and choosing it: install, uninstall, connect and check."""
 
+import contextlib
 import os
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +9,7 @@ import typer
 
 from aiokt._config import config
 from aiokt.cli import options, output
+from aiokt.wire.errors import Error
 
 if TYPE_CHECKING:
     from aiokt._cluster.api import ClusterApi
@@ -15,7 +17,8 @@ if TYPE_CHECKING:
 
 def register(app: typer.Typer) -> None:
     add = options.add_command
-    add(app, "install", install, "kt install", "kt install -n team-a -n team-b", "kt install -n ml --print")
+    shown = "kt install -n team-a -n team-b", "kt install --gateways 3 --state-secret state"
+    add(app, "install", install, "kt install", *shown, "kt install -n ml --print")
     add(app, "uninstall", uninstall, "kt uninstall", "kt uninstall -n team-b")
     add(app, "connect", connect, "kt connect --context prod -n ml", "kt connect --url https://kt.example.com")
     add(app, "check", check, "kt check")
@@ -136,32 +139,26 @@ def install(
         tolerations=gateway_toleration,
         priority_class=gateway_priority_class,
     )
-    plan = InstallPlan(home, gateway, before.namespaces | enrolled)
-    if before.gateway.state_secret and not gateway.state_secret:
-        raise ValueError(
-            "gateways that share their state cannot go back to a volume. Run `kt backup FILE`, "
-            "`kt uninstall`, `kt install` and `kt restore FILE`."
-        )
-    if before.namespaces and not before.gateway.state_secret and gateway.state_secret:
-        raise ValueError("this gateway keeps its state on a volume. Back it up and uninstall it first.")
-    plan.validate()
+    plan = InstallPlan(home, gateway, before.namespaces | enrolled, state_identity=before.state_identity)
     if api is None:
         import yaml
 
+        plan.validate()
         sys.stdout.write(yaml.safe_dump_all(everything(plan), sort_keys=False))
         return
     output.note(f"Installing into the namespace {home} at {api.context.server}")
-    installer.install(api, plan, output.note)
-    if config.namespace not in plan.namespaces:
-        config.namespace = next(iter(named or plan.namespaces))
-    _remember(api)
     try:
+        installer.install(api, plan, output.note, timeout)
+        if config.namespace not in plan.namespaces:
+            config.namespace = next(iter(named or plan.namespaces))
+        _remember(api)
         if wait:
             wait_for_gateway(api, home, timeout, output.note)
             for name in named or [config.namespace]:
                 await_enrolment(name)
     finally:
-        installer.remove_unused_sources(api, home)
+        with contextlib.suppress(Error):  # the next run removes them
+            installer.remove_unused_sources(api, home)
     they = "The gateway is" if gateway.count == 1 else f"{gateway.count} gateways are"
     output.say(f"{they} {'ready' if wait else 'starting'}. Enrolled: {', '.join(plan.namespaces)}.")
     output.say(f"Programs on this machine now deploy to the namespace {config.namespace}.")

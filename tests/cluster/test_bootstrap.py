@@ -41,7 +41,7 @@ def pod(directory, release):
             "aiokt_gateway.py", f"import colorsys, sys; print({release!r}, flush=True); sys.stdin.read()"
         )
     (here / "part-000").write_bytes(lzma.compress(archive.getvalue()))
-    command = [sys.executable, shutil.copy(bootstrap.__file__, here), directory / "volume"]
+    command = [sys.executable, shutil.copy(bootstrap.__file__, here), directory / "volume", "aiokt_gateway"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process

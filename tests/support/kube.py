@@ -55,7 +55,8 @@ def log_of(installation, pod):
 def edit(installation, kind, namespace, name, changes):
     """Set some fields of an object, as someone other than aiokt."""
     item = {"apiVersion": API_VERSIONS.get(kind, "v1"), "kind": kind, **changes}
-    installation.api.request("PATCH", f"{path_to(kind, namespace, name)}?fieldManager=other&force=true", item)
+    path = f"{path_to(kind, namespace, name)}?fieldManager=other&force=true"
+    installation.api.request("PATCH", path, item, "application/apply-patch+yaml")
 
 
 @contextlib.contextmanager
