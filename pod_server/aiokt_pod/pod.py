@@ -254,6 +254,7 @@ class Pod:
         await self._wait_for_leavers()
 
     async def _halt(self) -> None:
+        await self._work.tell_of_stuck_workers()
         if self.active is not None:
             await self.active.halt()
 

@@ -92,7 +92,9 @@ def test_nothing_is_deployed_unless_the_whole_file_is_sound(kt, last, code, erro
 def test_a_file_that_import_cannot_reach_is_deployed_with_flags(kt):
     source = "import os\nclass A:\n def __init__(s, x): s.x = x\n def get(s): return s.x, os.environ['V']"
     write_tree(kt.directory, {"token.py": source})
-    kt("deploy", "token.py:A", "--init-args", '{"x": 1e-3}', "--compute", '{"env_vars": {"V": 3.10}}')
+    words = "deploy", "token.py:A", "--init-args", '{"x": 1e-3}', "--compute", '{"env_vars": {"V": 3.10}}'
+    kt(*words)
+    assert states(kt.json(*words, "--if-changed")) == {"a": "unchanged"}
     assert kt.json("call", "a.get") == [0.001, "3.10"]
     kt("teardown", "a", "--yes")
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -151,7 +152,13 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
     assert await earlier_call("old", "state()") == await old.state() == state
     assert "epoch" in (await default_client()._session()).welcome
     assert [await feature() for feature in need_a_new_gateway] == [state, {pod: state}]
-    for feature in need_new_pods:
+    client = default_client()
+    for feature in (
+        *need_new_pods,
+        partial(client.calls, "old"),
+        partial(client.stacks, "old"),
+        partial(kt.cls(targets.DistantInformant, name="old").to_async, small().serving(cancel_grace=1)),
+    ):
         with pytest.raises(kt.VersionMismatchError, match=f"kt terminate-replica old {pod}"):
             await feature()
     await open_gate(old, "job")
@@ -197,3 +204,11 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
     for name, is_warned in ("new", False), ("old", True):
         await deploy(name)
         assert ("pods that run an earlier aiokt" in capsys.readouterr().err) == is_warned
+
+    lost = await old.in_thread.spawn("forced", "forced")
+    await old.until("forced", "started")
+    await deploy("old")
+    assert f"would end the job {lost.id}, so the present ones stay" in capsys.readouterr().err
+    await client.terminate_replica("old", (await client.status("old")).replicas[0].name, force=True)
+    with pytest.raises(kt.TransientError):
+        await lost.result()

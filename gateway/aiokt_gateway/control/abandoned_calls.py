@@ -31,7 +31,8 @@ class AbandonedCalls:
         are_waiting = router.waiting or any(router.backlogs.values())
         for replica in overdue:
             destination = replica.destination
-            lacks_room = gang or not replica.routed or destination.in_flight >= destination.capacity
+            is_closed = gang or not replica.routed or replica.abandoned.blocked
+            lacks_room = is_closed or destination.in_flight >= destination.capacity
             if destination.draining or (lacks_room and (are_waiting or were_turned_away)):
                 replica.connection.caller.note("reclaim", None)
 

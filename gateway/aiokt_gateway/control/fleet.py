@@ -111,19 +111,27 @@ class Fleet:
             and self._service.record.candidate is None
         ):
             calls += replica.destination.open_sessions  # a deploy ends them anyway
+        with_jobs = [] if replica.dismissed else self._with_jobs(replica, revision)
+        calls = calls or len(with_jobs)
         if revision is None or replica.draining_since is None:
             return calls
         membership = self._gangs.memberships.get(revision.group)
         # The calls of a gang that has lost a member would wait for it for ever.
         broken = membership is not None and replica.state and replica.state.active != self.key_of(revision)
         since = replica.draining_since
-        if replica.destination.jobs and not replica.evicting:
-            since = max(since, self.endangered_jobs.since.get(replica, now))
+        if with_jobs:
+            since = max(since, *(self.endangered_jobs.since.get(each, now) for each in with_jobs))
         elif broken and not replica.evicting and self._service.record.candidate is None:
             since = now
         overdue = now - since > revision.spec.serving.drain_timeout
         interrupted = self._gangs.is_interrupted or replica.destination.holdings.cancelled
         return 0 if overdue or (broken and interrupted) else calls
+
+    def _with_jobs(self, replica: Replica, revision: Revision | None) -> list[Replica]:
+        """The replicas whose jobs need this one. A job on a gang, as on Ray, may use all its pods."""
+        is_gang = revision is not None and revision.spec.distribution and not replica.evicting
+        peers = self._service.replicas.values() if is_gang else [replica]
+        return [each for each in peers if each.destination.jobs and each.info.group == replica.info.group]
 
     def carry_out(self, plan: RolloutPlan, now: float) -> dict[str, str]:
         """Start the plan's steps. Gives the replicas that are to be removed, each with its group."""
@@ -228,7 +236,16 @@ class Fleet:
         destination.trouble = replica.trouble
         if state is None or not is_reachable or not (destination.capacity or self._replays.has_told(replica)):
             destination.restarting = True
+        elif replica.abandoned.blocked and self._replaces_blocked_workers(replica):
+            destination.restarting = True  # it is about to, and what waits for that is the reason
         elif state.processes:
             destination.restarting = any(each.status in ("starting", "failed") for each in state.processes)
         else:  # it has none, or is of a release that does not tell busy from restarting
             destination.restarting = state.workers < destination.processes
+
+    def _replaces_blocked_workers(self, replica: Replica) -> bool:
+        """Whether it has a `cancel_grace`, and no method that could run without a thread."""
+        revision = self.revision_on(replica)
+        if revision is None or revision.interface is None or revision.spec.serving.cancel_grace is None:
+            return False
+        return not any(method.is_async for method in revision.interface.methods.values())

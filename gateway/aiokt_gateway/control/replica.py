@@ -61,7 +61,8 @@ class Replica:
         self.replay_failure: str | None = None
         self.leaving = False  # its removal has been asked for
         self.evicting = False  # it is to be drained, then replaced
-        self.forced = False  # with no wait for its calls
+        self.dismissed = False  # and someone asked for that, so even its jobs have only `drain_timeout`
+        self.forced = False  # with no wait at all
         self.draining_since: float | None = None
         self.step_key: str | None = None  # the workers that the step under way is for
         self.failures: dict[str, Exception] = {}  # by key: why they did not load
@@ -96,7 +97,7 @@ class Replica:
 
     @property
     def is_earlier_release(self) -> bool:
-        """Whether it is too old to look into its work, heed `cancel_grace` or keep old workers for jobs."""
+        """Such a pod has no sessions, replays or `cancel_grace`, and keeps no old worker for a job."""
         return self.state is not None and self.state.abandoned is None
 
     @property

@@ -11,7 +11,6 @@ from aiokt.wire.errors import (
     ServiceHealthError,
     ServiceNotFound,
     ServiceTimeoutError,
-    VersionMismatchError,
 )
 from aiokt.wire.schema.loading import ReplayedCall
 from aiokt_gateway.backends.base import Backend, ReplicaInfo
@@ -126,12 +125,8 @@ class Service(ServiceState):
         if self.spec.distribution:
             raise ValueError(f"{feature} is for replicas, but {name} is distributed")
         for replica in self.replicas.values():
-            is_old = replica.state is not None and replica.state.replays is None
-            if is_old and not (replica.leaving or replica.info.terminating):
-                raise VersionMismatchError(
-                    f"{feature} needs newer pods, and {replica.name} runs an earlier aiokt. "
-                    f"Replace it with `kt terminate-replica {name} {replica.name}`"
-                )
+            if not (replica.leaving or replica.info.terminating):
+                self.check_is_recent(replica, feature)
 
     async def replay(self, method: str, call: ReplayedCall | None) -> None:
         """Have later workers run `call`, or nothing. Returns once no worker takes calls without it."""

@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
+from aiokt.wire.errors import VersionMismatchError
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt_gateway.control.lives import PodLives
 from aiokt_gateway.control.log_buffer import LogBuffer
@@ -74,6 +75,13 @@ class ServiceState:
             known = ", ".join(sorted(self.replicas)) or "none"
             raise ValueError(f"{self.key.name} has no replica {name!r}; it has {known}")
         return self.replicas[name]
+
+    def check_is_recent(self, replica: Replica, feature: str) -> None:
+        if replica.is_earlier_release:
+            raise VersionMismatchError(
+                f"{feature} needs newer pods, and {replica.name} runs an earlier aiokt. "
+                f"Replace it with `kt terminate-replica {self.key.name} {replica.name}`"
+            )
 
     def scale(self, replicas: int, why: str) -> None:
         if replicas != self.record.replicas:

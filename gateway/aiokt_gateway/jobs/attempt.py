@@ -212,7 +212,7 @@ class JobAttempt:
             await asyncio.wait([releases], timeout=_STUCK_AFTER if may_be_stuck else None)
             if self.reservation is not None:
                 self.reservation.cancel()  # a gang that is stuck restarts when its call is cancelled
-            elif router.gang is not None:
+            elif router.gang is not None and any(r.destination in router.gang.members for r in replicas):
                 router.gang.restart_if(lambda: not releases.done())
             await releases
         finally:

@@ -13,6 +13,7 @@ from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.attempt import JobAttempt
 from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.gang import STUCK_AFTER
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobStore, StoredJob
 from aiokt_gateway.tasks import Tasks
@@ -121,8 +122,13 @@ class Runner:
     async def _release(self, pod: Caller, destination: Destination, key: str) -> None:
         """One that will not stop keeps its slot, as it did under the gateway that cancelled it."""
         destination.in_flight += 1
+        release = asyncio.ensure_future(operate(pod, "jobs.release", {"key": key}))
         try:
-            await operate(pod, "jobs.release", {"key": key})
+            await asyncio.wait([release], timeout=STUCK_AFTER)
+            if (gang := self._service.router.gang) is not None and destination in gang.members:
+                gang.restart_if(lambda: not release.done())
+            await release
         finally:
+            release.cancel()
             destination.release()
             self._service.router.refill(destination)

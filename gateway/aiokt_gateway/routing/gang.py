@@ -147,6 +147,10 @@ class Gang:
         fanout.doubts_errors = self.has_collectives
         fanout.on_abort = lambda: self._see_out(fanout)
 
+    def forget_calls(self) -> None:
+        """Other pods take over. What becomes of a call on the old ones says nothing of those."""
+        self._fanouts.clear()
+
     def _see_out(self, fanout: LanedFanout) -> None:
         def confirm_unless_a_pod_is_silent() -> None:
             if self._is_in_touch():
@@ -154,7 +158,7 @@ class Gang:
 
         def restart_if_stuck() -> None:
             fanout.confirm()
-            self.restart_if(lambda: bool(fanout.branches))
+            self.restart_if(lambda: bool(fanout.branches) and fanout in self._fanouts)
 
         loop = asyncio.get_running_loop()
         loop.call_later(_LOSS_SHOWS_WITHIN, confirm_unless_a_pod_is_silent)

@@ -9,7 +9,6 @@ import math
 import time
 from collections.abc import Callable
 
-from aiokt.wire.calls.relay import Relay
 from aiokt.wire.errors import WorkerCrashed
 from aiokt.wire.protocol.frames import Frame
 from aiokt.wire.schema.status import Interface
@@ -90,13 +89,9 @@ class CallWatch:
             self._reclaiming = self._tasks.create_task(self._reclaim())
 
     def _may_go(self) -> bool:
-        if not (self.overdue and self._worker.connected):
+        if not (self.overdue and self._worker.connected) or self._worker.returned is not None:
             return False
-        # One lane of a call to several workers cannot be sent again by itself.
-        return all(
-            self.is_blocked and self._needs_a_thread(n) and isinstance(self._worker.calls[n], Relay)
-            for n in self._awaited()
-        )
+        return all(self.is_blocked and self._needs_a_thread(number) for number in self._awaited())
 
     async def _reclaim(self) -> None:
         self._stack = await self._worker.stacks.take(only_abandoned=True)
@@ -104,6 +99,7 @@ class CallWatch:
         if not self._may_go():
             return
         if waiting := self._awaited():
+            self._worker.returned = []
             self._worker.note("hand_back", waiting)
         else:
             self.end_if_unwanted()
@@ -112,6 +108,11 @@ class CallWatch:
         self.review()
         if self.overdue and not self._awaited():
             self._end(f"an abandoned call outlasted cancel_grace={self._grace:g}", self._stack)
+
+    async def tell_if_stuck(self) -> None:
+        """For a worker that is about to be ended for another reason, as a gang's are."""
+        if self.abandoned and self._grace < math.inf:
+            self._tell(await self._worker.stacks.take(only_abandoned=True))
 
     async def force_out(self, job: str) -> None:
         """End the worker, with all its calls, unless this cancelled job ends by itself in a moment."""
@@ -129,8 +130,11 @@ class CallWatch:
 
     def _end(self, why: str, stack: str) -> None:
         if self._worker.connected:
-            self._on_event(f"{self._worker.title} is stuck\n{stack}".rstrip())
+            self._tell(stack)
             self._worker.kill(WorkerCrashed(f"{self._worker.title} was replaced, since {why}"))
+
+    def _tell(self, stack: str) -> None:
+        self._on_event(f"{self._worker.title} is stuck\n{stack}".rstrip())
 
     def _awaited(self) -> list[int]:
         return [number for number, handler in self._worker.calls.items() if awaited_call(handler)]

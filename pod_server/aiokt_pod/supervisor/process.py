@@ -14,6 +14,7 @@ from typing import Any
 import msgpack
 
 import aiokt
+from aiokt.wire.calls.fanout import Branch
 from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.codecs.parts import Buffer
@@ -72,6 +73,7 @@ class WorkerProcess(Caller):
         self.connected = True
         self.stopping = False
         self.heard = False  # set by any message; cleared by whoever watches for silence
+        self.returned: list[Branch] | None = None  # takes the lanes that it hands back, while it is asked to
         self.on_heard: Callable[[], None] = ignore  # `heard` was set
         self.on_call_end: Callable[[], None] | None = None
         self.on_cancel: Callable[[], None] = ignore

@@ -57,6 +57,9 @@ class RunningWork:
     async def force_out(self, job: str) -> None:
         await asyncio.gather(*(watch.force_out(job) for watch in _watches(self._groups())))
 
+    async def tell_of_stuck_workers(self) -> None:
+        await asyncio.gather(*(watch.tell_if_stuck() for watch in _watches(self._groups())))
+
     def reclaim(self) -> None:
         for watch in _watches(self._groups()):
             watch.reclaim()

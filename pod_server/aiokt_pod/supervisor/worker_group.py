@@ -2,13 +2,13 @@
 
 import asyncio
 
-from aiokt.wire.calls.fanout import Fanout
 from aiokt.wire.calls.relay import Relay
 from aiokt.wire.errors import Error, MethodNotFound, SerializationError, SessionLost
 from aiokt.wire.protocol.endpoints import Callee, ignore
 from aiokt.wire.protocol.frames import Frame, Options
 from aiokt.wire.schema.loading import Load, WorkerState, worker_for
 from aiokt_pod.supervisor.environment import WorkerEnvironment
+from aiokt_pod.supervisor.lanes import WorkerFanout
 from aiokt_pod.supervisor.process import WorkerProcess
 from aiokt_pod.supervisor.worker_supervisor import PodContext, WorkerSupervisor
 
@@ -93,7 +93,7 @@ class WorkerGroup:
         workers = {supervisor.worker: supervisor.replays for supervisor in chosen if supervisor.worker}
         if not workers or len(workers) < len(chosen):
             return False
-        fanout = Fanout(upstream, frame)
+        fanout = WorkerFanout(upstream, frame)
         for lane, (worker, replays) in enumerate(workers.items(), options["lanes"]):
             on_end = replays.watch(frame[3], options["replay"]) if "replay" in options else ignore
             fanout.add(worker, range(lane, lane + 1), options, on_end)

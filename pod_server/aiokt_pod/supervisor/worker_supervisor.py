@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiokt.wire.backoff import backoff
+from aiokt.wire.calls.fanout import Branch
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
@@ -17,6 +18,7 @@ from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
 from aiokt_pod.logs.output import awaited_call
 from aiokt_pod.logs.publisher import LogPublisher
+from aiokt_pod.supervisor import lanes
 from aiokt_pod.supervisor.call_watch import CallWatch
 from aiokt_pod.supervisor.process import Interpreter, WorkerProcess, WorkerSpawner
 from aiokt_pod.supervisor.replays import ReplayStore, WorkerReplays
@@ -82,6 +84,7 @@ class WorkerSupervisor:
         self._silence = self._strikes = 0
         self._unhealthy: str | None = None
         self._explained = False  # whether the last worker died during a call
+        self._returned: list[Branch] = []  # by a stuck worker, for the next one
         self._leaving = False
         self._idle = asyncio.Event()
 
@@ -172,7 +175,8 @@ class WorkerSupervisor:
             self._keeper.cancel()
         if (process := self._process) is not None:
             process.on_end = lambda _: None
-            process.kill(WorkerCrashed(f"{process.title} {what}"))
+            process.kill(error := WorkerCrashed(f"{process.title} {what}"))
+            lanes.fail(self._returned, error)
 
     def _settle(self, error: Error | None) -> None:
         if self._started is not None and not self._started.done():
@@ -186,6 +190,7 @@ class WorkerSupervisor:
                 worker = await self._load()
             except Error as error:
                 self._settle(error)
+                lanes.fail(self._returned, error)
                 if self.interface is None:
                     return
                 self.faults += 1
@@ -229,6 +234,7 @@ class WorkerSupervisor:
         process.on_cancel, process.age_of = calls.review_soon, calls.age_of
         self.replay_what_is_due()
         self._review()
+        lanes.resend(self._returned, process)
         if is_restart:
             self._context.spawner.keep_spare(self.interpreter)
         return process
@@ -307,6 +313,8 @@ class WorkerSupervisor:
             self._context.on_change()
         elif topic == "handed_back" and self.calls is not None:
             self.calls.end_if_unwanted()
+            if self.worker is not None:  # it has been given other work meanwhile
+                lanes.resend(lanes.take_from(self.worker), self.worker)
         elif topic == "stopping" and self.worker is not None:
             self.worker.stopping = True
         elif topic == "health" and self.worker is not None and not self._leaving:
@@ -325,6 +333,8 @@ class WorkerSupervisor:
             self._set_cause(f"{self.worker.title} is replaying a broadcast" if self._is_replaying else cause)
 
     def _lost(self) -> None:
+        if self.worker is not None:
+            self._returned += lanes.take_from(self.worker)
         self.worker, self.calls, self.models = None, None, ()
         if self._leaving:
             self._idle.set()

@@ -78,19 +78,11 @@ class Calls:
 
     def hand_back(self, numbers: Set[int]) -> None:
         """Fail these calls as unstarted, if each of them still waits for its first thread."""
-        with self._threads.holding_back() as jobs:
-            waiting = {}
-            for job in jobs:
-                _, function, arguments = job.work[0]
-                if function == self._invoke_in_thread and arguments[0].number in numbers:
-                    waiting[job] = arguments[-1]
-            if len(waiting) == len(numbers):
-                error = WorkerCrashed(
-                    f"A worker in {self._assignment.replica} was stuck, and never began this"
-                )
-                for job, response in waiting.items():
-                    response.fail(pack_failure(error), unstarted=True)
-                    job.cancel()
+        calls = [call for call in self._running if call.number in numbers]
+        queued = [work[1] for job in filter(None, map(self.thread_of, calls)) for work in job.work[:]]
+        if queued == [self._invoke_in_thread] * len(numbers):
+            error = WorkerCrashed(f"A worker in {self._assignment.replica} was stuck, and never began this")
+            self.refuse(calls, error, unstarted=True)
 
     def running(self) -> dict[WorkerCall, asyncio.Task[None] | ThreadWork]:
         """A copy, for any thread."""

@@ -1,12 +1,11 @@
 """Threads for sync targets. Unlike an executor's, the jobs that end together wake the loop once."""
 
 import asyncio
-import contextlib
 import contextvars
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from queue import Empty, SimpleQueue
+from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -96,19 +95,6 @@ class Threads:
             raise outcome.pop()  # not kept: its traceback holds this frame, and the target's variables
         value: T = outcome[0]
         return value
-
-    @contextlib.contextmanager
-    def holding_back(self) -> Iterator[list[ThreadWork]]:
-        """Gives the jobs that wait for a thread. None of them begins within the block."""
-        queued: list[ThreadWork | None] = []
-        with contextlib.suppress(Empty):
-            while True:
-                queued.append(self._queue.get_nowait())
-        try:
-            yield [job for job in queued if job is not None and job.work]
-        finally:
-            for job in queued:
-                self._queue.put(job)
 
     def close(self) -> None:
         """Each thread ends once the jobs that are queued have been taken."""

@@ -53,6 +53,11 @@ async def test_a_call_that_is_waited_for_keeps_its_worker_and_the_next_gateway_r
     await status_when("shared", lambda status: status.state == "unavailable", client)
     assert await (await remote.pid.spawn()).result() != pid
 
+    await abandon(remote, 2)
+    await status_when("shared", lambda status: status.replicas[0].abandoned == 2, client)
+    large = bytes(100_000)
+    assert list((await remote.echo.broadcast(large)).values()) == [large]
+
 
 async def test_calls_that_wait_for_a_thread_move_to_the_next_worker(client):
     remote = await kt.cls(Mixed).to_async(kt.Compute().serving(cancel_grace=0))
@@ -60,9 +65,9 @@ async def test_calls_that_wait_for_a_thread_move_to_the_next_worker(client):
     await abandon(remote, 32)
     await status_when("mixed", lambda status: status.state == "unavailable", client)
     large = bytes(3_000_000)
-    waiting = asyncio.gather(remote.pid(), remote.options(timeout=600).echo(large))
+    waiting = asyncio.gather(remote.pid(), remote.options(timeout=600).echo(large), remote.pid.broadcast())
     job = await remote.echo.spawn("job")
-    while len(await client.calls("mixed")) < 36:  # noqa: ASYNC110
+    while len(await client.calls("mixed")) < 37:  # noqa: ASYNC110
         await asyncio.sleep(0.02)
     (stacks,) = (await client.stacks("mixed")).values()
     assert " more:\n" in stacks  # threads with the same stack are told together
@@ -70,7 +75,8 @@ async def test_calls_that_wait_for_a_thread_move_to_the_next_worker(client):
     assert not waiting.done()
 
     await task.cancel()
-    fresh, echoed = await waiting
+    fresh, echoed, everyone = await waiting
+    assert list(everyone.values()) == [fresh]
     assert (fresh != pid, echoed == large, await job.result()) == (True, True, "job")
     assert (await job.status(), job.attempts) == ("succeeded", 1)
 

@@ -27,7 +27,7 @@ class GangCoordinator:
         self._tasks = tasks
         self._on_change = on_change
         self._formed: list[Replica] = []
-        self._key = ""
+        self._group = self._key = ""
         self._restarting = False
         self._cancelled_at: float | None = None
         self._restart_numbers = itertools.count(1)
@@ -74,6 +74,9 @@ class GangCoordinator:
         distribution = serving.spec.distribution
         if distribution is None:
             return None
+        if serving.group != self._group:
+            self._group = serving.group
+            self._gang.forget_calls()
         members = self.memberships[serving.group].members
         loaded = all(member.state and member.state.active == key for member in members)
         self._formed, self._key = (members, key) if loaded else ([], "")

@@ -134,13 +134,10 @@ async def deploy(
 
 
 def _check_pods_can_run(service: Service, spec: ServiceSpec) -> None:
-    name, group = service.key.name, group_name(service.key.name, spec)
-    earlier = [r.name for r in service.replicas.values() if r.is_earlier_release and r.info.group == group]
-    if earlier and spec.serving.cancel_grace is not None:
-        raise Error(
-            f"this deploy would keep pods of an earlier aiokt, with no cancel_grace: {', '.join(earlier)}. "
-            f"Replace each with `kt terminate-replica {name} REPLICA`, or tear the service down once"
-        )
+    group = group_name(service.key.name, spec)
+    for replica in service.replicas.values() if spec.serving.cancel_grace is not None else ():
+        if replica.info.group == group and not (replica.leaving or replica.info.terminating):
+            service.check_is_recent(replica, "cancel_grace")
 
 
 def _deploy_lines(batch: list[Line]) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from aiokt.wire.errors import Error, ServiceTimeoutError
+from aiokt.wire.errors import ServiceTimeoutError
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.context import OperationContext
@@ -38,11 +38,7 @@ async def stacks(context: OperationContext, name: str, replica: str | None = Non
 
 
 async def ask(service: Service, replica: Replica, name: str, **arguments: Any) -> Any:
-    if replica.is_earlier_release:
-        raise Error(
-            f"{replica.name} runs an earlier aiokt, which cannot show or stop what it is running. "
-            f"`kt terminate-replica {service.key.name} {replica.name}` replaces it; with --force, at once"
-        )
+    service.check_is_recent(replica, "seeing or stopping what runs")
     try:
         async with asyncio.timeout(_POD_TIMEOUT):
             return await replica.operate(name, arguments)

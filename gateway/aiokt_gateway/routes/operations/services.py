@@ -111,7 +111,7 @@ async def scale(context: OperationContext, name: str, replicas: int) -> None:
 async def terminate_replica(context: OperationContext, name: str, replica: str, force: bool = False) -> None:
     service = await context.adopted_service(name)
     chosen = service.replica(replica)
-    chosen.evicting = True
+    chosen.evicting = chosen.dismissed = True
     service.log_buffer.event(f"terminating {replica}{' by force' * force}: {context.principal.name} asked")
     if force:
         await chosen.kill_workers()
