@@ -18,7 +18,7 @@ _TIMEOUT = 300.0
 
 
 @contextlib.contextmanager
-def scratch_installation(kubeconfig: Path) -> Iterator[dict[str, str]]:
+def scratch_installation(kubeconfig: Path, state_env: Path | None = None) -> Iterator[dict[str, str]]:
     """Install a gateway into new namespaces, and give the settings that lead to it."""
     namespace = f"aiokt-bench-{secrets.token_hex(3)}"
     settings = {
@@ -32,12 +32,21 @@ def scratch_installation(kubeconfig: Path) -> Iterator[dict[str, str]]:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AIOKT_")}
         env = inherited | settings | {"AIOKT_HOME": home}
         try:
-            subprocess.run([kt, "install"], env=env, stdout=sys.stderr, check=True)
+            shared = [] if state_env is None else _state_secret(kubeconfig, f"{namespace}-gateway", state_env)
+            subprocess.run([kt, "install", *shared], env=env, stdout=sys.stderr, check=True)
             yield settings
         finally:
             subprocess.run([kt, "uninstall", "--yes"], env=env, capture_output=True)
             for name in namespace, f"{namespace}-gateway":
                 api.delete(path_to("Namespace", None, name))
+
+
+def _state_secret(kubeconfig: Path, namespace: str, state_env: Path) -> list[str]:
+    """Gives the option of `kt install` that names it."""
+    create = ["kubectl", f"--kubeconfig={kubeconfig}", f"--namespace={namespace}", "create"]
+    for what in ["namespace", namespace], ["secret", "generic", "state", f"--from-env-file={state_env}"]:
+        subprocess.run([*create, *what], stdout=sys.stderr, check=True)
+    return ["--state-secret", "state"]
 
 
 def bare_pod_seconds(api: ClusterApi, namespace: str) -> float:

@@ -60,4 +60,4 @@ class Ownership(Protocol):
         """Once the shards that were left have been given up."""
 
     def report(self) -> dict[str, Any]:
-        """The gateways, and any trouble with the database."""
+        """The gateways, the owner of each shard, and any trouble with the database."""

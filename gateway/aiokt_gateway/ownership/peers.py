@@ -12,8 +12,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
+from websockets.http11 import Request, Response
+from websockets.server import ServerProtocol
+
 from aiokt.wire.transport.accept import Handshake
-from aiokt.wire.transport.dial import dial
+from aiokt.wire.transport.dial import Rejected, dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import proof
 from aiokt_gateway.store.leases import Member
@@ -76,7 +79,9 @@ class Peer:
                 try:
                     link = await self._dial(_LAST_DIAL_TIMEOUT if hung_up else _DIAL_TIMEOUT)
                 except OSError as error:
-                    if (hung_up or isinstance(error, ConnectionRefusedError)) and not self.has_ended:
+                    if (
+                        hung_up or isinstance(error, ConnectionRefusedError | Rejected)
+                    ) and not self.has_ended:
                         self.has_ended = True
                         on_change()
                     await asyncio.sleep(_PAUSE)
@@ -165,17 +170,15 @@ class PeerGroup:
     def answer(self, question: str) -> Handshake:
         """For another gateway's watch. One that is not asking this gateway gets no proof, and no link."""
         challenge, _, given = question.partition(" ")
-        is_asked = _is_same(given, self.prove("ask", self.me.id, challenge))
 
-        def respond(server: Any, request: Any) -> Any:
+        def respond(server: ServerProtocol, request: Request) -> Response:
+            if not _is_same(given, self.prove("ask", self.me.id, challenge)):
+                return server.reject(403, "This is another gateway.\n")
             response = server.accept(request)
-            if is_asked:
-                response.headers[PEER_HEADER] = self.prove("answer", self.me.id, challenge)
+            response.headers[PEER_HEADER] = self.prove("answer", self.me.id, challenge)
             return response
 
-        return Handshake(
-            respond, lambda link, _: link.deliver_to(lambda _: link.write(b".")) if is_asked else link.close()
-        )
+        return Handshake(respond, lambda link, _: link.deliver_to(lambda _: link.write(b".")))
 
     def vouch(self, text: str) -> str:
         """A header's value, which tells another gateway that `text` is a gateway's word."""

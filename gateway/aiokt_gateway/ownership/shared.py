@@ -102,7 +102,9 @@ class SharedOwnership:
             {"name": m.name, "version": m.version, "shards": self._table.count_of(m.id), "leaving": m.leaving}
             for m in sorted(self._table.members.values(), key=lambda member: member.name)
         ]
-        return {"gateways": gateways, "database": self._trouble}
+        names = {member.id: member.name for member in self._table.members.values()}
+        owners = [names.get(row.owner or "") for row in self._table.shards]
+        return {"gateways": gateways, "owners": owners, "database": self._trouble}
 
     # Stopping
 

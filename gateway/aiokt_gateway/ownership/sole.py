@@ -50,4 +50,4 @@ class SoleOwnership:
 
     def report(self) -> dict[str, Any]:
         me = {"name": socket.gethostname(), "version": VERSION, "shards": 1, "leaving": False}
-        return {"gateways": [me], "database": None}
+        return {"gateways": [me], "owners": [me["name"]], "database": None}

@@ -50,9 +50,16 @@ class Subject:
             yield index
             await asyncio.sleep(0.01)
 
+    async def count(self, number):
+        """For calls by the million."""
+        os.write(self.record, b"#%d\n" % number)
+        return -number
+
     def runs(self):
         for path in self.folder.glob("*.runs"):
-            yield path.read_text().split()
+            with path.open() as file:
+                while lines := file.readlines(2**20):
+                    yield "".join(lines).split()
 
     async def holdings(self):
         return len(asyncio.all_tasks())

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import itertools
+from functools import partial
 
 import aiokt as kt
 from support.faults.subject import answer_to
@@ -31,20 +32,23 @@ class Workload:
     @contextlib.asynccontextmanager
     async def running(self):
         self._stopping = False
-        kinds = [self._call, self._threaded, self._retried, self._large, self._stream, self._map]
-        kinds += [self._broadcast, self._spmd, self._nested]
         async with asyncio.TaskGroup() as tasks:
-            for kind in [*kinds, self._call, self._job, self._job, self._retried_job]:
+            for kind in self._kinds():
                 tasks.create_task(self._repeat(kind))
             yield
             self._stopping = True
+
+    def _kinds(self):
+        kinds = [self._call, self._threaded, self._retried, self._large, self._stream, self._map]
+        kinds += [self._broadcast, self._spmd, self._nested]
+        return [*kinds, self._call, self._job, self._job, self._retried_job]
 
     async def until_ended(self, count):
         async with self._progress:
             await self._progress.wait_for(lambda: self.ended.total() >= count)
 
     async def audit(self):
-        runs = collections.Counter([key async for keys in self.subject.runs() for key in keys])
+        runs = await self._runs()
         assert not runs.keys() - self._allowed_runs.keys(), "calls ran that were never made"
         wrong = {
             key: f"ran {runs[key]} times, not {least} to {most}"
@@ -52,6 +56,9 @@ class Workload:
             if not least <= runs[key] <= most
         }
         assert not wrong, dict(itertools.islice(wrong.items(), 10))
+
+    async def _runs(self):
+        return collections.Counter([key async for keys in self.subject.runs() for key in keys])
 
     async def _repeat(self, work):
         while not self._stopping:
@@ -152,16 +159,20 @@ class Workload:
         with self._attempt("job") as key:
             job = await self._spawn(key, retries=0)
             try:
-                assert await job.result() == answer_to(key)
+                assert await self._ask(job.result) == answer_to(key)
             except kt.TransientError:
-                assert await job.status() == "failed"
+                assert await self._ask(job.status) == "failed"
                 raise
 
     async def _retried_job(self):
         job = await self._spawn(key := self._key("retried-job"), _RETRIES)
-        assert await job.result() == answer_to(key)
-        assert await job.status() == "succeeded"
+        assert await self._ask(job.result) == answer_to(key)
+        assert await self._ask(job.status) == "succeeded"
         self._end(key, None, job.attempts - 1)
 
     async def _spawn(self, key, retries):
-        return await self.subject.options(retries=retries).call.spawn(key, self.random.choice([0, 0.5]))
+        handle = self.subject.options(retries=retries, job_id=f"{self.subject.service_name}-{key}")
+        return await self._ask(partial(handle.call.spawn, key, self.random.choice([0, 0.5])))
+
+    async def _ask(self, about_job):
+        return await about_job()

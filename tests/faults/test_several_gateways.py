@@ -1,0 +1,222 @@
+"""Three gateways: each serves every route, all give one view, and the loss of one costs only time.
+
+With `--faults` and `--calls` the last test is the long run, and prints its figures.
+"""
+
+import asyncio
+import hashlib
+import itertools
+import json
+import random
+import re
+import statistics
+import types
+from pathlib import Path
+
+import pytest
+
+import aiokt as kt
+from aiokt._client.client import default_client
+from aiokt.wire.schema.shards import shard_of
+from support import visitor
+from support.callers import small
+from support.faults import informant
+from support.faults.copies import copy_of
+from support.faults.last_release import LastRelease
+from support.faults.running import shuffled, suffer
+from support.faults.several import SeveralStage, SeveralWorkload, balanced, gateway_pods
+from support.faults.waiting import in_flight, status_when
+from support.web import http_client
+
+pytestmark = [pytest.mark.anyio, pytest.mark.cluster, pytest.mark.shared, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module")
+async def site(several_gateways):
+    """Three services, each with another owner."""
+    client, namespace = default_client(), several_gateways.namespace
+    owners, names = await balanced(several_gateways, client), {}
+    for number in itertools.takewhile(lambda _: len(names) < 3, itertools.count()):
+        if shard := shard_of(namespace, f"s{number}"):  # not 0, with which every client has a session
+            names.setdefault(owners[shard], f"s{number}")
+    first, second, third = names.values()
+    with copy_of(visitor) as module:
+        inside, limited, web = await asyncio.gather(
+            kt.cls(module.Visitor, name=first).to_async(small()),
+            kt.cls(module.Visitor, name=second).to_async(small().serving(concurrency=2, max_queued=7)),
+            kt.asgi(module.app, name=third).to_async(small()),
+        )
+        pods = await asyncio.to_thread(gateway_pods, several_gateways)
+        hosts = [pod["status"]["podIP"] for pod in pods.values()]
+        token = (await client._session()).address.token
+
+        async def fetch(host, method, path, body=None, token=token, **headers):
+            return await inside.fetch(host, method, path, {"X-Aiokt-Token": token, **headers}, body)
+
+        async def from_each(*request, **options):
+            return await asyncio.gather(*(fetch(host, *request, **options) for host in hosts))
+
+        yield types.SimpleNamespace(**locals())
+
+
+async def test_every_gateway_serves_every_route_and_checks_the_token(site):
+    path = f"/{site.namespace}/{site.second}"
+    assert await site.from_each("POST", f"{path}/Visitor/echo", b'{"args": [7]}') == [(200, b"7")] * 3
+    for status, method, where, options in [
+        (200, "GET", f"{path}/health", {}),
+        (200, "HEAD", f"{path}/health", {}),
+        (401, "GET", f"{path}/health", {"token": "wrong"}),
+        (404, "GET", f"{path}-not/health", {}),
+    ]:
+        assert [reply[0] for reply in await site.from_each(method, where, **options)] == [status] * 3
+    asked = json.dumps({"name": site.second}).encode()
+    for status, body in await site.from_each("POST", f"/_/api/{site.namespace}/status", asked):
+        assert (status, json.loads(body)["state"]) == (200, "ready")
+    assert await site.inside.call_on(site.second) == "nested"  # with a token that another owner made
+
+
+async def test_an_app_cannot_tell_that_a_request_was_relayed(site):
+    path, pieces = f"/{site.namespace}/{site.third}/http/a%20b?q=%C3%A9", [b"a" * 70_000, b"b"] * 40
+    forged = {"X-Aiokt-Relayed": "key 1 1 203.0.113.9"}
+    for body in pieces, b"".join(pieces):
+        first, *others = [json.loads(reply[1]) for reply in await site.from_each("PUT", path, body, **forged)]
+        assert others == [first, first] and first["client"] not in (*site.hosts, "203.0.113.9")
+        assert (first["digest"], first["query"]) == (hashlib.sha256(b"".join(pieces)).hexdigest(), "q=%C3%A9")
+        assert "x-aiokt-relayed" not in first["headers"]
+    for host in site.hosts:
+        seen = await site.inside.converse(f"ws://{host}:8080{path}", {"X-Aiokt-Token": site.token})
+        assert (seen["size"], seen["client"]) == (300_000, first["client"])
+
+
+async def test_concurrency_and_the_queue_are_exact_over_all_gateways(site):
+    path = f"/{site.namespace}/{site.second}/Visitor/occupy"
+    holders = [asyncio.create_task(site.limited.occupy(600)) for _ in range(2)]
+    await status_when(site.second, lambda status: in_flight(status) == 2)
+    async with asyncio.timeout(60):
+        requests = [
+            asyncio.create_task(site.fetch(h, "POST", path, b'{"args": [0.05]}')) for h in site.hosts * 4
+        ]
+        for _, refused in zip(range(5), asyncio.as_completed(requests), strict=False):
+            assert (await refused)[0] in (429, 503)
+    assert (await site.client.status(site.second)).queued == 7
+    for holder in holders:
+        holder.cancel()
+    answers = [body for status, body in await asyncio.gather(*requests) if status == 200]
+    assert answers == [b"2"] * 7  # the most that ever ran at once
+
+
+async def test_a_token_works_everywhere_once_made_and_nowhere_once_revoked(site):
+    paths = [f"/{site.namespace}/{name}/health" for name in (site.first, site.second, site.third)]
+
+    async def statuses(token):
+        return {reply[0] for path in paths for reply in await site.from_each("GET", path, token=token)}
+
+    token = await site.client._operate("tokens.create", {"name": "guest"})
+    assert await statuses(token) == {200}
+    await site.client._operate("tokens.revoke", {"name": "guest"})
+    assert await statuses(token) == {401}
+
+
+async def test_there_is_one_view_and_prometheus_counts_nothing_twice(site):
+    names = sorted([site.first, site.second, site.third])
+    assert [status.name for status in await site.client.services()] == names
+    for _, body in await site.from_each("POST", f"/_/api/{site.namespace}/services", b"{}"):
+        assert [status["name"] for status in json.loads(body)] == names
+
+    def counted(reply):
+        return re.findall(r'^aiokt_calls_total\{.*service="(\w+)"', reply[1].decode(), re.MULTILINE)
+
+    assert (
+        list(map(counted, await site.from_each("GET", "/metrics", Host="aiokt-gateway:8080"))) == [names] * 3
+    )
+    assert sorted(map(counted, await site.from_each("GET", "/metrics"))) == [[name] for name in names]
+
+    await site.limited.options(request_id="mine").echo("a line")
+    assert [line.text async for line in site.client.logs(site.second, request_id="mine")] == ["a line"]
+    with pytest.raises(kt.ServiceNotFound):
+        await kt.Cls.from_name_async("absent")
+
+
+async def test_jobs_run_in_order_and_are_found_from_anywhere(site):
+    jobs = [await site.limited.options(job_id=f"job-{n}").echo.spawn(n) for n in range(10)]
+    assert [await (await site.client.job(job.id)).result() for job in jobs] == list(range(10))
+    listed = await site.client.jobs(site.second)
+    assert [job.id for job in listed] == [job.id for job in reversed(jobs)]
+    assert sorted(listed, key=lambda job: job.started, reverse=True) == listed
+
+
+async def test_a_backup_is_whole_and_its_restore_changes_nothing(site, tmp_path):
+    await (await site.limited.options(job_id="saved").echo.spawn(1)).result()
+    file, kt_command = str(tmp_path / "backup.zip"), site.several_gateways.kt
+    await asyncio.to_thread(kt_command, "backup", file)
+    await site.client.teardown(site.second)
+    await asyncio.to_thread(kt_command, "restore", file)
+    assert await site.limited.echo("back") == "back"
+    assert await (await site.client.job("saved")).result() == 1
+
+
+async def test_a_client_of_the_first_release_reaches_every_service(site, tmp_path):
+    with copy_of(informant) as module:
+        async with LastRelease(tmp_path).client(Path(module.__file__).parent) as earlier:
+            for name in site.first, site.second:
+                assert await earlier(f"await (await service({name!r})).echo.map(range(50))") == list(
+                    range(50)
+                )
+                assert await earlier(f"await (await (await service({name!r})).echo.spawn(1)).result()") == 1
+            assert await earlier("len(await kt.AsyncClient().services())") == 3
+
+
+async def test_a_handle_that_knows_nothing_of_shards_finds_its_owner(site):
+    async with kt.AsyncClient() as client:
+        handle = await kt.Cls.from_name_async(site.second, client=client)
+        await client.aclose()
+        client._shards = 1  # as in a process that has unpickled it
+        assert await handle.echo.map(range(20)) == list(range(20))
+        assert not (await client._session()).limiters
+
+
+async def refusals_during_outages(stage):
+    """What needs the missing part is refused with its name, and works again afterwards."""
+    client, subject = stage.client, stage.subject
+    for server, name, need in [
+        ("database", "PostgreSQL", lambda: subject.holdings.spawn()),
+        ("bucket", "the bucket", lambda: client._upload({hashlib.sha256(b"new").hexdigest(): b"new"})),
+        ("api", "API server", lambda: client._operate("tokens.create", {"name": "late"})),
+    ]:
+        async with stage.without(server, "refuse"):
+            with pytest.raises(kt.Error, match=name):
+                await need()
+            assert await subject.holdings()
+        await balanced(stage._installation, client)
+        await need()
+
+
+@pytest.mark.timeout(0)  # every wait has its own limit
+async def test_nothing_is_lost_or_run_twice(several_gateways, request):
+    faults, calls = request.config.getoption("--faults"), request.config.getoption("--calls")
+    chance = random.Random(request.config.getoption("--fault-seed"))
+    async with SeveralStage(chance, several_gateways, request.config.getoption("--outage")) as stage:
+        await stage.deploy_gang()
+        harmless = [*stage.graceful, *stage.outages, *stage.losses]
+        deadly = ["kill_worker"]
+        if faults is not None:
+            deadly = shuffled(
+                ("kill_worker",) * 8 + stage.deadly[1:] + ("kill_gateway",), faults // 20, chance
+            )
+            harmless = shuffled(stage.harmless, faults - len(deadly) - 1, chance)
+        async with await http_client(stage.subject) as http:
+            workload = SeveralWorkload(stage, http, random.Random(chance.random()), bulk=bool(calls))
+            await suffer(stage, workload, ["oversee", *harmless], calls, workload.note_gaps)
+            assert not workload.errors, workload.first_error
+            await refusals_during_outages(stage)
+            await suffer(stage, workload, deadly, 0)
+        await workload.audit()
+
+    print(f"{len(harmless + deadly) + 1} faults, {workload.ended.total():,} calls: {dict(workload.ended)}")
+    print(f"errors from killed workers and pods: {dict(workload.errors)}")
+    print(f"HTTP requests that failed with a lost gateway: {dict(workload.failed_requests)}")
+    print(f"job operations refused without PostgreSQL: {workload.refusals}")
+    for (fault, way), waits in sorted(workload.gaps.items()):
+        print(
+            f"{fault}, {way}: {len(waits)}, median {statistics.median(waits):.2f} s, most {max(waits):.2f} s"
+        )
