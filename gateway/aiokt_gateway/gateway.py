@@ -47,7 +47,7 @@ class Gateway:
         self._tasks = tasks.child()
         self._adopter = adopter = Adopter(controller, backend, tasks)
         adopter.tokens_changed = self.state.tokens_changed
-        adopter.confirm, adopter.on_taken_over = self.ownership.confirm, self.ownership.doubt
+        adopter.confirm = self.ownership.confirm
         adopter.on_claimed.append(self.jobs.prepare)
         adopter.on_adopted.append(self.jobs.adopt)
         adopter.on_adopted.append(partial(self.state.ephemeral.adopt, linger=settings.session_linger))

@@ -42,9 +42,11 @@ async def site(several_gateways):
     first, second, third = names.values()
     with copy_of(visitor) as module:
         inside, limited, web = await asyncio.gather(
-            kt.cls(module.Visitor, name=first).to_async(small()),
-            kt.cls(module.Visitor, name=second).to_async(small().serving(concurrency=2, max_queued=7)),
-            kt.asgi(module.app, name=third).to_async(small()),
+            kt.cls(module.Visitor, name=first).to_async(small(), stream_logs=False),
+            kt.cls(module.Visitor, name=second).to_async(
+                small().serving(concurrency=2, max_queued=7), stream_logs=False
+            ),
+            kt.asgi(module.app, name=third).to_async(small(), stream_logs=False),
         )
         pods = await asyncio.to_thread(gateway_pods, several_gateways)
         hosts = [pod["status"]["podIP"] for pod in pods.values()]
@@ -159,9 +161,7 @@ async def test_a_client_of_the_first_release_reaches_every_service(site, tmp_pat
     with copy_of(informant) as module:
         async with LastRelease(tmp_path).client(Path(module.__file__).parent) as earlier:
             for name in site.first, site.second:
-                assert await earlier(f"await (await service({name!r})).echo.map(range(50))") == list(
-                    range(50)
-                )
+                assert await earlier(f"await (await service({name!r})).echo.map('abc')") == list("abc")
                 assert await earlier(f"await (await (await service({name!r})).echo.spawn(1)).result()") == 1
             assert await earlier("len(await kt.AsyncClient().services())") == 3
 

@@ -78,9 +78,6 @@ class Observer(Protocol):
     async def namespace_found(self, namespace: str) -> None:
         """Its records can be claimed, for the first time or again."""
 
-    def record_written(self, service: ServiceKey, epoch: int) -> None:
-        """By this gateway or another."""
-
     def replica_changed(self, replica: ReplicaInfo) -> None: ...
 
     def replica_removed(self, replica: ReplicaInfo) -> None: ...

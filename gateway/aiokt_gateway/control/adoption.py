@@ -34,7 +34,6 @@ class Adopter:
     def __init__(self, controller: Controller, backend: Backend, tasks: Tasks) -> None:
         self.on_claimed: list[Callable[[Claim], Awaitable[None]]] = []  # before its services are adopted
         self.on_adopted: list[Callable[[Service], None]] = []
-        self.on_taken_over: Callable[[Shard], None] = ignore  # as far as a record can be believed
         self.tokens_changed: Callable[[], None] = ignore
         self.confirm: Callable[[Shard], Awaitable[None]] = _ask_no_one
         self._controller = controller
@@ -116,11 +115,6 @@ class Adopter:
         for shard in self._controller.shards.values():
             shard.read.discard(namespace)
         await self._read_or_retry(namespace)
-
-    def record_written(self, service: ServiceKey, epoch: int) -> None:
-        shard = self._controller.shards.get(self._controller.shard_number(service))
-        if shard is not None and epoch > shard.epoch:
-            self.on_taken_over(shard)
 
     def replica_changed(self, replica: ReplicaInfo) -> None:
         if service := self._controller.running(replica.service):

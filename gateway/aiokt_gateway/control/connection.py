@@ -10,6 +10,7 @@ from typing import Any
 
 from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, PodTerminatedError
+from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.transport.dial import dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import CHALLENGE_HEADER, LINGER, Dialer, SessionExpired, proof
@@ -28,6 +29,7 @@ class PodGreeting:
     epoch: int
     window: float  # how long the pod is to wait for the next gateway
     linger: float  # and then for its clients
+    on_fenced: Callable[[], None] = ignore
 
 
 class _Fenced(Exception):
@@ -46,6 +48,7 @@ class PodConnection:
         self._pod = pod
         self._credential = greeting.credential
         self._terms = {"epoch": greeting.epoch, "window": greeting.window, "linger": greeting.linger}
+        self._on_fenced = greeting.on_fenced
         self.fenced = False  # whether the pod answers only to a later gateway
         self._on_note = on_note
         self._on_change = on_change
@@ -96,6 +99,7 @@ class PodConnection:
             except Exception as error:  # whatever has the address may refuse with any class
                 if isinstance(error, _Fenced) and not self.fenced:
                     # If so, we soon hear of it and send our clients there, with their calls intact.
+                    self._on_fenced()
                     await asyncio.sleep(_VERDICT_WAIT)
                 self.trouble = self._explain(error)
                 self.fenced = isinstance(error, _Fenced)

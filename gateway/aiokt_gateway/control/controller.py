@@ -245,7 +245,7 @@ class Controller:
             self._objects.blobs(key.namespace),
             self._objects.replayed(key),
             self.logs,
-            shard.origins,
+            shard,
             self._peers,
             self._settings,
             self._tasks,

@@ -26,9 +26,9 @@ from aiokt_gateway.control.reconciler import Reconciler
 from aiokt_gateway.control.records import Record
 from aiokt_gateway.control.replays import Replays
 from aiokt_gateway.control.replica import Replica
+from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.control.waits import WaitBoard
-from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.logs import LogStore
@@ -45,16 +45,16 @@ class Service(ServiceState):
         blobs: Blobs,
         replayed: Blobs,
         logs: LogStore,
-        origins: Origins,
+        shard: Shard,
         peers: set[Reach],
         settings: GatewaySettings,
         tasks: Tasks,
         *,
         stored: bool,
     ) -> None:
-        super().__init__(key, record, origins, logs)
+        super().__init__(key, record, shard.origins, logs)
         self._greeting = PodGreeting(
-            record.credential, origins.epoch, settings.resume_window, settings.session_linger
+            record.credential, shard.epoch, settings.resume_window, settings.session_linger, shard.on_fenced
         )
         self._peers = peers
         self.released = False  # by the owner of an ephemeral service

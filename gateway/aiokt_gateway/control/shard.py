@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from aiokt.wire.protocol.endpoints import Caller
+from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt.wire.schema.shards import shard_of
 from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.routing.router import ServiceRouter
@@ -21,6 +21,7 @@ class Shard:
         self.http_callers: dict[str, Caller] = {}  # by namespace
         self.requests: set[object] = set()  # HTTP requests, operations and teardowns that a change would cut
         self.given_up = asyncio.Event()
+        self.on_fenced: Callable[[], None] = ignore  # a pod says that it answers to a later owner
         self._count = count
         self._routers: dict[str, dict[str, ServiceRouter]] = {}
 

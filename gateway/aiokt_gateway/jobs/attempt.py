@@ -208,6 +208,7 @@ class JobAttempt:
             *(each.operate("jobs.release", {"key": self.key}) for each in replicas if each.state),
             return_exceptions=True,
         )
+        releases.add_done_callback(lambda done: done.exception())  # cancelled, it would be logged as a fault
         try:
             await asyncio.wait([releases], timeout=_STUCK_AFTER if may_be_stuck else None)
             if self.reservation is not None:

@@ -50,9 +50,6 @@ class Ownership(Protocol):
     async def confirm(self, shard: Shard) -> None:
         """Raises unless it is still this gateway's."""
 
-    def doubt(self, shard: Shard) -> None:
-        """Something says that it has a later owner."""
-
     async def hand_over(self) -> None:
         """Give every shard to a gateway that stays, if there is one to be had."""
 

@@ -9,12 +9,15 @@ import hmac
 import secrets
 import ssl
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 from websockets.http11 import Request, Response
 from websockets.server import ServerProtocol
 
+from aiokt.wire.codecs import plain
+from aiokt.wire.codecs.parts import Buffer
 from aiokt.wire.transport.accept import Handshake
 from aiokt.wire.transport.dial import Rejected, dial
 from aiokt.wire.transport.link import Link
@@ -55,6 +58,7 @@ class Peer:
         self.member = member
         self.group = group
         self.is_reachable = self.has_ended = False
+        self.epochs: list[int] = []  # of the shards, as it last read them
         self.connections: set[PeerConnection] = set()
 
     async def connect(self, make: Callable[["Peer"], C]) -> C:
@@ -88,10 +92,17 @@ class Peer:
                     continue
                 self.is_reachable, self.has_ended = True, False
                 on_change()
+                link.deliver_to(partial(self._hear, on_change))
                 hung_up = await _until_silent(link)
                 self.is_reachable = False
+                on_change()
         finally:
             self.is_reachable = False
+
+    def _hear(self, on_change: Callable[[], None], message: Buffer) -> None:
+        if (epochs := plain.unpack(bytes(message))) != self.epochs:
+            self.epochs = epochs
+            on_change()
 
     async def _dial(self, timeout: float) -> Link:
         challenge, name = secrets.token_hex(16), self.member.id
@@ -105,7 +116,6 @@ class Peer:
 
 async def _until_silent(link: Link) -> bool:
     """Says whether it was the far end that closed it."""
-    link.deliver_to(lambda _: None)
     silent = 0
     try:
         while silent < _SILENT_BEATS:
@@ -137,12 +147,15 @@ class PeerGroup:
         self.by_id: dict[str, Peer] = {}
         self.tls_options: dict[str, Any] = {"ssl": tls[0], "server_hostname": tls[1]} if tls else {}
         self._secret = secret
+        self._epochs = plain.pack([])
         self._relay_key = self.prove("relay", "", "")
         self._tasks = tasks
         self._on_change = on_change
         self._stop_watching: dict[str, Callable[[], None]] = {}
 
-    def follow(self, members: Collection[Member]) -> None:
+    def follow(self, members: Collection[Member], epochs: list[int]) -> None:
+        """The `epochs` are told to whoever watches this gateway, who may be cut off from the database."""
+        self._epochs = plain.pack(epochs)
         wanted = {member.id: member for member in members if member.id != self.me.id}
         for name in self.by_id.keys() - wanted.keys():
             self._stop_watching.pop(name)()
@@ -178,7 +191,7 @@ class PeerGroup:
             response.headers[PEER_HEADER] = self.prove("answer", self.me.id, challenge)
             return response
 
-        return Handshake(respond, lambda link, _: link.deliver_to(lambda _: link.write(b".")))
+        return Handshake(respond, lambda link, _: link.deliver_to(lambda _: link.write(self._epochs)))
 
     def vouch(self, text: str) -> str:
         """A header's value, which tells another gateway that `text` is a gateway's word."""

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import anyio
 
@@ -49,14 +50,14 @@ class SharedOwnership:
         self._owned: dict[int, Shard] = {}
         self._serving: dict[int, Shard] = {}  # those that are adopted, and not about to go
         self._taken: dict[int, int] = {}  # by shard: the last epoch that it had here
-        self._doubted: set[Shard] = set()
+        self._fenced: WeakSet[Shard] = WeakSet()
         self._moving: set[Shard] = set()
         self._closing: set[int] = set()
         self._failed_moves: dict[int, int] = {}
 
     async def start(self) -> None:
         secret = await self._leases.peer_secret()
-        self.peers = PeerGroup(self._me, secret, self._tls, self._tasks, self._stir)
+        self.peers = PeerGroup(self._me, secret, self._tls, self._tasks, self._hear)
         await self._step()
         self._tasks.keep_running("the lease", self._keep_lease, vital=True)
 
@@ -92,11 +93,6 @@ class SharedOwnership:
             self._give_up(shard)
             raise GatewayUnavailable("another gateway has taken the service over")
 
-    def doubt(self, shard: Shard) -> None:
-        """The database decides. Only without it is a record believed, which its namespace can change."""
-        self._doubted.add(shard)
-        self._due.set()
-
     def report(self) -> dict[str, Any]:
         gateways = [
             {"name": m.name, "version": m.version, "shards": self._table.count_of(m.id), "leaving": m.leaving}
@@ -130,6 +126,20 @@ class SharedOwnership:
         assert self.peers is not None
         return self.peers
 
+    def _hear(self, fenced: Shard | None = None) -> None:
+        """Without the database, it is other gateways that tell of a later owner, and without those, pods.
+
+        A pod comes last since it runs its owner's code, and the shard has others' services too.
+        """
+        self._fenced.update([fenced] if fenced else ())
+        peers = self._group.by_id.values()
+        is_alone = self._trouble and peers and not any(peer.is_reachable for peer in peers)
+        for number, shard in list(self._owned.items()):
+            is_outdated = any(peer.epochs[number] > shard.epoch for peer in peers if peer.epochs)
+            if is_outdated or (is_alone and shard in self._fenced):
+                self._give_up(shard)
+        self._stir()
+
     def _stir(self) -> None:
         self._due.set()
         self._announce()
@@ -143,16 +153,13 @@ class SharedOwnership:
             with anyio.move_on_after(_RENEW_EVERY):
                 await self._due.wait()
             self._due.clear()
-            doubted, self._doubted = self._doubted, set()
             try:
                 await self._step()
             except StoreError as error:
                 if self._trouble is None:
                     logger.warning("No service changes its gateway until this is over: %s", error)
                 self._trouble, self._in_contact_since = str(error), None
-                for shard in doubted | self._doubted:
-                    self._give_up(shard)
-                self._announce()
+                self._hear()
                 await asyncio.sleep(_GLANCE)
 
     async def _step(self) -> None:
@@ -160,7 +167,8 @@ class SharedOwnership:
         if self._trouble is not None:
             logger.info("PostgreSQL is back")
         self._trouble, self._in_contact_since = None, self._in_contact_since or time.monotonic()
-        self._group.follow(table.members.values())
+        self._fenced.clear()
+        self._group.follow(table.members.values(), [row.epoch for row in table.shards])
         self._follow(table)
         peers = self._group.by_id.items()
         ended = {name for name, peer in peers if peer.has_ended}
@@ -207,7 +215,8 @@ class SharedOwnership:
     def _take(self, epochs: Mapping[int, int]) -> None:
         shards = self._host.take(epochs)
         self._taken |= epochs
-        self._owned |= {shard.number: shard for shard in shards}
+        for shard in shards:
+            self._owned[shard.number], shard.on_fenced = shard, partial(self._hear, shard)
 
         async def open_when_adopted() -> None:
             await self._host.catch_up()

@@ -39,9 +39,6 @@ class SoleOwnership:
     async def confirm(self, shard: Shard) -> None:
         """The lock is proof."""
 
-    def doubt(self, shard: Shard) -> None:
-        """There is no one to ask, and no one to send callers to."""
-
     async def hand_over(self) -> None:
         """The next gateway waits for the lock."""
 

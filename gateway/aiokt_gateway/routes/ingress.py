@@ -94,7 +94,7 @@ class CallIngress:
                 if router := self._routers.get(service):
                     router.set_backlog(self.callee, calls)
                 elif (shard := self.context.elsewhere(service)) is not None:
-                    self.context.onward.for_calls(shard).note(topic, data)
+                    self.context.onward.note(shard, topic, data)
             case "backlog", _:
                 raise ProtocolError("a backlog is [service, calls]")
             case "receipt", _:

@@ -79,6 +79,10 @@ class OnwardSessions:
             session.caller.on_note = self.on_note
         return session.caller
 
+    def note(self, shard: int, topic: str, data: Any) -> None:
+        if shard in self._kept:
+            self._kept[shard].caller.note(topic, data)
+
     @contextlib.contextmanager
     def for_operation(self, shard: int, *, of_one_service: bool = True) -> Iterator[Caller]:
         if self._cannot_resume and of_one_service:

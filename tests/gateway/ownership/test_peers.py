@@ -9,6 +9,7 @@ import pytest
 from aiokt_gateway.ownership.peers import PeerGroup
 from aiokt_gateway.store.leases import Member
 from support.gateway_tasks import owned_tasks
+from support.kube import until
 
 pytestmark = pytest.mark.anyio
 
@@ -34,18 +35,18 @@ async def watching(*, name="b", secret="secret"):
     changed, transports = asyncio.Event(), []
     async with owned_tasks() as tasks:
         there = PeerGroup(Member(name, name, "", ""), secret, None, tasks, lambda: None)
+        there.follow([], [7, 8])
         loop = asyncio.get_running_loop()
         server = await loop.create_server(lambda: Answering(there, transports), "127.0.0.1", 0)
 
         async def end():
-            changed.clear()
             server.close()
             for transport in transports:
                 transport.abort()
-            await changed.wait()
+            await until(lambda: here.by_id["b"].has_ended)
 
         here = PeerGroup(Member("a", "a", "", ""), "secret", None, tasks, changed.set)
-        here.follow([Member("b", "b", f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "")])
+        here.follow([Member("b", "b", f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "")], [])
         await changed.wait()
         with contextlib.closing(server):
             yield here.by_id["b"], end
@@ -54,6 +55,7 @@ async def watching(*, name="b", secret="secret"):
 async def test_the_end_of_a_gateway_is_noticed_with_no_lease():
     async with watching() as (peer, end):
         assert (peer.is_reachable, peer.has_ended) == (True, False)
+        await until(lambda: peer.epochs == [7, 8])
         await end()
         assert (peer.is_reachable, peer.has_ended) == (False, True)
 

@@ -55,7 +55,7 @@ class Namespace:
         self._observer = observer
         self._records = RecordWriter(api, name, observer)
         self._is_shared = is_shared  # if not, no earlier owner is alive, and none comes before we have gone
-        self.record_mirror = RecordMirror(api, tasks, name, observer) if is_shared else None
+        self.record_mirror = RecordMirror(api, tasks, name) if is_shared else None
         self._workloads = Workloads(api, tasks, name, self._edited)
 
     async def require_readable(self) -> None:

@@ -58,16 +58,13 @@ def _identity(record: Json) -> Json:
 class RecordMirror(Mirror):
     """The records of other gateways' services too."""
 
-    def __init__(self, api: KubernetesApi, tasks: Tasks, namespace: str, observer: Observer) -> None:
+    def __init__(self, api: KubernetesApi, tasks: Tasks, namespace: str) -> None:
         super().__init__(api, tasks, path("secrets", namespace), self._note, labelSelector=_SELECTOR)
         self.contents: dict[str, bytes] = {}  # by service
-        self._namespace = namespace
-        self._observer = observer
 
     def _note(self, before: Json | None, after: Json | None) -> None:
         if after and _is_record(after):
             self.contents[service_in(after)] = content_of(after)
-            self._observer.record_written(ServiceKey(self._namespace, service_in(after)), _epoch_in(after))
         elif before and _is_record(before):
             self.contents.pop(service_in(before), None)
 
