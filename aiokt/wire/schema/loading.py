@@ -39,6 +39,11 @@ class WorkerState:
     life: str | None = None  # names the process, while there is one that has loaded
     # A "busy" one would get a call, though not soon. One that has "failed" did not start at its last try.
     status: Literal["ready", "busy", "starting", "failed"] = "starting"
+    is_stuck: bool = False  # abandoned calls hold its every thread
+
+    @property
+    def is_free(self) -> bool:
+        return self.status == "ready" and not self.is_stuck
 
 
 def worker_for(options: Mapping[str, Any], workers: Sequence[WorkerState]) -> int | None:

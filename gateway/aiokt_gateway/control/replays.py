@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.replayed import for_replays, way_out
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import Error, MethodNotFound
+from aiokt.wire.errors import Error, MethodNotFound, PodTerminatedError
 from aiokt.wire.schema.loading import ReplayedCall
 from aiokt.wire.schema.rules import require
 from aiokt.wire.storage.blobs import lacked_by, send
@@ -113,7 +113,7 @@ class Replays:
         except Exception as error:  # whatever the pod's trouble, it is shown and tried again
             delivery.failures += 1
             delivery.not_before = time.monotonic() + backoff(delivery.failures, 0.25, _LONGEST_PAUSE)
-            if replica.connected:
+            if replica.connected and not isinstance(error, PodTerminatedError):  # else it is going
                 replica.replay_failure = f"it could not be given the calls to replay: {error}"
         else:
             delivery.failures = 0

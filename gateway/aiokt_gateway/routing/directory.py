@@ -78,8 +78,8 @@ class ReplicaDirectory:
             members = [self.named(options["replica"])]
         else:
             members = [each for each in self if each.is_member and not each.is_about_to_go]
-        if "partial" in options:  # a pod that does not tell of its workers cannot leave one out
-            return [each for each in members if each.slots and (each.workers or not each.restarting)]
+        if "partial" in options:
+            return [each for each in members if each.slots and _has_free_worker(each)]
         if "replay" in options:  # which gets to the others as they start, and may be what mends them
             members = [each for each in members if not each.trouble] or members
         if failing := next((each for each in members if each.trouble), None):
@@ -92,6 +92,11 @@ class ReplicaDirectory:
         for each in self if members and "replica" not in options else ():
             each.missed_broadcast |= each.is_member and each.is_about_to_go
         return members
+
+
+def _has_free_worker(replica: Destination) -> bool:
+    """A pod of the first release does not tell of its workers, and cannot leave one out."""
+    return any(each.is_free for each in replica.workers) if replica.workers else not replica.restarting
 
 
 def answering(audience: Collection[Destination]) -> Collection[Destination]:

@@ -9,8 +9,10 @@ from aiokt.wire.calls.fanout import LanedFanout
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.protocol.frames import Options
 from aiokt.wire.schema.spec import Distribution
+from aiokt_gateway.routing.call import RoutedCall
 from aiokt_gateway.routing.destination import Destination
-from aiokt_gateway.routing.router import RoutedCall, ServiceRouter
+from aiokt_gateway.routing.lanes import fan_out, lanes_of
+from aiokt_gateway.routing.router import ServiceRouter
 
 STUCK_AFTER = 5.0  # how long the other ranks have to end after one fails, or after a cancel
 _LOOK_AGAIN_AFTER = 1.0
@@ -139,7 +141,7 @@ class Gang:
     def _start(self, call: RoutedCall, chosen: Sequence[Destination]) -> None:
         if self.distribution.kind == "ray":
             self._router.send(call, self.members[0])
-        elif fanout := self._router.fan_out(call, chosen, self._router.lanes_of(self.members)):
+        elif fanout := fan_out(call, chosen, lanes_of(self.members)):
             self.watch(fanout)
 
     def watch(self, fanout: LanedFanout) -> None:

@@ -12,9 +12,11 @@ from aiokt.wire.errors import CallLost, Error, ProtocolError
 from aiokt.wire.protocol.frames import NOTE, Frame
 from aiokt.wire.schema.debugging import LINE_LIMIT
 from aiokt.wire.schema.resuming import Progress
+from aiokt_gateway.routing.call import RoutedCall
 from aiokt_gateway.routing.destination import Destination, HeldPart
+from aiokt_gateway.routing.lanes import fan_out, lanes_of
 from aiokt_gateway.routing.origin import Origin, Origins, epoch_of
-from aiokt_gateway.routing.router import RoutedCall, ServiceRouter
+from aiokt_gateway.routing.router import ServiceRouter
 
 ANSWER_TIMEOUT = 30.0  # for pods that are there, and have not said what they hold
 _ORDER_TIMEOUT = 5.0  # how long a client's new calls wait behind those that it brought back
@@ -186,7 +188,7 @@ class Resumer:
             return None
         if any(pod.in_flight >= pod.capacity for pod in lacking):
             return None
-        lanes = self._router.lanes_of(gang.members)
+        lanes = lanes_of(gang.members)
         return {pod: lanes[pod] for pod in lacking}
 
     def _rest_of_audience(self, call: ResumedCall, parts: Parts) -> dict[Destination, range] | None:
@@ -198,7 +200,7 @@ class Resumer:
         if audience is None:
             return None
         lane = max(*(part.lanes.stop for part in parts.values()), *call.progress.values, 0) + 1
-        return self._router.lanes_of([pod for pod in audience if pod not in parts], lane)
+        return lanes_of([pod for pod in audience if pod not in parts], lane)
 
     def _is_behind_another(self, parts: Parts) -> bool:
         """Every rank must get calls in the order in which the first got them."""
@@ -213,7 +215,7 @@ class Resumer:
         (pod, part), *_ = parts.items()
         if part.lanes:
             lanes = {pod: part.lanes for pod, part in parts.items()} | lacking
-            fanout = self._router.fan_out(call, lanes, lanes, parts, progress)
+            fanout = fan_out(call, lanes, lanes, parts, progress)
             if fanout is not None and self._router.gang is not None:
                 self._router.gang.watch(fanout)
         else:

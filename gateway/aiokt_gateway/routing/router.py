@@ -1,24 +1,19 @@
 """The calls of one service: each goes to a replica that has room, or waits here until one has."""
 
 import asyncio
-import itertools
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from aiokt.wire.calls.fanout import LanedFanout
-from aiokt.wire.calls.relay import Relay
-from aiokt.wire.calls.response import CANCELLED
-from aiokt.wire.codecs import plain
-from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import CallTimeout, Error, GatewayUnavailable, Overloaded, deadlock_error
+from aiokt.wire.errors import Error, Overloaded, deadlock_error
 from aiokt.wire.protocol.endpoints import Callee, Caller, ignore
-from aiokt.wire.protocol.frames import ERROR, RESULT, Frame, Options
+from aiokt.wire.protocol.frames import RESULT, Frame, Options
 from aiokt.wire.schema.spec import Serving
 from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
-from aiokt_gateway.routing.destination import Destination, HeldPart
-from aiokt_gateway.routing.directory import ADDRESSING_OPTIONS, ReplicaDirectory, answering, has_worker_for
+from aiokt_gateway.routing.call import RoutedCall
+from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.directory import ADDRESSING_OPTIONS, ReplicaDirectory, has_worker_for
+from aiokt_gateway.routing.lanes import fan_out, lanes_of
 from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.quarantine import Quarantine
 from aiokt_gateway.routing.queue import FairQueue
@@ -30,47 +25,6 @@ _CREDIT_LIMIT = 65536
 _WAITING_LIMIT = 200_000
 _WAITING_BYTES_LIMIT = 512 * 1024**2
 _ROUTING_OPTIONS = ADDRESSING_OPTIONS | {"model_id", "probe", "workers", "apart"}
-
-
-class RoutedCall(Relay):
-    __slots__ = ("arrival", "deadline", "destination", "options", "origin", "router")
-
-    def __init__(self, router: "ServiceRouter", origin: Origin, frame: Frame) -> None:
-        Relay.__init__(self, origin, frame)
-        self.origin = origin
-        self.router = router
-        self.options: Options = frame[5]
-        self.destination: Destination | None = None
-        self.arrival = time.monotonic()
-        self.deadline: float | None = None
-
-    def on_abandoned(self) -> None:
-        self.router.withdraw(self)
-        self.end([ERROR, self.call, False, CANCELLED])
-
-    def on_end(self, frame: Frame) -> None:
-        destination, self.destination = self.destination, None
-        assert destination is not None
-        never_started = frame[0] == ERROR and frame[2]
-        if self.origin.name is not None and not never_started:
-            self.origin.release_when_told(destination, self.call)
-        destination.release()
-        if never_started and self.repeatable:
-            self.router.enqueue(self, first=True)
-        else:
-            self.end(frame)
-        if self.router.waiting:
-            self.router.refill_soon(destination)
-
-    def end(self, frame: Frame) -> None:
-        self.router.stats.count_end(self.arrival, frame[0] == ERROR and not self.cancelled)
-        self.upstream.finish(frame)
-
-    def fail(self, error: Exception) -> None:
-        """Only for a call that has not started. If the gateway is stopping, the next one may have it."""
-        if stopping := isinstance(error, GatewayUnavailable):
-            self.upstream.note("stopping", self.router.name)
-        self.end([ERROR, self.call, stopping, pack_failure(error)])
 
 
 class GangPlacer(Protocol):
@@ -106,7 +60,6 @@ class ServiceRouter:
         self._quarantine = Quarantine(self, self._place, self._count_waiting, self._queue.paused)
         self._serving = Serving()
         self._pick: Balancer[Destination] = balancer(self._serving.balance)
-        self._turns = itertools.count()
         self._room: tuple[int, int | None] = 0, None  # for running calls, and for waiting ones
         self._is_settling = False
         self._placing = False
@@ -362,7 +315,7 @@ class ServiceRouter:
         if (audience := self.directory.audience(call.options)) is None:
             return self._pin(call, self._nowhere)
         if audience:
-            self.fan_out(call, audience, self.lanes_of(audience))
+            fan_out(call, audience, lanes_of(audience))
         return bool(audience)
 
     def _place_at_home(self, call: RoutedCall) -> bool:
@@ -390,7 +343,7 @@ class ServiceRouter:
         return destination is not None
 
     def send(self, call: RoutedCall, destination: Destination) -> None:
-        if call.deadline is None or self._in_time(call):
+        if call.deadline is None or call.is_in_time():
             call.options.pop("lanes", None)
             call.destination = destination
             destination.in_flight += 1
@@ -400,57 +353,3 @@ class ServiceRouter:
         """Carry on with a call that `holder` has from an earlier gateway."""
         call.options["resume"], call.frame[6], call.deadline = progress, None, None
         self.send(call, holder)
-
-    def _in_time(self, call: RoutedCall) -> bool:
-        if call.deadline is not None:
-            call.options["timeout"] = left = call.deadline - time.monotonic()
-            if left <= 0:
-                call.fail(CallTimeout(f"the call to {self.name} timed out in the queue, and never started"))
-                return False
-        return True
-
-    @staticmethod
-    def lanes_of(destinations: Sequence[Destination], first: int = 0) -> dict[Destination, range]:
-        lanes = {}
-        for destination in destinations:
-            lanes[destination] = range(first, first := first + destination.processes)
-        return lanes
-
-    def fan_out(
-        self,
-        call: RoutedCall,
-        chosen: Collection[Destination],
-        lanes: Mapping[Destination, range],
-        held: Mapping[Destination, HeldPart] | None = None,
-        progress: bytes = b"",
-    ) -> LanedFanout | None:
-        """Run the call on every process of `chosen`. Those in `held` have it already."""
-        if not held and not self._in_time(call):
-            return None
-        origin, first_lanes = call.origin, {each.name: lanes[each].start for each in answering(lanes)}
-        turn = next(iter(held.values())).turn if held else (origin.origins.epoch, next(self._turns))
-        fanout = LanedFanout(origin, call.frame, summary=plain.pack(first_lanes))
-
-        def on_end(destination: Destination, _: Frame) -> None:
-            if origin.name is not None:
-                destination.undelivered += 1  # the call's own ending may be long in coming
-            destination.fanned_out -= 1
-            destination.release()
-            if not fanout.branches:
-                self.stats.count_end(call.arrival, fanout.failure not in (None, CANCELLED))
-                for each in chosen if origin.name is not None else ():
-                    each.undelivered -= 1
-                    origin.release_when_told(each, call.call)
-            self.refill(destination)
-
-        for destination in chosen:
-            own = lanes[destination]
-            options = {**call.options, "lanes": own.start}
-            if origin.name is not None:
-                options["attempt"] = origin.name, call.call, own.start, len(own), len(chosen), *turn
-            if held and destination in held:
-                options["resume"] = progress
-            destination.in_flight += 1
-            destination.fanned_out += 1
-            fanout.add(destination.caller, own, options, partial(on_end, destination))
-        return fanout

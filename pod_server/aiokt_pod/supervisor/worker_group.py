@@ -89,7 +89,7 @@ class WorkerGroup:
         # A busy or unhealthy worker gets it too, since the other pods of its gang have started on it.
         options, chosen = frame[5], self.supervisors
         if "partial" in options:
-            chosen = [supervisor for supervisor in chosen if supervisor.cause is None]
+            chosen = [supervisor for supervisor in chosen if supervisor.state.is_free]
         workers = {supervisor.worker: supervisor.replays for supervisor in chosen if supervisor.worker}
         if not workers or len(workers) < len(chosen):
             return False

@@ -92,9 +92,10 @@ class WorkerSupervisor:
     def state(self) -> WorkerState:
         if self.worker is None:
             return WorkerState(None, "failed" if str(self.cause).startswith(CANNOT_RESTART) else "starting")
-        return WorkerState(
-            self.worker.life, "starting" if self._is_replaying else "busy" if self.cause else "ready"
-        )
+        if self._is_replaying:
+            return WorkerState(self.worker.life, "starting")
+        is_stuck = self.calls is not None and self.calls.is_blocked
+        return WorkerState(self.worker.life, "busy" if self.cause else "ready", is_stuck)
 
     @property
     def process(self) -> WorkerProcess | None:

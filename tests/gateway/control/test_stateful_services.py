@@ -14,6 +14,7 @@ from support import policies
 from support.faults.copies import copy_of
 from support.faults.waiting import status_when
 from support.ledger import ready
+from support.stubborn import Stubborn, abandon
 
 pytestmark = pytest.mark.anyio
 
@@ -136,3 +137,11 @@ async def test_a_session_goes_on_while_other_calls_wait_for_its_replica_to_be_re
         assert await episode.step() == (replica, pid, 2)
     await replacing
     assert (await waiting)[0] != replica and await policy.get() == (1, 0)
+
+
+async def test_a_stuck_worker_holds_up_no_partial_broadcast(client):
+    compute = kt.Compute().serving(concurrency=1, num_proc=2, drain_timeout=0)
+    async with kt.cls(Stubborn).ephemeral(compute) as remote:
+        await abandon(remote)
+        await status_when(remote.service_name, lambda status: "abandoned" in str(status.cause))
+        assert await remote.pid.options(partial=True).broadcast()

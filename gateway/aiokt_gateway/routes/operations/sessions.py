@@ -7,6 +7,7 @@ from typing import Any
 
 from aiokt.wire.calls.request import Failed, Request
 from aiokt.wire.protocol.endpoints import Caller, join
+from aiokt.wire.schema.loading import WorkerState
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.context import OperationContext
@@ -40,22 +41,28 @@ async def _choose(service: Service, wanted: str | None) -> tuple[Replica, str]:
     while True:
         service.require_state("session()")
         ready = [
-            (replica, worker.life)
+            (replica, worker)
             for replica in service.replicas.values()
             if (replica.routed if wanted is None else replica.name == wanted and replica.destination.slots)
             for worker in replica.destination.workers or ()
-            if worker.status == "ready" and worker.life is not None
+            if worker.status == "ready"
         ]
         if ready:
             random.shuffle(ready)
-            return min(ready, key=lambda pair: _load(*pair))
+            replica, worker = min(ready, key=lambda pair: _load(*pair))
+            return replica, str(worker.life)
         await _wait_for_a_place(service, wanted)
 
 
-def _load(replica: Replica, worker: str) -> tuple[float, ...]:
+def _load(replica: Replica, worker: WorkerState) -> tuple[float, ...]:
     destination = replica.destination
     sessions = destination.sessions.by_worker
-    return sessions[worker] / destination.weight, sessions.total(), destination.in_flight
+    return (
+        worker.is_stuck,
+        sessions[str(worker.life)] / destination.weight,
+        sessions.total(),
+        destination.in_flight,
+    )
 
 
 async def _wait_for_a_place(service: Service, replica: str | None) -> None:

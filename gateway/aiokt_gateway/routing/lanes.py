@@ -1,0 +1,61 @@
+"""Sends one call to every worker of several replicas. Each worker answers in a lane of its own."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+
+from aiokt.wire.calls.fanout import LanedFanout
+from aiokt.wire.calls.response import CANCELLED
+from aiokt.wire.codecs import plain
+from aiokt.wire.protocol.frames import Frame
+from aiokt_gateway.routing.call import RoutedCall
+from aiokt_gateway.routing.destination import Destination, HeldPart
+from aiokt_gateway.routing.directory import answering
+
+_turns = itertools.count()  # only their order matters
+
+
+def lanes_of(destinations: Sequence[Destination], first: int = 0) -> dict[Destination, range]:
+    lanes = {}
+    for destination in destinations:
+        lanes[destination] = range(first, first := first + destination.processes)
+    return lanes
+
+
+def fan_out(
+    call: RoutedCall,
+    chosen: Collection[Destination],
+    lanes: Mapping[Destination, range],
+    held: Mapping[Destination, HeldPart] | None = None,
+    progress: bytes = b"",
+) -> LanedFanout | None:
+    """Run the call on every process of `chosen`. Those in `held` have it already."""
+    if not held and not call.is_in_time():
+        return None
+    origin, first_lanes = call.origin, {each.name: lanes[each].start for each in answering(lanes)}
+    turn = next(iter(held.values())).turn if held else (origin.origins.epoch, next(_turns))
+    fanout = LanedFanout(origin, call.frame, summary=plain.pack(first_lanes))
+
+    def on_end(destination: Destination, _: Frame) -> None:
+        if origin.name is not None:
+            destination.undelivered += 1  # the call's own ending may be long in coming
+        destination.fanned_out -= 1
+        destination.release()
+        if not fanout.branches:
+            call.router.stats.count_end(call.arrival, fanout.failure not in (None, CANCELLED))
+            for each in chosen if origin.name is not None else ():
+                each.undelivered -= 1
+                origin.release_when_told(each, call.call)
+        call.router.refill(destination)
+
+    for destination in chosen:
+        own = lanes[destination]
+        options = {**call.options, "lanes": own.start}
+        if origin.name is not None:
+            options["attempt"] = origin.name, call.call, own.start, len(own), len(chosen), *turn
+        if held and destination in held:
+            options["resume"] = progress
+        destination.in_flight += 1
+        destination.fanned_out += 1
+        fanout.add(destination.caller, own, options, partial(on_end, destination))
+    return fanout
