@@ -45,6 +45,7 @@ class Dispatcher:
         self._running: dict[ServiceKey, list[StoredJob]] = {}  # for services that are yet to be adopted
         # What pods hold for these services is left alone, and nothing is added:
         self._unloaded: list[tuple[Claim, StoreError]] = []
+        self._uncancelled: dict[ServiceKey, StoreError] = {}  # torn down, and their jobs are not
         self._tasks = tasks.child()
 
     def start(self) -> None:
@@ -86,7 +87,8 @@ class Dispatcher:
                 self.adopt(service)
 
     def _why_unloaded(self, key: ServiceKey) -> StoreError | None:
-        return next((error for claim, error in self._unloaded if claim.covers(key)), None)
+        errors = (error for claim, error in self._unloaded if claim.covers(key))
+        return next(errors, self._uncancelled.get(key))
 
     def adopt(self, service: Service) -> None:
         """With the service itself, before the controller can take a busy replica for an idle one."""
@@ -98,6 +100,7 @@ class Dispatcher:
     async def give_up(self, shard: Shard) -> None:
         """Running jobs carry on, for the next owner to find."""
         self._running = {key: jobs for key, jobs in self._running.items() if key not in shard}
+        self._uncancelled = {key: why for key, why in self._uncancelled.items() if key not in shard}
         runners = [self._runners.pop(key) for key in list(self._runners) if key in shard]
         await asyncio.gather(*(runner.aclose() for runner in runners))
 
@@ -164,15 +167,20 @@ class Dispatcher:
         try:
             async with self._as_owner(key) as store:
                 await store.cancel_all(key, failure)
+            self._uncancelled.pop(key, None)
         except StoreError as error:  # a full disk must not stop a teardown
-            logger.error("%s", error)
+            if key not in self._uncancelled:
+                logger.error("%s", error)
+            self._uncancelled[key] = error
         if runner := self._runners.pop(key, None):
             await runner.abandon()
 
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
-            with contextlib.suppress(StoreError):
+            with contextlib.suppress(StoreError, GatewayUnavailable):  # a shard may go meanwhile
+                for key in list(self._uncancelled):
+                    await self.forget_service(key)
                 while self._unloaded:
                     await self._load_late()
                 busy = await self.store.busy_services()

@@ -7,7 +7,8 @@ from aiokt.wire.host.home import LocalHome
 from aiokt.wire.schema.spec import Code, ServiceSpec, Target
 from aiokt_gateway.jobs.attempt import JobAttempt
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.store.jobs import JobSettings
+from aiokt_gateway.store.database import StoreError
+from aiokt_gateway.store.jobs import JobSettings, JobStore
 from support.gateway_here import gateway_here
 
 pytestmark = pytest.mark.anyio
@@ -36,3 +37,21 @@ async def test_a_job_whose_attempt_crashes_fails_and_frees_its_place(gateway, mo
     assert job.state == "failed"
     (replica,) = service.replicas.values()
     await service.until(lambda: not (replica.destination.jobs or replica.destination.in_flight))
+
+
+async def test_jobs_that_a_teardown_could_not_cancel_never_run_on_its_successor(gateway, monkeypatch):
+    async def away(*_):
+        raise StoreError("it is away")
+
+    store, arguments = gateway.jobs.store, encode([[], {}], "msgpack", inline=True)
+    await gateway.controller.deploy(KEY, SPEC, None)
+    job = await store.add(KEY, "job", "total", JobSettings(), arguments)
+    with monkeypatch.context() as patch:
+        patch.setattr(JobStore, "cancel_all", away)
+        await gateway.controller.teardown(KEY)
+        await gateway.controller.deploy(KEY, SPEC, None)
+        with pytest.raises(StoreError, match="it is away"):
+            await gateway.jobs.spawn(KEY, "next", "total", JobSettings(), arguments)
+        changed = store.next_change(job)
+    await changed.wait()
+    assert (await store.get(KEY.namespace, "job")).state == "cancelled"
