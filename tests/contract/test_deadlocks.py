@@ -29,9 +29,15 @@ def split(outcomes):
 
 async def test_one_call_gives_way_when_every_thread_waits_for_a_thread(links):
     wide, *_ = links
-    [error], results = split(await wide.sync_self.map([32] * 32, return_exceptions=True))
+    [error], results = split(await wide.sync_self.map([32] * 32 + [1] * 10, return_exceptions=True))
     assert "wide.sync_self -> wide.sync_self" in error
-    assert results == ["leaf"] * 31 and await wide.times("sync") == 31
+    assert results == ["leaf"] * 41 and await wide.times("sync") == 41
+
+
+async def test_output_does_not_go_round_a_circle_for_ever(links, capsys):
+    wide, *_ = links
+    await wide.say.options(stream_logs=True)(True)
+    assert capsys.readouterr().out.count("of no call") == 2  # from the worker, and by way of the nested call
 
 
 @pytest.mark.parametrize(("between", "how"), [([], "map"), (["wide"], "affinity")])

@@ -12,6 +12,7 @@ import re
 import pytest
 
 import aiokt as kt
+from support.circles import Link
 from support.faults import informant
 from support.faults.copies import copy_of
 from support.faults.informant import ANSWER, MIDDLE, Trail, digest, large
@@ -339,3 +340,12 @@ async def test_a_deadline_ends_the_call_in_the_worker_while_there_is_no_gateway(
         await all_reach(kinds, "cancelled")
     for kind in kinds:
         await kind.until_idle()
+
+
+async def test_a_deadlock_that_begins_under_one_gateway_is_broken_under_the_next(machine):
+    link = await kt.cls(Link, name="link").to_async(kt.Compute().serving(concurrency=2))
+    calls = asyncio.gather(*(link.sync_self(2) for _ in range(2)), return_exceptions=True)
+    await status_when("link", lambda status: status.queued == 2 or calls.done())
+    await machine.replace_gateway()
+    assert sorted(type(outcome).__name__ for outcome in await calls) == ["Overloaded", "str"]
+    await link.teardown()

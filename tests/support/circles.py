@@ -2,7 +2,9 @@
 
 import asyncio
 import collections
+import os
 import threading
+import time
 
 import aiokt as kt
 
@@ -14,8 +16,6 @@ def handle(name, *, awaitable):
 
 
 class Link:
-    """A call waits until `together` of its kind are in this worker, and then goes on along its `route`."""
-
     def __init__(self):
         self.runs = collections.Counter()
         self.barriers, self.gates = {}, collections.defaultdict(asyncio.Event)
@@ -28,8 +28,14 @@ class Link:
         return self.runs[key]
 
     def sync_self(self, together):
-        self.barriers.setdefault("sync", threading.Barrier(together)).wait()
+        self.barriers.setdefault(together, threading.Barrier(together)).wait()
         return handle(kt.context().service, awaitable=False).leaf("sync")
+
+    def say(self, through_self):
+        if through_self:
+            return handle(kt.context().service, awaitable=False).say.options(stream_logs=True)(False)
+        os.write(1, b"of no call\n")
+        return time.sleep(0.3)  # in which an echo would come round many times
 
     def sync_broadcast(self):
         return handle(kt.context().service, awaitable=False).leaf.broadcast("broadcast")

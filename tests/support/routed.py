@@ -19,6 +19,8 @@ class RoutedService:
         self.router.configure(Serving(), self.replicas, None)
         self.router.set_settling(False)
         self._origin = Origin(Origins(1, ignore), self.router.submit)
+        self.replies = []
+        self._origin.connect(self.replies.append)
         self._numbers, self._next = {}, itertools.count(1)
 
     def call(self, name, options=None):

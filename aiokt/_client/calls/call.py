@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import os
 import sys
@@ -161,6 +162,9 @@ class CallState:
             undo.append(
                 self.parent.on_cancel(lambda: _soon(loop, lambda: attempt.abort(asyncio.CancelledError())))
             )
+            # As the parent's own. Lines of no call's go to every caller, and round a circle for ever.
+            context = contextvars.copy_context()
+            attempt.on_log = lambda source, lines: context.run(print_lines, source, lines)
             info = self.plan.info
             wait = AttemptWait(
                 info.namespace, info.name, next(_request_ids), attempt, _as_if_refused(attempt)

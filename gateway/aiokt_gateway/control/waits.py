@@ -13,6 +13,7 @@ from aiokt.wire.calls.fanout import Branch
 from aiokt.wire.errors import LimitExceeded
 from aiokt.wire.schema.waits import ServiceWaits, WaitSummary
 from aiokt_gateway.control.autoscaler import ceiling_of
+from aiokt_gateway.control.loader import concurrency_of
 from aiokt_gateway.control.state import ServiceState
 
 _REPORT_LASTS = 5.0
@@ -41,6 +42,20 @@ class WaitBoard:
         spec = self._service.spec
         return (spec.distribution or spec.serving).num_proc
 
+    def _slots(self) -> dict[str, int]:
+        """By replica. A worker that is busy or restarting will bring its slots back, so they count."""
+        router, serving = self._service.router, self._service.serving
+        each_process = concurrency_of(serving.spec, serving.interface) if serving else 0
+        full = each_process if router.gang is not None else each_process * self._processes
+        return {
+            each.name: each.slots if each.trouble else max(each.slots, full)
+            for each in router.directory
+            if each in router.destinations or (each.is_member and not (each.draining or each.trouble))
+        }
+
+    def _draining_slots(self) -> dict[str, int]:
+        return {each.name: each.slots for each in self._service.router.directory if each.draining}
+
     def post(self, worker: str, report: WaitReport) -> None:
         self._reports.pop(worker, None)
         most = _GENERATIONS * len(self._service.replicas) * self._processes
@@ -57,10 +72,11 @@ class WaitBoard:
         reports, waiting = self._current(now), Counter[str]()
         for report in reports:
             waiting[report.replica] += report.calls
+        slots = self._draining_slots() | self._slots() if reports else {}
         return WaitSummary(
             tuple({name for report in reports for name in report.summary.services}),
             any(report.summary.is_full for report in reports)
-            or any(waiting[each.name] >= each.slots for each in self._service.router.directory if each.slots),
+            or any(0 < count <= waiting[replica] for replica, count in slots.items()),
         )
 
     def details(self, jobs: Mapping[str, tuple[str, ...]], now: float) -> ServiceWaits:
@@ -71,12 +87,10 @@ class WaitBoard:
                 call = handler.fanout if isinstance(handler, Branch) else handler
                 if isinstance(call, BoundedRelay) and "wait" in call.frame[5]:
                     running[call.frame[5]["wait"]].append(name)
-        # A worker that is coming back brings slots with it.
-        is_whole = not any(each.restarting and not each.trouble for each in router.destinations)
         return ServiceWaits(
             reports=tuple(report.packed for report in self._current(now)),
-            slots={each.name: each.slots for each in router.destinations} if is_whole else {},
-            draining={each.name: each.slots for each in router.directory if each.draining},
+            slots=self._slots(),
+            draining=self._draining_slots(),
             processes=self._processes,
             is_gang=router.gang is not None,
             queued={
@@ -89,7 +103,7 @@ class WaitBoard:
 
     def grow(self, now: float) -> bool:
         """Every slot is deadlocked. Add a replica if the service may, and say whether one is on its way."""
-        ready, spec = len(self._service.router.destinations), self._service.spec
+        ready, spec = len(self._slots()), self._service.spec
         if spec.distribution is not None:
             return False
         if spec.autoscaling is not None:

@@ -169,7 +169,7 @@ class ServiceRouter:
             and self._place(call)
         ):
             return
-        if self._may_wait_on_itself(call) and self._quarantine.let_in(call):
+        if "via" in call.options and self._may_wait_on_itself(call) and self._quarantine.let_in(call):
             return
         if ("replica" in call.options or "broadcast" in call.options) and self._place_out_of_turn(call):
             return
@@ -203,7 +203,7 @@ class ServiceRouter:
     def _refusal(self, call: RoutedCall) -> Exception | None:
         if self._is_settling or "apart" in call.options:  # a suspect had been let in already
             return self.overflow()
-        if self._is_presumed_deadlocked(call):
+        if "via" in call.options and self._is_presumed_deadlocked(call):
             return deadlock_error([self.name] * 2)
         limit = self._serving.max_queued
         if limit is not None and self.waiting >= (limit if self.destinations else max(limit, 1)):

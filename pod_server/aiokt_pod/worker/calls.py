@@ -100,6 +100,10 @@ class Calls:
                 if job.cancel():
                     response.fail(pack_failure(error), unstarted=unstarted)
 
+    def hurry_nested(self) -> None:
+        """Give the next threads to calls whose end may free another."""
+        self._threads.put_first({self.thread_of(call) for call in self._running if "via" in call.options})
+
     async def wait_for_cancelled(self) -> None:
         """Give their `finally` blocks a moment."""
         with contextlib.suppress(TimeoutError):

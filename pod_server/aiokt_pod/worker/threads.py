@@ -1,11 +1,12 @@
 """Threads for sync targets. Unlike an executor's, the jobs that end together wake the loop once."""
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 from collections import deque
-from collections.abc import Callable
-from queue import SimpleQueue
+from collections.abc import Callable, Container
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -95,6 +96,15 @@ class Threads:
             raise outcome.pop()  # not kept: its traceback holds this frame, and the target's variables
         value: T = outcome[0]
         return value
+
+    def put_first(self, jobs: Container[object]) -> None:
+        """Move these ahead of the others that wait for a thread."""
+        queued = []
+        with contextlib.suppress(Empty):
+            while True:
+                queued.append(self._queue.get_nowait())
+        for job in sorted(queued, key=lambda job: job is None or job not in jobs):
+            self._queue.put(job)
 
     def close(self) -> None:
         """Each thread ends once the jobs that are queued have been taken."""

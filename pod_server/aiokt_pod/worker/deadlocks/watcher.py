@@ -40,6 +40,7 @@ class DeadlockWatcher:
         self._service = service
         self._replica = replica
         self._namespace = os.environ.get("AIOKT_NAMESPACE")
+        self._pid = os.getpid()  # a forked child has no watcher
         self._local = LocalWaits(calls)
         self._serials = itertools.count()
         self._has_begun = self._has_reported = False
@@ -48,9 +49,10 @@ class DeadlockWatcher:
         self._moves: Counter[Node] = Counter()  # by victim
 
     def watch(self, call: RunningCall, work: NestedWork) -> Callable[[], object] | None:
-        """From any thread. None if a worker further up cannot tell what it waits for."""
+        """From any thread. None if this wait, or one further up, cannot be seen."""
         assert isinstance(call, WorkerCall)
-        if work.namespace != self._namespace or ("via" in call.options and "wait" not in call.options):
+        is_elsewhere = work.namespace != self._namespace or os.getpid() != self._pid
+        if is_elsewhere or ("via" in call.options and "wait" not in call.options):
             return None
         self._local.work[work] = call
         if not self._has_begun:
@@ -186,4 +188,5 @@ class DeadlockWatcher:
 
     def _turn_back(self, calls: list[WorkerCall], deadlock: Deadlock, *, unstarted: bool) -> None:
         self._suspected = None
+        self._loop.call_soon_threadsafe(self._calls.hurry_nested)
         self._loop.call_soon_threadsafe(self._calls.refuse, calls, deadlock_error(deadlock.cycle), unstarted)
