@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -34,9 +36,11 @@ class Stubborn:
             threading.Event().wait()
 
     def hold_the_gil(self):
-        print("begun")
-        while True:  # a signal ends a sleep
-            ctypes.PyDLL(None).sleep(600)
+        libc = ctypes.PyDLL(None)  # whose calls keep the GIL
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # one would end the sleep
+        sys.setswitchinterval(600)
+        libc.write(1, b"begun\n", 6)
+        libc.sleep(600)
 
 
 class Mixed(Stubborn):

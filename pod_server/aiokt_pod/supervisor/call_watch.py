@@ -9,8 +9,9 @@ import math
 import time
 from collections.abc import Callable
 
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import WorkerCrashed
-from aiokt.wire.protocol.frames import Frame
+from aiokt.wire.protocol.frames import ERROR, Frame
 from aiokt.wire.schema.status import Interface
 from aiokt_pod.logs.output import awaited_call, call_behind
 from aiokt_pod.supervisor.process import WorkerProcess
@@ -62,6 +63,11 @@ class CallWatch:
             if (frame := self.frame_of(number))
         ]
 
+    def take_cancel(self) -> None:
+        if self._grace < math.inf:
+            self._worker.withhold_until_heard()
+        self.review_soon()
+
     def review_soon(self) -> None:
         if not self._review_due:
             self._review_due = True
@@ -80,7 +86,7 @@ class CallWatch:
 
     def beat(self) -> None:
         self.review()
-        if self.overdue and self._awaited():  # they may be waiting for a thread, which no gateway sees
+        if self.overdue and self._awaited():  # they may be waiting for it, which no gateway sees
             self.reclaim()
 
     def reclaim(self) -> None:
@@ -91,23 +97,31 @@ class CallWatch:
     def _may_go(self) -> bool:
         if not (self.overdue and self._worker.connected) or self._worker.returned is not None:
             return False
-        return all(self.is_blocked and self._needs_a_thread(number) for number in self._awaited())
+        sent = (number for number in self._awaited() if not self._worker.is_withheld(number))
+        return all(self.is_blocked and self._needs_a_thread(number) for number in sent)
 
     async def _reclaim(self) -> None:
         self._stack = await self._worker.stacks.take(only_abandoned=True)
         self.review()
         if not self._may_go():
             return
-        if waiting := self._awaited():
-            self._worker.returned = []
-            self._worker.note("hand_back", waiting)
-        else:
-            self.end_if_unwanted()
+        worker, waiting = self._worker, self._awaited()
+        worker.returned = []
+        if not all(map(worker.is_withheld, waiting)):
+            worker.note("hand_back", waiting)
+            return
+        failure = pack_failure(WorkerCrashed(f"{worker.title} was stuck, and never began this"))
+        for number in waiting:
+            worker.deliver([ERROR, number, True, failure])
+        self._end_for_grace()
 
     def end_if_unwanted(self) -> None:
         self.review()
         if self.overdue and not self._awaited():
-            self._end(f"an abandoned call outlasted cancel_grace={self._grace:g}", self._stack)
+            self._end_for_grace()
+
+    def _end_for_grace(self) -> None:
+        self._end(f"an abandoned call outlasted cancel_grace={self._grace:g}", self._stack)
 
     async def tell_if_stuck(self) -> None:
         """For a worker that is about to be ended for another reason, as a gang's are."""

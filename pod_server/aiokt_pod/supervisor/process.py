@@ -19,7 +19,7 @@ from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.codecs.parts import Buffer
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
-from aiokt.wire.protocol.channel import Channel
+from aiokt.wire.protocol.channel import Carrier, Channel
 from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt.wire.protocol.frames import CALL, CANCEL, ENDINGS, ERROR, Frame
 from aiokt.wire.transport.link import link_over
@@ -53,12 +53,24 @@ class _WorkerChannel(Channel):
     consoles: Consoles
 
     def send(self, frame: Frame) -> None:
-        if frame[0] != CALL:
+        if frame[0] == CALL:
+            Channel.send(self, frame)
+        elif not (self.consoles.open and self.consoles.intercept(frame)):
+            Channel.send(self, frame)
             if frame[0] == CANCEL:
                 self.endpoint.on_cancel()
-            if self.consoles.open and self.consoles.intercept(frame):
-                return
-        Channel.send(self, frame)
+
+
+class _Withheld:
+    """Stands in for a link, and keeps what is written."""
+
+    def __init__(self, link: Carrier, last_sent: int) -> None:
+        self.link = link
+        self.last_sent = last_sent
+        self.messages: list[tuple[bytes, Buffer]] = []
+
+    def write(self, message: bytes, tail: Buffer = b"", /) -> None:
+        self.messages.append((message, tail))
 
 
 class WorkerProcess(Caller):
@@ -112,6 +124,18 @@ class WorkerProcess(Caller):
             self.send([CANCEL, call])
             self.deliver([ERROR, call, False, failure])
 
+    def withhold_until_heard(self) -> None:
+        """If it never answers, as when C code holds the GIL, later calls have provably not started."""
+        link = self._channel.carrier
+        if link is not None and not isinstance(link, _Withheld):
+            self.heard = False
+            self.note("ping", None)
+            self._channel.flush()
+            self._channel.carrier = _Withheld(link, self._last_call)
+
+    def is_withheld(self, call: int) -> bool:
+        return isinstance(carrier := self._channel.carrier, _Withheld) and call > carrier.last_sent
+
     async def wait(self) -> None:
         await asyncio.shield(self.ended)
 
@@ -125,6 +149,10 @@ class WorkerProcess(Caller):
     def _receive(self, message: Buffer) -> None:
         if not self.heard:
             self.heard = True
+            if isinstance(withheld := self._channel.carrier, _Withheld):
+                self._channel.carrier = withheld.link
+                for each in withheld.messages:
+                    withheld.link.write(*each)
             self.on_heard()
         self.output.drain()  # so that what a call wrote goes ahead of its result
         self._channel.receive(message)

@@ -232,7 +232,7 @@ class WorkerSupervisor:
         self.worker, self._silence, self._strikes, self._unhealthy = process, 0, 0, None
         process.on_heard, process.on_lost, process.on_end = self._heard, self._lost, self._crashed
         self.calls = calls = self._watch_calls(process, self.interface)
-        process.on_cancel, process.age_of = calls.review_soon, calls.age_of
+        process.on_cancel, process.age_of = calls.take_cancel, calls.age_of
         self.replay_what_is_due()
         self._review()
         lanes.resend(self._returned, process)

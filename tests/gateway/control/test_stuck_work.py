@@ -80,6 +80,12 @@ async def test_calls_that_wait_for_a_thread_move_to_the_next_worker(client):
     assert (fresh != pid, echoed == large, await job.result()) == (True, True, "job")
     assert (await job.status(), job.attempts) == ("succeeded", 1)
 
+    job = await begun(await remote.hold_the_gil.spawn())
+    await job.cancel()
+    await status_when("mixed", lambda status: status.replicas[0].abandoned, client)
+    assert await remote.pid() != fresh
+    assert any("in hold_the_gil" in event.text for event in (await client.status("mixed")).events)
+
 
 async def test_a_service_that_only_abandoned_calls_keep_scales_to_zero(client):
     compute = kt.Compute().serving(cancel_grace=0)
