@@ -44,7 +44,7 @@ async def test_abandoned_calls_are_seen_and_cost_their_worker_once_another_waits
 
     assert await stubborn.pid() != pid
     status = await status_when(name, lambda status: status.state == "ready")
-    (event,) = [event.text for event in status.events if " is stuck\n" in event.text]
+    (event,) = [event.text for event in status.events if "call stuck-job:" in event.text]
     assert "in hang_streaming\n    threading.Event().wait()" in event
     assert await client.calls(name) == []
 
