@@ -24,7 +24,7 @@ _SAFE = frozenset(
         *("secrets.put", "secrets.get", "secrets.list", "secrets.delete", "tokens.list"),
         *("volumes.create", "volumes.get", "volumes.list", "volumes.delete", "jobs.get", "jobs.list"),
         *("blobs.read", "blobs.check", "backup.service", "backup.jobs", "backup.secret"),
-        *("restore.service", "restore.jobs", "calls", "stacks"),
+        *("restore.service", "restore.jobs", "calls", "stacks", "gateways"),
     }
 )
 _IF_GONE = {"teardown": None, "release": True}  # the answer, if the earlier try had removed the service

@@ -89,7 +89,7 @@ class DeadlockWatcher:
     async def _ask(self, operation: str, service: str, **arguments: Any) -> Any:
         from aiokt._client.client import default_client
 
-        session = await default_client()._session(self._namespace)
+        session = await default_client()._session(self._namespace, service)
         return await operate(session.caller, operation, {"name": service, **arguments})
 
     async def _report(self, waiting: list[WaitingCall]) -> None:
