@@ -193,9 +193,14 @@ class SharedOwnership:
             self._tasks.start(f"moving shard {shard.number}", partial(self._move, shard))
 
     def _lost(self) -> list[int]:
-        """Those that were given up, though the table has them here. An epoch is never taken up twice."""
-        rows = enumerate(self._table.shards)
-        return [n for n, row in rows if row == (self._me.id, self._taken.get(n)) and n not in self._owned]
+        """Those that the table has here under an epoch that is over, as after a restore of the database."""
+        return [
+            number
+            for number, row in enumerate(self._table.shards)
+            if row.owner == self._me.id
+            and row.epoch <= self._taken.get(number, 0)
+            and number not in self._owned
+        ]
 
     def _follow(self, table: LeaseTable) -> None:
         for number, shard in list(self._owned.items()):
@@ -205,7 +210,7 @@ class SharedOwnership:
             number: row.epoch
             for number, row in enumerate(table.shards)
             if row.owner == self._me.id
-            and row.epoch != self._taken.get(number)
+            and row.epoch > self._taken.get(number, 0)
             and number not in self._closing
         }
         if epochs:
