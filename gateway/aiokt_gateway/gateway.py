@@ -45,9 +45,8 @@ class Gateway:
         self.clients = Clients(self.state, tasks)
         self._collector = BlobCollector(objects, controller.kept, lambda: 0 in controller.shards)
         self._tasks = tasks.child()
-        self._adopter = adopter = Adopter(controller, backend, tasks)
+        self._adopter = adopter = Adopter(controller, backend, self.ownership.confirm, tasks)
         adopter.tokens_changed = self.state.tokens_changed
-        adopter.confirm = self.ownership.confirm
         adopter.on_claimed.append(self.jobs.prepare)
         adopter.on_adopted.append(self.jobs.adopt)
         adopter.on_adopted.append(partial(self.state.ephemeral.adopt, linger=settings.session_linger))
@@ -127,7 +126,9 @@ class Gateway:
         await self._adopter.catch_up()
 
     async def settle(self, shard: Shard, hold_requests: Callable[[], None]) -> bool:
-        if not self.state.draining and self.clients.has_earlier_release(shard):
+        # Without the records, the next owner could serve nothing.
+        may_stay = not self.state.draining
+        if may_stay and (self.clients.has_earlier_release(shard) or not await self.backend.answers()):
             return False
         return await draining.settle(self.state, shard, hold_requests)
 

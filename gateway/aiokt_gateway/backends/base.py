@@ -173,6 +173,9 @@ class Backend(Protocol):
     def is_awaited(self, namespace: str) -> bool:
         """Whether it is to be served, but could not be read so far."""
 
+    async def answers(self) -> bool:
+        """Whether what holds the records can be reached now."""
+
     async def start(self, observer: Observer) -> None:
         """Report the namespaces that there are, then return and go on reporting changes until `aclose`."""
 
@@ -206,7 +209,7 @@ class Backend(Protocol):
         """Every user token, from memory."""
 
     async def refresh_tokens(self, namespace: str) -> None:
-        """Catch up with tokens that were made a moment ago by other means."""
+        """Catch up with tokens that were made or revoked a moment ago by other means. Raises if it cannot."""
 
     async def save_token(self, token: Token) -> None: ...
 

@@ -24,18 +24,20 @@ _FIRST_TRY_TIMEOUT = 10.0  # how long a slow namespace may keep the others from 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
 
 
-async def _ask_no_one(_: Shard) -> None:
-    """A gateway that has its volume's lock is the only one."""
-
-
 class Adopter:
     """The backend's observer."""
 
-    def __init__(self, controller: Controller, backend: Backend, tasks: Tasks) -> None:
+    def __init__(
+        self,
+        controller: Controller,
+        backend: Backend,
+        confirm: Callable[[Shard], Awaitable[None]],
+        tasks: Tasks,
+    ) -> None:
         self.on_claimed: list[Callable[[Claim], Awaitable[None]]] = []  # before its services are adopted
         self.on_adopted: list[Callable[[Service], None]] = []
         self.tokens_changed: Callable[[], None] = ignore
-        self.confirm: Callable[[Shard], Awaitable[None]] = _ask_no_one
+        self._confirm = confirm
         self._controller = controller
         self._backend = backend
         self._tasks = tasks.child()
@@ -109,7 +111,7 @@ class Adopter:
         return self._controller.shard_of(service).epoch
 
     async def confirm_owner(self, service: ServiceKey) -> None:
-        await self.confirm(self._controller.shard_of(service))
+        await self._confirm(self._controller.shard_of(service))
 
     async def namespace_found(self, namespace: str) -> None:
         for shard in self._controller.shards.values():

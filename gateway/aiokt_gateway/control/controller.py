@@ -40,6 +40,10 @@ _EARLIER_PODS = (
 )
 
 
+def unreadable(namespace: str) -> GatewayUnavailable:
+    return GatewayUnavailable(f"the gateway cannot read the namespace {namespace!r}; `kt check` says why")
+
+
 class Controller:
     def __init__(self, settings: GatewaySettings, backend: Backend, objects: Objects, tasks: Tasks) -> None:
         self.shard_count = 1 if settings.shared is None else SHARDS
@@ -78,6 +82,11 @@ class Controller:
         """Whether it may have services there that are not known."""
         is_unread = namespace not in shard.read and namespace in self._backend.namespaces()
         return is_unread or self._backend.is_awaited(namespace)
+
+    def has_read(self, namespace: str) -> bool:
+        """Whether it knows which services there are. One of several follows all their records."""
+        is_behind = any(self.is_behind(shard, namespace) for shard in self.shards.values())
+        return self._settings.shared is not None or not is_behind
 
     def take(self, number: int, epoch: int) -> Shard:
         shard = self.shards[number] = Shard(number, self.shard_count, epoch)

@@ -206,6 +206,8 @@ class Service(ServiceState):
         self._provisioner.pods_refused(group, error)
 
     def _refused(self, error: Exception, group: str | None) -> None:
+        if self.stopping:  # the next owner may finish the deploy, and this would stay among its events
+            return
         self.trouble = str(error)
         self.log_buffer.event(self.trouble)
         self.deploys.refused(error, group, saved=self.saved)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from aiokt.wire.calls.web import Headers
-from aiokt.wire.errors import AuthError, Error, GatewayUnavailable
+from aiokt.wire.errors import AuthError, Error
 from aiokt_gateway.backends.base import EVERY_NAMESPACE, Backend, Token
-from aiokt_gateway.control.controller import Controller
+from aiokt_gateway.control.controller import Controller, unreadable
 from aiokt_gateway.control.loader import SERVICE_TOKEN_PREFIX, service_token
 from aiokt_gateway.service_key import ServiceKey
 
@@ -85,10 +85,9 @@ class Auth:
             principal = self.recognise(token, namespace)
         if principal is not None:
             return principal
-        if self._backend.is_awaited(namespace):  # the token may well be right, so callers try again
-            raise GatewayUnavailable(
-                f"the gateway cannot read the namespace {namespace!r}; `kt check` says why"
-            )
+        lacks_record = token.startswith(SERVICE_TOKEN_PREFIX) and not self._controller.has_read(namespace)
+        if lacks_record or self._backend.is_awaited(namespace):
+            raise unreadable(namespace)  # the token may well be right, so callers try again
         if _fingerprint(token) in self._users:
             raise AuthError(f"the token belongs to another namespace than {namespace!r:.70}", status_code=403)
         raise AuthError(

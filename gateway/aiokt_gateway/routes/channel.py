@@ -14,6 +14,7 @@ from aiokt.wire.transport.sessions import (
     SessionServer,
     new_session_name,
 )
+from aiokt_gateway.control.controller import unreadable
 from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.routes.auth import Principal
 from aiokt_gateway.routes.ingress import CallIngress
@@ -105,7 +106,7 @@ class Clients:
         if returning and (client is None or _whole(hello, "epoch") in (0, shard.epoch)):
             raise SessionExpired
         if returning and gateway.controller.is_behind(shard, namespace):
-            raise GatewayUnavailable(f"the gateway cannot read the namespace {namespace!r} yet")
+            raise unreadable(namespace)
         last_number, last = self._latest.get((shard, client or ""), (-1, None))
         if _whole(hello, "epoch") > shard.epoch or number <= last_number:
             raise GatewayUnavailable("this client has been with a later gateway, or on a later connection")

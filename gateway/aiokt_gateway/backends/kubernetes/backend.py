@@ -35,6 +35,7 @@ from aiokt_gateway.tasks import Tasks
 logger = logging.getLogger(__name__)
 
 _FIRST_READ_SECONDS = 10.0  # how long a slow namespace may keep the others from being served
+_ANSWER_SECONDS = 5.0
 
 
 class KubernetesBackend:
@@ -97,6 +98,12 @@ class KubernetesBackend:
     def is_awaited(self, namespace: str) -> bool:
         return namespace in self._awaited
 
+    async def answers(self) -> bool:
+        with anyio.move_on_after(_ANSWER_SECONDS):
+            await self._config.refresh()
+            return self._config.error is None
+        return False
+
     async def start(self, observer: Observer) -> None:
         await self._config.started()
         if self._config.error:
@@ -157,6 +164,8 @@ class KubernetesBackend:
             await retrier.try_now()
         elif found := self._namespaces.get(namespace):
             await found.access.secrets.refresh()
+            if isinstance(error := found.access.secrets.error, FAILURES):
+                raise error.with_traceback(None)
 
     async def save_token(self, token: Token) -> None:
         await self._namespace(token.namespace).access.save_token(token)

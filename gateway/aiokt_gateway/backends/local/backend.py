@@ -98,6 +98,9 @@ class LocalBackend:
     def is_awaited(self, namespace: str) -> bool:
         return False
 
+    async def answers(self) -> bool:
+        return True
+
     async def save_record(self, service: ServiceKey, record: bytes) -> None:
         await asyncio.to_thread(write_atomically, inside(self._home.services, *service), record)
 

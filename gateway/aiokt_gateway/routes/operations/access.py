@@ -1,9 +1,10 @@
 """Tokens, and stopping a local gateway."""
 
+import contextlib
 import secrets
 from typing import Literal
 
-from aiokt.wire.errors import AuthError
+from aiokt.wire.errors import AuthError, TransientError
 from aiokt.wire.schema.checks import check_name
 from aiokt_gateway.backends.base import Token
 from aiokt_gateway.routes.operations.context import OperationContext
@@ -17,9 +18,11 @@ def _tokens(context: OperationContext) -> list[Token]:
 
 async def _tell_every_gateway(context: OperationContext) -> None:
     """They would hear of it within moments, but a revoked token must not work once we have said so."""
-    if context.gateway.is_one_of_several:
-        await perform(context, "tokens.refresh", {})
-    context.gateway.tokens_changed()
+    try:
+        if context.gateway.is_one_of_several:
+            await perform(context, "tokens.refresh", {})
+    finally:
+        context.gateway.tokens_changed()
 
 
 @operation("tokens.refresh", scope="deploy", merge=lambda _: None)
@@ -36,7 +39,8 @@ async def create_token(
         raise ValueError(f"there is a token named {name!r} already; revoke it, or choose another name")
     token = Token(name, context.namespace, scope, f"kt_{secrets.token_urlsafe(32)}")
     await context.gateway.backend.save_token(token)
-    await _tell_every_gateway(context)
+    with contextlib.suppress(TransientError):  # it is stored, and this is the only chance to hand it out
+        await _tell_every_gateway(context)
     return token.value
 
 
@@ -52,7 +56,12 @@ async def revoke_token(context: OperationContext, name: str) -> None:
     if not any(token.name == name for token in _tokens(context)):
         raise ValueError(f"there is no token named {name!r}; `kt token list` shows them")
     await context.gateway.backend.delete_token(context.namespace, name)
-    await _tell_every_gateway(context)
+    try:
+        await _tell_every_gateway(context)
+    except TransientError as error:
+        raise TransientError(
+            f"the token {name!r} is revoked, but works at a gateway until that has heard of it: {error}"
+        ) from None
 
 
 @operation("shutdown", scope="deploy")

@@ -114,7 +114,7 @@ async def deploy(
                     yield report
         finally:
             # The next gateway finishes the job, and one who only waits for another's deploy cannot cancel it.
-            if not gateway.draining and same is None:
+            if not (gateway.draining or service.stopping) and same is None:
                 service.deploys.abandon(pending, Error("the deploy was cancelled"))
         # Only what is here now: a service may go on printing faster than this client reads.
         for report in filter(None, map(_deploy_lines, lines.take_all())):

@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from aiokt.wire.calls.operations import follow, operate
-from aiokt.wire.errors import CallLost, GatewayUnavailable, ProtocolError
+from aiokt.wire.errors import CallLost, ProtocolError
 from aiokt.wire.schema.shards import service_named
+from aiokt_gateway.control.controller import unreadable
 from aiokt_gateway.control.shard import counted_in
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.registry import OPERATIONS, Arguments, operation, prepare
@@ -80,6 +81,8 @@ async def _answer(context: OperationContext, name: str, arguments: Arguments, he
 async def from_every_owner(context: OperationContext, name: str, arguments: Arguments) -> list[Any]:
     """Each shard is answered for once, however it moves meanwhile."""
     if not context.gateway.is_one_of_several:
+        if not context.gateway.controller.has_read(context.namespace):
+            raise unreadable(context.namespace)
         return [await prepare(context, name, arguments)()]
     answers, deadline = [], time.monotonic() + _GATHER_TIMEOUT
     left = list(range(context.gateway.controller.shard_count))
@@ -95,7 +98,7 @@ async def from_every_owner(context: OperationContext, name: str, arguments: Argu
             answers.append(part["answer"])
             left = [number for number in left if number not in part["shards"]]
         elif time.monotonic() > deadline:
-            raise GatewayUnavailable(f"not every gateway can read the namespace {context.namespace!r}")
+            raise unreadable(context.namespace)
         else:
             await asyncio.sleep(_GLANCE)
     return answers

@@ -10,6 +10,7 @@ from aiokt.wire.errors import Error, SecretNotFound
 from aiokt.wire.schema.rules import check_name, check_secret, check_volume
 from aiokt.wire.schema.spec import ImageStep
 from aiokt_gateway.backends.base import VolumeInfo
+from aiokt_gateway.control.controller import unreadable
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.deploys import deploy
 from aiokt_gateway.routes.operations.registry import operation
@@ -92,6 +93,8 @@ async def list_volumes(context: OperationContext) -> Any:
 async def delete_volume(context: OperationContext, name: str) -> None:
     check_name(name, "a volume's name")
     controller = context.gateway.controller
+    if not controller.has_read(context.namespace):
+        raise unreadable(context.namespace)
     users = [
         service
         for service in controller.names_in(context.namespace)
