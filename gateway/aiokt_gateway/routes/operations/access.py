@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from typing import Literal
 
-from aiokt.wire.errors import AuthError, TransientError
+from aiokt.wire.errors import AuthError, Error, TransientError
 from aiokt.wire.schema.checks import check_name
 from aiokt_gateway.backends.base import Token
 from aiokt_gateway.routes.operations.context import OperationContext
@@ -39,7 +39,7 @@ async def create_token(
         raise ValueError(f"there is a token named {name!r} already; revoke it, or choose another name")
     token = Token(name, context.namespace, scope, f"kt_{secrets.token_urlsafe(32)}")
     await context.gateway.backend.save_token(token)
-    with contextlib.suppress(TransientError):  # it is stored, and this is the only chance to hand it out
+    with contextlib.suppress(Error):  # it is stored, and this is the only chance to hand it out
         await _tell_every_gateway(context)
     return token.value
 
