@@ -1,7 +1,6 @@
-"""The table of the services that this gateway owns: making them, and taking them away."""
+"""Changes the table of services: as shards come and go, by deploys, and by teardowns."""
 
 import asyncio
-import difflib
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -15,18 +14,17 @@ from aiokt.wire.errors import (
     PodTerminatedError,
     ServiceNotFound,
 )
-from aiokt.wire.schema.shards import SHARDS, shard_of
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt_gateway.backends.base import Backend, Group
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.reach import Reach
-from aiokt_gateway.control.records import Record, group_name, kept_by, parse_record, readable_record
+from aiokt_gateway.control.records import Record, group_name, parse_record
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard
+from aiokt_gateway.control.table import ServiceTable
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.objects.base import Objects
-from aiokt_gateway.store.objects.collector import Kept
 from aiokt_gateway.store.stores import open_logs
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
@@ -40,22 +38,13 @@ _EARLIER_PODS = (
 )
 
 
-def unreadable(namespace: str) -> GatewayUnavailable:
-    return GatewayUnavailable(f"the gateway cannot read the namespace {namespace!r}; `kt check` says why")
-
-
-class Controller:
+class Controller(ServiceTable):
     def __init__(self, settings: GatewaySettings, backend: Backend, objects: Objects, tasks: Tasks) -> None:
-        self.shard_count = 1 if settings.shared is None else SHARDS
-        self.shards: dict[int, Shard] = {}  # those that this gateway owns
-        self.services: dict[ServiceKey, Service] = {}
+        super().__init__(settings, backend)
         self.on_teardown: list[Callable[[ServiceKey], Awaitable[None]]] = []
         self.logs = open_logs(settings)
-        self._settings = settings
-        self._backend = backend
         self._objects = objects
         self._peers: set[Reach] = set()
-        self._unreadable: dict[ServiceKey, str] = {}
         self._removals: dict[ServiceKey, BackgroundTask] = {}
         self._tasks = tasks.child()
 
@@ -69,24 +58,6 @@ class Controller:
         await self.logs.aclose()
 
     # Shards
-
-    def shard_number(self, key: ServiceKey) -> int:
-        return shard_of(*key, self.shard_count)
-
-    def shard_of(self, key: ServiceKey) -> Shard:
-        if (shard := self.shards.get(self.shard_number(key))) is None:
-            raise GatewayUnavailable(f"this gateway no longer looks after {key.name!r:.100}")
-        return shard
-
-    def is_behind(self, shard: Shard, namespace: str) -> bool:
-        """Whether it may have services there that are not known."""
-        is_unread = namespace not in shard.read and namespace in self._backend.namespaces()
-        return is_unread or self._backend.is_awaited(namespace)
-
-    def has_read(self, namespace: str) -> bool:
-        """Whether it knows which services there are. One of several follows all their records."""
-        is_behind = any(self.is_behind(shard, namespace) for shard in self.shards.values())
-        return self._settings.shared is not None or not is_behind
 
     def take(self, number: int, epoch: int) -> Shard:
         shard = self.shards[number] = Shard(number, self.shard_count, epoch)
@@ -126,65 +97,7 @@ class Controller:
             self.services.pop(service.key, None)
             self._backend.let_go(service.key)
 
-    # Looking services up
-
-    def services_of(self, shard: Shard) -> list[Service]:
-        return [service for key, service in self.services.items() if key in shard]
-
-    def services_in(self, namespace: str) -> list[Service]:
-        """In order of name, with those that are being torn down."""
-        return [self.services[key] for key in sorted(self.services) if key.namespace == namespace]
-
-    def names_in(self, namespace: str) -> set[str]:
-        """With those of other gateways, as of a moment ago."""
-        others = (
-            name
-            for name in self._backend.recent_records(namespace)
-            if not self._knows(ServiceKey(namespace, name))
-        )
-        return {*others, *(name for shard in self.shards.values() for name in shard.routers(namespace))}
-
-    def record_of(self, key: ServiceKey) -> Record | None:
-        """That of another gateway's service is as of a moment ago."""
-        if self._knows(key):
-            return service.record if (service := self.running(key)) else None
-        return readable_record(self._backend.recent_records(key.namespace).get(key.name, b""))
-
-    def _knows(self, key: ServiceKey) -> bool:
-        shard = self.shards.get(self.shard_number(key))
-        return shard is not None and not self.is_behind(shard, key.namespace)
-
-    async def kept(self, namespace: str) -> Kept | None:
-        """What the namespace's records need, whoever owns them. None if they are not all known."""
-        try:
-            stored = await self._backend.records(namespace)
-            records = await asyncio.to_thread(lambda: [parse_record(data) for data in stored.values()])
-        except (Error, ValueError):
-            return None
-        records += [service.record for service in self.services_in(namespace)]
-        return kept_by(records)
-
-    def get(self, key: ServiceKey) -> Service:
-        if key not in self.services:
-            raise self.not_found(key)
-        return self.services[key]
-
-    def running(self, key: ServiceKey) -> Service | None:
-        service = self.services.get(key)
-        return None if service is None or service.stopping else service
-
-    def not_found(self, key: ServiceKey) -> ServiceNotFound | GatewayUnavailable:
-        if key in self._unreadable:
-            return ServiceNotFound(f"the record of {key} cannot be read: {self._unreadable[key]}")
-        if not self._knows(key):
-            return GatewayUnavailable(f"the gateway has not read the record of {key.name!r:.100} yet")
-        nearest = difflib.get_close_matches(key.name[:100], sorted(self.names_in(key.namespace)), n=1)
-        hint = f"did you mean {nearest[0]!r}?" if nearest else "`kt list` shows those that there are"
-        return ServiceNotFound(
-            f"there is no service {key.name!r:.100} in namespace {key.namespace!r}; {hint}"
-        )
-
-    # Making them, and taking them away
+    # Making services, and taking them away
 
     async def deploy(
         self,

@@ -11,8 +11,8 @@ from typing import Literal
 from aiokt.wire.calls.web import Headers
 from aiokt.wire.errors import AuthError, Error
 from aiokt_gateway.backends.base import EVERY_NAMESPACE, Backend, Token
-from aiokt_gateway.control.controller import Controller, unreadable
 from aiokt_gateway.control.loader import SERVICE_TOKEN_PREFIX, service_token
+from aiokt_gateway.control.table import ServiceTable, unreadable
 from aiokt_gateway.service_key import ServiceKey
 
 _REFRESH_INTERVAL = 0.5  # so that wrong tokens cannot flood the backend with reads
@@ -47,9 +47,9 @@ def credentials(headers: Headers) -> tuple[str, str | None]:
 
 
 class Auth:
-    def __init__(self, backend: Backend, controller: Controller) -> None:
+    def __init__(self, backend: Backend, services: ServiceTable) -> None:
         self._backend = backend
-        self._controller = controller
+        self._services = services
         self._users: dict[bytes, list[Principal]] = {}
         self._refreshing = asyncio.Lock()
         self._refreshed_at = 0.0
@@ -66,7 +66,7 @@ class Auth:
                 return principal
         if token.startswith(SERVICE_TOKEN_PREFIX):
             name = token.removeprefix(SERVICE_TOKEN_PREFIX).partition(".")[0]
-            record = self._controller.record_of(ServiceKey(namespace, name))
+            record = self._services.record_of(ServiceKey(namespace, name))
             expected = service_token(name, record.credential) if record else ""
             if record and hmac.compare_digest(_fingerprint(token), _fingerprint(expected)):
                 newest = record.revision(record.candidate or record.serving)
@@ -85,7 +85,7 @@ class Auth:
             principal = self.recognise(token, namespace)
         if principal is not None:
             return principal
-        lacks_record = token.startswith(SERVICE_TOKEN_PREFIX) and not self._controller.has_read(namespace)
+        lacks_record = token.startswith(SERVICE_TOKEN_PREFIX) and not self._services.has_read(namespace)
         if lacks_record or self._backend.is_awaited(namespace):
             raise unreadable(namespace)  # the token may well be right, so callers try again
         if _fingerprint(token) in self._users:

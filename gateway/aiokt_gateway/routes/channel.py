@@ -14,8 +14,8 @@ from aiokt.wire.transport.sessions import (
     SessionServer,
     new_session_name,
 )
-from aiokt_gateway.control.controller import unreadable
 from aiokt_gateway.control.shard import Shard
+from aiokt_gateway.control.table import unreadable
 from aiokt_gateway.routes.auth import Principal
 from aiokt_gateway.routes.ingress import CallIngress
 from aiokt_gateway.routes.onward import OnwardSessions

@@ -11,8 +11,8 @@ from typing import Any
 from aiokt.wire.calls.operations import follow, operate
 from aiokt.wire.errors import CallLost, ProtocolError
 from aiokt.wire.schema.shards import service_named
-from aiokt_gateway.control.controller import unreadable
 from aiokt_gateway.control.shard import counted_in
+from aiokt_gateway.control.table import unreadable
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.registry import OPERATIONS, Arguments, operation, prepare
 

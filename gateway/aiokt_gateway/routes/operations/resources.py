@@ -10,7 +10,7 @@ from aiokt.wire.errors import Error, SecretNotFound
 from aiokt.wire.schema.rules import check_name, check_secret, check_volume
 from aiokt.wire.schema.spec import ImageStep
 from aiokt_gateway.backends.base import VolumeInfo
-from aiokt_gateway.control.controller import unreadable
+from aiokt_gateway.control.table import unreadable
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.deploys import deploy
 from aiokt_gateway.routes.operations.registry import operation
