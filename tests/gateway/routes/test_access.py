@@ -36,6 +36,8 @@ OPEN_TO_CALLERS = {"lookup", "metrics", "services", "status", "watch"} | {
     f"jobs.{verb}" for verb in ("cancel", "get", "logs", "result", "spawn")
 }
 OPEN_TO_CALLERS |= {"sessions.hold", *(f"replays.{verb}" for verb in ("forget", "keep", "missing", "write"))}
+OPEN_TO_CALLERS |= {"for_own_shards", "gateways", "info"}
+OPEN_TO_CALLERS |= {f"waits.{verb}" for verb in ("get", "grow", "refuse", "report", "summary")}
 # One check stands before all that is under /<namespace>/<service>, whatever follows.
 SERVICE_PATHS = [
     f"/default/{service}{rest}"
@@ -127,6 +129,15 @@ async def test_a_call_token_calls_and_looks_but_changes_nothing(http, url, token
             reply = await http.post(f"/_/api/default/{name}", json=nonsense, headers=bearer(token))
             refusal = 400 if name in OPEN_TO_CALLERS else 403
             assert reply.status_code == (refusal if name in api._OFFERED else 404), name
+
+
+async def test_a_call_token_gains_nothing_by_what_gateways_and_workers_ask(url, tokens):
+    async with kt.AsyncClient(url, tokens["caller"]) as client:
+        for name, refusal in ("tokens.refresh", kt.AuthError), ("tokens.list", kt.ProtocolError):
+            with pytest.raises(refusal):
+                await client._operate("for_own_shards", {"operation": name, "arguments": {}, "shards": [0]})
+        with pytest.raises(kt.AuthError, match="own workers"):
+            await client._operate("waits.grow", {"name": "calculator"})
 
 
 async def test_a_deploy_token_neither_stops_the_gateway_nor_reaches_another_namespaces_blobs(
