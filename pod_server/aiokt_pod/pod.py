@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import Any
 
 from aiokt.wire.calls.operations import PEER, OperationRunner
@@ -17,6 +18,7 @@ from aiokt.wire.errors import (
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
 from aiokt.wire.schema.loading import Load, PodState, WorkerState
+from aiokt.wire.schema.resuming import Holdings
 from aiokt.wire.storage.blobs import BlobStore
 from aiokt_pod.calls.held import HeldCalls
 from aiokt_pod.calls.jobs import Jobs
@@ -37,6 +39,7 @@ class Pod:
         self.spawner = context.spawner
         self._life = secrets.token_hex(8)  # a pod that restarts keeps its name, and forgets all else
         self.jobs = Jobs(settings.name, self._life, self._run_call, context.tasks)
+        self.jobs.on_change = context.on_change
         self.calls = HeldCalls(self._run_call, self._calls_changed)
         self.sessions = 0  # as the gateway last said, for the next one
         self._report_due = False
@@ -95,11 +98,19 @@ class Pod:
             faults=sum(supervisor.faults for supervisor in supervisors),
             models=tuple(dict.fromkeys(model for supervisor in supervisors for model in supervisor.models)),
             life=self._life,
-            holdings=self.calls.holdings,
+            holdings=self._holdings(),
             processes=tuple(WorkerState() if self._closing else each.state for each in supervisors),
             replays=tuple(call.digest for call in self._context.replays.calls),
             abandoned=self._work.abandoned(active),
         )
+
+    def _holdings(self) -> Holdings:
+        held, jobs = self.calls.holdings, len(self.jobs.orphans)
+        return replace(held, orphans=held.orphans + jobs, cancelled=held.cancelled + jobs) if jobs else held
+
+    def detach(self) -> None:
+        self.jobs.detach()
+        self.calls.detach()
 
     def take_call(self, gateway: Callee, frame: Frame) -> None:
         if frame[2] == PEER:

@@ -128,7 +128,7 @@ class Server:
         self._session = session = AcceptedSession(
             callee, self._pod.take_note, self._forget_session, linger=hello.get("window", LINGER)
         )
-        session.on_ending = self._pod.calls.detach
+        session.on_ending = self._pod.detach
         self._pod.calls.attach(callee)
         if self._pod.sessions:
             callee.note("sessions", self._pod.sessions)

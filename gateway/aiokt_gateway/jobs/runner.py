@@ -120,7 +120,7 @@ class Runner:
             await asyncio.gather(*(self._release(pod, destination, k) for k in held if k not in wanted))
 
     async def _release(self, pod: Caller, destination: Destination, key: str) -> None:
-        """One that will not stop keeps its slot, as it did under the gateway that cancelled it."""
+        """One that will not stop keeps its slot, as it would have under the gateway that cancelled it."""
         destination.in_flight += 1
         release = asyncio.ensure_future(operate(pod, "jobs.release", {"key": key}))
         try:

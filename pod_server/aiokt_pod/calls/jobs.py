@@ -19,7 +19,7 @@ from aiokt.wire.calls.response import CANCELLED, Response
 from aiokt.wire.codecs import Payload, plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallLost, Error, PodTerminatedError, ProtocolError
-from aiokt.wire.protocol.endpoints import Callee, Caller, join
+from aiokt.wire.protocol.endpoints import Callee, Caller, ignore, join
 from aiokt.wire.protocol.frames import Frame
 
 _LOG_LIMIT = 1024**2  # the latest output, for a gateway that is behind or away
@@ -85,7 +85,9 @@ class Jobs:
         self._pod_name = pod_name
         self._life = life
         self._held: dict[str, _Job] = {}
-        self._stopping: dict[str, _Job] = {}  # released, and still taking up a worker
+        self._stopping: set[_Job] = set()  # released, and still taking up a worker
+        self.orphans: set[_Job] = set()  # those of them that an earlier session released
+        self.on_change: Callable[[], None] = ignore  # to `orphans`
         self._tasks = tasks
         self._empty = asyncio.Event()
         self._workers = Caller()
@@ -105,6 +107,10 @@ class Jobs:
         job = self._held[frame[5]["job"]] = _Job(Response(gateway, frame))
         job.reservation.note("holder", [self._pod_name, self._life])
         job.task = self._tasks.create_task(self._run(job, frame))
+
+    def detach(self) -> None:
+        """The session ends, and with it the gateway's count of the slots that released jobs hold."""
+        self.orphans |= self._stopping
 
     def perform(self, name: str, arguments: dict[str, Any]) -> Any:
         if name not in self.operations:
@@ -137,7 +143,7 @@ class Jobs:
             options["timeout"] = timeout
         job.request = request = Request(self._workers, asyncio.get_running_loop().create_future())
         request.on_log, request.on_note = job.log, job.take_note
-        request.on_end = lambda _: self._stopped(key, job)
+        request.on_end = lambda _: self._stopped(job)
         try:
             request.start(service, method, request_id, options, unseal(arguments)[None])
             job.end({"result": seal("result", await _results(request))})
@@ -149,14 +155,17 @@ class Jobs:
             job.end({"failure": CANCELLED})
             request.cancel()
             if not request.call:
-                self._stopped(key, job)
+                self._stopped(job)
 
-    def _stopped(self, key: str, job: _Job) -> None:
-        self._stopping.pop(key, None)
+    def _stopped(self, job: _Job) -> None:
+        self._stopping.discard(job)
         job.stopped.set()
+        if job in self.orphans:
+            self.orphans.remove(job)
+            self.on_change()
 
     async def _keys(self) -> list[str]:
-        return [*self._held, *self._stopping]
+        return list(self._held)
 
     async def _watch(self, key: str, life: str, seen: int) -> AsyncGenerator[dict[str, Any], None]:
         if life != self._life:
@@ -169,12 +178,12 @@ class Jobs:
 
     async def _release(self, key: str) -> None:
         """Forget the job, and cancel it if it still runs. Answers once its workers are free."""
-        if (job := self._held.get(key) or self._stopping.get(key)) is None:
+        if (job := self._held.get(key)) is None:
             return
         self._forget(key)
         failure = (job.outcome or {}).get("failure")
         if job.request is not None and not job.stopped.is_set():
-            self._stopping[key] = job
+            self._stopping.add(job)
             job.request.cancel()
             await job.stopped.wait()
         if failure is None:

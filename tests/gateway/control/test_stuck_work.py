@@ -123,6 +123,7 @@ async def test_without_a_grace_a_worker_stays_until_force_is_used(client):
     await kill_gateway()
     status = await status_when("patient", lambda status: status.replicas[0].abandoned, client)
     assert status.state == "unavailable" and "cancel_grace" in status.cause
+    assert status.replicas[0].in_flight == 1
 
     token = await client._operate("tokens.create", {"name": "caller", "scope": "call"})
     async with kt.AsyncClient(client._public_url, token) as caller:
