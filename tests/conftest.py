@@ -19,6 +19,7 @@ def pytest_addoption(parser):
         help="also run the tests that need PostgreSQL and a bucket, which this env file names. With "
         "--kubeconfig these are servers for pods, and only the tests on the cluster use them",
     )
+    parser.addoption("--gateways", type=int, help="run tests/contract on this many, with --state-env")
     parser.addoption(
         "--faults", type=int, help="tests/faults: inject this many in each run (default: one of each)"
     )

@@ -4,6 +4,7 @@ With `--faults` and `--calls` the last test is the long run, and prints its figu
 """
 
 import asyncio
+import contextlib
 import hashlib
 import itertools
 import json
@@ -11,6 +12,7 @@ import random
 import re
 import statistics
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,7 @@ from support.faults.last_release import LastRelease
 from support.faults.running import shuffled, suffer
 from support.faults.several import SeveralStage, SeveralWorkload, balanced, gateway_pods
 from support.faults.waiting import in_flight, status_when
+from support.kube import until
 from support.web import http_client
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster, pytest.mark.shared, pytest.mark.timeout(600)]
@@ -175,6 +178,12 @@ async def test_a_handle_that_knows_nothing_of_shards_finds_its_owner(site):
         assert not (await client._session()).limiters
 
 
+async def works(need):
+    with contextlib.suppress(kt.Error):
+        await need()
+        return True
+
+
 async def refusals_during_outages(stage):
     """What needs the missing part is refused with its name, and works again afterwards."""
     client, subject = stage.client, stage.subject
@@ -187,8 +196,7 @@ async def refusals_during_outages(stage):
             with pytest.raises(kt.Error, match=name):
                 await need()
             assert await subject.holdings()
-        await balanced(stage._installation, client)
-        await need()
+        await until(partial(works, need))
 
 
 @pytest.mark.timeout(0)  # every wait has its own limit

@@ -82,8 +82,16 @@ def kubeconfig(request):
 
 
 @pytest.fixture(scope="session")
-def installation(kubeconfig, scratch_home, tmp_path_factory):
-    with fresh_namespaces(kubeconfig, tmp_path_factory.mktemp("installer")) as fresh:
+def installation(kubeconfig, scratch_home, tmp_path_factory, request):
+    home = tmp_path_factory.mktemp("installer")
+    if gateways := request.config.getoption("--gateways"):
+        from support.several_gateways import shared_installation
+
+        state_env = request.config.getoption("--state-env")
+        with shared_installation(kubeconfig, state_env, home, gateways=gateways) as fresh:
+            yield fresh
+        return
+    with fresh_namespaces(kubeconfig, home) as fresh:
         fresh.kt("install", "--namespace", fresh.namespace, "--namespace", fresh.other_namespace)
         yield fresh
 

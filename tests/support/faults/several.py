@@ -86,15 +86,14 @@ class SeveralStage(ClusterStage):
         await asyncio.to_thread(change)
         await balanced(self._installation, self.client, gone=before)
 
-    def _edit_pods(self, template):
-        home = self._installation.install_namespace
-        edit(self._installation, "Deployment", home, GATEWAY_NAME, {"spec": {"template": template}})
-
     def _overseen(self, **annotations):
-        script = Path(overseer.__file__).read_text().replace("$", "$$")
-        command = ["python", "-c", script, "python", "/source/bootstrap.py", "/data/runtime"]
-        spec = {"containers": [{"name": "gateway", "command": command}]}
-        self._edit_pods({"metadata": {"annotations": annotations}, "spec": spec})
+        place = "Deployment", self._installation.install_namespace, GATEWAY_NAME
+        [container] = self._installation.api.find(path_to(*place))["spec"]["template"]["spec"]["containers"]
+        first = ["python", "-c", Path(overseer.__file__).read_text()]
+        command = container["command"] if container["command"][:3] == first else first + container["command"]
+        spec = {"containers": [{"name": container["name"], "command": command}]}
+        template = {"metadata": {"annotations": annotations}, "spec": spec}
+        edit(self._installation, *place, {"spec": {"template": template}})
 
     async def oversee(self):
         """A rolling restart, after which the gateways take orders."""
