@@ -80,7 +80,8 @@ class SharedOwnership:
                 with contextlib.suppress(OSError):
                     return await connect(Owner(peer, epoch))
             if time.monotonic() > deadline:
-                why = self._trouble or "`kt check` looks for the cause"
+                # The caller's token has not been checked yet, so it is not told the database's address.
+                why = "PostgreSQL is away" if self._trouble else "`kt check` looks for the cause"
                 raise GatewayUnavailable(
                     f"the service's gateway does not answer, and none has taken over: {why}"
                 )
