@@ -33,7 +33,7 @@ _LONGEST_PAUSE = 10.0
 @dataclass
 class _Delivery:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    digests: tuple[str, ...] = ()  # the last that were to be sent, which must not be collected meanwhile
+    digests: tuple[str, ...] = ()  # those being sent, which must not be collected meanwhile
     is_due: bool = False
     failures: int = 0
     not_before: float = 0.0
@@ -79,15 +79,21 @@ class Replays:
             if self.has_told(replica):
                 return
             delivery.digests = replayed_digests(self._service.record)
-            calls, pod = self._service.record.replays, for_replays(replica.operate)
-            lacked = await lacked_by(pod, list(delivery.digests))
-            async with self.blobs.on_disk(lacked) as directory:
-                gone = await asyncio.to_thread(directory.absent, lacked)
-                for call in calls:
-                    if call.digest in gone:
-                        raise Error(f"the gateway has lost a value to replay. {way_out(call.method)}")
-                await send(pod, {digest: directory.path(digest) for digest in lacked})
-            await replica.operate("replays.set", {"calls": list(map(dataclass_codec.dump, calls))})
+            try:
+                await self._send(replica, self._service.record.replays)
+            finally:
+                delivery.digests = ()
+
+    async def _send(self, replica: Replica, calls: tuple[ReplayedCall, ...]) -> None:
+        pod = for_replays(replica.operate)
+        lacked = await lacked_by(pod, [call.digest for call in calls])
+        async with self.blobs.on_disk(lacked) as directory:
+            gone = await asyncio.to_thread(directory.absent, lacked)
+            for call in calls:
+                if call.digest in gone:
+                    raise Error(f"the gateway has lost a value to replay. {way_out(call.method)}")
+            await send(pod, {digest: directory.path(digest) for digest in lacked})
+        await replica.operate("replays.set", {"calls": list(map(dataclass_codec.dump, calls))})
 
     def collect_soon(self, now: float) -> None:
         """Values may be large and change all the time, so they cannot wait for the hourly collection."""
