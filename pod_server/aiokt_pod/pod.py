@@ -100,6 +100,7 @@ class Pod:
             life=self._life,
             holdings=self._holdings(),
             processes=tuple(WorkerState() if self._closing else each.state for each in supervisors),
+            missed_broadcast=active is not None and active.missed_broadcast,
             replays=tuple(call.digest for call in self._context.replays.calls),
             abandoned=self._work.abandoned(active),
         )
@@ -138,6 +139,8 @@ class Pod:
             self.calls.release(*data)
         elif topic == "drop":
             self.calls.expire_all()
+        elif topic == "missed_broadcast" and self.active is not None:
+            self.active.missed_broadcast = True
         elif topic == "sessions":
             self.sessions = data
         elif topic == "reclaim":

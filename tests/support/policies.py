@@ -41,6 +41,9 @@ class Policy:
     async def block(self, flag):
         wait_for(flag)
 
+    def wait(self, flag):
+        wait_for(flag)
+
     def crash(self):
         os._exit(1)
 

@@ -84,5 +84,6 @@ class PodState:
     life: str | None = None  # names this run of the pod server. None: it holds no call for the next gateway
     holdings: Holdings = field(default_factory=Holdings)
     processes: tuple[WorkerState, ...] = ()  # the active workers, one by one
+    missed_broadcast: bool = False  # whether a gateway has said so of the active workers
     replays: tuple[str, ...] | None = None  # the digests that it was last given. None: it can do no replay
     abandoned: Abandoned | None = None  # None: a pod of an earlier release, which cannot look into its work

@@ -97,19 +97,25 @@ class Fleet:
             healthy=replica.healthy,
             in_flight=self._calls_to_wait_for(replica, now),
             routed=replica.routed,
+            stale=replica.destination.missed_broadcast and self._is_settled_on(replica),
             busy=replica.busy_for(to_load),
             failed=next((numbers.get(key) for key in replica.failures), None),
+        )
+
+    def _is_settled_on(self, replica: Replica) -> bool:
+        """Whether it runs the serving revision, and no deploy is about to give it new workers."""
+        serving = self._service.serving
+        return (
+            serving is not None
+            and self.revision_on(replica) is serving
+            and not self._service.record.candidate
         )
 
     def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
         if replica.forced:
             return 0
         revision, calls = self.revision_on(replica), replica.open_calls(now)
-        if (
-            revision is not None
-            and revision is self._service.serving
-            and self._service.record.candidate is None
-        ):
+        if self._is_settled_on(replica):
             calls += replica.destination.open_sessions  # a deploy ends them anyway
         with_jobs = [] if replica.dismissed else self._with_jobs(replica, revision)
         calls = calls or len(with_jobs)
@@ -142,7 +148,6 @@ class Fleet:
             if replica.step_key is not None and replica.step_key not in wanted:
                 replica.abandon_step()
             replica.forget_failures(but=wanted)
-            replica.evicting |= replica.destination.missed_broadcast and name in plan.route
             replica.set_draining(name in plan.drain or replica.evicting, now)
             drained = replica.evicting and not replica.leaving and not self._calls_to_wait_for(replica, now)
             if name in plan.remove or drained:
@@ -156,7 +161,7 @@ class Fleet:
         assert revision is not None
         key, membership = self.key_of(revision), self._gangs.memberships.get(revision.group)
         if step == "swap":  # the next workers are new ones, which no call counts on
-            replica.has_served = replica.destination.missed_broadcast = False
+            replica.has_served = False
         if step in ("load", "swap"):
             members = list(membership.members) if membership else []
             # New ranks would meet old ones at the same port, so all of those go before any of these starts.
@@ -185,7 +190,8 @@ class Fleet:
             is_listed = is_planned or self._may_yet_serve(replica)
             is_reachable = is_listed and replica.connected and destination.life in stored_lives
             destination.capacity, destination.set_aside = self._capacity(replica) if is_reachable else 0, 0
-            replica.routed = is_planned and destination.capacity > 0 and not replica.evicting
+            is_barred = replica.evicting or destination.missed_broadcast
+            replica.routed = is_planned and destination.capacity > 0 and not is_barred
             self._describe(replica, is_reachable=is_reachable, is_planned=is_planned)
             if replica.routed:
                 destinations.append(destination)

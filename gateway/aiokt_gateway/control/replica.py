@@ -311,6 +311,9 @@ class Replica:
             self._log_buffer.event(f"{self.name}: {state.cause}")
         if self.state is None:  # an earlier session, or an earlier gateway, may have told it otherwise
             self.connection.caller.note("draining", self.destination.draining)
+        if self.state is not None and self.state.active != state.active:
+            self.destination.missed_broadcast = False
+        self.destination.missed_broadcast |= state.missed_broadcast
         self.state, self.worker_restarts = state, state.restarts
         self.destination.models = state.models
         self.destination.take_holdings(state.life, state.holdings)

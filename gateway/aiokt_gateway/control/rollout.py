@@ -44,6 +44,7 @@ class Slot:
     healthy: bool = False
     in_flight: int = 0
     routed: bool = False
+    stale: bool = False  # it missed a broadcast as it drained, and so must go on to the end
     busy: bool = False  # a step is under way
     failed: int | None = None  # the revision that its last step was for, if that failed
 
@@ -83,7 +84,9 @@ def _resize(result: RolloutPlan, group: str, size: int, slots: Sequence[Slot]) -
         (slot for slot in slots if slot.group == group),
         key=lambda slot: (not slot.routed, not slot.healthy, not slot.connected, -slot.in_flight, slot.name),
     )
-    kept, surplus = members[:size], members[size:]
+    kept = [slot for slot in members if not slot.stale][:size]
+    names = {slot.name for slot in kept}
+    surplus = [slot for slot in members if slot.name not in names]
     draining = {slot.name for slot in surplus if slot.in_flight}
     result.drain |= draining
     result.surplus |= draining

@@ -32,7 +32,6 @@ class Destination:
     address: str = ""
     in_flight: int = 0
     jobs: dict[str, str] = field(default_factory=dict)  # those of them that are jobs: ids by attempt's key
-    fanned_out: int = 0  # and how many run on every worker
     capacity: int = 0  # none while it can take no call
     set_aside: int = 0  # its capacity, while only the suspects of a crash may use that
     weight: float = 1.0
@@ -46,7 +45,7 @@ class Destination:
     is_member: bool = True  # whether it has been ready, so that broadcasts and affinity keys count on it
     restarting: bool = False  # whether a worker of it is not there to be sent a call
     trouble: str | None = None  # why it is no use to wait for that
-    missed_broadcast: bool = False  # it was about to go, and now has to
+    missed_broadcast: bool = False  # as it drained, so its workers must never be taken back
     workers: tuple[WorkerState, ...] | None = ()  # None until a pod that was adopted has answered
     sessions: OpenSessions = field(default_factory=OpenSessions)
 
@@ -74,9 +73,13 @@ class Destination:
         return self.sessions.count((worker.life for worker in self.workers or ()), time.monotonic())
 
     @property
-    def is_about_to_go(self) -> bool:
-        """If so, more broadcasts would only keep it from that."""
-        return self.draining and self.in_flight <= self.fanned_out and not self.open_sessions
+    def only_finishes_calls(self) -> bool:
+        return self.draining and not self.open_sessions
+
+    def miss_broadcast(self) -> None:
+        if not self.missed_broadcast:
+            self.missed_broadcast = True
+            self.caller.note("missed_broadcast", None)  # for the next gateway
 
     def may_have(self, life: str) -> bool:
         return self.workers is None or any(worker.life == life for worker in self.workers)

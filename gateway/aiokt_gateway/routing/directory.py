@@ -3,7 +3,7 @@
 Such a call is after state, so a replica that is busy or restarting is waited for, and never passed over.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from aiokt.wire.errors import ServiceHealthError, SessionLost
 from aiokt.wire.protocol.frames import Options
@@ -32,7 +32,10 @@ class ReplicaDirectory:
         """`others` are those that the balancer may not pick. Gives whether a call may now go elsewhere."""
         self._routed, self._is_known = set(routed), bool(routed) or others is not None
         self._replicas = {each.name: each for each in (*routed, *(others or ()))}
-        self._homes = [each for each in self if each.is_member and not (each.draining or each.trouble)]
+        members = (each for each in self if each.is_member)
+        self._homes = [
+            each for each in members if not (each.draining or each.trouble or each.missed_broadcast)
+        ]
         seen: list[object] = [self._is_known, len(routed), *self._homes]
         seen += ((each, each.workers, each.trouble, each.restarting, not each.slots) for each in self)
         before, self._seen = self._seen, seen
@@ -77,7 +80,7 @@ class ReplicaDirectory:
         if "replica" in options:
             members = [self.named(options["replica"])]
         else:
-            members = [each for each in self if each.is_member and not each.is_about_to_go]
+            members = [each for each in self if each.is_member and not each.only_finishes_calls]
         if "partial" in options:
             return [each for each in members if each.slots and _has_free_worker(each)]
         if "replay" in options:  # which gets to the others as they start, and may be what mends them
@@ -90,18 +93,14 @@ class ReplicaDirectory:
         if any(each.restarting for each in members):
             return None
         for each in self if members and "replica" not in options else ():
-            each.missed_broadcast |= each.is_member and each.is_about_to_go
+            if each.is_member and each.only_finishes_calls:
+                each.miss_broadcast()
         return members
 
 
 def _has_free_worker(replica: Destination) -> bool:
     """A pod of the first release does not tell of its workers, and cannot leave one out."""
     return any(each.is_free for each in replica.workers) if replica.workers else not replica.restarting
-
-
-def answering(audience: Collection[Destination]) -> Collection[Destination]:
-    """Whose results count. One that only finishes its calls is sent a broadcast in case it is taken back."""
-    return [each for each in audience if not each.draining or each.open_sessions] or audience
 
 
 def has_worker_for(replica: Destination, options: Options) -> bool:

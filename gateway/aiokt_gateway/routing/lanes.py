@@ -10,7 +10,6 @@ from aiokt.wire.codecs import plain
 from aiokt.wire.protocol.frames import Frame
 from aiokt_gateway.routing.call import RoutedCall
 from aiokt_gateway.routing.destination import Destination, HeldPart
-from aiokt_gateway.routing.directory import answering
 
 _turns = itertools.count()  # only their order matters
 
@@ -32,14 +31,13 @@ def fan_out(
     """Run the call on every process of `chosen`. Those in `held` have it already."""
     if not held and not call.is_in_time():
         return None
-    origin, first_lanes = call.origin, {each.name: lanes[each].start for each in answering(lanes)}
+    origin, first_lanes = call.origin, {each.name: lanes[each].start for each in lanes}
     turn = next(iter(held.values())).turn if held else (origin.origins.epoch, next(_turns))
     fanout = LanedFanout(origin, call.frame, summary=plain.pack(first_lanes))
 
     def on_end(destination: Destination, _: Frame) -> None:
         if origin.name is not None:
             destination.undelivered += 1  # the call's own ending may be long in coming
-        destination.fanned_out -= 1
         destination.release()
         if not fanout.branches:
             call.router.stats.count_end(call.arrival, fanout.failure not in (None, CANCELLED))
@@ -56,6 +54,5 @@ def fan_out(
         if held and destination in held:
             options["resume"] = progress
         destination.in_flight += 1
-        destination.fanned_out += 1
         fanout.add(destination.caller, own, options, partial(on_end, destination))
     return fanout

@@ -17,6 +17,7 @@ class WorkerGroup:
     def __init__(self, context: PodContext, load: Load, environment: WorkerEnvironment) -> None:
         self.load = load
         self.environment = environment
+        self.missed_broadcast = False
         self.supervisors = [
             WorkerSupervisor(context, environment.python, each, load.spec) for each in environment.assignments
         ]

@@ -145,3 +145,17 @@ async def test_a_stuck_worker_holds_up_no_partial_broadcast(client):
         await abandon(remote)
         await status_when(remote.service_name, lambda status: "abandoned" in str(status.cause))
         assert await remote.pid.options(partial=True).broadcast()
+
+
+async def test_a_replica_that_missed_a_broadcast_as_it_drained_is_not_taken_back(client, deploy, tmp_path):
+    policy, flag = await deploy(kt.Compute(replicas=2)), tmp_path / "go"
+    names = set(await policy.get.broadcast())
+    held = asyncio.gather(*(policy.options(replica=name).wait(str(flag)) for name in names))
+    await status_when("policy", lambda status: all(replica.in_flight for replica in status.replicas))
+    await client.scale("policy", 1)
+    [stale] = names - set(await policy.set.broadcast(1))
+    await end_gateway(signal.SIGTERM)
+    await client.scale("policy", 2)
+    assert draining(await client.status("policy")) == [stale]
+    flag.touch()
+    await held

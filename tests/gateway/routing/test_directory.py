@@ -3,7 +3,6 @@
 import pytest
 
 from aiokt.wire.errors import SessionLost
-from aiokt.wire.protocol.frames import RESULT
 from aiokt.wire.schema.loading import WorkerState, worker_for
 from aiokt.wire.schema.spec import Serving
 from aiokt_gateway.routing.directory import ReplicaDirectory
@@ -22,12 +21,6 @@ def change(service, index, **fields):
     service.router.configure(
         Serving(), routed, None, [each for each in service.replicas if each not in routed]
     )
-
-
-def end_broadcasts(service):
-    for replica in service.replicas:
-        for number in list(replica.caller.calls):
-            replica.caller.deliver([RESULT, number, b""])
 
 
 async def test_keys_wait_for_a_blocked_replica_and_leave_one_that_cannot_restart():
@@ -63,16 +56,16 @@ async def test_a_broadcast_that_waits_holds_up_no_other_call():
     assert [replica.in_flight for replica in service.replicas] == [1, 2]
 
 
-async def test_a_draining_replica_gets_broadcasts_until_only_they_would_keep_it():
+async def test_a_draining_replica_gets_broadcasts_only_while_it_has_sessions():
     service = RoutedService(2, capacity=1)
     draining, _ = service.replicas
-    service.call("long", {"replica": draining.name})
-    change(service, 0, draining=True)
+    draining.sessions.open("life", returning=False)
+    change(service, 0, draining=True, workers=(WorkerState("life", "ready"),))
     service.call("first", BROADCAST)
-    assert draining.in_flight == 2 and not draining.missed_broadcast
-    end_broadcasts(service)
+    assert draining.in_flight == 1 and not draining.missed_broadcast
+    draining.sessions.close("life")
     service.call("second", BROADCAST)
-    assert draining.in_flight == 0 and draining.missed_broadcast
+    assert draining.in_flight == 1 and draining.missed_broadcast
 
 
 async def test_a_call_for_a_replica_that_begins_to_drain_leaves_a_queue_that_stands_still():

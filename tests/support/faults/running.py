@@ -41,4 +41,4 @@ async def back_to(baseline, stage):
                         name: (baseline[name], now) for name, now in held.items() if now > baseline[name]
                     }
                 await asyncio.sleep(0.1)
-    assert grown == {}
+    assert grown == {}, grown
