@@ -37,7 +37,8 @@ async def test_nothing_is_lost_or_run_twice(stage, request):
     )
     workload = Workload(stage.subject, stage.gang, random.Random(stage.random.random()))
     await stage.settled()
-    await stage.gang.relay("", stage.subject, "")  # so that every rank has a session in the baseline
+    await stage.gang.relay("", stage.subject, "")  # so that every rank has its sessions in the baseline
+    await stage.gang.connect()
     await suffer(stage, workload, [], 0)
     baseline = await stage.baseline()
     memory = [stage.memory()]

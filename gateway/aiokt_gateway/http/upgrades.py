@@ -16,7 +16,7 @@ from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.ownership.base import Owner
 from aiokt_gateway.ownership.peers import PEER_HEADER, PeerConnection
-from aiokt_gateway.routes.relayed import RELAYED, Source, source_of
+from aiokt_gateway.routes.relayed import RELAYED, RequestSource, source_of
 from aiokt_gateway.routes.services import split_path
 
 _UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"
@@ -107,7 +107,7 @@ class Upgrade(_Side):
         return None if key is None else controller.shard_number(key)
 
     async def _find_owner(
-        self, number: int, path: str, head: bytes, unrelayed: bytes, source: Source
+        self, number: int, path: str, head: bytes, unrelayed: bytes, source: RequestSource
     ) -> None:
         async def connect(owner: Owner) -> None:
             far = await owner.peer.connect(_OwnerSide)

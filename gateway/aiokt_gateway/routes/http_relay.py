@@ -10,7 +10,7 @@ from aiokt.wire.calls import web
 from aiokt.wire.errors import CallLost
 from aiokt_gateway.ownership.base import Owner
 from aiokt_gateway.ownership.peers import Peer, PeerConnection
-from aiokt_gateway.routes.relayed import RELAYED, Source
+from aiokt_gateway.routes.relayed import RELAYED, RequestSource
 
 _OURS_TO_SEND = frozenset({RELAYED, b"content-length", b"expect"})
 _OURS_TO_ANSWER = frozenset({b"date"})
@@ -136,7 +136,12 @@ class HttpRelay:
         return owner, await owner.peer.connect(OwnerConnection)
 
     async def relay(
-        self, way: tuple[Owner, OwnerConnection], source: Source, scope: Scope, receive: Receive, send: Send
+        self,
+        way: tuple[Owner, OwnerConnection],
+        source: RequestSource,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
         (owner, connection), is_reusable = way, False
         try:

@@ -9,7 +9,7 @@ from aiokt_gateway.ownership.peers import PeerGroup
 RELAYED = b"x-aiokt-relayed"
 
 
-class Source(NamedTuple):
+class RequestSource(NamedTuple):
     client: tuple[str, int] | None
     epoch: int = 0  # under which the last gateway took this one for the owner
 
@@ -20,9 +20,9 @@ class Source(NamedTuple):
 
 def source_of(
     headers: Iterable[tuple[bytes, bytes]], connected: tuple[str, int] | None, peers: PeerGroup | None
-) -> Source:
+) -> RequestSource:
     for name, value in headers if peers else ():
         if name == RELAYED and peers and (text := peers.vouched(value.decode("latin-1"))):
             epoch, port, *host = text.split()
-            return Source((host[0], int(port)) if host else None, int(epoch))
-    return Source(connected)
+            return RequestSource((host[0], int(port)) if host else None, int(epoch))
+    return RequestSource(connected)

@@ -47,7 +47,7 @@ class Transaction(Protocol):
         """Take one more lock until the commit, unless another gateway has it."""
 
 
-class Request(NamedTuple):
+class QueuedWork(NamedTuple):
     work: Callable[[Transaction, list[Any]], Awaitable[Sequence[Any]]]
     item: Any
     locks: Collection[int]
@@ -80,11 +80,11 @@ class Database(abc.ABC):
     ) -> "asyncio.Future[T]":
         """Neighbours in the queue that have the same `work` share one run, which gives each its outcome."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._submit(Request(work, item, locks, fence, future))
+        self._submit(QueuedWork(work, item, locks, fence, future))
         return future
 
     @abc.abstractmethod
-    def _submit(self, request: Request) -> None: ...
+    def _submit(self, request: QueuedWork) -> None: ...
 
     @abc.abstractmethod
     async def aclose(self) -> None:
@@ -95,14 +95,14 @@ async def _one_by_one(db: Transaction, works: list[Callable[[Transaction], Await
     return [await work(db) for work in works]
 
 
-async def perform(db: Transaction, group: Sequence[Request]) -> list[Any]:
+async def perform(db: Transaction, group: Sequence[QueuedWork]) -> list[Any]:
     outcomes: list[Any] = []
     for work, neighbours in itertools.groupby(group, lambda request: request.work):
         outcomes += await work(db, [request.item for request in neighbours])
     return outcomes
 
 
-def settle(group: Sequence[Request], outcomes: Sequence[Any]) -> None:
+def settle(group: Sequence[QueuedWork], outcomes: Sequence[Any]) -> None:
     for request, outcome in zip(group, outcomes, strict=True):
         if request.future.cancelled():
             continue

@@ -19,7 +19,7 @@ from aiokt_gateway.store.database import (
     GROUP_LIMIT,
     Database,
     Fence,
-    Request,
+    QueuedWork,
     Row,
     StoreError,
     Superseded,
@@ -41,7 +41,7 @@ _CONTENTION = (
 )
 
 
-class _Transaction:
+class _PostgresTransaction:
     """Reads alone need no BEGIN and no COMMIT."""
 
     def __init__(self, connection: asyncpg.Connection, limit: asyncio.Timeout) -> None:
@@ -60,7 +60,7 @@ class _Transaction:
             await self._in_time(self._connection.execute("BEGIN"))
         return bool((await self.fetch(f"SELECT {postgres.lock_call(lock, waiting=False)}"))[0][0])
 
-    async def run(self, group: list[Request], locks: Collection[int], *, replan: bool) -> list[Any]:
+    async def run(self, group: list[QueuedWork], locks: Collection[int], *, replan: bool) -> list[Any]:
         if replan:
             await self._in_time(self._connection.execute("DISCARD PLANS"))
         fences = {each.fence for each in group if each.fence}
@@ -105,7 +105,7 @@ class PostgresDatabase(Database):
         """A `disposable` one may lose its last commits if the server crashes, and waits for no disk."""
         self._url = url
         self._session = _SESSION | ({"synchronous_commit": "off"} if disposable else {})
-        self._queue: deque[Request] = deque()
+        self._queue: deque[QueuedWork] = deque()
         self._server: asyncio.Task[None] | None = None
         self._connection: asyncpg.Connection | None = None
         self._group_limit = GROUP_LIMIT
@@ -113,7 +113,7 @@ class PostgresDatabase(Database):
         self._planned = 0.0
         self._closed = False
 
-    def _submit(self, request: Request) -> None:
+    def _submit(self, request: QueuedWork) -> None:
         if self._closed:
             request.future.set_exception(postgres.failure(self._url, "the gateway is stopping"))
             return
@@ -156,7 +156,7 @@ class PostgresDatabase(Database):
             else:
                 self._settle([error])
 
-    async def _commit(self, group: list[Request]) -> list[Any]:
+    async def _commit(self, group: list[QueuedWork]) -> list[Any]:
         """Raises a `StoreError` if the trouble is the database's, and anything else if it is the work's."""
         loop = asyncio.get_running_loop()
         last_try = loop.time() + postgres.ANSWER_TIMEOUT
@@ -166,7 +166,7 @@ class PostgresDatabase(Database):
         while True:
             was_open = self._connection is not None
             connection = self._connection or await self._connect()
-            transaction = _Transaction(connection, limit := asyncio.timeout(None))
+            transaction = _PostgresTransaction(connection, limit := asyncio.timeout(None))
             try:
                 async with limit:
                     try:
@@ -211,7 +211,7 @@ class PostgresDatabase(Database):
             self._connection = None
 
 
-def _size(request: Request) -> int:
+def _size(request: QueuedWork) -> int:
     values = request.item if isinstance(request.item, tuple) else ()
     return sum(len(value) for value in values if isinstance(value, bytes))
 

@@ -10,7 +10,7 @@ from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from aiokt_gateway.store.database import GROUP_LIMIT, Database, Request, Row, StoreError, perform, settle
+from aiokt_gateway.store.database import GROUP_LIMIT, Database, QueuedWork, Row, StoreError, perform, settle
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _DISPOSABLE = (
 )
 
 
-class _Transaction:
+class _SqliteTransaction:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
 
@@ -61,12 +61,12 @@ class SqliteDatabase(Database):
         self._temporary = temporary
         self._disposable = disposable
         self._loop = asyncio.get_running_loop()
-        self._queue: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[QueuedWork | None] = queue.SimpleQueue()
         self._connection: sqlite3.Connection | None = None
         self._thread = threading.Thread(target=self._serve, name="aiokt store", daemon=True)
         self._thread.start()
 
-    def _submit(self, request: Request) -> None:
+    def _submit(self, request: QueuedWork) -> None:
         self._queue.put(request)
 
     async def aclose(self) -> None:
@@ -85,12 +85,12 @@ class SqliteDatabase(Database):
         if self._connection is not None:
             self._connection.close()
 
-    def _commit(self, group: list[Request]) -> list[Any]:
+    def _commit(self, group: list[QueuedWork]) -> list[Any]:
         try:
             connection = self._connection = self._connection or self._open()
             with connection:
                 connection.execute("BEGIN")
-                return _run_to_end(perform(_Transaction(connection), group))
+                return _run_to_end(perform(_SqliteTransaction(connection), group))
         except Exception as error:  # all of it was rolled back, and only the one at fault should fail
             if len(group) > 1:
                 return [self._commit([each])[0] for each in group]

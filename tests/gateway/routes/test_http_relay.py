@@ -11,7 +11,7 @@ from aiokt_gateway.http.protocol import BoundedProtocol
 from aiokt_gateway.ownership.base import Owner
 from aiokt_gateway.ownership.peers import Peer, PeerGroup
 from aiokt_gateway.routes.http_relay import HttpRelay
-from aiokt_gateway.routes.relayed import Source, source_of
+from aiokt_gateway.routes.relayed import RequestSource, source_of
 from aiokt_gateway.routes.replies import reply
 from aiokt_gateway.store.leases import Member
 from support.http_server import connection_to
@@ -34,7 +34,7 @@ async def site():
         async def app(scope, receive, send):
             try:
                 await relay.relay(
-                    await relay.connect(Owner(peer, 7)), Source(("::1", 5)), scope, receive, send
+                    await relay.connect(Owner(peer, 7)), RequestSource(("::1", 5)), scope, receive, send
                 )
             except CallLost:
                 await reply(send, 502, b"<lost>")
@@ -56,7 +56,7 @@ async def test_a_request_and_its_answer_pass_as_they_are_and_the_connection_is_u
     reader, writer, head = await site.request(GET)
     assert head.startswith(GET[:-2].replace(b"Host", b"host"))
     headers = [tuple(line.split(b": ")) for line in head.split(b"\r\n")[1:-2]]
-    assert source_of(headers, None, site.peer.group) == Source(("::1", 5), 7)
+    assert source_of(headers, None, site.peer.group) == RequestSource(("::1", 5), 7)
     for _ in range(2):
         writer.write(ANSWER)
         assert b"x-odd: \xe9\r\n" in await site.client.reader.readuntil(b"<1>")
@@ -69,7 +69,9 @@ async def test_a_client_cannot_speak_for_a_gateway_or_hide_a_body(site):
     reader, _, head = await site.request(GET[:-2] + forged)
     assert b"guess" not in head and head.count(b"content-length: 2\r\n") == 1
     assert await reader.readexactly(2) == b"hi"
-    assert source_of([(b"x-aiokt-relayed", b"guess 9 9 host")], ("a", 1), site.peer.group) == Source(("a", 1))
+    assert source_of([(b"x-aiokt-relayed", b"guess 9 9 host")], ("a", 1), site.peer.group) == RequestSource(
+        ("a", 1)
+    )
 
 
 async def test_both_bodies_pass_while_they_are_being_sent(site):

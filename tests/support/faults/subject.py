@@ -61,6 +61,13 @@ class Subject:
                 while lines := file.readlines(2**20):
                     yield "".join(lines).split()
 
+    def connect(self):
+        """As the search for deadlocks does, once some nested call has had to wait."""
+        from aiokt._blocking import run
+        from aiokt._client.client import default_client
+
+        run(default_client()._session())
+
     async def holdings(self):
         return len(asyncio.all_tasks())
 

@@ -37,7 +37,7 @@ _RETRIES: "RetryConfig" = {
 }
 
 
-class Listed(NamedTuple):
+class ListedObject(NamedTuple):
     path: str
     size: int
     written: float
@@ -101,7 +101,7 @@ class Bucket:
                 return bytes(await (await obstore.get_async(self._store, path)).bytes_async())
         return None
 
-    async def parts(self, listed: Listed) -> AsyncGenerator[tuple[int, bytes, bool], None]:
+    async def parts(self, listed: ListedObject) -> AsyncGenerator[tuple[int, bytes, bool], None]:
         """Each with its offset and whether it is the last. They break off if the object goes."""
         async with self._memory_for(listed.size):
             for start in range(0, listed.size or 1, _PART):
@@ -120,13 +120,14 @@ class Bucket:
             found = await obstore.list_with_delimiter_async(self._store, folder)
         return [path.rstrip("/").rpartition("/")[2] for path in found["common_prefixes"]]
 
-    async def list(self, folder: str) -> list[Listed]:
+    async def list(self, folder: str) -> list[ListedObject]:
         found = []
         async with self._request() as timeout:
             async for page in obstore.list(self._store, folder, chunk_size=_PAGE):
                 timeout.deadline = anyio.current_time() + TIMEOUT
                 found += [
-                    Listed(each["path"], each["size"], each["last_modified"].timestamp()) for each in page
+                    ListedObject(each["path"], each["size"], each["last_modified"].timestamp())
+                    for each in page
                 ]
         return found
 

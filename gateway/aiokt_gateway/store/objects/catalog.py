@@ -18,14 +18,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from aiokt_gateway.store.objects.bucket import REQUESTS_AT_ONCE, Bucket, Listed
+from aiokt_gateway.store.objects.bucket import REQUESTS_AT_ONCE, Bucket, ListedObject
 from aiokt_gateway.tasks import for_each
 
 ROOT = "blobs/v1"
 _DIGITS = "0123456789abcdef"  # so that a listing is 16 short ones at once
 _COPY = re.compile(r"([0-9a-f]{64})\.[0-9a-f]+")
 
-Copies = dict[str, list[Listed]]  # by digest, the newest last
+Copies = dict[str, list[ListedObject]]  # by digest, the newest last
 
 
 def digest_in(path: str) -> str:
@@ -71,7 +71,7 @@ class Catalog:
         """Deletes the notes from before."""
         wanted: set[str] = set()
 
-        async def read(note: Listed) -> None:
+        async def read(note: ListedObject) -> None:
             if note.written > cutoff:
                 wanted.update(await self._lines(note))
             else:
@@ -80,7 +80,7 @@ class Catalog:
         await for_each(await self._bucket.list(f"{self._root}/wanted"), read, REQUESTS_AT_ONCE)
         return wanted
 
-    async def condemn(self, copies: Iterable[Listed]) -> None:
+    async def condemn(self, copies: Iterable[ListedObject]) -> None:
         await self._note("condemned", (copy.path for copy in copies))
 
     async def condemned(self) -> tuple[set[str], list[str]]:
@@ -101,7 +101,7 @@ class Catalog:
     async def _note(self, folder: str, lines: Iterable[str]) -> None:
         await self._bucket.put(f"{self._root}/{folder}/{_new_id()}", "\n".join(lines).encode())
 
-    async def _lines(self, note: Listed) -> list[str]:
+    async def _lines(self, note: ListedObject) -> list[str]:
         return (await self._bucket.get(note.path) or b"").decode(errors="replace").split()
 
 

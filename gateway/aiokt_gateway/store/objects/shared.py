@@ -16,7 +16,7 @@ from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.storage.blobs import BATCH_BYTES, BlobStore, Operate, UploadGap, checked_piece, pull
 from aiokt.wire.storage.manifest import MAX_MANIFEST_BYTES
 from aiokt_gateway.store.objects.base import Blobs, InUse, Objects
-from aiokt_gateway.store.objects.bucket import REQUESTS_AT_ONCE, Bucket, Listed
+from aiokt_gateway.store.objects.bucket import REQUESTS_AT_ONCE, Bucket, ListedObject
 from aiokt_gateway.store.objects.cache import DiskCache
 from aiokt_gateway.store.objects.catalog import ROOT, Catalog, digest_in
 from aiokt_gateway.tasks import for_each
@@ -157,7 +157,7 @@ class SharedBlobs(Blobs):
 
     async def _fetch(self, digests: Collection[str]) -> None:
         """An earlier listing is tried first. A copy may have been replaced since any listing."""
-        tried: set[Listed] = set()
+        tried: set[ListedObject] = set()
         fresh = False
         while digests and (digests := await asyncio.to_thread(self._directory.missing, digests)):
             copies = await self.catalog.copies(digests, fresh=fresh)
@@ -168,7 +168,7 @@ class SharedBlobs(Blobs):
             tried.update(untried)
             fresh = True
 
-    async def _download(self, copy: Listed) -> None:
+    async def _download(self, copy: ListedObject) -> None:
         digest, upload = digest_in(copy.path), secrets.token_hex(8)
         async with self._downloading.setdefault(digest, asyncio.Lock()):
             if not await asyncio.to_thread(self._directory.absent, [digest]):
@@ -182,7 +182,7 @@ class SharedBlobs(Blobs):
             except ValueError:
                 await self._found_damaged(copy)
 
-    async def _found_damaged(self, copy: Listed) -> None:
+    async def _found_damaged(self, copy: ListedObject) -> None:
         """After a second reading, every gateway takes the blob for missing, so it is sent again."""
         logger.error("%s in the bucket %s does not have its hash", copy.path, self._bucket.url)
         condemned, _ = await self.catalog.condemned()
