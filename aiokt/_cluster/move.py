@@ -24,9 +24,7 @@ _RETIRED = "aiokt.dev/retired"  # on the claim, for when the Deployment is not t
 def is_on_volume(api: ClusterApi, install_namespace: str) -> bool:
     """Whether a volume holds the installation's jobs."""
     claim = _claim(api, install_namespace)
-    if claim is None or _is_retired(claim) or claim["status"].get("phase") != "Bound":
-        return False
-    return shared_deployment(api, install_namespace) is None
+    return bool(claim and not _is_retired(claim) and not shared_deployment(api, install_namespace))
 
 
 def refuse_going_back(api: ClusterApi, install_namespace: str) -> None:
@@ -44,13 +42,12 @@ def copy_volume(api: ClusterApi, plan: InstallPlan, timeout: float, say: Say) ->
     """Steps 1 and 2. Gives the metadata that makes step 3 conditional."""
     home, before = plan.install_namespace, installed_plan(api, plan.install_namespace)
     api.apply(manifests.configuration(replace(plan, version=(before or plan).version)))
-    say(
-        "Stopping the gateway to move its jobs, logs and code. If this is interrupted, run `kt install` again"
-    )
+    say("Stopping the gateway to move its state. If this is interrupted, run `kt install` again")
     stopped = _scale(api, home, 0)
     try:
         wait_out(lambda: _lone_gateway(api, home), "the move's pod", timeout, say)
-        one_off.prepare(api, plan, [], timeout, say, move=True)
+        if (claim := _claim(api, home)) and claim["status"].get("phase") != "Pending":  # or it never ran
+            one_off.prepare(api, plan, [], timeout, say, move=True)
     except Error as error:
         restarted = ""
         with contextlib.suppress(Error):

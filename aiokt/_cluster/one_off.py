@@ -39,9 +39,8 @@ def prepare(
 
 
 def remove_leftovers(api: ClusterApi, install_namespace: str) -> None:
-    for name in manifests.names_of(
-        api.items("Pod", install_namespace, labelSelector=f"{KIND_LABEL}={_KIND}")
-    ):
+    pods = api.items("Pod", install_namespace, labelSelector=f"{KIND_LABEL}={_KIND}")
+    for name in manifests.names_of(pods):
         api.delete(path_to("Pod", install_namespace, name))
 
 

@@ -1,13 +1,17 @@
 """From the last release's lone gateway to several, with all that can go wrong on the way."""
 
 import json
+import lzma
 import time
 
 import pytest
 
 import aiokt as kt
+from aiokt._cluster import manifests
 from aiokt._cluster.api import path_to
+from aiokt._cluster.install import install, remove_unused_sources
 from aiokt._cluster.manifests import names_of
+from aiokt._cluster.plan import installed_plan
 from aiokt._cluster.rollout import gateway_pods, wait_for_gateway
 from support.callers import small
 from support.cluster import default_client_at, fresh_namespaces
@@ -61,7 +65,32 @@ def until_moving(installation, process):
         time.sleep(0.1)
 
 
-def test_a_move_that_is_refused_fails_and_is_killed_loses_nothing(lone, tmp_path):
+def upgrade(installation, monkeypatch):
+    """To other source, with a Secret that has changed."""
+    api, home = installation.api, installation.install_namespace
+
+    def sources():
+        return set(names_of(api.items("ConfigMap", home, labelSelector=manifests.SOURCE_SELECTOR)))
+
+    def secret_versions():
+        return [
+            pod["metadata"]["annotations"]["aiokt.dev/state-secret-version"]
+            for pod in gateway_pods(api, home)
+        ]
+
+    old, [old_version, _] = sources(), secret_versions()
+    parts = [*manifests.source_parts(shared=True), lzma.compress(b"")]
+    monkeypatch.setattr(manifests, "source_parts", lambda shared: parts)
+    install(api, installed_plan(api, home), print)
+    remove_unused_sources(api, home)
+    assert old < sources()
+    wait_for_gateway(api, home, 300, print)
+    remove_unused_sources(api, home)
+    assert not old & sources()
+    assert len(versions := secret_versions()) == 2 and old_version not in versions
+
+
+def test_a_move_that_is_refused_fails_and_is_killed_loses_nothing(lone, tmp_path, monkeypatch):
     fresh, state = lone
     api, home, command = fresh.api, fresh.install_namespace, Kt(tmp_path, **fresh.environment)
     with copy_of(informant) as targets, default_client_at(fresh.settings):
@@ -105,6 +134,10 @@ def test_a_move_that_is_refused_fails_and_is_killed_loses_nothing(lone, tmp_path
         assert "kt backup" in command("install", "--state-secret", "", code=2).stderr
         assert "Trying" not in command("install").stderr
         assert in_use(fresh) == before
+
+        store_state_secret(fresh, state)
+        upgrade(fresh, monkeypatch)
+        assert service.until("running", "started", async_=False) == 1
 
     api.patch(path_to("Deployment", home, "aiokt-gateway"), {"spec": {"replicas": 1}})
     while len(gateway_pods(api, home)) > 1:
