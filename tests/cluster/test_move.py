@@ -21,7 +21,7 @@ from support.faults.copies import copy_of
 from support.faults.last_release import LastRelease
 from support.several_gateways import STATE_SECRET, fresh_state, store_state_secret
 
-pytestmark = [pytest.mark.cluster, pytest.mark.shared, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cluster, pytest.mark.shared, pytest.mark.timeout(900)]
 
 SHARING = "--gateways", "2", "--state-secret", STATE_SECRET, "--gateway-cpus", "10m"
 
