@@ -38,18 +38,10 @@ async def test_a_call_that_is_waited_for_keeps_its_worker_and_the_next_gateway_r
     remote = await kt.cls(Stubborn, name="shared").to_async(
         kt.Compute().serving(concurrency=2, cancel_grace=0)
     )
-    pid = await remote.pid()
-    async with gate(remote) as (closed, open_gate):
-        await abandon(remote)
-        wanted = await begun(await remote.hang.spawn(closed))
-        doomed = await remote.hang.spawn()
-        await when("shared", lambda status: status.queued)
-        await client.stacks("shared")  # by now the pod has heard that something waits
-        await open_gate()
-        assert await wanted.result() == 1
-    await begun(doomed)
+    pid, jobs = await remote.pid(), [await begun(await remote.hang.spawn()) for _ in range(2)]
     await kill_gateway()
-    await doomed.cancel()
+    for job in jobs:
+        await job.cancel()
     await status_when("shared", lambda status: status.state == "unavailable", client)
     assert await (await remote.pid.spawn()).result() != pid
 
@@ -57,6 +49,16 @@ async def test_a_call_that_is_waited_for_keeps_its_worker_and_the_next_gateway_r
     await status_when("shared", lambda status: status.replicas[0].abandoned == 2, client)
     large = bytes(100_000)
     assert list((await remote.echo.broadcast(large)).values()) == [large]
+
+    async with gate(remote) as (closed, open_gate):
+        wanted = await begun(await remote.hang.spawn(closed))
+        await abandon(remote)
+        waiting = await remote.echo.spawn("last")
+        await when("shared", lambda status: status.queued and status.replicas[0].abandoned)
+        await client.stacks("shared")  # by now the pod has heard that something waits
+        await open_gate()
+        # The second may get the slot that comes free, or a new worker.
+        assert (await wanted.result(), await waiting.result()) == (1, "last")
 
 
 async def test_calls_that_wait_for_a_thread_move_to_the_next_worker(client):
