@@ -31,9 +31,11 @@ class AbandonedCalls:
         are_waiting = router.waiting or any(router.backlogs.values())
         for replica in overdue:
             destination = replica.destination
-            is_closed = gang or not replica.routed or replica.abandoned.blocked
+            stays_for_sessions = destination.open_sessions and self._service.is_settled_on(replica)
+            is_going = destination.draining and not stays_for_sessions
+            is_closed = gang or replica.abandoned.blocked or not (replica.routed or destination.draining)
             lacks_room = is_closed or destination.in_flight >= destination.capacity
-            if destination.draining or (lacks_room and (are_waiting or were_turned_away)):
+            if is_going or (lacks_room and (are_waiting or were_turned_away)):
                 replica.connection.caller.note("reclaim", None)
 
 

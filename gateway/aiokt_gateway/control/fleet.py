@@ -97,25 +97,16 @@ class Fleet:
             healthy=replica.healthy,
             in_flight=self._calls_to_wait_for(replica, now),
             routed=replica.routed,
-            stale=replica.destination.missed_broadcast and self._is_settled_on(replica),
+            stale=replica.destination.missed_broadcast and self._service.is_settled_on(replica),
             busy=replica.busy_for(to_load),
             failed=next((numbers.get(key) for key in replica.failures), None),
-        )
-
-    def _is_settled_on(self, replica: Replica) -> bool:
-        """Whether it runs the serving revision, and no deploy is about to give it new workers."""
-        serving = self._service.serving
-        return (
-            serving is not None
-            and self.revision_on(replica) is serving
-            and not self._service.record.candidate
         )
 
     def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
         if replica.forced:
             return 0
         revision, calls = self.revision_on(replica), replica.open_calls(now)
-        if self._is_settled_on(replica):
+        if self._service.is_settled_on(replica):
             calls += replica.destination.open_sessions  # a deploy ends them anyway
         with_jobs = [] if replica.dismissed else self._with_jobs(replica, revision)
         calls = calls or len(with_jobs)

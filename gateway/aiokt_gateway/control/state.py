@@ -76,6 +76,11 @@ class ServiceState:
             raise ValueError(f"{self.key.name} has no replica {name!r}; it has {known}")
         return self.replicas[name]
 
+    def is_settled_on(self, replica: Replica) -> bool:
+        """Whether it runs the serving revision, and no deploy is about to give it new workers."""
+        serving = self.serving
+        return serving is not None and replica.revision_uid == serving.uid and not self.record.candidate
+
     def check_is_recent(self, replica: Replica, feature: str) -> None:
         if replica.is_earlier_release:
             raise VersionMismatchError(

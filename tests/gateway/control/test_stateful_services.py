@@ -14,7 +14,7 @@ from support import policies
 from support.faults.copies import copy_of
 from support.faults.waiting import status_when
 from support.ledger import ready
-from support.stubborn import Stubborn, abandon
+from support.stubborn import Stubborn, abandon, when
 
 pytestmark = pytest.mark.anyio
 
@@ -159,3 +159,21 @@ async def test_a_replica_that_missed_a_broadcast_as_it_drained_is_not_taken_back
     assert draining(await client.status("policy")) == [stale]
     flag.touch()
     await held
+
+
+async def test_an_abandoned_call_does_not_cut_short_the_session_that_a_drain_waits_for(client):
+    async with kt.cls(Stubborn).ephemeral(kt.Compute().serving(cancel_grace=0)) as remote:
+        name = remote.service_name
+        async with remote.session() as episode:
+            pid = await episode.pid()
+            await abandon(remote)
+            status = await status_when(name, lambda status: status.replicas[0].abandoned)
+            replacing = asyncio.create_task(client.terminate_replica(name, status.replicas[0].name))
+            await status_when(name, draining)
+            waiting = asyncio.create_task(remote.pid())
+            await when(name, lambda status: status.queued)
+            for _ in range(2):  # each takes as long as the stack that a worker gives before it is replaced
+                await client.stacks(name)
+            assert await episode.pid() == pid
+        await replacing
+        assert await waiting != pid
