@@ -133,5 +133,8 @@ async def test_without_a_grace_a_worker_stays_until_force_is_used(client):
             await (await caller.job(job.id)).cancel(force=True)
         with pytest.raises(kt.AuthError):
             await caller.stacks("patient")
-    await command("jobs", "cancel", job.id, "--force")
-    assert await remote.pid() != pid
+        await command("jobs", "cancel", job.id, "--force")
+        assert await remote.pid() != pid
+        assert "in hang" in str((await client.status("patient")).events)
+        seen = str([await caller.status("patient"), await caller.services()])
+        assert "is stuck" in seen and "in hang" not in seen

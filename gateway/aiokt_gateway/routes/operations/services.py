@@ -44,12 +44,12 @@ async def info(context: OperationContext, name: str) -> Any:
 async def services(context: OperationContext) -> Any:
     for service in context.services():
         await service.adopted()
-    return [dataclass_codec.dump(status_of(service)) for service in context.services()]
+    return [_shown(context, status_of(service)) for service in context.services()]
 
 
 @operation("status", scope="call")
 async def status(context: OperationContext, name: str) -> Any:
-    return dataclass_codec.dump(status_of(await context.adopted_service(name)))
+    return _shown(context, status_of(await context.adopted_service(name)))
 
 
 @operation("watch", scope="call")
@@ -60,10 +60,18 @@ async def watch(context: OperationContext, name: str) -> AsyncGenerator[Any, Non
         changed, current = service.changed, status_of(service)
         if _health(current) != told:
             told = _health(current)
-            yield dataclass_codec.dump(current)
+            yield _shown(context, current)
         if current.state == "stopping":
             return
         await changed.wait()
+
+
+def _shown(context: OperationContext, status: ServiceStatus) -> Any:
+    """An event may go on with a stack, whose source lines are not for a token that may only call."""
+    if context.principal.scope != "deploy":
+        events = (replace(event, text=event.text.partition("\n")[0]) for event in status.events)
+        status = replace(status, events=tuple(events))
+    return dataclass_codec.dump(status)
 
 
 def _health(status: ServiceStatus) -> ServiceStatus:
