@@ -68,7 +68,7 @@ class ServiceState:
         failed = next((r for r in reversed(self.record.revisions[-2:]) if r.failure), None)
         if failed and (failed is self.record.revisions[-1] or self.fell_back):
             return f"revision {failed.number} failed: {failed.failure}"
-        return None
+        return self.router.holdup
 
     def replica(self, name: str) -> Replica:
         if name not in self.replicas:

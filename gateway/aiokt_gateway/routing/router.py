@@ -70,6 +70,13 @@ class ServiceRouter:
         return max(self.stats.open - self.unwanted, 0) + sum(self.backlogs.values())
 
     @property
+    def holdup(self) -> str | None:
+        """Why calls wait, if that is not for lack of room."""
+        if self.waiting and any(each.set_aside for each in self.destinations):
+            return "calls wait while those that died with a worker run again apart, to find the cause"
+        return None
+
+    @property
     def can_resume(self) -> bool:
         """Whether the next gateway could take up whatever is sent to its replicas now."""
         return all(destination.can_hold for destination in self.destinations)

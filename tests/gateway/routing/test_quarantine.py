@@ -25,9 +25,9 @@ async def test_suspects_go_first_and_in_groups_and_the_replica_then_opens():
     service.end("alone")
     assert service.running() == [["a", "b"]]
     service.end("a", "b")
-    assert service.running() == [["c"]]
+    assert service.running() == [["c"]] and "run again apart" in service.router.holdup
     service.end("c")
-    assert service.running() == [["ordinary"]] and not service.router.waiting
+    assert service.running() == [["ordinary"]] and not (service.router.waiting or service.router.holdup)
 
 
 async def test_half_of_the_replicas_stay_open():
