@@ -55,6 +55,7 @@ class DeployLifecycle:
                 failure = f"revision {revision.number} of {service.key.name} failed: {revision.failure}"
                 deploy.end(None if revision.failure is None else Error(failure))
         deploy.lasting = lasting
+        service.router.stats.last_active = time.monotonic()  # or it might expire before the first call
         if lasting and service.record.ephemeral and revision.number == service.record.serving:
             service.record = replace(service.record, ephemeral=False, clients=())
         service.wake()

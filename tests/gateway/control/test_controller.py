@@ -70,6 +70,14 @@ async def test_blobs_that_no_kept_revision_needs_are_collected(controller):
     assert await controller._objects.blobs("default").missing(blobs) == blobs[:2]
 
 
+async def test_a_deploy_with_nothing_to_do_still_restarts_the_inactivity_ttl(controller):
+    await deploy(controller, 0)
+    service = controller.get(KEY)
+    service.router.stats.last_active, before = -math.inf, time.monotonic()
+    await service.deploys.rejoin(service.serving, lasting=True).done.wait()
+    assert service.router.stats.last_active >= before
+
+
 async def test_a_new_gateway_collects_blobs_wherever_it_knows_that_no_service_is_left(home):
     settings, digest = GatewaySettings(home.data), digest_of(b"left")
     stores = [BlobStore(settings.blob_directory(namespace)) for namespace in ("closed", "deserted")]
