@@ -59,7 +59,8 @@ def test_a_forked_child_calls_and_leaves_its_parent_alone(tmp_path):
             os.waitpid(child, 0)
             kit.mark("fork released")
             assert await held == "fork"
-            assert len(links) == 2 and [session._link for session in _sessions.values()] == links
+            assert len({key[2] for key in _sessions}) == 2  # loops
+            assert [session._link for session in _sessions.values()] == links
             print("parent", flush=True)
             os._exit(0)  # asyncio's own wake-up pipe does not survive a child that unwinds `asyncio.run`
 

@@ -58,7 +58,7 @@ def run_script(directory, files, *arguments, typed="", check=True, timeout=150, 
 
 
 async def session_of(handle):
-    return await handle._service.client._session(handle.namespace)
+    return await handle._service.client._session(handle.namespace, handle.service_name)
 
 
 async def service_names():

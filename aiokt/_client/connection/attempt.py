@@ -6,6 +6,7 @@ from typing import Protocol
 from aiokt._client.console import terminal
 from aiokt.wire.calls.request import Failed, Request
 from aiokt.wire.codecs import Payload, plain
+from aiokt.wire.protocol.endpoints import Caller
 from aiokt.wire.protocol.frames import CANCEL, Options
 from aiokt.wire.schema import debugging
 
@@ -56,6 +57,10 @@ class Attempt(Request):
             if self.call:
                 self._caller.send([CANCEL, self.call])
         self._withdraw()
+
+    def redirect(self, caller: Caller) -> None:
+        """Before it is sent."""
+        self._caller = caller
 
     def at_end(self, callback: Callable[[], object]) -> None:
         self.undo = [*self.undo, callback] if self.undo else [callback]

@@ -91,6 +91,14 @@ class CallLimiter:
         for attempt in [*self._throttle.held, *self.waiting]:
             attempt.abort(make_error())
 
+    def pass_waiting_to(self, other: "CallLimiter") -> None:
+        for line, submit in (self.waiting, other.submit), (self._throttle.held, other.submit_paced):
+            while line:
+                attempt, _ = line.popitem(last=False)
+                attempt.redirect(other._session.caller)
+                submit(attempt)
+        self._report_soon()
+
     def start_over(self) -> None:
         """The next gateway has been told nothing."""
         self._reported, self._throttle.paused = 0, False

@@ -270,11 +270,12 @@ class ClientSession:
     def _send_elsewhere(self) -> list[CallLimiter]:
         """Calls made before the shards were known may be in the wrong session. Gives their limiters."""
         shards, limiters = self._owner._shards, []
-        failure = pack_failure(GatewayUnavailable("the service has another gateway"))
         for service in list(self.limiters):
             if shards > 1 and shard_of(self.namespace, service, shards) != self._shard:
                 limiters.append(self.limiters.pop(service))
-                limiters[-1].fail_waiting(lambda: Unsent(failure, True))
+                limiters[-1].pass_waiting_to(
+                    session_for(self._owner, self.namespace, service).limiters[service]
+                )
         return limiters
 
     def _bring_calls_back(self, elsewhere: list[CallLimiter]) -> None:
