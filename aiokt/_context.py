@@ -50,7 +50,9 @@ class NestedWork(Protocol):
 
 
 # Has the worker look for deadlocks behind the work. Gives a function that ends this, or None if it cannot.
-Watch = Callable[[RunningCall, NestedWork], Callable[[], object] | None]
+Watch = Callable[[RunningCall | None, NestedWork], Callable[[], object] | None]
+# Tells it of a look at a job's status: the namespace, the wait that this may be, and if the job is queued.
+NotePoll = Callable[[str, "Wait", bool], None]
 
 current: contextvars.ContextVar[RunningCall | None] = contextvars.ContextVar("aiokt_call", default=None)
 
@@ -67,7 +69,9 @@ class Place:
     variables = contextvars.Context()  # as the target's start left them; each call gets a copy
 
     def __init__(self) -> None:
+        self.runs_calls = False
         self.watch: Watch = lambda call, work: None
+        self.note_poll: NotePoll = lambda namespace, wait, is_queued: None
 
 
 place = Place()

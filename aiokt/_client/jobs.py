@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from aiokt._blocking import iterate, run
 from aiokt._client.connection import repeating
 from aiokt._client.connection.repeating import SessionSource
-from aiokt._client.connection.waits import waiting_for_job
+from aiokt._client.connection.waits import note_job_poll, waiting_for_job
 from aiokt._client.modes import Awaited, Blocking, Mode
 from aiokt._client.options import if_set
 from aiokt.wire.errors import CallTimeout, SerializationError
@@ -91,6 +91,7 @@ class Job(Generic[R, Mode]):
 
     async def _status(self) -> State:
         vars(self).update(await self._ask("jobs.get"))
+        note_job_poll(self._namespace, self.service, self.id, is_queued=self.state == "queued")
         return self.state
 
     async def _result(self, limit: float | None) -> Any:

@@ -6,7 +6,8 @@ import pytest
 
 import aiokt as kt
 from support.callers import small
-from support.circles import Link
+from support.circles import Link, Unseen
+from support.kube import until
 
 pytestmark = pytest.mark.anyio
 
@@ -75,3 +76,35 @@ async def test_a_service_that_may_grow_does_so_before_anything_is_refused(backen
     with pytest.raises(kt.Overloaded, match=r"grows\.follow -> grows\.follow"):
         await grows.follow(["grows", "grows"])
     await grows.teardown()
+
+
+async def test_a_wait_that_cannot_be_proved_is_warned_of_and_not_refused(backend, capsys):
+    printed = []
+
+    def has_printed(text):
+        printed.append("".join(capsys.readouterr()))
+        return text in "".join(printed)
+
+    async def hang(client, route, **serving):
+        service = await kt.cls(Unseen, name=route).to_async(small().serving(**serving))
+        call = asyncio.ensure_future(getattr(service, route).options(stream_logs=True)())
+        warning = f"possible deadlock in {route}.{route} -> {route}.{route}"
+
+        async def is_told():
+            events = [line.text async for line in client.logs(route, events=True, follow=False)]
+            return any(text.startswith(warning) for text in events) and (await client.status(route)).cause
+
+        await until(lambda: has_printed(f"aiokt: {warning}"))
+        cause = await until(is_told)
+        assert not call.done()
+        call.cancel()
+        await service.teardown()
+        return cause
+
+    async with kt.AsyncClient() as client:
+        thread, *_ = await asyncio.gather(
+            hang(client, "thread", concurrency=1),
+            hang(client, "poll", concurrency=1),
+            hang(client, "blocking"),
+        )
+    assert thread.startswith("possible deadlock")

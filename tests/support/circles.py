@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import concurrent.futures
 import os
 import threading
 import time
@@ -87,3 +88,25 @@ class Link:
 
     async def background_result(self):
         return await self.task
+
+
+class Unseen:
+    """Each method waits for its own service, by a route that proves nothing."""
+
+    def _me(self):
+        return handle(kt.context().service, awaitable=False)
+
+    def leaf(self):
+        return "leaf"
+
+    def thread(self):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return pool.submit(self._me().leaf).result()
+
+    async def blocking(self):
+        return self._me().leaf()
+
+    def poll(self):
+        job = self._me().leaf.spawn()
+        while job.status() == "queued":
+            time.sleep(0.5)

@@ -143,7 +143,7 @@ class CallState:
         attempt.body = self.body
         attempt.deadline = deadline
         attempt.on_log = print_lines
-        attempt.undo = None if deadline is None and self.parent is None else self._watch(attempt, loop)
+        attempt.undo = None if deadline is None and not place.runs_calls else self._watch(attempt, loop)
         if SDK in sys.modules or (self.parent is not None and self.parent.trace):
             trace_attempt(attempt, plan.info.name, self.parent)
         limiter = session.limiters[plan.info.name]
@@ -165,6 +165,7 @@ class CallState:
             # As the parent's own. Lines of no call's go to every caller, and round a circle for ever.
             context = contextvars.copy_context()
             attempt.on_log = lambda source, lines: context.run(print_lines, source, lines)
+        if place.runs_calls:
             info = self.plan.info
             wait = AttemptWait(
                 info.namespace, info.name, next(_request_ids), attempt, _as_if_refused(attempt)

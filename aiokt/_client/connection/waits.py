@@ -73,11 +73,16 @@ class _JobWait(_Work):
             self.limit.reschedule(0)
 
 
+def note_job_poll(namespace: str, service: str, job_id: str, *, is_queued: bool) -> None:
+    """Whoever asks for a job's status may be waiting for it."""
+    place.note_poll(namespace, Wait(job_wait(job_id), service, "kept"), is_queued)
+
+
 @contextlib.contextmanager
 def waiting_for_job(namespace: str, service: str, job_id: str, limit: asyncio.Timeout) -> Iterator[None]:
     """Use within `limit`. If the job needs the running call's own slot, this raises Overloaded."""
-    call, wait = current.get(), _JobWait(namespace, service, job_id, limit)
-    forget = place.watch(call, wait) if call is not None else None
+    wait = _JobWait(namespace, service, job_id, limit)
+    forget = place.watch(current.get(), wait)
     try:
         yield
     except asyncio.CancelledError:

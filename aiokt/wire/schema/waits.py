@@ -29,6 +29,15 @@ class WaitingCall:
 
 
 @dataclass(frozen=True)
+class Guesses:
+    """What may hold a worker's calls up. It is ground for a warning, and never for a refusal."""
+
+    unowned: tuple[Wait, ...] = ()  # of no running call: a thread's, a batch's, or for a job that is polled
+    calls: tuple[WaitingCall, ...] = ()  # that have run for as long, and so may be waiting for those
+    is_loop_blocked: bool = False
+
+
+@dataclass(frozen=True)
 class WorkerWaits:
     """One worker's calls that cannot go on by themselves."""
 
@@ -37,6 +46,7 @@ class WorkerWaits:
     serial: int  # rises with each report
     threads: int
     calls: tuple[WaitingCall, ...] = ()
+    guesses: Guesses = Guesses()
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class WaitSummary:
 
     services: tuple[str, ...] = ()  # that are waited for
     is_full: bool = False  # calls that wait may hold every slot or thread of a kind
+    warning: str = ""  # from a worker, of a deadlock that it cannot prove
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """A service's state in words: what `status` and `watch` give."""
 
+import time
+
 from aiokt.wire.schema.status import ReplicaStatus, RevisionStatus, ServiceStatus
 from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
@@ -72,7 +74,7 @@ def status_of(service: Service) -> ServiceStatus:
         revision=record.serving,
         endpoint=f"/{key}/{'http' if target.kind in ('asgi', 'app') else target.name}",
         replicas=tuple(_replica_status(r, service) for _, r in sorted(service.replicas.items())),
-        cause=service.cause,
+        cause=service.cause or service.waits.warning(time.monotonic()),
         kind=target.kind,
         desired_replicas=record.replicas,
         queued=service.router.waiting + sum(service.router.backlogs.values()),

@@ -17,6 +17,7 @@ from aiokt_gateway.control.loader import concurrency_of
 from aiokt_gateway.control.state import ServiceState
 
 _REPORT_LASTS = 5.0
+_WARNING_LIMIT = 1000
 _REPORT_LIMIT = 4 * 1024**2
 _GENERATIONS = 4  # of workers that one replica may have at once, or have had a moment ago
 
@@ -57,12 +58,20 @@ class WaitBoard:
         return {each.name: each.slots for each in self._service.router.directory if each.draining}
 
     def post(self, worker: str, report: WaitReport) -> None:
+        warned = self.warning(report.time)
         self._reports.pop(worker, None)
         most = _GENERATIONS * len(self._service.replicas) * self._processes
         if len(report.packed) > _REPORT_LIMIT or len(self._current(report.time)) >= most:
             raise LimitExceeded(f"{self._service.key.name} reports more waits than the gateway holds")
         if report.calls:
             self._reports[worker] = report
+        if not warned and (warning := self.warning(report.time)):
+            self._service.log_buffer.event(warning, limit=_WARNING_LIMIT)
+
+    def warning(self, now: float) -> str | None:
+        """Of a deadlock that a worker suspects and cannot prove."""
+        warnings = (report.summary.warning[:_WARNING_LIMIT] for report in self._current(now))
+        return min(filter(None, warnings), default=None)
 
     def _current(self, now: float) -> Collection[WaitReport]:
         self._reports = {key: each for key, each in self._reports.items() if now - each.time < _REPORT_LASTS}
@@ -76,6 +85,7 @@ class WaitBoard:
         return WaitSummary(
             tuple({name for report in reports for name in report.summary.services}),
             any(report.summary.is_full for report in reports)
+            or (bool(slots) and not self._slots())  # all that it has are draining
             or any(0 < count <= waiting[replica] for replica, count in slots.items()),
         )
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Set
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from aiokt._context import current
+from aiokt._context import current, place
 from aiokt.wire import codecs
 from aiokt.wire.calls.response import CANCELLED, Response
 from aiokt.wire.codecs import Payload
@@ -55,6 +55,7 @@ class Calls:
         self._running: dict[WorkerCall, asyncio.Task[None] | ThreadWork] = {}
         self._one_ended = asyncio.Event()
         self._closed = False
+        place.runs_calls = True
 
     def start(self, callee: Callee, frame: Frame) -> None:
         call, response = WorkerCall(frame), Response(callee, frame)

@@ -146,7 +146,8 @@ class Worker:
                 watching = health.watch(lambda cause: self._callee.note("health", cause))
                 stack.enter_context(essential("The health checks", watching))
             self._calls = Calls(assignment, started.offers, started.serve_web, threads, place.variables.copy)
-            place.watch = DeadlockWatcher(self._calls, assignment.service, assignment.replica).watch
+            watcher = DeadlockWatcher(self._calls, assignment.service, assignment.replica)
+            place.watch, place.note_poll = watcher.watch, watcher.note_poll
             methods = {name: offer.describe() for name, offer in started.offers.items()}
             answer.finish(plain.pack(dataclass_codec.dump(Interface(methods, batch_sizes(target)))))
             await self.stop.wait()

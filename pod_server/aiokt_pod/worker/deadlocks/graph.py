@@ -6,11 +6,11 @@ call, and for a pool as many as it has slots. What is not known to wait is taken
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from aiokt.wire.codecs import dataclass_codec, plain
-from aiokt.wire.schema.waits import ServiceWaits, WaitingCall, WorkerWaits
+from aiokt.wire.schema.waits import ServiceWaits, Wait, WaitingCall, WorkerWaits
 
 
 class Node(NamedTuple):
@@ -29,7 +29,10 @@ class Deadlock:
 
 
 class WaitGraph:
-    def __init__(self, services: Mapping[str, ServiceWaits]) -> None:
+    """If `guessing`, what may be waited for is taken to be, and a deadlock is then only a possible one."""
+
+    def __init__(self, services: Mapping[str, ServiceWaits], *, guessing: bool = False) -> None:
+        self._guessing = guessing
         self.serials: dict[str, int] = {}  # by worker
         self._needs: defaultdict[Node, set[Node]] = defaultdict(set)
         self._slots: dict[Node, int] = {}
@@ -58,6 +61,26 @@ class WaitGraph:
             self._slots[Node("threads", name, report.worker)] = report.threads
             for call in report.calls:
                 self._add_call(name, report, call)
+            if self._guessing:
+                self._add_guesses(name, report)
+        if self._guessing and service.draining and not service.slots:
+            # The next replica may start only once one of these has ended all its calls.
+            self._slots[whole] = len(service.draining)
+            self._needs[whole] = {Node("replica", name, replica) for replica in service.draining}
+            self._slots |= dict.fromkeys(self._needs[whole], 1)
+
+    def _add_guesses(self, service: str, report: WorkerWaits) -> None:
+        guesses, unowned = report.guesses, Wait(report.worker, service)
+        self._add_waits(Node("call", service, unowned.id), "", guesses.unowned)
+        for call in guesses.calls:
+            self._add_call(
+                service, report, call if call.thread == "needs" else replace(call, waits=(unowned,))
+            )
+        if guesses.is_loop_blocked:  # by any one call that waits, and then no other can start
+            replica = Node("replica", service, report.replica)
+            self._slots[replica] = 1
+            for node in self._needs[replica] - self._workers.keys():
+                self._queue(node, replica)
 
     def _add_call(self, service: str, report: WorkerWaits, call: WaitingCall) -> None:
         node, threads = Node("call", service, call.id), Node("threads", service, report.worker)
@@ -67,8 +90,11 @@ class WaitGraph:
             self._needs[threads].add(node)
         elif call.thread == "needs":
             self._queue(node, threads)
-        for wait in call.waits:
-            self._labels[node] = f"{service}.{call.method}" if call.method else service
+        self._add_waits(node, f"{service}.{call.method}" if call.method else service, call.waits)
+
+    def _add_waits(self, node: Node, label: str, waits: Iterable[Wait]) -> None:
+        for wait in waits:
+            self._labels[node] = label
             work, target = Node("call", wait.service, wait.id), self._services.get(wait.service)
             if wait.kind == "unread":
                 self._needs[work].add(node)
@@ -116,9 +142,9 @@ class WaitGraph:
         refused = needs[victim] & self._unstarted
         way_back, node, cycle = _reach(min(refused), needs.__getitem__), victim, []
         while node != way_back[node]:
-            cycle += [self._labels[node]] if node in self._labels else []
+            cycle += [self._labels[node]] if self._labels.get(node) else []
             node = way_back[node]
-        return Deadlock(nodes, waiters, victim, frozenset(refused), (cycle[0], *reversed(cycle)))
+        return Deadlock(nodes, waiters, victim, frozenset(refused), (*cycle[:1], *reversed(cycle)))
 
 
 def _reversed(edges: Mapping[Node, set[Node]]) -> defaultdict[Node, set[Node]]:

@@ -17,7 +17,7 @@ DOUBT_LASTS = 10.0
 class LocalWaits:
     def __init__(self, calls: Calls) -> None:
         self.worker = os.urandom(6).hex()
-        self.work: dict[NestedWork, RunningCall] = {}
+        self.work: dict[NestedWork, RunningCall | None] = {}
         self._calls = calls
         self._since: dict[object, float] = {}
 
@@ -28,7 +28,7 @@ class LocalWaits:
 
     def look(self, now: float) -> list[WaitingCall]:
         """The calls that wait, for work that was just as it is at the last look, or for their threads."""
-        by_call: defaultdict[RunningCall, list[NestedWork]] = defaultdict(list)
+        by_call: defaultdict[RunningCall | None, list[NestedWork]] = defaultdict(list)
         for work, call in self.work.copy().items():
             by_call[call].append(work)
         earlier, self._since = self._since, {}

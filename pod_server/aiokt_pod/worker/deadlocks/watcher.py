@@ -16,19 +16,21 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from aiokt._context import NestedWork, RunningCall
+from aiokt._context import NestedWork, RunningCall, current
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec, plain
 from aiokt.wire.errors import Error, deadlock_error
-from aiokt.wire.schema.waits import ServiceWaits, WaitingCall, WaitSummary, WorkerWaits
+from aiokt.wire.schema.waits import Guesses, ServiceWaits, Wait, WaitingCall, WaitSummary, WorkerWaits
 from aiokt_pod.worker.call import WorkerCall
 from aiokt_pod.worker.calls import Calls
 from aiokt_pod.worker.deadlocks.graph import Deadlock, Node, WaitGraph
+from aiokt_pod.worker.deadlocks.guesses import Guesser
 from aiokt_pod.worker.deadlocks.local import LocalWaits
 
 _EVERY, _EVERY_IN_DOUBT = 1.0, 0.25
 _ROUND_TIMEOUT = 10.0
 _CERTAIN_AFTER = 0.5
+_WARN_AFTER = 5.0
 _MOST_MOVES = 3
 _PINNING = frozenset({"affinity", "lanes", "replica", "session"})
 
@@ -42,25 +44,42 @@ class DeadlockWatcher:
         self._namespace = os.environ.get("AIOKT_NAMESPACE")
         self._pid = os.getpid()  # a forked child has no watcher
         self._local = LocalWaits(calls)
+        self._guesser = Guesser(calls, self._local)
         self._serials = itertools.count()
         self._has_begun = self._has_reported = False
         self._task: asyncio.Task[None] | None = None
         self._suspected: tuple[Deadlock, dict[str, int], float] | None = None  # with its serials and time
         self._moves: Counter[Node] = Counter()  # by victim
+        self._guessed_since: float | None = None
+        self._warning = ""
+        self._warned: set[WorkerCall] = set()
 
-    def watch(self, call: RunningCall, work: NestedWork) -> Callable[[], object] | None:
+    def watch(self, call: RunningCall | None, work: NestedWork) -> Callable[[], object] | None:
         """From any thread. None if this wait, or one further up, cannot be seen."""
-        assert isinstance(call, WorkerCall)
-        is_elsewhere = work.namespace != self._namespace or os.getpid() != self._pid
-        if is_elsewhere or ("via" in call.options and "wait" not in call.options):
+        options = call.options if isinstance(call, WorkerCall) else {}
+        if self._is_elsewhere(work.namespace) or ("via" in options and "wait" not in options):
             return None
         self._local.work[work] = call
+        self._begin_soon()
+        return lambda: self._local.work.pop(work, None)
+
+    def note_poll(self, namespace: str, wait: Wait, is_queued: bool) -> None:
+        """From any thread."""
+        if not is_queued:
+            self._guesser.polled.pop(wait, None)
+        elif not self._is_elsewhere(namespace):
+            self._guesser.polled[wait] = time.monotonic()
+            self._begin_soon()
+
+    def _is_elsewhere(self, namespace: str) -> bool:
+        return namespace != self._namespace or os.getpid() != self._pid
+
+    def _begin_soon(self) -> None:
         if not self._has_begun:
             from aiokt._blocking import background_loop
 
             self._has_begun = True
             background_loop().call_soon_threadsafe(self._begin, context=contextvars.Context())
-        return lambda: self._local.work.pop(work, None)
 
     def _begin(self) -> None:
         self._task = self._task or asyncio.create_task(self._run(), name="aiokt deadlocks")
@@ -77,14 +96,17 @@ class DeadlockWatcher:
         while True:
             await asyncio.sleep(_EVERY_IN_DOUBT if is_in_doubt else _EVERY)
             waiting = self._local.look(time.monotonic()) if self._local.work else []
+            guesses = self._guesser.look(time.monotonic())
+            ids = {call.id for call in (*waiting, *guesses.calls)}
             suspected, self._suspected = self._suspected, None
-            if waiting or self._has_reported:
+            if ids or self._has_reported:
                 with contextlib.suppress(Error, TimeoutError):  # the next round may find a gateway
                     async with asyncio.timeout(_ROUND_TIMEOUT):
-                        await self._report(waiting)
-                        is_in_doubt = await self._search(waiting, suspected)
+                        await self._report(waiting, guesses, len(ids))
+                        is_in_doubt = await self._search(ids, suspected)
             else:
                 is_in_doubt = False
+                self._warn_of(None)
 
     async def _ask(self, operation: str, service: str, **arguments: Any) -> Any:
         from aiokt._client.client import default_client
@@ -92,22 +114,23 @@ class DeadlockWatcher:
         session = await default_client()._session(self._namespace, service)
         return await operate(session.caller, operation, {"name": service, **arguments})
 
-    async def _report(self, waiting: list[WaitingCall]) -> None:
-        waits = [wait for call in waiting for wait in call.waits]
+    async def _report(self, waiting: list[WaitingCall], guesses: Guesses, count: int) -> None:
+        waits = [*(wait for call in waiting for wait in call.waits), *guesses.unowned]
         has_unread = any(wait.kind == "unread" for wait in waits)
         # An unread stream waits for its reader, which closes a circle by itself.
         services = {wait.service for wait in waits} | ({self._service} if has_unread else set())
-        is_full = has_unread or any(call.thread == "needs" for call in waiting)
+        lacks_threads = any(call.thread == "needs" for call in (*waiting, *guesses.calls))
+        is_full = has_unread or lacks_threads or guesses.is_loop_blocked
         worker, threads = self._local.worker, self._calls.threads
-        report = WorkerWaits(self._replica, worker, next(self._serials), threads, tuple(waiting))
-        self._has_reported = bool(waiting)
+        report = WorkerWaits(self._replica, worker, next(self._serials), threads, tuple(waiting), guesses)
+        self._has_reported = count > 0
         await self._ask(
             "waits.report",
             self._service,
             replica=self._replica,
             worker=worker,
-            calls=len(waiting),
-            summary=dataclass_codec.dump(WaitSummary(tuple(services), is_full)),
+            calls=count,
+            summary=dataclass_codec.dump(WaitSummary(tuple(services), is_full, self._warning)),
             report=plain.pack(dataclass_codec.dump(report)),
         )
 
@@ -123,16 +146,16 @@ class DeadlockWatcher:
         leads_back = any(self._service in summary.services for summary in summaries.values())
         return list(names) if leads_back and any(summary.is_full for summary in summaries.values()) else []
 
-    async def _search(
-        self, waiting: list[WaitingCall], suspected: tuple[Deadlock, dict[str, int], float] | None
-    ) -> bool:
+    async def _search(self, ids: set[str], suspected: tuple[Deadlock, dict[str, int], float] | None) -> bool:
         """Whether there may be a deadlock."""
         services = {
             name: dataclass_codec.load(ServiceWaits, await self._ask("waits.get", name), strict=False)
-            for name in (await self._services_in_doubt() if waiting else ())
+            for name in (await self._services_in_doubt() if ids else ())
         }
         graph, now = WaitGraph(services), time.monotonic()
-        found = graph.deadlock_behind(Node("call", self._service, call.id) for call in waiting)
+        own = [Node("call", self._service, id) for id in ids]
+        found = graph.deadlock_behind(own)
+        self._warn_of(None if found else WaitGraph(services, guessing=True).deadlock_behind(own))
         if found is None:
             self._moves.clear()
             return bool(services)
@@ -146,6 +169,22 @@ class DeadlockWatcher:
         if is_certain and not await self._finds_room(found, graph, services[self._service]):
             await self._refuse(found, services)
         return True
+
+    def _warn_of(self, guessed: Deadlock | None) -> None:
+        """Once it has lasted, tell the caller of each call in it, and the service by the next report."""
+        if guessed is None:
+            self._guessed_since, self._warning, self._warned = None, "", set()
+            return
+        self._guessed_since = self._guessed_since or time.monotonic()
+        if time.monotonic() - self._guessed_since < _WARN_AFTER:
+            return
+        self._warning = self._warning or _warning(guessed.cycle)
+        for call in self._calls.running().keys() - self._warned:
+            if Node("call", self._service, self._local.id_of(call)) in guessed.waiters:
+                self._warned.add(call)
+                token = current.set(call)  # whose output this is
+                sys.stderr.write(f"aiokt: {self._warning}\n")
+                current.reset(token)
 
     async def _finds_room(self, deadlock: Deadlock, graph: WaitGraph, own: ServiceWaits) -> bool:
         """Whether it can end with no refusal: on another worker, or on a replica that is yet to come."""
@@ -166,7 +205,8 @@ class DeadlockWatcher:
     async def _refuse(self, deadlock: Deadlock, services: dict[str, ServiceWaits]) -> None:
         """Each call is refused where it waits, since only there is it certain not to have started."""
         for work, call in self._local.work.copy().items():
-            assert isinstance(call, WorkerCall)
+            if not isinstance(call, WorkerCall):
+                continue
             is_victims = Node("call", self._service, self._local.id_of(call)) == deadlock.victim
             wait, _ = work.look()
             if is_victims and wait and Node("call", wait.service, wait.id) in deadlock.refused:
@@ -190,3 +230,11 @@ class DeadlockWatcher:
         self._suspected = None
         self._loop.call_soon_threadsafe(self._calls.hurry_nested)
         self._loop.call_soon_threadsafe(self._calls.refuse, calls, deadlock_error(deadlock.cycle), unstarted)
+
+
+def _warning(cycle: tuple[str, ...]) -> str:
+    return (
+        f"possible deadlock in {' -> '.join(cycle)}: work that was asked for there cannot start until those "
+        "calls end. If they wait for it (through a thread, a batch, a poll of a job or a blocking call in an "
+        "async def, or as their replica drains), cancel one. `kt stack` shows where they are"
+    )

@@ -2,12 +2,14 @@ import collections
 import random
 
 from aiokt.wire.codecs import dataclass_codec, plain
-from aiokt.wire.schema.waits import ServiceWaits, Wait, WaitingCall, WorkerWaits
+from aiokt.wire.schema.waits import Guesses, ServiceWaits, Wait, WaitingCall, WorkerWaits
 from aiokt_pod.worker.deadlocks.graph import Node, WaitGraph
 
 
-def report(replica, *calls, threads=32):
-    return plain.pack(dataclass_codec.dump(WorkerWaits(replica, replica, 0, threads, calls)))
+def report(replica, *waiting, threads=32, **guesses):
+    return plain.pack(
+        dataclass_codec.dump(WorkerWaits(replica, replica, 0, threads, waiting, Guesses(**guesses)))
+    )
 
 
 def waits(id, service, *on, kind="sent", thread=None):
@@ -51,6 +53,37 @@ def test_the_victim_is_in_the_circle_and_not_one_that_waits_behind_it():
         (report("b1", waits("holder", "b", "child")),), {"b1": 1}, queued={"late": "", "child": ""}
     )
     assert deadlock("a", "z", a=a, b=b).victim == Node("call", "b", "holder")
+
+
+def guessed(service):
+    """The cycle to warn of. No guess may lead to a refusal."""
+    assert deadlock("a", "holder", a=service) is None
+    found = WaitGraph({"a": service}, guessing=True).deadlock_behind([Node("call", "a", "holder")])
+    return found and found.cycle
+
+
+def test_work_of_no_call_is_guessed_to_hold_up_the_calls_beside_it():
+    def find(slots):
+        reports = (report("one", unowned=(Wait("child", "a"),), calls=(WaitingCall("holder", "plan"),)),)
+        return guessed(ServiceWaits(reports, {"one": slots}, queued={"child": ""}))
+
+    assert find(2) is None and find(1) == ("a.plan", "a.plan")
+
+
+def test_a_blocked_loop_is_guessed_to_start_nothing_whatever_its_slots():
+    def find(**guesses):
+        reports = (report("one", waits("holder", "a", "child"), **guesses),)
+        return guessed(ServiceWaits(reports, {"one": 100}, running={"child": ("one",)}))
+
+    assert find() is None and find(is_loop_blocked=True) == ("a", "a")
+
+
+def test_a_service_is_guessed_to_wait_for_its_last_replica_to_drain():
+    def find(slots):
+        reports = (report("one", waits("holder", "a", "child")),)
+        return guessed(ServiceWaits(reports, slots, draining={"one": 100}, queued={"child": ""}))
+
+    assert find({"two": 1}) is None and find({}) == ("a", "a")
 
 
 class Scene:
