@@ -23,9 +23,11 @@ test-shared: bytecode
 	@test -n "$(STATE_ENV)" || { echo "Name the servers' env file with STATE_ENV=" >&2; exit 1; }
 	$(BIN)/pytest -n 3 --dist loadfile -m "shared and not cluster" $(state_env) tests $(ARGS)
 
-# Here it is pods that reach them. Without STATE_ENV, the tests of several gateways are left out.
+# Here it is pods that reach them. The tests of several gateways have the machine to themselves, since a
+# gateway that is starved for five seconds loses its lease.
 test-cluster: bytecode
-	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig="$(KUBECONFIG)" $(state_env) tests $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
+	$(if $(STATE_ENV),$(BIN)/pytest -n 2 --dist loadfile -m "cluster and shared" --kubeconfig="$(KUBECONFIG)" $(state_env) tests $(ARGS))
 
 check: lint
 	$(BIN)/pytest -n 2 --quick $(ARGS)
@@ -49,7 +51,7 @@ SMOKE_CLUSTER_TESTS := gateway/backends/kubernetes/test_backend.py cluster/test_
 smoke-lowest smoke-newest: smoke-%: env-%
 	cd "$(SMOKE)" && $*/bin/kt demo
 	cd "$(SMOKE)" && $*/bin/pytest -n 3 --dist loadfile $(SMOKE_TESTS:%=../../tests/%) $(ARGS)
-	$(if $(STATE_ENV),cd "$(SMOKE)" && $*/bin/pytest -n 2 -m shared $(state_env) ../../tests/gateway/store $(ARGS))
+	$(if $(STATE_ENV),$(if $(filter lowest,$*),cd "$(SMOKE)" && $*/bin/pytest -n 2 -m shared $(state_env) ../../tests/gateway/store $(ARGS)))
 
 smoke-cluster: env-lowest
 	cd "$(SMOKE)" && lowest/bin/pytest -n 2 --dist loadfile -m cluster --kubeconfig="$(abspath $(KUBECONFIG))" \

@@ -83,7 +83,7 @@ def shared_installation(kubeconfig, state_env, home, *options, gateways=3):
         store_state_secret(fresh, fresh_state(fresh, state_env))
         fresh.kt(
             *("install", "--namespace", fresh.namespace, "--namespace", fresh.other_namespace),
-            *("--gateways", str(gateways), "--state-secret", STATE_SECRET, "--gateway-cpus", "10m", *options),
+            *("--gateways", str(gateways), "--state-secret", STATE_SECRET, *options),
         )
         yield fresh
 
