@@ -27,9 +27,6 @@ def pytest_addoption(parser):
         "--calls", type=int, default=0, help="tests/faults: go on until this many calls have ended"
     )
     parser.addoption(
-        "--outage", type=float, default=2.0, help="tests/faults: how many seconds each shared server is away"
-    )
-    parser.addoption(
         "--fault-seed", type=int, default=0, help="tests/faults: another order of faults and work"
     )
 

@@ -10,7 +10,6 @@ import itertools
 import json
 import random
 import re
-import statistics
 import types
 from functools import partial
 from pathlib import Path
@@ -203,28 +202,24 @@ async def refusals_during_outages(stage):
 async def test_nothing_is_lost_or_run_twice(several_gateways, request):
     faults, calls = request.config.getoption("--faults"), request.config.getoption("--calls")
     chance = random.Random(request.config.getoption("--fault-seed"))
-    async with SeveralStage(chance, several_gateways, request.config.getoption("--outage")) as stage:
+    async with SeveralStage(chance, several_gateways) as stage, await http_client(stage.subject) as http:
         await stage.deploy_gang()
-        harmless = [*stage.graceful, *stage.outages, *stage.losses]
-        deadly = ["kill_worker"]
+        workload = SeveralWorkload(stage, http, random.Random(chance.random()))
+        first, deadly, harmless = stage.one_of_each, ["kill_worker"], []
         if faults is not None:
-            deadly = shuffled(
-                ("kill_worker",) * 8 + stage.deadly[1:] + ("kill_gateway",), faults // 20, chance
-            )
-            harmless = shuffled(stage.harmless, faults - len(deadly) - 1, chance)
-        async with await http_client(stage.subject) as http:
-            workload = SeveralWorkload(stage, http, random.Random(chance.random()), bulk=bool(calls))
-            await suffer(stage, workload, ["oversee", *harmless], calls, workload.note_gaps)
-            assert not workload.errors, workload.first_error
-            await refusals_during_outages(stage)
-            await suffer(stage, workload, deadly, 0)
+            first, deadly = ("upgrade", *first), shuffled(stage.deadly, faults // 25, chance)
+            harmless = shuffled(stage.harmless, faults - len(first) - len(deadly), chance)
+            stage.outage = 60.0
+        await suffer(stage, workload, first, 0, workload.show_longest_waits)
+        await refusals_during_outages(stage)
+        stage.outage, workload.has_bulk = 2.0, bool(calls)
+        await suffer(stage, workload, harmless, calls)
+        assert not workload.errors, workload.first_error
+        await suffer(stage, workload, deadly, 0)
         await workload.audit()
 
-    print(f"{len(harmless + deadly) + 1} faults, {workload.ended.total():,} calls: {dict(workload.ended)}")
+    count = len([*first, *harmless, *deadly])
+    print(f"{count} faults, {workload.ended.total():,} calls: {dict(workload.ended)}")
     print(f"errors from killed workers and pods: {dict(workload.errors)}")
     print(f"HTTP requests that failed with a lost gateway: {dict(workload.failed_requests)}")
     print(f"job operations refused without PostgreSQL: {workload.refusals}")
-    for (fault, way), waits in sorted(workload.gaps.items()):
-        print(
-            f"{fault}, {way}: {len(waits)}, median {statistics.median(waits):.2f} s, most {max(waits):.2f} s"
-        )

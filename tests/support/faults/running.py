@@ -16,7 +16,7 @@ def shuffled(kinds, count, chance):
     return [kind for deck in decks for kind in deck][:count]
 
 
-async def suffer(stage, workload, faults, calls, after_each=lambda fault: None):
+async def suffer(stage, workload, faults, calls, after_each=None):
     start = workload.ended.total()
     async with workload.running():
         for number, fault in enumerate(faults):
@@ -26,7 +26,8 @@ async def suffer(stage, workload, faults, calls, after_each=lambda fault: None):
             async with asyncio.timeout(2 * HANG):
                 await getattr(stage, fault)()
                 await stage.settled()
-            after_each(fault)
+            if after_each:
+                await after_each()
         await workload.until_ended(max(start + calls, workload.ended.total() + 100))
 
 

@@ -4,7 +4,6 @@ import array
 import asyncio
 import collections
 import contextlib
-import itertools
 import time
 from pathlib import Path
 
@@ -50,24 +49,24 @@ async def balanced(installation, client, gone=()):
 
 
 class SeveralStage(ClusterStage):
-    """`oversee` must come first. Each fault ends with three gateways that have equal shares."""
+    """Only `upgrade` and `evict` can come before `oversee`. Each fault ends with equal shares."""
 
-    graceful = ("evict",)  # these fail no short HTTP request either
-    outages = ("database_away", "bucket_away", "api_server_away")
-    losses = ("kill_gateway", "kill_another", "freeze_owner", "cut_owner_off", "kill_gateway_in_deploy")
+    one_of_each = (
+        *("oversee", "evict", "database_away", "bucket_away", "api_server_away"),
+        *("kill_gateway", "kill_another", "freeze_owner", "cut_owner_off", "kill_gateway_in_deploy"),
+    )
     # For long runs, in which the quick ones come up more often.
     harmless = (
-        *(*graceful, "rolling_restart", "upgrade", "redeploy"),
-        *3 * (*outages, *losses),
-        *10 * ("kill_gateway", "kill_another"),
+        *("redeploy", *one_of_each[1:]),
+        *6 * ("kill_gateway", "kill_another"),
         *25 * ("cut", "stall", "delay", "freeze_worker", "pause_gateway", "cut_database", "cut_api_server"),
     )
+    deadly = (*10 * ("kill_worker",), "kill_pod", "replace_pods")
 
-    def __init__(self, random, installation, outage=2.0):
+    def __init__(self, random, installation):
         super().__init__(random, installation)
-        self.outage = outage  # seconds
+        self.outage = 2.0  # seconds
         self.losses_begun = self.losses_ended = 0
-        self._upgrades = itertools.count(1)
 
     async def owner(self):
         owners = await balanced(self._installation, self.client)
@@ -86,26 +85,20 @@ class SeveralStage(ClusterStage):
         await asyncio.to_thread(change)
         await balanced(self._installation, self.client, gone=before)
 
-    def _overseen(self, **annotations):
+    def _overseen(self):
         place = "Deployment", self._installation.install_namespace, GATEWAY_NAME
         [container] = self._installation.api.find(path_to(*place))["spec"]["template"]["spec"]["containers"]
-        first = ["python", "-c", Path(overseer.__file__).read_text()]
-        command = container["command"] if container["command"][:3] == first else first + container["command"]
+        command = ["python", "-c", Path(overseer.__file__).read_text(), *container["command"]]
         spec = {"containers": [{"name": container["name"], "command": command}]}
-        template = {"metadata": {"annotations": annotations}, "spec": spec}
-        edit(self._installation, *place, {"spec": {"template": template}})
+        edit(self._installation, *place, {"spec": {"template": {"spec": spec}}})
 
     async def oversee(self):
         """A rolling restart, after which the gateways take orders."""
         await self._replacing_all(self._overseen)
 
-    async def rolling_restart(self):
-        await self._replacing_all(lambda: self._overseen(restarted=str(time.time())))
-
     async def upgrade(self):
-        memory = f"{256 + next(self._upgrades)}Mi"
-        await self._replacing_all(lambda: self._installation.kt("install", "--gateway-memory", memory))
-        await self.oversee()
+        """Before `oversee`, which it would undo."""
+        await self._replacing_all(lambda: self._installation.kt("install", "--gateway-memory", "300Mi"))
 
     async def evict(self):
         name, home = await self.owner(), self._installation.install_namespace
@@ -207,23 +200,23 @@ class SeveralStage(ClusterStage):
 
 
 class SeveralWorkload(Workload):
-    """With `bulk`, it also makes calls as fast as it can."""
-
-    def __init__(self, stage, http, random, *, bulk=False):
+    def __init__(self, stage, http, random):
         super().__init__(stage.subject, stage.gang, random)
         self.failed_requests = collections.Counter()  # plain HTTP, while a gateway was being lost
         self.refusals = 0  # of what needs PostgreSQL
-        self.gaps = collections.defaultdict(list)  # by fault and way of calling: the longest wait in each
-        self._stage, self._http, self._has_bulk = stage, http, bulk
+        self.has_bulk = False  # whether it also makes calls as fast as it can
+        self._stage, self._http = stage, http
         self._longest = collections.Counter()
         self._counted = bytearray()  # by number: 1 if that call gave its result
 
     def _kinds(self):
-        return [*super()._kinds(), self._quick, self._request, *[self._bulk] * self._has_bulk]
+        return [*super()._kinds(), self._quick, self._request, *[self._bulk] * self.has_bulk]
 
-    def note_gaps(self, fault):
-        for way, seconds in self._longest.items():
-            self.gaps[fault, way].append(seconds)
+    async def show_longest_waits(self):
+        """Since the last time. Two more answers of each kind show that the calls which waited have ended."""
+        enough = {kind: self.ended[kind] + 2 for kind in ("quick", "http")}
+        await until(lambda: all(self.ended[kind] >= count for kind, count in enough.items()), HANG)
+        print("longest waits:", ", ".join(f"{way} {seconds:.2f} s" for way, seconds in self._longest.items()))
         self._longest.clear()
 
     @contextlib.contextmanager
