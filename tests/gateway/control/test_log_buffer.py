@@ -4,6 +4,7 @@ import random
 import pytest
 
 from aiokt.wire.schema.status import dropped_lines
+from aiokt_gateway.control import log_readers
 from aiokt_gateway.control.log_buffer import LiveLog, LogBuffer, LogSource
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
@@ -99,3 +100,15 @@ async def test_the_next_gateway_takes_up_a_services_events_and_position_and_a_na
 async def test_numbers_that_could_not_be_stored_are_refused(log, numbering):
     with pytest.raises(ValueError, match="no source"):
         LogSource(log, "pod").number_from(*numbering)
+
+
+async def test_a_poller_gets_each_line_of_every_writer_once(store, monkeypatch):
+    monkeypatch.setattr(log_readers, "_POLL_EVERY", 0)
+    query = LogQuery(KEY, 1.0, since=0)
+    store.append(KEY, 1.0, run_of("a", 1, 2))
+    lines = log_readers.polled(store, query, (await store.snapshot(query)).position)
+    for source, first, expected in ("a", 3, ["a3", "a4"]), ("b", 1, ["b1", "b2"]):
+        store.append(KEY, 1.0, run_of(source, first, first + 1))
+        await store.write()
+        assert [line["text"] for line in await anext(lines)] == expected
+    await lines.aclose()
