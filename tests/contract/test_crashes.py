@@ -44,7 +44,11 @@ async def as_calls(item, rows):
 
 async def as_jobs(item, rows):
     jobs = [await item.spawn(*row) for row in rows]
-    return await asyncio.gather(*(job.result() for job in jobs), return_exceptions=True)
+    outcomes = await asyncio.gather(*(job.result() for job in jobs), return_exceptions=True)
+    for job in jobs:
+        await job.status()
+    assert min(job.attempts for job in jobs) == 2  # each shared the first crash, and ran again
+    return outcomes
 
 
 @pytest.mark.parametrize(("run", "count"), [(as_a_map, 40), (as_calls, 6), (as_jobs, 6)])

@@ -10,6 +10,7 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -190,7 +191,9 @@ class JobAttempt:
         is_loss = job.settings.retries and failure_is(failed.failure, _LOSSES)
         if is_loss and (suspicion := suspicion_after(failed.exception(), self.suspicion)):
             self.suspicion = suspicion
-            await _insist(lambda: store.requeue(job, self.key, delay=0.0, ran=False))
+            # It did run, so it is given another retry for the one that this takes.
+            excused = replace(job, settings=replace(job.settings, retries=job.settings.retries + 1))
+            await _insist(lambda: store.requeue(excused, self.key, delay=0.0, ran=True))
         elif failed.unstarted or retriable:
             delay = backoff(attempts, 0.1, _LONGEST_PAUSE) if retriable else 0.0
             await _insist(lambda: store.requeue(job, self.key, delay=delay, ran=not failed.unstarted))

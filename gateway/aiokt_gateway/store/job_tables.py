@@ -185,7 +185,7 @@ async def start(db: Transaction, starts: list[JobStart]) -> list[bytes | None]:
 async def requeue(db: Transaction, values: list[tuple[Any, ...]]) -> list[None]:
     await db.fetch_each(
         "UPDATE jobs SET state = 'queued', started = NULL, due = CASE WHEN due > ? THEN due ELSE ? END, "
-        "attempts = attempts - ? WHERE number = ? AND +state = 'running' AND key = ?",
+        "attempts = attempts - ?, settings = ? WHERE number = ? AND +state = 'running' AND key = ?",
         values,
     )
     return [None] * len(values)

@@ -7,6 +7,7 @@ the same, so each is safe to repeat.
 
 import asyncio
 import copy
+import json
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -120,8 +121,10 @@ class JobStore:
         )
 
     async def requeue(self, job: StoredJob, key: str, *, delay: float, ran: bool) -> None:
-        due = self._clock() + delay if delay else 0.0
-        await self._write(job.service_key, job_tables.requeue, (due, due, int(not ran), job.number, key))
+        """It gets the settings that `job` has."""
+        due, settings = self._clock() + delay if delay else 0.0, json.dumps(vars(job.settings))
+        values = due, due, int(not ran), settings, job.number, key
+        await self._write(job.service_key, job_tables.requeue, values)
 
     async def end(self, job: StoredJob, state: str, outcome: bytes) -> bool:
         """False if it had ended in another state."""
