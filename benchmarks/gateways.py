@@ -22,6 +22,7 @@ from benchmarks.cluster import scratch_installation
 
 _SERVICES = [f"echo-{number}" for number in range(4)]
 _MOST_GATEWAYS = 4
+_IN_FLIGHT = 25, 400  # for each service
 _CPU = (
     "import os; print(sum(map(int, open('/proc/1/stat').read().split()[13:15])) / os.sysconf('SC_CLK_TCK'))"
 )
@@ -73,14 +74,24 @@ async def _measure(seconds: float, rounds: int) -> None:
             each.to_async(kt.Compute(cpus="100m"), client=client, stream_logs=False) for each in targets
         )
         driver, *_ = await asyncio.gather(*deploys)
-        print("| Gateways | Calls relayed | CPU for a call, µs | Beside one gateway |\n|--:|--:|--:|--:|")
-        medians: list[float] = []
+        print(
+            "| Gateways | Calls relayed | "
+            + " | ".join(f"µs a call, {n} in flight" for n in _IN_FLIGHT)
+            + " |"
+        )
+        print("|--:" * (2 + len(_IN_FLIGHT)) + "|")
+        alone: dict[int, float] = {}
         for count in range(1, _MOST_GATEWAYS + 1):
             owners, gateways = await _grow_to(count, client), await asyncio.to_thread(_gateways)
-            loads = [partial(driver.call, host, _SERVICES, 25, seconds / count) for host in gateways.values()]
-            costs = [await _microseconds_each(list(gateways), loads) for _ in range(rounds + 1)]
-            medians.append(cost := statistics.median(costs[1:]))  # the first makes the sessions
-            print(f"| {count} | {1 - 1 / count:.0%} | {cost:.1f} | {cost / medians[0]:.2f}x |", flush=True)
+            cells = [str(count), f"{1 - 1 / count:.0%}"]
+            for each in _IN_FLIGHT:
+                loads = [
+                    partial(driver.call, host, _SERVICES, each, seconds / count) for host in gateways.values()
+                ]
+                costs = [await _microseconds_each(list(gateways), loads) for _ in range(rounds + 1)]
+                cost = statistics.median(costs[1:])  # the first makes the sessions
+                cells.append(f"{cost:.1f} ({cost / alone.setdefault(each, cost):.2f}x)")
+            print(f"| {' | '.join(cells)} |", flush=True)
 
         owner = owners[shard_of(client.namespace, _SERVICES[0])]
         other = next(name for name in gateways if name != owner)
