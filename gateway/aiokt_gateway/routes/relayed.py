@@ -21,8 +21,10 @@ class RequestSource(NamedTuple):
 def source_of(
     headers: Iterable[tuple[bytes, bytes]], connected: tuple[str, int] | None, peers: PeerGroup | None
 ) -> RequestSource:
-    for name, value in headers if peers else ():
-        if name == RELAYED and peers and (text := peers.vouched(value.decode("latin-1"))):
+    if peers is None:
+        return RequestSource(connected)
+    for name, value in headers:
+        if name == RELAYED and (text := peers.vouched(value.decode("latin-1"))):
             epoch, port, *host = text.split()
             return RequestSource((host[0], int(port)) if host else None, int(epoch))
     return RequestSource(connected)

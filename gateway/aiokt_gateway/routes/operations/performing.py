@@ -54,9 +54,9 @@ async def _answer(context: OperationContext, name: str, arguments: Arguments, he
 
     async def ask() -> Any:
         if service is None:
-            return (
-                found.merge(await from_every_owner(context, name, arguments)) if found.merge else await here()
-            )
+            if found.merge is None:
+                return await here()
+            return found.merge(await _from_every_owner(context, name, arguments, here))
         if (number := context.elsewhere(service)) is None:
             return await here()
         with context.onward.for_operation(number) as owner:
@@ -78,12 +78,14 @@ async def _answer(context: OperationContext, name: str, arguments: Arguments, he
     return await ask()
 
 
-async def from_every_owner(context: OperationContext, name: str, arguments: Arguments) -> list[Any]:
+async def _from_every_owner(
+    context: OperationContext, name: str, arguments: Arguments, here: Callable[[], Any]
+) -> list[Any]:
     """Each shard is answered for once, however it moves meanwhile."""
     if not context.gateway.is_one_of_several:
         if not context.gateway.controller.has_read(context.namespace):
             raise unreadable(context.namespace)
-        return [await prepare(context, name, arguments)()]
+        return [await here()]
     answers, deadline = [], time.monotonic() + _GATHER_TIMEOUT
     left = list(range(context.gateway.controller.shard_count))
     while left:
