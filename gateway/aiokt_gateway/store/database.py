@@ -16,6 +16,7 @@ Row = Any  # its values, by place and by name
 GROUP_LIMIT = 512
 # Locks among gateways. The numbers below these are the shards', and guard the jobs of their services.
 FORGETTING_JOBS, RESTORING_JOBS, WRITING_LOGS, MIGRATING = range(SHARDS, SHARDS + 4)
+BEGINNING_AGAIN = 2**31 - 1  # the highest, so that nobody holds it while waiting for another
 
 
 class StoreError(Error):

@@ -2,6 +2,7 @@
 
 A transaction takes its locks first, in order, and then holds still the epochs that its writes depend on.
 If it waits long for anything it lets go of all and begins again, before the server would see a deadlock.
+Those that begin again take turns, or two that had waited for each other would do so every time.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ import asyncpg
 
 from aiokt_gateway.store import postgres
 from aiokt_gateway.store.database import (
+    BEGINNING_AGAIN,
     GROUP_LIMIT,
     Database,
     Fence,
@@ -178,6 +180,7 @@ class PostgresDatabase(Database):
             except _CONTENTION as error:
                 if loop.time() >= last_try:
                     raise postgres.failure(self._url, postgres.cause_of(error)) from None
+                locks.add(BEGINNING_AGAIN)
             except postgres.FAILURES as error:
                 if not connection.is_closed() and _is_refusal(error):
                     raise

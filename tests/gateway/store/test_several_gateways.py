@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import random
+from functools import partial
 from urllib.parse import urlsplit
 
 import asyncpg
@@ -13,9 +14,10 @@ import aiokt as kt
 from aiokt.wire.schema.shards import shard_of
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store import job_tables, log_tables
-from aiokt_gateway.store.database import WRITING_LOGS, StoreError, Superseded
+from aiokt_gateway.store.database import BEGINNING_AGAIN, WRITING_LOGS, StoreError, Superseded
 from aiokt_gateway.store.jobs import JobSettings
 from aiokt_gateway.store.postgres import lock_call
+from aiokt_gateway.store.postgres_database import PostgresDatabase
 from aiokt_gateway.store.stores import open_jobs
 from support.faults.proxy import Proxy
 from support.stored_logs import KEY as LOG
@@ -130,6 +132,30 @@ async def test_ids_and_the_queue_limit_are_exact_over_two_stores(store, distant,
     outcomes = await asyncio.gather(*adding, return_exceptions=True)
     assert [type(each) for each in outcomes].count(kt.LimitExceeded) == 40
     assert (await store.upcoming(third, 0, ()))[1] == 60
+
+
+async def test_two_commits_that_waited_for_each_other_take_turns(shared, connection):
+    await connection.execute("CREATE TABLE pair (id bigint PRIMARY KEY, writer bigint)")
+    await connection.execute("INSERT INTO pair VALUES (0, NULL), (1, NULL)")
+    both_hold_one, tries = asyncio.Barrier(2), []
+
+    async def write_both(writer, db):
+        tries.append(writer)
+        await db.fetch("UPDATE pair SET writer = ? WHERE id = ?", writer, writer)
+        if tries.count(writer) == 1:
+            await both_hold_one.wait()
+        else:
+            alone = "SELECT count(*) FROM pg_locks WHERE granted AND objid = ? AND pid = pg_backend_pid()"
+            assert (await db.fetch(alone, BEGINNING_AGAIN))[0][0] == 1
+        await db.fetch("UPDATE pair SET writer = ? WHERE id = ?", writer, 1 - writer)
+
+    url = shared.shared.database_url
+    async with (
+        contextlib.aclosing(PostgresDatabase(url)) as a,
+        contextlib.aclosing(PostgresDatabase(url)) as b,
+    ):
+        await asyncio.gather(a.run(partial(write_both, 0), [0]), b.run(partial(write_both, 1), [1]))
+    assert len(tries) > 2 and await connection.fetchval("SELECT count(DISTINCT writer) FROM pair") == 1
 
 
 async def test_totals_stay_right_while_two_stores_do_everything_at_once(
