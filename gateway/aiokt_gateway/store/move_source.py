@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.sqlite import check_format, is_damage
-from aiokt_gateway.store.sqlite_schema import VERSION
+from aiokt_gateway.store.sqlite_schema import JOB_STEPS, LOG_STEPS
 from aiokt_gateway.store.stores import JOBS_FILE, LOGS_FILE
 
 T = TypeVar("T")
@@ -101,9 +101,9 @@ class MoveSource:
     def _open_files(self) -> str | None:
         if not self.data.is_dir():
             raise NotADirectoryError("it is no directory")
-        self._open(self.data / JOBS_FILE)
+        self._open(self.data / JOBS_FILE, len(JOB_STEPS))
         try:
-            self._open(self.data / LOGS_FILE)
+            self._open(self.data / LOGS_FILE, len(LOG_STEPS))
             (damage,) = self._row(LOGS_FILE, "PRAGMA quick_check(1)") or ["ok"]
         except sqlite3.Error as error:
             if not is_damage(error):
@@ -114,7 +114,7 @@ class MoveSource:
         self._files.pop(LOGS_FILE).close()
         return str(damage)
 
-    def _open(self, path: Path) -> None:
+    def _open(self, path: Path, newest: int) -> None:
         if not path.exists():
             return
         # Unless it is immutable, even a reader creates files. If it is, commits in a journal are not seen.
@@ -122,7 +122,7 @@ class MoveSource:
         uri = f"{path.absolute().as_uri()}?{mode}"
         file = self._files[path.name] = sqlite3.connect(uri, uri=True, isolation_level=None)
         file.execute("BEGIN")
-        if not check_format(file, VERSION):
+        if not check_format(file, newest):
             self._files.pop(path.name).close()
 
     def _contents(self) -> Contents:
@@ -137,8 +137,8 @@ class MoveSource:
         return Contents({name: row for name, row in newest.items() if row}, numbers, jobs, progress)
 
     def _batch(self, table: Table, after: Sequence[Any]) -> Batch | None:
-        if table.file not in self._files:
-            return None
+        if not self._row(table.file, "SELECT 1 FROM sqlite_master WHERE name = ?", table.name):
+            return None  # an earlier format lacks it
         where = f"WHERE ({table.key}) > ({', '.join('?' * len(after))})" if after else ""
         query = f"SELECT *{table.more} FROM {table.name} {where} ORDER BY {table.key} LIMIT {_BATCH_ROWS}"
         rows, size = [], 0

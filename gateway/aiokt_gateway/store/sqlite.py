@@ -48,7 +48,7 @@ class _SqliteTransaction:
 
 class SqliteDatabase(Database):
     def __init__(
-        self, path: Path, schema: str, version: int, *, temporary: str = "", disposable: bool = False
+        self, path: Path, steps: Sequence[str], *, temporary: str = "", disposable: bool = False
     ) -> None:
         """`temporary` makes what lives in memory, and is no part of the format, each time the file opens.
 
@@ -56,8 +56,7 @@ class SqliteDatabase(Database):
         if it is damaged.
         """
         self._path = path
-        self._schema = schema
-        self._version = version
+        self._steps = steps
         self._temporary = temporary
         self._disposable = disposable
         self._loop = asyncio.get_running_loop()
@@ -115,13 +114,11 @@ class SqliteDatabase(Database):
             self._path.touch(mode=0o600)
         connection = sqlite3.connect(self._path, isolation_level=None)
         try:
-            found = check_format(connection, self._version)
+            found = check_format(connection, len(self._steps))
             for pragma in _DISPOSABLE if self._disposable else _DURABLE:
                 connection.execute(f"PRAGMA {pragma}")
-            if not found:
-                connection.executescript(
-                    f"BEGIN; {self._schema}; PRAGMA user_version = {self._version}; COMMIT"
-                )
+            for version, step in enumerate(self._steps[found:], found + 1):
+                connection.executescript(f"BEGIN; {step}; PRAGMA user_version = {version}; COMMIT")
             connection.executescript(f"PRAGMA temp_store = MEMORY; {self._temporary}")
         except sqlite3.Error:
             connection.close()

@@ -1,8 +1,6 @@
-"""The formats of `jobs.sqlite` and `logs.sqlite`."""
+"""The formats of `jobs.sqlite` and `logs.sqlite`, as steps. A step that was released never changes."""
 
-VERSION = 1
-
-JOBS = """
+_JOBS = """
 CREATE TABLE jobs (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
     namespace TEXT NOT NULL, id TEXT NOT NULL, service TEXT NOT NULL, method TEXT NOT NULL,
@@ -55,7 +53,7 @@ CREATE TEMP TRIGGER tally_out BEFORE DELETE ON jobs BEGIN
 END
 """
 
-LOGS = """
+_LOGS = """
 -- Services that had the same name share a log. `created` tells them apart; here it is the latest one's.
 CREATE TABLE logs (
     id INTEGER PRIMARY KEY, namespace TEXT NOT NULL, service TEXT NOT NULL, kind TEXT NOT NULL,
@@ -74,3 +72,7 @@ CREATE TABLE sources (
     chunk INTEGER NOT NULL, PRIMARY KEY (log, source)
 ) WITHOUT ROWID
 """
+
+# A file's version is the number of steps that it has had.
+JOB_STEPS = [_JOBS]
+LOG_STEPS = [_LOGS]

@@ -18,7 +18,7 @@ def open_jobs(settings: GatewaySettings, clock: Callable[[], float] = time.time)
     if settings.shared is not None:
         return JobStore(_shared(settings.shared, disposable=False), clock)
     path, tally = settings.data / JOBS_FILE, sqlite_schema.JOBS_TALLY
-    return JobStore(SqliteDatabase(path, sqlite_schema.JOBS, sqlite_schema.VERSION, temporary=tally), clock)
+    return JobStore(SqliteDatabase(path, sqlite_schema.JOB_STEPS, temporary=tally), clock)
 
 
 def open_logs(settings: GatewaySettings, clock: Callable[[], float] = time.time) -> LogStore:
@@ -26,7 +26,7 @@ def open_logs(settings: GatewaySettings, clock: Callable[[], float] = time.time)
     if settings.shared is not None:
         return LogStore(_shared(settings.shared, disposable=True), log_tables.space_on_server, clock)
     path = settings.data / LOGS_FILE
-    database = SqliteDatabase(path, sqlite_schema.LOGS, sqlite_schema.VERSION, disposable=True)
+    database = SqliteDatabase(path, sqlite_schema.LOG_STEPS, disposable=True)
     return LogStore(database, partial(log_tables.space_on_disk, path), clock)
 
 

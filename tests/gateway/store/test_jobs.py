@@ -132,7 +132,7 @@ async def test_the_latest_output_is_kept(store):
 
 async def test_a_file_from_a_later_release_is_left_alone(embedded, tmp_path):
     with contextlib.closing(sqlite3.connect(path := tmp_path / "jobs.sqlite")) as later:
-        later.execute("PRAGMA user_version = 2")
+        later.execute("PRAGMA user_version = 99")
     before = path.read_bytes()
     async with contextlib.aclosing(open_jobs(embedded)) as store:
         with pytest.raises(StoreError, match="later release"):

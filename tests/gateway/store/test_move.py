@@ -165,6 +165,6 @@ async def test_damaged_logs_are_left_out_and_what_else_cannot_be_read_is_refused
     said = await move(embedded.data, shared)
     assert "logs are left out" in said and "Moved 5 jobs" in said
     with contextlib.closing(sqlite3.connect(embedded.data / "jobs.sqlite")) as later:
-        later.execute("PRAGMA user_version = 2")
+        later.execute("PRAGMA user_version = 99")
     with pytest.raises(StoreError, match="a later release wrote it"):
         await move(embedded.data, shared)
