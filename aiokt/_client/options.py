@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict
 
+from aiokt.wire.calls.priority import checked_priority
 from aiokt.wire.errors import SerializationError
 
 Serialization = Literal["msgpack", "json", "pickle"]
@@ -14,12 +15,18 @@ RESERVED = frozenset(
     {"async_", "serialization", "stream_logs", "stream_metrics", "pdb", "debug", "workers", "restart_procs"}
 )
 _TEXT_LIMIT = 1024
+_FEATURES = dict.fromkeys(("replica", "partial", "replay"), "pinning")
+_FEATURES |= dict.fromkeys(("priority", "run_timeout"), "queueing")
 
 
 class Given(TypedDict, total=False):
     timeout: float | None
     retries: int
     retry_on: type[Exception] | Sequence[type[Exception]]
+    backoff: tuple[float, float] | None
+    run_timeout: float | None
+    priority: int | None
+    delay: float | None
     serialization: Serialization | None
     stream_logs: bool | None
     stream_metrics: bool | None
@@ -40,6 +47,10 @@ class CallOptions:
     timeout: float | None = None
     retries: int = 0
     retry_on: tuple[type[Exception], ...] = ()
+    backoff: tuple[float, float] | None = None
+    run_timeout: float | None = None
+    priority: int = 0
+    delay: float = 0.0
     serialization: str | None = None
     stream_logs: bool | None = None
     stream_metrics: bool | None = None
@@ -56,11 +67,9 @@ class CallOptions:
     session: str | None = None  # the life of a worker in `replica`. Only session() sets it
 
     @property
-    def pinning(self) -> str | None:
-        """One of these options that a gateway of the first release would ignore."""
-        return next(
-            (f"options({name}=)" for name in ("replica", "partial", "replay") if vars(self)[name]), None
-        )
+    def needs(self) -> dict[str, str]:
+        """What a gateway's welcome must name, or else it would ignore an option; and that option."""
+        return {feature: f"options({name}=)" for name, feature in _FEATURES.items() if vars(self)[name]}
 
     def updated(self, given: dict[str, Any]) -> "CallOptions":
         """None puts an option back to its default."""
@@ -111,6 +120,31 @@ def _seconds(name: str, value: Any) -> float | None:
     return None if value == math.inf else float(value)
 
 
+def _run_timeout(name: str, value: Any) -> float | None:
+    if (seconds := _seconds(name, value)) is not None and seconds <= 0:
+        raise ValueError(f"{name} must be more than 0 seconds, or None for no limit, not {value!r}")
+    return seconds
+
+
+def _is_pause(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _delay(name: str, value: Any) -> float:
+    if not _is_pause(value):
+        raise ValueError(f"{name} must be a number of seconds, 0 or more, not {value!r:.80}")
+    return float(value)
+
+
+def _backoff(name: str, value: Any) -> tuple[float, float]:
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    if not (is_pair and all(map(_is_pause, value)) and value[0] <= value[1]):
+        raise ValueError(
+            f"{name} must be the first pause and the longest, in seconds, such as (1, 300), not {value!r:.80}"
+        )
+    return float(value[0]), float(value[1])
+
+
 def _exceptions(name: str, value: Any) -> tuple[type[Exception], ...]:
     kinds = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
     if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
@@ -152,6 +186,10 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "timeout": _seconds,
     "retries": whole_number,
     "retry_on": _exceptions,
+    "backoff": _backoff,
+    "run_timeout": _run_timeout,
+    "priority": checked_priority,
+    "delay": _delay,
     "serialization": codec_name,
     "stream_logs": _flag,
     "stream_metrics": _flag,

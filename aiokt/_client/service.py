@@ -161,12 +161,13 @@ class ServiceRef:
             await self.client._session(info.namespace)
         return self.client, info
 
-    async def require_pinning(self, feature: str) -> None:
+    async def require(self, feature: str, use: str) -> None:
+        """Refuse `use` unless the gateway's welcome names the feature."""
         info = await self.resolve()
         assert self.client is not None
-        if "pinning" not in (await self.client._session(info.namespace, info.name)).welcome:
+        if feature not in (await self.client._session(info.namespace, info.name)).welcome:
             raise VersionMismatchError(
-                f"this gateway is of an earlier release, which has no {feature}. "
+                f"this gateway is of an earlier release, which has no {use}. "
                 "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
             )
 

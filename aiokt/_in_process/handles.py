@@ -48,7 +48,7 @@ class _Session(ClientSession):
 
     async def _run(self) -> None:
         self._operation_runner = OperationRunner(_perform)
-        self.welcome = {"pinning": True}
+        self.welcome = {"pinning": True, "queueing": True}
         callee = Callee(self._route)
         near, far = self._dialer.channel, Channel(callee, self.loop.call_soon)
         near.attach(_Loopback(far, self.loop))

@@ -8,6 +8,7 @@ Error
 │   ├── WorkerMembershipChanged
 │   ├── CallLost
 │   └── GatewayUnavailable
+├── Retry                             raised by a target, to be run again later
 ├── RemoteError, SerializationError, CallTimeout (a TimeoutError), JobCancelled, SessionLost
 ├── AuthError, LimitExceeded, ProtocolError, VersionMismatchError
 ├── ServiceNotFound (a ValueError), MethodNotFound (an AttributeError)
@@ -130,6 +131,21 @@ class CallLost(TransientError):
 
 class GatewayUnavailable(TransientError):
     """The gateway cannot be reached."""
+
+
+class Retry(Error):
+    """Raise it in a target to have the call run again `after` so many seconds. It uses none of `retries`."""
+
+    status_code = 503
+    after: float = 1.0
+
+    def __init__(self, *args: object, after: float = 1.0) -> None:
+        if isinstance(after, bool) or not isinstance(after, int | float) or not 0 <= after < float("inf"):
+            raise ValueError(f"after must be a number of seconds, 0 or more, not {after!r:.80}")
+        if args and isinstance(args[0], int | float):
+            raise TypeError(f"give the seconds by name: Retry(after={args[0]!r})")
+        super().__init__(*args or [f"the target asked to be run again after {after:g} s"])
+        self.after = float(after)
 
 
 class RemoteError(Error):

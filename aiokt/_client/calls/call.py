@@ -21,6 +21,7 @@ from aiokt._client.console.output import print_lines
 from aiokt._context import current, place
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.request import Failed
+from aiokt.wire.calls.retrying import is_retriable, rerun_after
 from aiokt.wire.calls.suspicion import Suspicion, suspicion_after
 from aiokt.wire.codecs import Payload, decode, encode_call, plain
 from aiokt.wire.codecs.failures import pack_failure
@@ -227,9 +228,15 @@ class CallState:
             session_for(self.plan.client, info.namespace, info.name).limiters[info.name].slow_down()
         elif options.retries and (suspicion := suspicion_after(error, getattr(self, "suspicion", None))):
             self.suspicion, self.options, delay = suspicion, self.options | suspicion.options, 0.0
-        elif self.failures < options.retries and isinstance(error, (TransientError, *options.retry_on)):
-            self.failures += 1
-            delay = backoff(self.failures, 0.1, 10.0)
+        elif rerun := rerun_after(
+            failed.failure,
+            retriable=isinstance(error, (TransientError, *options.retry_on)) or is_retriable(failed.failure),
+            used=self.failures,
+            retries=options.retries,
+            pauses=options.backoff,
+        ):
+            self.failures += rerun.uses_retry
+            delay = rerun.pause
         else:
             self.fail(error)
         if self.deadline is not None and (left := self.deadline - time.monotonic()) <= delay:

@@ -61,6 +61,7 @@ class CallPlan:
         chosen = {
             "codec": self.codec != "msgpack" and self.codec,
             "logs": logs and _LISTENER,
+            "priority": options.priority,
             "affinity": options.affinity,
             "model_id": options.model_id,
             "workers": options.workers and json.dumps(options.workers, separators=(",", ":")),

@@ -47,7 +47,7 @@ class Session(Generic[H]):
         """Under each gateway in turn, until it is cancelled."""
         service, options = self._handle._service, self._handle._options
         try:
-            await service.require_pinning("session()")
+            await service.require("pinning", "session()")
             client, info = await service.connected()
             arguments = {"name": info.name, "replica": options.replica, "worker": options.session}
             async with contextlib.aclosing(

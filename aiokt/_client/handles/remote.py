@@ -63,7 +63,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
 
     async def _call(self, args: Arguments, kwargs: dict[str, Any], *, broadcast: bool = False) -> Any:
         started = time.monotonic()
-        if not self._service.resolved or (self._plan is None and self._options.pinning):
+        if not self._service.resolved or (self._plan is None and self._options.needs):
             await self._resolve_in_time()
         if broadcast:
             plan = self._new_plan(broadcast=True)
@@ -79,8 +79,8 @@ class Remote(Handle[Mode], Generic[R, Mode]):
 
     async def _resolve(self) -> None:
         await self._service.resolve()
-        if option := self._options.pinning:
-            await self._service.require_pinning(option)
+        for feature, option in self._options.needs.items():
+            await self._service.require(feature, option)
 
     async def _resolve_in_time(self) -> None:
         async with self._in_time("looking up"):
@@ -91,6 +91,8 @@ class Remote(Handle[Mode], Generic[R, Mode]):
 
         if self._options.job_id is not None and not job:
             raise ValueError("job_id names a job, so it goes only with spawn()")
+        if self._options.delay and not job:
+            raise ValueError("delay goes only with spawn(), since a job waits without its caller")
         return CallSite(self._service, self._method, self._options, broadcast=broadcast, patient=patient)
 
     def _refuse_generator(self, verb: str) -> None:

@@ -8,6 +8,7 @@ failure of its own, under `held`.
 import contextlib
 import functools
 import json
+import math
 import traceback
 import types
 from collections.abc import Iterable
@@ -75,6 +76,15 @@ def failure_is(data: bytes, kinds: Iterable[str]) -> bool:
         return not {f"{record['module']}:{record['type']}", *record.get("bases", ())}.isdisjoint(kinds)
     except Exception:
         return False
+
+
+def failure_number(data: bytes, kind: str, attribute: str) -> float | None:
+    """An attribute that is a finite number and not negative, if the failure is of that kind and has one."""
+    try:
+        value = packed.decode_plain(packed.unpack(data)["attributes"][attribute])
+        return float(value) if failure_is(data, [kind]) and 0 <= value < math.inf else None
+    except Exception:
+        return None
 
 
 def failure_text(data: bytes) -> tuple[str, str]:

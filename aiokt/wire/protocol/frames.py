@@ -71,6 +71,8 @@ _OPTION_TYPES: Final = {
     "codec": str,
     "logs": int,  # who listens: output that belongs to no one call reaches each listener once
     "timeout": float,
+    "run_timeout": float,  # the seconds that it may take from its start
+    "priority": int,  # higher first
     "affinity": str,
     "model_id": str,
     "via": str,  # the services that wait on this call, joined by commas

@@ -89,7 +89,8 @@ class Clients:
             known = self._open_session(hello, shard, principal, namespace, same_host)
         elif self._ingresses[known.name].context.principal != principal:
             raise AuthError("a session can be resumed only with the token that opened it", status_code=403)
-        extras = {"backend": backend.name, "scope": principal.scope, "same_host": same_host, "pinning": True}
+        extras = {"backend": backend.name, "scope": principal.scope, "same_host": same_host}
+        extras |= {"pinning": True, "queueing": True}
         extras |= {"epoch": shard.epoch, "stamp": shard.origins.stamp, "shards": controller.shard_count}
         return known, extras | {"window": self._gateway.settings.resume_window}
 

@@ -1,0 +1,46 @@
+"""Whether work that failed runs again, and when. Clients, jobs and batches all go by this. No I/O."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from aiokt.wire.backoff import backoff
+from aiokt.wire.codecs.failures import failure_is, failure_number
+from aiokt.wire.errors import CallTimeout
+
+DEFAULT_BACKOFF = 0.1, 10.0  # the first pause and the longest
+
+
+class Rerun(NamedTuple):
+    pause: float
+    uses_retry: bool
+
+
+def overran(run_timeout: float) -> CallTimeout:
+    """The error of an attempt that outlasted `run_timeout`. Unlike other timeouts it is worth a retry."""
+    error = CallTimeout(f"the attempt did not finish within its run_timeout of {run_timeout:g} s")
+    vars(error)["run_timeout"] = run_timeout
+    return error
+
+
+def asked_pause(failure: bytes) -> float | None:
+    """The `after` of a `Retry`, or None for any other failure."""
+    return failure_number(failure, "aiokt:Retry", "after")
+
+
+def is_retriable(failure: bytes, retry_on: Iterable[str] = ()) -> bool:
+    """`retry_on` holds the `kind_name` of each class."""
+    return (
+        failure_is(failure, ["aiokt:TransientError", *retry_on])
+        or failure_number(failure, "aiokt:CallTimeout", "run_timeout") is not None
+    )
+
+
+def rerun_after(
+    failure: bytes, *, retriable: bool, used: int, retries: int, pauses: tuple[float, float] | None = None
+) -> Rerun | None:
+    """None if the failure is final. `used` is how many of its `retries` the work has had before."""
+    if (pause := asked_pause(failure)) is not None:
+        return Rerun(pause, uses_retry=False)
+    if retriable and used < retries:
+        return Rerun(backoff(used + 1, *(pauses or DEFAULT_BACKOFF)), uses_retry=True)
+    return None
