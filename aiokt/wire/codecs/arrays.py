@@ -22,10 +22,10 @@ def is_array_scalar(kind: type) -> bool:
 
 
 def is_tensor(kind: type) -> bool:
-    return kind is getattr(sys.modules.get("torch"), "Tensor", None) or _is_parameter(kind)
+    return kind is getattr(sys.modules.get("torch"), "Tensor", None) or is_parameter(kind)
 
 
-def _is_parameter(kind: type) -> bool:
+def is_parameter(kind: type) -> bool:
     return kind is getattr(sys.modules.get("torch.nn.parameter"), "Parameter", None)
 
 
@@ -60,16 +60,28 @@ def build_object_array(kind: str, shape: list[int], items: list[Any]) -> Any:
     return array.astype("T") if kind == "T" else array
 
 
-def split_tensor(tensor: Any) -> tuple[memoryview, str, list[int], bool, bool]:
-    import torch
+def is_dense(tensor: Any) -> bool:
+    return str(tensor.layout) == "torch.strided" and not tensor.is_quantized and not tensor.is_nested
 
+
+def check_dense(tensor: Any) -> None:
+    if not is_dense(tensor):
+        raise Refusal("it is a sparse, quantized or nested tensor")
+
+
+def tensor_identity(tensor: Any) -> tuple[Any, ...]:
+    """The same for two dense tensors that are one in all but name, as tied weights in a state dict are."""
+    memory = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+    return *memory, tensor.dtype, tensor.is_conj(), tensor.is_neg(), tensor.requires_grad, type(tensor)
+
+
+def split_tensor(tensor: Any) -> tuple[memoryview, str, list[int], bool, bool]:
     if tensor.device.type != "cpu":
         raise Refusal(f"it is a tensor on {tensor.device}", "Send tensor.cpu() instead.")
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise Refusal("it is a sparse, quantized or nested tensor")
+    check_dense(tensor)
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return _memory(dense), dtype, list(tensor.shape), tensor.requires_grad, _is_parameter(type(tensor))
+    return _memory(dense), dtype, list(tensor.shape), tensor.requires_grad, is_parameter(type(tensor))
 
 
 def _memory(tensor: Any) -> memoryview:
@@ -94,6 +106,12 @@ def build_tensor(data: Buffer, name: str, shape: list[int], requires_grad: bool,
     tensor = (
         torch.frombuffer(view, dtype=dtype).view(shape).detach() if view else torch.empty(shape, dtype=dtype)
     )
+    return as_leaf(tensor, requires_grad, parameter)
+
+
+def as_leaf(tensor: Any, requires_grad: bool, parameter: bool) -> Any:
+    import torch
+
     return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
 
 

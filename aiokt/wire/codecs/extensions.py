@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import msgpack
 
 from aiokt.wire import hooks
-from aiokt.wire.codecs import arrays, classes, constructed, model_fields, records, scalars
+from aiokt.wire.codecs import arrays, classes, constructed, cuda, model_fields, records, scalars
 from aiokt.wire.codecs.lowering import ATOMS, Lowering, Refusal, unsupported
 from aiokt.wire.codecs.parts import BIG_BYTES, Incoming, Outgoing, flat
 from aiokt.wire.errors import SerializationError
@@ -48,6 +48,8 @@ class Tag(enum.IntEnum):
     ARRAY_SCALAR = 41
     OBJECT_ARRAY = 42
     TENSOR = 43
+    CUDA_TENSOR = 44
+    SHARED_TENSOR = 45
     DATACLASS = 50
     ENUM = 51
     NAMED_TUPLE = 52
@@ -74,6 +76,7 @@ class Writer(Lowering):
 
     def __init__(self, inline: bool) -> None:
         self._inline = inline
+        self._cuda_tensors: dict[tuple[Any, ...], tuple[int, Any]] = {}
         self.parts = Outgoing()
 
     def other(self, value: Any, depth: int) -> Any:
@@ -93,6 +96,8 @@ class Writer(Lowering):
             return "BYTES", self._buffer(flat(memoryview(value)))
         if kind is bytearray:
             return "BYTEARRAY", self._buffer(memoryview(value))
+        if kind is collections.OrderedDict and value and hasattr(value, "_metadata"):
+            return "ORDERED_DICT", *self._state_dict_pairs(value, depth)
         if kind in _MAPPINGS:
             return _MAPPINGS[kind], *self._pairs(value, depth)
         if kind is collections.defaultdict and value.default_factory in _FACTORY_NAMES:
@@ -143,6 +148,8 @@ class Writer(Lowering):
             name, (view, *layout) = "ARRAY", arrays.split_array(value)
         elif arrays.is_array_scalar(kind):
             name, (view, *layout) = "ARRAY_SCALAR", arrays.split_array(value.__array__())
+        elif arrays.is_tensor(kind) and cuda.holds(value):
+            return self._cuda_fields(value)
         elif arrays.is_tensor(kind):
             name, (view, *layout) = "TENSOR", arrays.split_tensor(value)
         elif arguments := constructed.split(value):
@@ -150,6 +157,24 @@ class Writer(Lowering):
         else:
             raise unsupported(value)
         return name, self._buffer(view), *self.items(layout, 0)
+
+    def _cuda_fields(self, tensor: Any) -> tuple[Any, ...]:
+        """Tied weights go once. Those on the CPU cannot: the first release has to read them."""
+        arrays.check_dense(tensor)
+        identity = arrays.tensor_identity(tensor)
+        if identity in self._cuda_tensors:
+            return "SHARED_TENSOR", self._cuda_tensors[identity][0]
+        number = len(self._cuda_tensors)
+        self._cuda_tensors[identity] = number, tensor  # While it is held, no other gets its address.
+        view, *layout = cuda.split_tensor(tensor)
+        return "SHARED_TENSOR", number, [_MARKS["CUDA_TENSOR"], self._buffer(view), *layout]
+
+    def _state_dict_pairs(self, state: Any, depth: int) -> tuple[list[Any], list[Any]]:
+        """`_metadata` goes as an earlier value of the first key, which the first release overwrites."""
+        keys, values = self._pairs(state, depth)
+        if type(keys[0]) is not str:
+            return keys, values
+        return [keys[0], *keys], [*self.items([state._metadata], depth, "._metadata"), *values]
 
     def _pairs(self, mapping: Any, depth: int) -> tuple[list[Any], list[Any]]:
         return self.items(mapping, depth, ".keys()[{}]"), list(self.entries(mapping, depth).values())
@@ -169,12 +194,19 @@ def _dict(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
     return dict(zip(keys, values, strict=True))
 
 
+def _ordered_dict(keys: list[Any], values: list[Any]) -> Any:
+    built: Any = collections.OrderedDict(_dict(keys, values))
+    if len(built) < len(keys) and type(keys[0]) is str and keys[0] == keys[1]:
+        built._metadata = values[0]
+    return built
+
+
 _BUILDERS: dict[Tag, Callable[..., Any]] = {
     Tag.TUPLE: lambda *items: items,
     Tag.SET: lambda *items: set(items),
     Tag.FROZENSET: lambda *items: frozenset(items),
     Tag.DICT: _dict,
-    Tag.ORDERED_DICT: lambda *pairs: collections.OrderedDict(_dict(*pairs)),
+    Tag.ORDERED_DICT: _ordered_dict,
     Tag.COUNTER: lambda *pairs: collections.Counter(_dict(*pairs)),
     Tag.DEFAULT_DICT: lambda factory, *pairs: collections.defaultdict(_FACTORIES[factory], _dict(*pairs)),
     Tag.DEQUE: lambda items, limit: collections.deque(list.copy(items), limit),
@@ -195,6 +227,7 @@ _BUILDERS: dict[Tag, Callable[..., Any]] = {
     Tag.ARRAY_SCALAR: lambda *fields: arrays.build_array(*fields)[()],
     Tag.OBJECT_ARRAY: arrays.build_object_array,
     Tag.TENSOR: arrays.build_tensor,
+    Tag.CUDA_TENSOR: cuda.build_tensor,
     Tag.DATACLASS: records.build_dataclass,
     Tag.ENUM: records.build_enum,
     Tag.NAMED_TUPLE: records.build_named_tuple,
@@ -210,6 +243,7 @@ class Reader:
     def __init__(self, parts: Incoming) -> None:
         self._parts = parts
         self._unused_tags = 0
+        self._shared: dict[int, Any] = {}
 
     def read_tag(self, code: int, data: bytes) -> Tag:
         if data or code not in _TAGS:
@@ -222,7 +256,14 @@ class Reader:
             return items
         self._unused_tags -= 1
         tag, *fields = items
-        return self._parts.take(*fields) if tag is Tag.PART else _BUILDERS[tag](*fields)
+        if build := _BUILDERS.get(tag):
+            return build(*fields)
+        return self._parts.take(*fields) if tag is Tag.PART else self._share(*fields)
+
+    def _share(self, number: int, tensor: Any = None) -> Any:
+        if arrays.is_tensor(type(tensor)):  # Sharing containers would let a short document be a vast tree.
+            self._shared[number] = tensor
+        return self._shared[number]
 
     def finish(self, value: Any) -> Any:
         if self._unused_tags:

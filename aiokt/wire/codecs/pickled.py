@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import operator
 import pickle
 import pkgutil
 import sys
@@ -21,7 +22,7 @@ from typing import Any
 import cloudpickle
 
 from aiokt.wire import hooks
-from aiokt.wire.codecs import arrays, classes
+from aiokt.wire.codecs import arrays, classes, cuda
 from aiokt.wire.codecs.lowering import MAX_DEPTH, refused
 from aiokt.wire.codecs.parts import BIG_BYTES, Incoming, Outgoing, Payload, undecodable, writable
 from aiokt.wire.errors import SerializationError
@@ -69,6 +70,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._inline = inline
         self._parts = Outgoing()
         self._ids: dict[int, tuple[str, Any] | None] = {}
+        self._tensors: dict[tuple[Any, ...], Any] = {}
         super().__init__(self._file, protocol=5)
 
     def run(self, value: Any) -> Payload:
@@ -116,10 +118,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return hooks.load_handle, (value.__aiokt_state__(),)
         if issubclass(kind, BaseException) and _has_own_constructor(kind):
             return classes.bare_exception, (kind, value.args), vars(value), None, None, _update
-        if arrays.is_tensor(kind) and _is_big_and_plain(value):
-            view, *layout = arrays.split_tensor(value)
-            return arrays.build_tensor, (pickle.PickleBuffer(view), *layout)
+        if arrays.is_tensor(kind) and arrays.is_dense(value) and (reduced := self._reduce_tensor(value)):
+            return reduced
         return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...] | None:
+        """None leaves it to torch, which comes back here for the data of a Parameter."""
+        on_gpu, plain = cuda.holds(tensor), not tensor.requires_grad and not vars(tensor)
+        if not on_gpu and not (plain and tensor.is_cpu and tensor.nbytes >= BIG_BYTES):
+            return None
+        if plain and not arrays.is_parameter(type(tensor)):
+            first = self._tensors.setdefault(arrays.tensor_identity(tensor), tensor)
+            if first is not tensor:
+                return operator.methodcaller("detach"), (first,)
+        module: Any = cuda if on_gpu else arrays
+        view, *layout = module.split_tensor(tensor)
+        arguments = pickle.PickleBuffer(view), *layout
+        return module.build_tensor, arguments, vars(tensor) or None, None, None, _update
 
     def class_maker(self, cls: type) -> Callable[..., type]:
         return _find_or_make if classes.find_defined(*classes.name_of(cls)) is cls else make_class
@@ -211,13 +226,6 @@ def _with_annotations_read(function: types.FunctionType) -> types.FunctionType:
 
 def _has_own_constructor(kind: Any) -> bool:
     return kind.__reduce__ is BaseException.__reduce__ and isinstance(kind.__init__, types.FunctionType)
-
-
-def _is_big_and_plain(tensor: Any) -> bool:
-    special = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or vars(tensor)
-    return (
-        tensor.is_cpu and str(tensor.layout) == "torch.strided" and not special and tensor.nbytes >= BIG_BYTES
-    )
 
 
 def unpicklable(value: Any, root: str | None, error: Exception) -> SerializationError:
