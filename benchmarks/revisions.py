@@ -1,4 +1,4 @@
-"""Calls a second of this checkout, as a ratio to an earlier commit's.
+"""Calls or jobs a second of this checkout, as a ratio to an earlier commit's.
 
 Both run at once, and take turns in short bursts, so that a machine whose speed drifts treats them alike.
 """
@@ -18,6 +18,8 @@ from pathlib import Path
 _REPOSITORY = Path(__file__).parent.parent
 _PACKAGES = "aiokt", "gateway", "pod_server"
 _IN_FLIGHT, _EACH = 100, 40
+_JOBS = 2000
+_ROWS = "async_echo", "sync_echo", "jobs"
 
 _CALLER = f"""
 import asyncio, sys, time
@@ -33,13 +35,25 @@ async def in_turn(remote):
     for number in range({_EACH}):
         assert await remote(number) == number
 
+async def calls(remote):
+    await asyncio.gather(*(in_turn(remote) for _ in range({_IN_FLIGHT})))
+    return {_IN_FLIGHT * _EACH}
+
+async def job(remote, number):
+    assert await (await remote.spawn(number)).result() == number
+
+async def jobs(remote):
+    await asyncio.gather(*(job(remote, number) for number in range({_JOBS})))
+    return {_JOBS}
+
 async def main():
     async with kt.testing.gateway():
-        remotes = {{f.__name__: await kt.fn(f).to_async(kt.Compute()) for f in (async_echo, sync_echo)}}
+        first, second = [await kt.fn(f).to_async(kt.Compute()) for f in (async_echo, sync_echo)]
+        rows = {{"async_echo": (calls, first), "sync_echo": (calls, second), "jobs": (jobs, first)}}
         while name := (await asyncio.to_thread(sys.stdin.readline)).strip():
+            burst, remote = rows[name]
             began = time.perf_counter()
-            await asyncio.gather(*(in_turn(remotes[name]) for _ in range({_IN_FLIGHT})))
-            print({_IN_FLIGHT * _EACH} / (time.perf_counter() - began), flush=True)
+            print(await burst(remote) / (time.perf_counter() - began), flush=True)
 
 if __name__ == "__main__":
     asyncio.run(main())
@@ -65,6 +79,7 @@ def _burst(caller: subprocess.Popen[str], target: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.revisions", description=__doc__)
     parser.add_argument("commit")
+    parser.add_argument("--rows", nargs="+", choices=_ROWS, default=_ROWS[:2])
     parser.add_argument("--turns", type=int, default=60)
     options = parser.parse_args()
     archive = subprocess.check_output(["git", "archive", options.commit, *_PACKAGES], cwd=_REPOSITORY)
@@ -75,7 +90,7 @@ def main() -> None:
         project.mkdir()
         (project / "caller.py").write_text(_CALLER)
         with _caller(source, project) as earlier, _caller(_REPOSITORY.absolute(), project) as present:
-            for target in "async_echo", "sync_echo":
+            for target in options.rows:
                 pairs = [(_burst(earlier, target), _burst(present, target)) for _ in range(options.turns + 1)]
                 low, ratio, high = statistics.quantiles(now / before for before, now in pairs[1:])
                 before, now = map(statistics.median, zip(*pairs[1:], strict=True))
