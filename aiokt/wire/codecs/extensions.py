@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import msgpack
 
 from aiokt.wire import hooks
-from aiokt.wire.codecs import arrays, classes, constructed, cuda, model_fields, records, scalars
+from aiokt.wire.codecs import arrays, classes, constructed, cuda, libraries, model_fields, records, scalars
 from aiokt.wire.codecs.lowering import ATOMS, Lowering, Refusal, unsupported
 from aiokt.wire.codecs.parts import BIG_BYTES, Incoming, Outgoing, flat
 from aiokt.wire.errors import SerializationError
@@ -50,6 +50,8 @@ class Tag(enum.IntEnum):
     TENSOR = 43
     CUDA_TENSOR = 44
     SHARED_TENSOR = 45
+    ARROW = 46
+    PANDAS = 47
     DATACLASS = 50
     ENUM = 51
     NAMED_TUPLE = 52
@@ -60,6 +62,9 @@ class Tag(enum.IntEnum):
 
 _MARKS = {tag.name: msgpack.ExtType(tag.value, b"") for tag in Tag}
 _TAGS = {tag.value: tag for tag in Tag}
+# Imported when the tag is read, which is before its fields: they may hold that library's small values.
+_LIBRARIES = {Tag.TENSOR: "torch", Tag.CUDA_TENSOR: "torch", Tag.ARROW: "pyarrow", Tag.PANDAS: "pandas"}
+_OWN_CODES = _TAGS.keys() - _LIBRARIES.keys()
 _COLLECTIONS: dict[type, str] = {tuple: "TUPLE", set: "SET", frozenset: "FROZENSET"}
 _MAPPINGS: dict[type, str] = {
     dict: "DICT",
@@ -155,8 +160,22 @@ class Writer(Lowering):
         elif arguments := constructed.split(value):
             return "CONSTRUCTED", *classes.name_of(kind), self.items(arguments, depth, "")
         else:
-            raise unsupported(value)
+            return self._table_fields(kind.__module__.partition(".")[0], value, depth)
         return name, self._buffer(view), *self.items(layout, 0)
+
+    def _table_fields(self, library: str, value: Any, depth: int) -> tuple[Any, ...]:
+        if (library == "pyarrow" or classes.derives(type(value), "pyarrow", "Array")) and (
+            stream := _arrow().split(value)
+        ):
+            kind, extensions, pieces = stream
+            return "ARROW", kind, extensions, [self._buffer(piece) for piece in pieces]
+        if library == "pandas" and (split := _frames().split(value)):
+            kind, fields = split
+            columns = (
+                {"iloc": self.items(fields.pop("iloc"), depth, ".iloc[:, {}]")} if kind == "frame" else {}
+            )
+            return "PANDAS", kind, self.fields(fields, depth) | columns
+        raise unsupported(value)
 
     def _cuda_fields(self, tensor: Any) -> tuple[Any, ...]:
         """Tied weights go once. Those on the CPU cannot: the first release has to read them."""
@@ -182,6 +201,18 @@ class Writer(Lowering):
     def _buffer(self, view: memoryview) -> Any:
         number = None if self._inline or len(view) < BIG_BYTES else self.parts.add(view)
         return view if number is None else [_MARKS["PART"], number]
+
+
+def _arrow() -> Any:
+    from aiokt.wire.codecs import arrow
+
+    return arrow
+
+
+def _frames() -> Any:
+    from aiokt.wire.codecs import frames
+
+    return frames
 
 
 def write_big_int(value: int) -> list[Any]:
@@ -228,6 +259,8 @@ _BUILDERS: dict[Tag, Callable[..., Any]] = {
     Tag.OBJECT_ARRAY: arrays.build_object_array,
     Tag.TENSOR: arrays.build_tensor,
     Tag.CUDA_TENSOR: cuda.build_tensor,
+    Tag.ARROW: lambda *fields: _arrow().build(*fields),
+    Tag.PANDAS: lambda *fields: _frames().build(*fields),
     Tag.DATACLASS: records.build_dataclass,
     Tag.ENUM: records.build_enum,
     Tag.NAMED_TUPLE: records.build_named_tuple,
@@ -246,8 +279,10 @@ class Reader:
         self._shared: dict[int, Any] = {}
 
     def read_tag(self, code: int, data: bytes) -> Tag:
-        if data or code not in _TAGS:
-            refuse_tag(code, data)
+        if data or code not in _OWN_CODES:
+            if data or code not in _LIBRARIES:
+                refuse_tag(code, data)
+            libraries.require(_LIBRARIES[_TAGS[code]])
         self._unused_tags += 1
         return _TAGS[code]
 
