@@ -11,9 +11,11 @@ from typing import Any, Literal
 
 from aiokt.wire import codecs
 from aiokt.wire.calls.response import CANCELLED
+from aiokt.wire.calls.retrying import STARTED
+from aiokt.wire.codecs import plain
 from aiokt.wire.errors import Error, SerializationError
 from aiokt.wire.protocol.endpoints import Callee
-from aiokt.wire.protocol.frames import CANCEL, ERROR, Frame
+from aiokt.wire.protocol.frames import CANCEL, ERROR, NOTE, Frame
 from aiokt.wire.schema.spec import Target
 from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.calls import Calls
@@ -88,6 +90,8 @@ class InProcessReplica:
         else:
             if loop not in self._calls:
                 self._calls[loop] = Calls(self._assignment, offers)
+            if "run_timeout" in frame[5]:
+                callee.send([NOTE, frame[1], STARTED, plain.pack(True)])
             self._calls[loop].start(callee, frame)
 
     def leave(self, loop: asyncio.AbstractEventLoop) -> None:

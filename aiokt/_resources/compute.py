@@ -142,11 +142,14 @@ class Compute(Pods):
         auth: bool = True,
         token_scope: Literal["call", "deploy"] | None = "call",
         cancel_grace: Duration | None = None,
+        rate_limit: str | None = None,
     ) -> Self:
         """Say how calls are admitted and balanced, and how updates go. Replaces an earlier `serving`."""
         drain, auth = values.seconds(drain_timeout, "drain_timeout"), values.flag(auth, "auth")
         grace = _optional_seconds(cancel_grace, "cancel_grace")
-        serving = Serving(concurrency, num_proc, max_queued, balance, update, drain, auth, token_scope, grace)
+        serving = Serving(
+            concurrency, num_proc, max_queued, balance, update, drain, auth, token_scope, grace, rate_limit
+        )
         self._settings = self._settings.changed(serving=serving)
         return self
 

@@ -198,16 +198,19 @@ async def test_mixed_calls_leave_every_table_empty_and_no_task(kit):
         assert (await client.status("calls")).queued == 0
     await kit.tasks()  # behind the last cancellation
     assert await kit.tasks() == workers_tasks
-    gate = session.limiters["calls"]
-    assert (gate.open, len(gate.waiting), gate._inline_bytes, gate._reported) == (0, 0, 0, 0)
+    gate = session.limiters["calls", 0]
+    assert (gate.open, len(gate.waiting), gate._inline_bytes, gate.reported) == (0, 0, 0, 0)
     assert asyncio.all_tasks() <= tasks
     gc.collect()
-    assert sum(type(held) is Attempt and held.gate is gate for held in gc.get_objects()) < 10
+    assert (
+        sum(type(held) is Attempt and getattr(held, "limiter", None) is gate for held in gc.get_objects())
+        < 10
+    )
 
 
 async def test_calls_beyond_the_limit_wait_in_the_client_in_order(kit):
-    gate = (await session_of(kit)).limiters["calls"]
-    holders = [asyncio.create_task(kit.hold("full")) for _ in range(gate._limit)]
+    gate = (await session_of(kit)).limiters["calls", 0]
+    holders = [asyncio.create_task(kit.hold("full")) for _ in range(gate._allowance.limit)]
     marks = [asyncio.create_task(kit.flaky("in order", 0)) for _ in range(100)]
     await asyncio.sleep(0)
     assert (gate.open, len(gate.waiting)) == (len(holders), 100)

@@ -95,7 +95,7 @@ async def test_big_values_hold_up_no_small_call(kit):
 
 
 async def test_medium_arguments_wait_in_the_client_past_a_budget(kit):
-    gate, value = (await session_of(kit)).limiters["values"], bytes(60_000)
+    gate, value = (await session_of(kit)).limiters["values", 0], bytes(60_000)
     calls = [asyncio.create_task(kit.echo(value)) for _ in range(400)]
     await asyncio.sleep(0)
     assert gate.open == 400 and 16 << 20 <= gate._inline_bytes < 17 << 20

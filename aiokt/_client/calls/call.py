@@ -147,7 +147,7 @@ class CallState:
         attempt.undo = None if deadline is None and not place.runs_calls else self._watch(attempt, loop)
         if SDK in sys.modules or (self.parent is not None and self.parent.trace):
             trace_attempt(attempt, plan.info.name, self.parent)
-        limiter = session.limiters[plan.info.name]
+        limiter = session.limiters[plan.line]
         if plan.patient and "apart" not in self.options:
             limiter.submit_paced(attempt)
         else:
@@ -225,7 +225,7 @@ class CallState:
             self.resends += 1
             delay = backoff(self.resends, 0.05, 1.0)
             info = self.plan.info
-            session_for(self.plan.client, info.namespace, info.name).limiters[info.name].slow_down()
+            session_for(self.plan.client, info.namespace, info.name).limiters[self.plan.line].slow_down()
         elif options.retries and (suspicion := suspicion_after(error, getattr(self, "suspicion", None))):
             self.suspicion, self.options, delay = suspicion, self.options | suspicion.options, 0.0
         elif rerun := rerun_after(

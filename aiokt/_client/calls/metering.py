@@ -46,7 +46,7 @@ def _look(owner: "weakref.ref[ClientSession]", seen: "weakref.WeakSet[_Metered]"
     if not sent or not session.welcome:  # the sessions of kt.testing have no gateway to ask
         session.metering = False
         return
-    for name, limiter in () if is_debugging() else session.limiters.items():
+    for (name, _), limiter in () if is_debugging() else session.limiters.items():
         if long := [attempt for attempt in sent if attempt.limiter is limiter and attempt in seen]:
             _ask(session, name, long)
     _look_later(session, sent)

@@ -47,6 +47,7 @@ class CallPlan:
         self.label = f"{info.name}.{method}" if method else info.name
         self.streams = service.signature(method).streams
         self.options = options
+        self.line = info.name, options.priority  # where it waits in the client
         self.broadcast = broadcast
         self.patient = patient
         self.codec = options.serialization or info.serialization
@@ -74,8 +75,10 @@ class CallPlan:
         if info.distribution and options.restart_procs is not None:  # False overrides the service's own
             self.wire["restart_procs"] = options.restart_procs
         self.attended = self.wire  # for a call that someone waits on, which a job is not
+        if options.run_timeout is not None:
+            self.attended = self.wire | {"run_timeout": options.run_timeout}
         if has_terminal():
-            self.attended = self.wire | {"terminal": True} | ({"pdb": True} if options.pdb else {})
+            self.attended = self.attended | {"terminal": True} | ({"pdb": True} if options.pdb else {})
         elif options.pdb:
             notice(f"skipped pdb=True for {self.label}: this process has no terminal")
 

@@ -1,11 +1,14 @@
 """One try at a call, from before it is sent until it ends."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
 from aiokt._client.console import terminal
 from aiokt.wire.calls.request import Failed, Request
+from aiokt.wire.calls.retrying import STARTED, overran
 from aiokt.wire.codecs import Payload, plain
+from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.protocol.endpoints import Caller
 from aiokt.wire.protocol.frames import CANCEL, Options
 from aiokt.wire.schema import debugging
@@ -25,6 +28,7 @@ class Attempt(Request):
     """A request that may have to wait for its turn."""
 
     __slots__ = (
+        "_run_timer",
         "body",
         "deadline",
         "ending",
@@ -36,6 +40,7 @@ class Attempt(Request):
         "undo",
     )
 
+    _run_timer: asyncio.TimerHandle  # set while it runs under a `run_timeout`
     limiter: WaitingLine
     method: str
     request_id: str
@@ -74,10 +79,25 @@ class Attempt(Request):
         super()._end(ending)
 
     def _take_note(self, topic: str, body: bytes) -> None:
-        if not topic.startswith(debugging.PREFIX):
+        if topic == STARTED:
+            self._time_run(started=plain.unpack(body))
+        elif not topic.startswith(debugging.PREFIX):
             self.on_note(topic, plain.unpack(body))  # also after a cancel, for the callees' spans
         elif "terminal" in self.options and not self.ended:
             terminal.attend(self, topic, plain.unpack(body))
+
+    def _time_run(self, *, started: bool) -> None:
+        """Here too, since a worker cannot answer for a thread that runs on. A next gateway repeats it."""
+        timer, limit = getattr(self, "_run_timer", None), self.options.get("run_timeout")
+        if timer is not None and not started:
+            timer.cancel()
+            del self._run_timer
+        elif timer is None and started and limit is not None and not self.ended:
+            self._run_timer = self.answer.get_loop().call_later(limit, self._give_up, limit)
+            self.at_end(self._run_timer.cancel)
+
+    def _give_up(self, run_timeout: float) -> None:
+        self.abort(Failed(pack_failure(overran(run_timeout)), False))
 
     def _withdraw(self) -> None:
         self.unwatch()

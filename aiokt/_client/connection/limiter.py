@@ -1,45 +1,39 @@
-"""How many calls a client has open on one service. The rest wait here, in order, and cost no task."""
+"""How many calls of one priority a client has open on a service. The rest wait here, and cost no task."""
 
-import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Protocol
 
+from aiokt._client.connection.allowance import Allowance, LimitedSession
 from aiokt._client.connection.attempt import Attempt
 from aiokt._client.connection.throttle import MapThrottle
 from aiokt.wire.errors import LimitExceeded
-from aiokt.wire.protocol.endpoints import Caller
 from aiokt.wire.protocol.frames import INLINE_LIMIT, Options
 
-_FIRST_LIMIT = 1024
 _PAUSE_WHEN_FULL = 0.25
 _INLINE_BYTES = 16 * 1024 * 1024
 
 
-class LimitedSession(Protocol):
-    loop: asyncio.AbstractEventLoop
-    caller: Caller
-    first_room: float
-    trusted_until: float
-
-
 class CallLimiter:
-    def __init__(self, session: LimitedSession, service: str) -> None:
+    def __init__(self, session: LimitedSession, allowance: Allowance) -> None:
         self._session = session
-        self._service = service
-        self._limit = _FIRST_LIMIT
+        self._service = allowance.service
+        self._allowance = allowance
         self._inline_bytes = 0
-        self._reported = 0
-        self._report_due = False
+        self.reported = 0
         self._on_end: Callable[..., None] = self._release
-        self._throttle = MapThrottle(session.first_room, self.submit)
+        self._throttle = MapThrottle(allowance, self.submit)
         self.open = 0
         self.waiting: OrderedDict[Attempt, None] = OrderedDict()
+        allowance.users.append(self)
 
     def submit(self, attempt: Attempt) -> None:
         attempt.limiter = self
-        if self.open < self._limit and not self.waiting and time.time() < self._session.trusted_until:
+        if (
+            self.open < self._allowance.limit
+            and not self.waiting
+            and time.time() < self._session.trusted_until
+        ):
             self._send(attempt)
         else:
             self.waiting[attempt] = None
@@ -47,7 +41,7 @@ class CallLimiter:
 
     def submit_paced(self, attempt: Attempt) -> None:
         # Items that wait for one replica must not hold up those for the others, if the queue can take them.
-        if ("affinity" in attempt.options or "replica" in attempt.options) and self._throttle.share is None:
+        if ("affinity" in attempt.options or "replica" in attempt.options) and self._allowance.share is None:
             self.submit(attempt)
             return
         attempt.limiter = self
@@ -59,28 +53,18 @@ class CallLimiter:
         self._throttle.held.pop(attempt, None)
         self._report_soon()
 
-    def set_room(self, room: int) -> None:
-        self._throttle.room = room
-        self._throttle.drain()
-        self._report_soon()
-
-    def set_share(self, share: int | None) -> None:
-        self._throttle.share = share
-
     def slow_down(self) -> None:
         """The service's queue was too full for an item."""
         self._session.loop.call_later(_PAUSE_WHEN_FULL, self._throttle.withhold_place())
 
-    def pause_paced(self) -> None:
-        """Until the next gateway. What is on its way as this one closes would be lost."""
-        self._throttle.paused = True
-
-    def set_limit(self, limit: int) -> None:
-        self._limit = limit
-        self.drain()
+    def drain_paced(self) -> None:
+        self._throttle.drain()
+        self._report_soon()
 
     def drain(self) -> None:
-        while self.waiting and self.open < self._limit and time.time() < self._session.trusted_until:
+        while (
+            self.waiting and self.open < self._allowance.limit and time.time() < self._session.trusted_until
+        ):
             attempt, _ = self.waiting.popitem(last=False)
             if not attempt.answer.done():  # a cancelled task withdraws its attempt only a tick later
                 self._send(attempt)
@@ -99,11 +83,6 @@ class CallLimiter:
                 submit(attempt)
         self._report_soon()
 
-    def start_over(self) -> None:
-        """The next gateway has been told nothing."""
-        self._reported, self._throttle.paused = 0, False
-        self._throttle.drain()
-
     def resume(self, attempt: Attempt, stamp: int) -> None:
         options = attempt.resuming(_timed(attempt), stamp)
         attempt.start(
@@ -111,8 +90,8 @@ class CallLimiter:
         )
 
     @property
-    def is_idle(self) -> bool:
-        return not (self.waiting or self._throttle.held)
+    def backlog(self) -> int:
+        return len(self.waiting) + len(self._throttle.held)
 
     def _send(self, attempt: Attempt) -> None:
         body, options = attempt.body, attempt.options if attempt.deadline is None else _timed(attempt)
@@ -137,15 +116,8 @@ class CallLimiter:
             self.drain()
 
     def _report_soon(self) -> None:
-        if not self._report_due and len(self.waiting) + len(self._throttle.held) != self._reported:
-            self._report_due = True
-            self._session.loop.call_soon(self._report)
-
-    def _report(self) -> None:
-        self._report_due = False
-        if (backlog := len(self.waiting) + len(self._throttle.held)) != self._reported:
-            self._reported = backlog
-            self._session.caller.note("backlog", [self._service, backlog])
+        if not self._allowance.report_due and len(self.waiting) + len(self._throttle.held) != self.reported:
+            self._allowance.report_soon()
 
 
 def _timed(attempt: Attempt) -> Options:

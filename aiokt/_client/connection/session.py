@@ -16,6 +16,7 @@ import anyio
 
 from aiokt import _blocking
 from aiokt._client.connection.address import Address, GatewayStopped, Locator
+from aiokt._client.connection.allowance import Allowance
 from aiokt._client.connection.attempt import Attempt, Unsent
 from aiokt._client.connection.limiter import CallLimiter
 from aiokt._client.connection.locators import is_local, is_loopback
@@ -93,6 +94,7 @@ class ClientSession:
         self.caller = self._dialer.caller
         self.caller.on_note = self._on_note
         self.limiters = _Limiters(self)
+        self._allowances: dict[str, Allowance] = {}
         self.trusted_until = 0.0  # by the wall clock, which also runs while a laptop sleeps
         self.metering = False  # whether a look at its open calls is due
         self.address: Address
@@ -216,7 +218,7 @@ class ClientSession:
     @property
     def _needs_gateway(self) -> bool:
         """Whether this session has anything that the next gateway would take up."""
-        is_idle = all(limiter.is_idle for limiter in self.limiters.values())
+        is_idle = not any(limiter.backlog for limiter in self.limiters.values())
         return "epoch" in self.welcome and (bool(self.caller.calls) or self._owns_services or not is_idle)
 
     @property
@@ -270,12 +272,10 @@ class ClientSession:
     def _send_elsewhere(self) -> list[CallLimiter]:
         """Calls made before the shards were known may be in the wrong session. Gives their limiters."""
         shards, limiters = self._owner._shards, []
-        for service in list(self.limiters):
-            if shards > 1 and shard_of(self.namespace, service, shards) != self._shard:
-                limiters.append(self.limiters.pop(service))
-                limiters[-1].pass_waiting_to(
-                    session_for(self._owner, self.namespace, service).limiters[service]
-                )
+        for key in list(self.limiters):
+            if shards > 1 and shard_of(self.namespace, key[0], shards) != self._shard:
+                limiters.append(self.limiters.pop(key))
+                limiters[-1].pass_waiting_to(session_for(self._owner, self.namespace, key[0]).limiters[key])
         return limiters
 
     def _bring_calls_back(self, elsewhere: list[CallLimiter]) -> None:
@@ -287,8 +287,8 @@ class ClientSession:
             else:
                 ended.append(number)
         self.caller.note("resumed", None)
-        for limiter in self.limiters.values():
-            limiter.start_over()
+        for allowance in self._allowances.values():
+            allowance.start_over()
         failure = pack_failure(CallLost("the gateway was replaced before this had ended"))
         for number in ended:
             self.caller.deliver([ERROR, number, False, failure])
@@ -328,14 +328,19 @@ class ClientSession:
         probe.on_end = self._trust
         probe.start(PEER, "lookup", "", {}, plain.pack({"names": []}))
 
+    def allowance(self, service: str) -> Allowance:
+        if service not in self._allowances:
+            self._allowances[service] = Allowance(self, service)
+        return self._allowances[service]
+
     def _on_note(self, topic: str, data: Any) -> None:
         match topic, data:
             case "limit", [str(service), int(limit)]:
-                self.limiters[service].set_limit(limit)
+                self.allowance(service).set_limit(limit)
             case "room", [str(service), int(room)]:
-                self.limiters[service].set_room(room)
+                self.allowance(service).set_room(room)
             case "share", [str(service), int() | None as share]:
-                self.limiters[service].set_share(share)
+                self.allowance(service).share = share
             case "receipt", _:
                 self.caller.note("receipt", None)
             case "stamp", int(stamp):
@@ -343,15 +348,17 @@ class ClientSession:
             case "owner", _:
                 self._owns_services = True
             case "stopping", str(service):
-                self.limiters[service].pause_paced()
+                self.allowance(service).paused = True
 
 
-class _Limiters(dict[str, CallLimiter]):
+class _Limiters(dict[tuple[str, int], CallLimiter]):
+    """By service and priority."""
+
     def __init__(self, session: ClientSession) -> None:
         self._session = session
 
-    def __missing__(self, service: str) -> CallLimiter:
-        limiter = self[service] = CallLimiter(self._session, service)
+    def __missing__(self, key: tuple[str, int]) -> CallLimiter:
+        limiter = self[key] = CallLimiter(self._session, self._session.allowance(key[0]))
         return limiter
 
 

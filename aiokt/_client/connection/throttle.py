@@ -8,6 +8,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 
+from aiokt._client.connection.allowance import Allowance
 from aiokt._client.connection.attempt import Attempt
 
 # Beyond the service's room, so that no replica waits on the network: a few, and as many as ended lately.
@@ -17,10 +18,8 @@ _MOST_COUNTED = 1024
 
 
 class MapThrottle:
-    def __init__(self, room: float, submit: Callable[[Attempt], None]) -> None:
-        self.room = room
-        self.share: int | None = None  # of a service that has `max_queued`: the most items to send
-        self.paused = False
+    def __init__(self, allowance: Allowance, submit: Callable[[Attempt], None]) -> None:
+        self._allowance = allowance
         self.held: OrderedDict[Attempt, None] = OrderedDict()
         self._submit = submit
         self._out = 0
@@ -45,14 +44,15 @@ class MapThrottle:
         return self._release
 
     def _has_room(self) -> bool:
-        if self.share is not None:
-            return self._out < max(self.share, 1) and not self.paused
-        beyond = self._out - self.room - _SPARE
+        allowance = self._allowance
+        if allowance.share is not None:
+            return self._out < max(allowance.share, 1) and not allowance.paused
+        beyond = self._out - allowance.room - _SPARE
         if beyond >= 0:
             since = time.monotonic() - _LATELY
             while self._ends and self._ends[0] < since:
                 self._ends.popleft()
-        return beyond < len(self._ends) and not self.paused
+        return beyond < len(self._ends) and not allowance.paused
 
     def _let_through(self, attempt: Attempt) -> None:
         self._out += 1

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-LOWEST, HIGHEST = -100, 100
+from aiokt.wire.protocol.frames import HIGHEST_PRIORITY, LOWEST_PRIORITY
 
 
 def checked_priority(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not LOWEST <= value <= HIGHEST:
-        raise ValueError(f"{name} must be a whole number from {LOWEST} to {HIGHEST}, not {value!r:.80}")
+    low, high = LOWEST_PRIORITY, HIGHEST_PRIORITY
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r:.80}")
     return int(value)

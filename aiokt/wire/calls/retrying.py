@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from aiokt.wire.backoff import backoff
 from aiokt.wire.codecs.failures import failure_is, failure_number
-from aiokt.wire.errors import CallTimeout
+from aiokt.wire.errors import CallTimeout, Retry
 
 DEFAULT_BACKOFF = 0.1, 10.0  # the first pause and the longest
+STARTED = "started"  # a note: whether a call that has a `run_timeout` has left the queue
 
 
 class Rerun(NamedTuple):
@@ -24,7 +25,10 @@ def overran(run_timeout: float) -> CallTimeout:
 
 def asked_pause(failure: bytes) -> float | None:
     """The `after` of a `Retry`, or None for any other failure."""
-    return failure_number(failure, "aiokt:Retry", "after")
+    if not failure_is(failure, ["aiokt:Retry"]):
+        return None
+    after = failure_number(failure, "aiokt:Retry", "after")
+    return Retry.after if after is None else after  # a subclass may not have set it
 
 
 def is_retriable(failure: bytes, retry_on: Iterable[str] = ()) -> bool:

@@ -38,6 +38,8 @@ VALUE_LIMIT: Final = 16 * 1024**3
 PART_LIMIT: Final = MAX_PARTS
 TEXT_LIMIT: Final = 1024
 OPTION_LIMIT: Final = 32
+LOWEST_PRIORITY: Final = -100
+HIGHEST_PRIORITY: Final = 100
 _CALL_TEXT_LIMIT: Final = 8 * TEXT_LIMIT
 
 _EITHER_WAY = {
@@ -152,7 +154,11 @@ def _call_fault(frame: Frame) -> str | None:
         # An option that a later release added is passed on, as long as it is a scalar.
         if found is not _OPTION_TYPES.get(name) and (name in _OPTION_TYPES or found not in _SCALARS):
             return f"the call option {name!r:.50} has the wrong type"
-        text += len(name) + len(value) if found is str else len(name)
+        if found is str:
+            text += len(value)
+        elif name == "priority" and not LOWEST_PRIORITY <= value <= HIGHEST_PRIORITY:
+            return f"a priority is from {LOWEST_PRIORITY} to {HIGHEST_PRIORITY}"
+        text += len(name)
     if "resume" in options and len(options["resume"]) > BODY_LIMIT:
         return f"the call option 'resume' is longer than {BODY_LIMIT} bytes"
     if text > _CALL_TEXT_LIMIT:

@@ -7,6 +7,7 @@ import typing
 from typing import Any
 
 from aiokt.wire.schema import rules
+from aiokt.wire.schema.rates import parse_rate
 from aiokt.wire.schema.rules import check_amount, check_choice, check_count, check_digest, check_name, require
 from aiokt.wire.schema.spec import Autoscaling, Code, Distribution, ImageSpec, PodSpec, ServiceSpec, Serving
 from aiokt.wire.signatures import annotations_of
@@ -197,6 +198,8 @@ def _check_serving(serving: Serving) -> None:
     check_count(serving.max_queued, "max_queued", 0, _MAX_CALLS)
     check_amount(serving.drain_timeout, "drain_timeout", zero=True)
     check_amount(serving.cancel_grace, "cancel_grace", zero=True)
+    if serving.rate_limit is not None:
+        parse_rate(serving.rate_limit)
     _check_options(serving, "balance", "update", "token_scope")
 
 

@@ -103,6 +103,7 @@ class Serving:
     auth: bool = True
     token_scope: Literal["call", "deploy"] | None = "call"
     cancel_grace: float | None = None  # None: an abandoned call may hold its worker for ever
+    rate_limit: str | None = None  # of starts, such as "100/s"
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class HopelessCalls:
         self._gangs = gangs
         self._provisioner = provisioner
         self._blocked_since: float | None = None
+        self._had_replica_at = -math.inf
 
     def fail(self, now: float) -> None:
         service, since, self._blocked_since = self._service, self._blocked_since, None
@@ -28,13 +29,14 @@ class HopelessCalls:
         if missed := self._gangs.missed_quorum(serving, replicas, now):
             router.fail_waiting(missed)
         elif router.destinations and not self._gangs.is_short:
-            return
+            self._had_replica_at = now
         elif replicas and all(replica.failed_steps >= _HOPELESS_AFTER for replica in replicas):
             router.fail_waiting(next(error for r in replicas for error in r.failures.values()))
         elif not any(replica.destination.in_flight for replica in replicas):
             name, timeout = service.key.name, serving.spec.launch_timeout
             why = service.cause or ("none has started" if service.record.replicas else "it is scaled to 0")
-            self._fail_before(now - timeout, f"{name} had no ready replica for {timeout:g} s: {why}")
+            if self._had_replica_at < now - timeout:  # until then, calls waited only for their turn
+                self._fail_before(now - timeout, f"{name} had no ready replica for {timeout:g} s: {why}")
             obstacle, cutoff = self._obstacle(serving, now)
             if obstacle is not None:
                 self._blocked_since = since = since or now

@@ -41,6 +41,8 @@ class Reconciler:
         self._abandoned_calls = AbandonedCalls(service)
         self._adoption_ends = time.monotonic() + _ADOPTION_TIMEOUT if provisioner.stored else 0.0
         self._crashes = 0
+        if provisioner.stored:  # its last gateway can start calls on each pod until that has been greeted
+            service.router.rate_limiter.assume_start(self._adoption_ends)
 
     @property
     def is_adopting(self) -> bool:
@@ -136,8 +138,9 @@ class Reconciler:
         """A new gateway changes nothing until the replicas have said what they run, or had time to."""
         replicas = self._service.replicas.values()
         unheard = (r.info.address and not (r.state or r.info.terminating) for r in replicas)
-        if now >= self._adoption_ends or not any(unheard):
+        if self._adoption_ends and (now >= self._adoption_ends or not any(unheard)):
             self._adoption_ends = 0.0
+            self._service.router.rate_limiter.assume_start(now)
         return now < self._adoption_ends
 
     def _evict_the_unreachable(self) -> None:

@@ -1,6 +1,7 @@
 """Feeds a service's load to the autoscaler."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from aiokt.wire.schema.quantities import parse_quantity
@@ -11,6 +12,8 @@ from aiokt_gateway.routing.router import ServiceRouter
 
 _SHORTEST_INTERVAL = 0.5
 _INSISTENCE_LASTS = 5.0
+_GROWTH = 1.5  # of a service whose replicas cannot keep up with its rate limit
+_JUST_AWAKE = 0.01  # a load that asks for one replica
 
 
 def starting_size(spec: ServiceSpec, current: int | None) -> int:
@@ -56,10 +59,29 @@ class Scaler:
             weights=tuple(replica.destination.weight for replica in ready),
             needed=self._needed if now < self._needed_until else 0,
         )
+        sample = within_rate_limit(sample, self._router)
         self._sampled_at, self._arrived = now, self._router.stats.arrived
         self._state, decision = decide(spec.autoscaling, self._state, sample, now)
         self.report = {**decision.inputs, "replicas": decision.replicas, "reason": decision.reason}
         return decision
+
+
+def within_rate_limit(sample: Sample, router: ServiceRouter) -> Sample:
+    """Calls that wait for the limit are no load. Only turns that pass for lack of room ask for replicas."""
+    if router.rate is None:
+        return sample
+    running = max(router.stats.open - router.unwanted - router.waiting, 0)
+    slots = sum(each.slots for each in router.destinations)
+    if not slots:
+        busy = 0.0
+    elif router.has_room or router.rate.is_holding:
+        busy = min(running / slots, 1.0)
+    else:
+        busy = _GROWTH
+    load = max(running, busy * sum(sample.weights), _JUST_AWAKE)
+    return replace(
+        sample, concurrency=min(sample.concurrency, load), rps=min(sample.rps, router.rate.per_second)
+    )
 
 
 def _percent(used: Collection[float], requested: str | None) -> float | None:

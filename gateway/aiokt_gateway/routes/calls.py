@@ -15,7 +15,8 @@ from aiokt.wire.codecs.failures import http_failure
 from aiokt.wire.errors import SerializationError
 from aiokt.wire.protocol.endpoints import Caller
 from aiokt.wire.protocol.frames import Options
-from aiokt_gateway.routes.proxy import OPTION_HEADERS, WATCH_AFTER
+from aiokt_gateway.routes.option_headers import OPTION_HEADERS, set_option
+from aiokt_gateway.routes.proxy import WATCH_AFTER
 from aiokt_gateway.routes.replies import JSON, MARK, describing, read_body, reply_failure
 
 BODY_LIMIT = 128 * 1024**2
@@ -53,7 +54,7 @@ class HttpCall:
             elif name == b"x-request-id":
                 self._request_id = value[:200].decode("latin-1")
             else:
-                self._options[OPTION_HEADERS[name]] = value[:500].decode("latin-1")
+                set_option(self._options, name, value)
         if named is not None:
             if named not in _CODECS:
                 raise SerializationError("X-Serialization must be json, pickle or msgpack", status_code=400)

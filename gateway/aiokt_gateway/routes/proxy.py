@@ -12,6 +12,7 @@ from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.protocol.endpoints import Caller
+from aiokt_gateway.routes.option_headers import OPTION_HEADERS, set_option
 from aiokt_gateway.routes.relayed import RELAYED
 from aiokt_gateway.routes.replies import reply_failure
 
@@ -19,7 +20,6 @@ _FORWARDED = (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x
 _HANDSHAKE = (b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions")
 _NOT_FOR_THE_APP = frozenset({b"x-aiokt-token", RELAYED, b"expect", b"forwarded", *_FORWARDED, *_HANDSHAKE})
 _NOT_FOR_THE_CLIENT = frozenset({b"date"})  # the gateway's own server writes it
-OPTION_HEADERS = {b"x-aiokt-affinity": "affinity", b"x-aiokt-model-id": "model_id", b"traceparent": "trace"}
 # Most calls are over by then, and are spared a task that listens for the client's leaving.
 WATCH_AFTER = 0.05
 _READ_AHEAD = 4  # messages, so that a client's leaving shows even while the app is not reading
@@ -66,7 +66,7 @@ class _Exchange:
         options: dict[str, object] = {"asgi": True}
         for name, value in head.headers:
             if name in OPTION_HEADERS:
-                options[OPTION_HEADERS[name]] = value[:500].decode("latin-1")
+                set_option(options, name, value)
             elif name == b"x-request-id":
                 self._request_id = value[:200].decode("latin-1") or self._request_id
         self._request.start(service, "", self._request_id, options, plain.pack(head))

@@ -1,10 +1,12 @@
 """Plain ASGI requests and replies, for the routes that are too busy for Starlette's own."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 
 from starlette.types import Message, Receive, Scope, Send
 
+from aiokt.wire.calls.retrying import asked_pause
 from aiokt.wire.codecs.failures import http_failure
 from aiokt.wire.errors import LimitExceeded, Overloaded
 from aiokt.wire.protocol.frames import INLINE_LIMIT
@@ -86,5 +88,9 @@ async def reply(
 
 async def reply_failure(send: Send, failure: bytes, headers: Headers = ()) -> None:
     status, body = http_failure(failure)
-    advice = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
-    await reply(send, status, body, JSON, [*headers, *advice.get(status, ())])
+    pause = asked_pause(failure)
+    if pause is not None or status == 503:
+        headers = [*headers, (b"retry-after", b"%d" % math.ceil(1 if pause is None else pause))]
+    elif status == 401:
+        headers = [*headers, (b"www-authenticate", b"Bearer")]
+    await reply(send, status, body, JSON, headers)

@@ -1,15 +1,19 @@
 """One call at the gateway, from its arrival to its end."""
 
+import math
 import time
 from typing import Protocol
 
 from aiokt.wire.calls.relay import Relay
 from aiokt.wire.calls.response import CANCELLED
+from aiokt.wire.calls.retrying import STARTED
+from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, GatewayUnavailable
-from aiokt.wire.protocol.frames import ERROR, Frame, Options
+from aiokt.wire.protocol.frames import ERROR, ITEM, NOTE, Frame, Options
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.origin import Origin
+from aiokt_gateway.routing.rate_limiter import RateLimiter
 from aiokt_gateway.routing.stats import CallStats
 
 
@@ -17,8 +21,11 @@ class CallRouter(Protocol):
     name: str
     stats: CallStats
     waiting: int
+    rate: RateLimiter | None
 
     def enqueue(self, call: "RoutedCall", *, first: bool = False) -> None: ...
+
+    def take_back(self, call: "RoutedCall", ending: Frame) -> None: ...
 
     def withdraw(self, call: "RoutedCall") -> None: ...
 
@@ -28,7 +35,9 @@ class CallRouter(Protocol):
 
 
 class RoutedCall(Relay):
-    __slots__ = ("arrival", "deadline", "destination", "options", "origin", "router")
+    __slots__ = ("arrival", "deadline", "destination", "options", "origin", "router", "turn")
+
+    turn: int  # under the rate limit. Unset unless it has one and may yet give it back
 
     def __init__(self, router: CallRouter, origin: Origin, frame: Frame) -> None:
         Relay.__init__(self, origin, frame)
@@ -43,6 +52,12 @@ class RoutedCall(Relay):
         self.router.withdraw(self)
         self.end([ERROR, self.call, False, CANCELLED])
 
+    def on_request(self, frame: Frame) -> None:
+        if frame[0] == ITEM and self.frame[6] is None and self.router.rate and hasattr(self, "turn"):
+            self.router.rate.start_late(self.turn)  # these are its arguments
+            del self.turn
+        Relay.on_request(self, frame)
+
     def on_end(self, frame: Frame) -> None:
         destination, self.destination = self.destination, None
         assert destination is not None
@@ -50,12 +65,17 @@ class RoutedCall(Relay):
         if self.origin.name is not None and not never_started:
             self.origin.release_when_told(destination, self.call)
         destination.release()
-        if never_started and self.repeatable:
-            self.router.enqueue(self, first=True)
+        if never_started:
+            self.router.take_back(self, frame)
         else:
             self.end(frame)
         if self.router.waiting:
             self.router.refill_soon(destination)
+
+    def tell_started(self, started: bool) -> None:
+        """Its caller times `run_timeout` from this."""
+        if "run_timeout" in self.options:
+            self.upstream.send([NOTE, self.call, STARTED, plain.pack(started)])
 
     def end(self, frame: Frame) -> None:
         self.router.stats.count_end(self.arrival, frame[0] == ERROR and not self.cancelled)
@@ -67,12 +87,15 @@ class RoutedCall(Relay):
             self.upstream.note("stopping", self.router.name)
         self.end([ERROR, self.call, stopping, pack_failure(error)])
 
-    def is_in_time(self) -> bool:
-        """Pass on what is left of its timeout, or else fail it."""
-        if self.deadline is not None:
+    def begin(self) -> bool:
+        """As it leaves the queue: pass on what is left of its timeout, or else fail it."""
+        if self.deadline is not None and self.deadline < math.inf:
             self.options["timeout"] = left = self.deadline - time.monotonic()
             if left <= 0:
                 name = self.router.name
                 self.fail(CallTimeout(f"the call to {name} timed out in the queue, and never started"))
                 return False
+        if self.router.rate is not None:
+            self.turn = self.router.rate.take()
+        self.tell_started(True)
         return True

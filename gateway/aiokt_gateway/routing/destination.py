@@ -1,7 +1,6 @@
 """A replica, as routing sees it."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt.wire.schema.loading import WorkerState
 from aiokt.wire.schema.resuming import Holdings
 from aiokt_gateway.routing.open_sessions import OpenSessions
+from aiokt_gateway.routing.queue import PinnedCalls
 
 # A pod runs its owner's code, and the gateway is shared.
 _TOLD_LIMIT = 500_000
@@ -37,8 +37,7 @@ class Destination:
     weight: float = 1.0
     processes: int = 1
     models: tuple[str, ...] = ()
-    # The calls that wait for this replica alone. Only the router looks into them.
-    pinned: OrderedDict[Any, None] = field(default_factory=OrderedDict)
+    pinned: PinnedCalls[Any] = field(default_factory=PinnedCalls)  # only the router looks into them
     draining: bool = False
     on_drained: Callable[[], None] = ignore
 

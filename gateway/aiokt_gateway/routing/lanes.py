@@ -29,7 +29,7 @@ def fan_out(
     progress: bytes = b"",
 ) -> LanedFanout | None:
     """Run the call on every process of `chosen`. Those in `held` have it already."""
-    if not held and not call.is_in_time():
+    if not held and not call.begin():
         return None
     origin, first_lanes = call.origin, {each.name: lanes[each].start for each in lanes}
     turn = next(iter(held.values())).turn if held else (origin.origins.epoch, next(_turns))

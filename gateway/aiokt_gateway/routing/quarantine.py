@@ -41,6 +41,8 @@ class QuarantineOwner(Protocol[Sent]):
     @property
     def gang(self) -> object: ...
 
+    def has_turn(self) -> bool: ...
+
     def send(self, call: Sent, destination: Destination) -> None: ...
 
     def refill(self, freed: Destination) -> None: ...
@@ -161,6 +163,8 @@ class Quarantine(Generic[C]):
         return [[home]] if home else []
 
     def _start(self, call: C, choice: Replicas) -> bool:
+        if not self._router.has_turn():
+            return False
         with self._lifted():
             if choice is not self._router.destinations and ADDRESSING_OPTIONS.isdisjoint(call.options):
                 self._router.send(call, choice[0])

@@ -143,6 +143,7 @@ class Resumer:
             self._lose(call, doubt)
         elif self._all_answered and not parts:
             self._settled(call)
+            call.tell_started(False)
             return True
         elif self._all_answered and (lacking := self._lacking(call, parts)) is not None:
             self._attach(call, lacking)
@@ -212,6 +213,7 @@ class Resumer:
     def _attach(self, call: ResumedCall, lacking: dict[Destination, range]) -> None:
         parts, progress = self._held.pop(call.key), plain.pack(call.progress.dump())
         self._settled(call)
+        call.tell_started(True)
         (pod, part), *_ = parts.items()
         if part.lanes:
             lanes = {pod: part.lanes for pod, part in parts.items()} | lacking

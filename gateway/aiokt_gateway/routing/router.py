@@ -1,6 +1,7 @@
 """The calls of one service: each goes to a replica that has room, or waits here until one has."""
 
 import asyncio
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
@@ -16,7 +17,8 @@ from aiokt_gateway.routing.directory import ADDRESSING_OPTIONS, ReplicaDirectory
 from aiokt_gateway.routing.lanes import fan_out, lanes_of
 from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.quarantine import Quarantine
-from aiokt_gateway.routing.queue import FairQueue
+from aiokt_gateway.routing.queue import FairQueue, priority_of
+from aiokt_gateway.routing.rate_limiter import RateLimiter
 from aiokt_gateway.routing.stats import CallStats
 
 _SPARE_CREDIT = 1024  # calls that a client may keep queued here, so that no replica waits on the network
@@ -55,6 +57,8 @@ class ServiceRouter:
         self.on_starved: Callable[[], None] = ignore  # a call has begun to wait with no replica in sight
         self.waiting = 0
         self.unwanted = 0  # open calls that were cancelled, and have outlasted their grace
+        self.rate_limiter = RateLimiter(self._on_turn)
+        self.rate: RateLimiter | None = None  # the same, while the service has a limit
         self._waiting_bytes = 0
         self._queue: FairQueue[RoutedCall] = FairQueue()
         self._quarantine = Quarantine(self, self._place, self._count_waiting, self._queue.paused)
@@ -74,7 +78,20 @@ class ServiceRouter:
         """Why calls wait, if that is not for lack of room."""
         if self.waiting and any(each.set_aside for each in self.destinations):
             return "calls wait while those that died with a worker run again apart, to find the cause"
+        if self.waiting and self._only_lacks_turn:
+            return f"calls wait for rate_limit={self._serving.rate_limit}"
         return None
+
+    @property
+    def has_room(self) -> bool:
+        return any(each.in_flight < each.capacity for each in self.destinations)
+
+    @property
+    def _only_lacks_turn(self) -> bool:
+        return self.rate is not None and self.rate.is_holding and self.has_room
+
+    def has_turn(self) -> bool:
+        return self.rate is None or self.rate.has_turn()
 
     @property
     def can_resume(self) -> bool:
@@ -92,20 +109,33 @@ class ServiceRouter:
         if serving.balance != self._serving.balance:
             self._pick = balancer(serving.balance)
         self.destinations, self._serving, self.gang = destinations, serving, gang
+        self.rate = self.rate_limiter if serving.rate_limit else None
         self._quarantine.keep_closed()
+        if serving.rate_limit:
+            self.rate_limiter.set_limit(serving.rate_limit)
         before = list(self.directory)
         if self.directory.update(destinations, others):
-            self._unpin([call for each in (*before, self._nowhere) for call in each.pinned])
+            self._unpin([call for each in (*before, self._nowhere) for call in each.pinned.calls()])
             self._take_out_of_turn()
         room = sum(destination.slots for destination in destinations), serving.max_queued
         if room != self._room:
             self._room = room
             for caller in list(self.backlogs):
                 self._grant(caller)
-        for destination in self.directory:
-            if destination.pinned:
-                self.refill(destination)
+        self._refill_all()
+
+    def _refill_all(self) -> None:
+        wanted = [each for each in self.directory if each.pinned]
+        for destination in sorted(wanted, key=lambda each: max(each.pinned), reverse=True):
+            self.refill(destination, only_its_own=True)
         self.refill()
+
+    def _on_turn(self) -> None:
+        if self._quarantine.waiting:
+            self._quarantine.review()
+        self._refill_all()
+        if self.waiting and self.has_turn():
+            self._take_out_of_turn()
 
     def set_backlog(self, upstream: Callee, calls: int) -> None:
         is_new = upstream not in self.backlogs
@@ -134,7 +164,7 @@ class ServiceRouter:
             self._take_out_of_turn()
 
     def _pinned(self) -> list[RoutedCall]:
-        return [call for each in (*self.directory, self._nowhere) for call in each.pinned]
+        return [call for each in (*self.directory, self._nowhere) for call in each.pinned.calls()]
 
     def _take_out_of_turn(self) -> None:
         was_placing, self._placing = self._placing, True
@@ -163,6 +193,8 @@ class ServiceRouter:
             options["attempt"] = origin.name, call.call
         if "timeout" in options:
             call.deadline = call.arrival + options["timeout"]
+        elif "run_timeout" in options:
+            call.deadline = math.inf
 
     def submit(self, origin: Origin, frame: Frame) -> None:
         self.admit(call := RoutedCall(self, origin, frame))
@@ -200,12 +232,19 @@ class ServiceRouter:
 
     def _is_presumed_deadlocked(self, call: RoutedCall) -> bool:
         """Without `wait` it came by way of an earlier release's worker, which cannot tell what waits."""
-        return "wait" not in call.options and self._may_wait_on_itself(call)
+        return "wait" not in call.options and self._may_wait_on_itself(call) and not self._only_lacks_turn
 
     def hurry_nested(self) -> None:
         """Give the next free slot to a call whose end will free another."""
-        for caller in {call.upstream for call in self._queue if "via" in call.options}:
-            self._queue.put_first(caller)
+        queue = self._queue
+        nested = [call for call in queue if "via" in call.options]
+        for call in nested:
+            if priority_of(call) < queue.top:
+                queue.remove(call.upstream, call)
+                call.options["priority"] = queue.top
+                queue.add(call.upstream, call)
+        for caller in {call.upstream for call in nested}:
+            queue.put_first(caller)
 
     def _refusal(self, call: RoutedCall) -> Exception | None:
         if self._is_settling or "apart" in call.options:  # a suspect had been let in already
@@ -213,9 +252,14 @@ class ServiceRouter:
         if "via" in call.options and self._is_presumed_deadlocked(call):
             return deadlock_error([self.name] * 2)
         limit = self._serving.max_queued
-        if limit is not None and self.waiting >= (limit if self.destinations else max(limit, 1)):
-            return Overloaded(f"{self.name} has {self.waiting} calls waiting, and max_queued={limit}")
+        most = math.inf if limit is None else limit if self.destinations else max(limit, 1)
+        if self.waiting >= most and (ahead := self.waiting - self._count_below(priority_of(call))) >= most:
+            return Overloaded(f"{self.name} has {ahead} calls waiting, and max_queued={limit}")
         return self.overflow()
+
+    def _count_below(self, priority: int) -> int:
+        pinned = (each.pinned.count_below(priority) for each in (*self.directory, self._nowhere))
+        return self._queue.count_below(priority) + sum(pinned)
 
     def overflow(self, others: int = 0, their_bytes: int = 0) -> Exception | None:
         if (
@@ -232,9 +276,22 @@ class ServiceRouter:
             self._queue.add(call.upstream, call, first=first)
         self._count_waiting(call, 1)
 
+    def take_back(self, call: RoutedCall, ending: Frame) -> None:
+        """A replica never started it, so it keeps its place and its turn."""
+        if call.repeatable:
+            call.tell_started(False)
+            self.enqueue(call, first=True)
+            self._queue.put_first(call.upstream)
+        else:
+            call.end(ending)
+        if hasattr(call, "turn"):
+            turn = call.turn
+            del call.turn
+            self.rate_limiter.give_back(turn)
+
     def withdraw(self, call: RoutedCall) -> None:
         if call.destination is not None:
-            del call.destination.pinned[call]
+            call.destination.pinned.remove(call)
             call.destination = None
         elif not (self._queue.remove(call.upstream, call) or self._quarantine.remove(call)):
             return
@@ -265,7 +322,7 @@ class ServiceRouter:
         self._refill_due = False
         self.refill()
 
-    def refill(self, freed: Destination | None = None) -> None:
+    def refill(self, freed: Destination | None = None, *, only_its_own: bool = False) -> None:
         """Give waiting calls to the replicas that have room."""
         if not self.waiting or self._placing:
             return
@@ -273,18 +330,29 @@ class ServiceRouter:
             self._quarantine.review_soon()
         self._placing = True
         try:
-            while freed is not None and freed.pinned and freed.in_flight < freed.capacity:
-                call = next(iter(freed.pinned))
-                self.withdraw(call)
-                self.send(call, freed)
-            while self._queue.size and self._place(call := self._queue.peek()):
+            if freed is not None and freed.pinned:
+                self._send_pinned(freed)
+            while self._queue.size and not only_its_own and self._place(call := self._queue.peek()):
                 if self._queue.remove(call.upstream, call):
                     self._count_waiting(call, -1)
         finally:
             self._placing = False
 
+    def _send_pinned(self, freed: Destination) -> None:
+        """They have had their turn in the queue, so only a higher priority there goes first."""
+        queue = self._queue
+        while freed.pinned and freed.in_flight < freed.capacity and self.has_turn():
+            if queue.size and queue.top > max(freed.pinned) and self._place(call := queue.peek()):
+                if queue.remove(call.upstream, call):
+                    self._count_waiting(call, -1)
+            else:
+                self.withdraw(call := freed.pinned.peek())
+                self.send(call, freed)
+
     def _place(self, call: RoutedCall) -> bool:
         """Deal with the call if that can be done now. If not, it must wait its turn."""
+        if self.rate is not None and "probe" not in call.options and not self.rate.has_turn():
+            return False
         if self.gang is not None:
             return not (self.gang_waits or self._quarantine.is_due(call)) and self.gang.place(call)
         if not _ROUTING_OPTIONS.isdisjoint(call.options):
@@ -340,7 +408,7 @@ class ServiceRouter:
             call.fail(refusal)
         else:
             call.destination = destination
-            destination.pinned[call] = None
+            destination.pinned.add(call)
             self._count_waiting(call, 1)
         return True
 
@@ -350,7 +418,7 @@ class ServiceRouter:
         return destination is not None
 
     def send(self, call: RoutedCall, destination: Destination) -> None:
-        if call.deadline is None or call.is_in_time():
+        if (call.deadline is None and self.rate is None) or call.begin():
             call.options.pop("lanes", None)
             call.destination = destination
             destination.in_flight += 1
@@ -359,4 +427,7 @@ class ServiceRouter:
     def attach(self, call: RoutedCall, holder: Destination, progress: bytes) -> None:
         """Carry on with a call that `holder` has from an earlier gateway."""
         call.options["resume"], call.frame[6], call.deadline = progress, None, None
-        self.send(call, holder)
+        call.options.pop("lanes", None)
+        call.destination = holder
+        holder.in_flight += 1
+        call.forward(holder.caller)

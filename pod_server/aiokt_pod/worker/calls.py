@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Set
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -12,6 +13,7 @@ from typing import Any
 from aiokt._context import current, place
 from aiokt.wire import codecs
 from aiokt.wire.calls.response import CANCELLED, Response
+from aiokt.wire.calls.retrying import overran
 from aiokt.wire.codecs import Payload
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, MethodNotFound, WorkerCrashed
@@ -25,7 +27,7 @@ from aiokt_pod.worker.threads import Threads, ThreadWork
 from aiokt_pod.worker.tracing import traced
 
 _PLAIN = frozenset({int, float, bool, str, bytes, list, tuple, dict, type(None)})
-_NEED_A_TASK = frozenset({"asgi", "pdb", "timeout", "trace"})
+_NEED_A_TASK = frozenset({"asgi", "pdb", "run_timeout", "timeout", "trace"})
 _CANCEL_TIMEOUT = 1.0
 
 
@@ -138,7 +140,10 @@ class Calls:
         current.set(call)
         timer = None
         try:
-            if (timeout := call.options.get("timeout")) is not None:
+            timeout = call.options.get("timeout")
+            if "run_timeout" in call.options:
+                timeout = _own_limit(call) or timeout
+            if timeout is not None:
                 call.deadline = time.monotonic() + timeout
                 timer = self._loop.call_later(timeout, call.cancel)
             if call.cancelled or (timeout is not None and timeout <= 0):
@@ -227,6 +232,9 @@ class Calls:
         if response.cancelled or (self._closed and call.cancelled):
             return CANCELLED
         pod_name, rank = self._assignment.replica, self._assignment.rank
+        is_overdue = call.cancelled or (call.deadline is not None and call.deadline <= time.monotonic())
+        if is_overdue and (run_timeout := _own_limit(call)):  # a nested call may have timed out first
+            return pack_failure(overran(run_timeout), pod_name=pod_name)
         if call.cancelled:
             late = CallTimeout(f"The call did not finish within its timeout, in {pod_name}")
             return pack_failure(late, pod_name=pod_name)
@@ -236,6 +244,12 @@ class Calls:
             if isinstance(notes, list) and note not in notes:
                 notes.append(note)
         return pack_failure(error, pod_name=pod_name, with_traceback=True)
+
+
+def _own_limit(call: WorkerCall) -> float | None:
+    """Its `run_timeout`, if that ends before its `timeout`."""
+    limit: float = call.options.get("run_timeout", math.inf)
+    return limit if limit < call.options.get("timeout", math.inf) else None
 
 
 def _must_be_awaited(value: object) -> bool:
