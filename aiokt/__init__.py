@@ -57,6 +57,7 @@ if _sys.platform == "win32":
 if TYPE_CHECKING:
     from aiokt import distributed, images, testing
     from aiokt._breakpoint import deep_breakpoint
+    from aiokt._client.batches.handle import Batch
     from aiokt._client.client import AsyncClient
     from aiokt._client.handles.app import App, app, asgi
     from aiokt._client.handles.cls import Cls, cls
@@ -77,6 +78,7 @@ __all__ = [
     "App",
     "AsyncClient",
     "AuthError",
+    "Batch",
     "CallLost",
     "CallTimeout",
     "Cls",
@@ -146,6 +148,7 @@ _HOMES = {
     for module, names in {
         "_breakpoint": ("deep_breakpoint",),
         "_client.handles.app": ("App", "app", "asgi"),
+        "_client.batches.handle": ("Batch",),
         "_client.client": ("AsyncClient",),
         "_client.handles.cls": ("Cls", "cls"),
         "_client.handles.fn": ("Fn", "fn"),

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from aiokt._client.batches.handle import Batch
 from aiokt._client.connection import repeating
 from aiokt._client.connection.address import Locator
 from aiokt._client.connection.locators import is_local, locator_for
@@ -178,6 +179,19 @@ class AsyncClient:
 
     def _job(self, row: dict[str, Any], unpickle: bool = False) -> Job[Any, Awaited]:
         return Job(self, self.namespace, row, True, unpickle)
+
+    async def batches(self, name: str | None = None, *, limit: int = 100) -> list[Batch[Any, Awaited]]:
+        """The newest batches of one service, which may be gone by now, or of all."""
+        limit = whole_number("limit", limit)
+        for service in [None] if name is None else await asyncio.to_thread(lookup_names, name):
+            if rows := await self._operate("batches.list", {"service": service, "limit": limit}):
+                return [Batch(self, self.namespace, row, True, False) for row in rows]
+        return []
+
+    async def batch(self, name: str, *, serialization: Serialization | None = None) -> Batch[Any, Awaited]:
+        """Pickled results are loaded only with `serialization="pickle"`."""
+        row = await self._operate("batches.get", {"batch": name})
+        return Batch(self, self.namespace, row, True, serialization == "pickle")
 
     async def _change(self, operation: str, name: str, **arguments: Any) -> None:
         await self._operate(operation, {"name": await self._find(name, own=True), **arguments})

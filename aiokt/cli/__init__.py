@@ -21,6 +21,7 @@ _MODULES = (
     "stacks",
     "dashboard",
     "changes",
+    "batches",
     "jobs",
     "cluster",
     "tunnels",

@@ -35,7 +35,7 @@ def backup(
 ) -> None:
     """Save a namespace's services, their code, and its jobs to a file.
 
-    It holds no volumes, services' logs or tokens.
+    It holds no batches, volumes, services' logs or tokens.
     """
     from aiokt._backup.taking import take_backup
 

@@ -11,6 +11,7 @@ import anyio
 from aiokt.wire.errors import GatewayUnavailable
 from aiokt_gateway import draining
 from aiokt_gateway.backends.base import Backend
+from aiokt_gateway.batches.manager import BatchManager
 from aiokt_gateway.control.adoption import Adopter
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.log_buffer import LogBufferHandler
@@ -21,6 +22,7 @@ from aiokt_gateway.routes.channel import Clients
 from aiokt_gateway.routes.ingress import own_caller
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.settings import GatewaySettings
+from aiokt_gateway.store.batches import BatchStore
 from aiokt_gateway.store.objects import open_objects
 from aiokt_gateway.store.objects.collector import BlobCollector
 from aiokt_gateway.tasks import Tasks
@@ -38,9 +40,10 @@ class Gateway:
         objects = open_objects(settings)
         self.controller = controller = Controller(settings, backend, objects, tasks)
         self.jobs = Dispatcher(settings, controller, lambda *place: own_caller(self.state, *place), tasks)
+        self.batches = BatchManager(BatchStore(self.jobs.store.database), controller, tasks)
         self.ownership = ownership_for(settings, self, tasks)
         self.state: GatewayState = GatewayState(
-            settings, backend, controller, self.jobs, objects, self.ownership, tasks.child()
+            settings, backend, controller, self.jobs, self.batches, objects, self.ownership, tasks.child()
         )
         self.clients = Clients(self.state, tasks)
         self._collector = BlobCollector(objects, controller.kept, lambda: 0 in controller.shards)
@@ -49,8 +52,10 @@ class Gateway:
         adopter.tokens_changed = self.state.tokens_changed
         adopter.on_claimed.append(self.jobs.prepare)
         adopter.on_adopted.append(self.jobs.adopt)
+        adopter.on_adopted.append(self.batches.adopt)
         adopter.on_adopted.append(partial(self.state.ephemeral.adopt, linger=settings.session_linger))
         self.state.on_tokens_changed = self.clients.expel_revoked
+        controller.on_teardown.append(self.batches.forget_service)
         controller.on_teardown.append(self.jobs.forget_service)
 
     @contextlib.asynccontextmanager
@@ -59,6 +64,7 @@ class Gateway:
         logging.getLogger().addHandler(handler)
         try:
             self.jobs.start()
+            self.batches.start()
             self.controller.start()
             await self.backend.start(self._adopter)
             await self.ownership.start()
@@ -76,7 +82,7 @@ class Gateway:
             for shard in list(self.controller.shards.values()):
                 group.start_soon(self.give_up(shard))
         await self.ownership.aclose()
-        for part in self._tasks, self.state.tasks, self._adopter, self.jobs, self.controller:
+        for part in self._tasks, self.state.tasks, self._adopter, self.batches, self.jobs, self.controller:
             await part.aclose()
         self.clients.session_server.close()
         await self.backend.aclose(stop_replicas=self.state.stop_replicas)
@@ -134,6 +140,7 @@ class Gateway:
 
     def give_up(self, shard: Shard) -> Callable[[], Coroutine[Any, Any, None]]:
         async def finish() -> None:
+            await self.batches.give_up(shard)
             await self.jobs.give_up(shard)
             await self.controller.close_services(shard, for_next=for_next)
             self.clients.end_sessions(shard)

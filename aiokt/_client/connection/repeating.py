@@ -25,6 +25,7 @@ _SAFE = frozenset(
         *("volumes.create", "volumes.get", "volumes.list", "volumes.delete", "jobs.get", "jobs.list"),
         *("blobs.read", "blobs.check", "backup.service", "backup.jobs", "backup.secret"),
         *("restore.service", "restore.jobs", "calls", "stacks", "gateways"),
+        *("batches.get", "batches.list"),
     }
 )
 _IF_GONE = {"teardown": None, "release": True}  # the answer, if the earlier try had removed the service

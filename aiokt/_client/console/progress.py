@@ -13,14 +13,14 @@ from rich.text import Text
 
 
 @contextlib.contextmanager
-def showing(title: str, total: int | None, counts: Callable[[], tuple[int, int]]) -> Iterator[None]:
-    """`counts` gives how many inputs are finished, and how many of those failed."""
-    started = time.monotonic()
+def showing(title: str, counts: Callable[[], tuple[int, int, int | None]]) -> Iterator[None]:
+    """`counts` gives how many inputs are finished, how many of those failed, and how many there are."""
+    started, (before, _, _) = time.monotonic(), counts()
 
     def draw() -> Table:
-        finished, failed = counts()
-        rate = finished / max(time.monotonic() - started, 1e-3)
-        left = f"{timedelta(seconds=round((total - finished) / rate))} left" if total and finished else ""
+        finished, failed, total = counts()
+        rate = max(finished - before, 0) / max(time.monotonic() - started, 1e-3)
+        left = f"{timedelta(seconds=round((total - finished) / rate))} left" if total and rate else ""
         row = Table.grid(padding=(0, 2))
         row.add_row(
             Text(title),

@@ -5,11 +5,12 @@ import time
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
-from aiokt._blocking import run
+from aiokt._blocking import Waiter, run
 from aiokt._client.calls.streams import BlockingStream, Stream
 from aiokt._client.deploy.displaced import warn_if_displaced
 from aiokt._client.handles.handle import Handle
 from aiokt._client.handles.pinned import Session
+from aiokt._client.map.inputs import Ask, Inputs
 from aiokt._client.map.mapping import Map, MapOptions, MapSettings
 from aiokt._client.modes import Awaited, Blocking, Mode
 from aiokt._client.options import RESERVED
@@ -18,6 +19,7 @@ from aiokt.wire.signatures import annotations_of
 if TYPE_CHECKING:
     from collections.abc import Generator
 
+    from aiokt._client.batches.handle import Batch
     from aiokt._client.calls.call import CallSite, Sent
     from aiokt._client.jobs import Job
 
@@ -134,6 +136,30 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         from aiokt._client.calls.spawn import spawn
 
         return await spawn(self._new_plan(job=True), args, kwargs, self._async)
+
+    @overload
+    def spawn_map(
+        self: "Remote[T, Awaited]", *inputs: Source, name: str | None = None, retries: int | None = None
+    ) -> "Coroutine[Any, Any, Batch[T, Awaited]]": ...
+    @overload
+    def spawn_map(
+        self: "Remote[T, Blocking]", *inputs: Source, name: str | None = None, retries: int | None = None
+    ) -> "Batch[T, Blocking]": ...
+    def spawn_map(self, *inputs: Source, name: str | None = None, retries: int | None = None) -> Any:
+        """A map that the gateway keeps and runs. Returns once it has all inputs; the same name carries on."""
+        warn_if_displaced(self._service)
+        handle = self if retries is None else self.options(retries=retries)
+        if self._async:
+            return handle._spawn_map(Inputs(inputs), name, None)
+        waiter = Waiter()  # the caller's own thread reads the inputs, as for a map
+        return waiter.run(handle._spawn_map(Inputs(inputs), name, waiter.ask))
+
+    async def _spawn_map(self, inputs: Inputs, name: str | None, ask: Ask | None) -> "Batch[Any, Any]":
+        await self._resolve()
+        self._refuse_generator("spawn_map")
+        from aiokt._client.map.spawning import spawn_map
+
+        return await spawn_map(self._new_plan(), inputs, name, awaitable=self._async, ask_caller=ask)
 
     @overload
     def map(self: "Remote[Any, Awaited]", *inputs: Source, **options: Unpack[MapOptions]) -> Map[Any]: ...

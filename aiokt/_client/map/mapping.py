@@ -113,7 +113,7 @@ class Map(Generic[T]):
         with contextlib.ExitStack() as stack:
             if self._settings.progress:
                 module = await asyncio.to_thread(importlib.import_module, "aiokt._client.console.progress")
-                stack.enter_context(module.showing(self._title, self._inputs.total, run.counts))
+                stack.enter_context(module.showing(self._title, lambda: (*run.counts(), self._inputs.total)))
             run.start(self._inputs, ask)
             try:
                 while batch := await run.take():

@@ -7,6 +7,7 @@ job runner, sends it again with the options `apart` and `apart_for`, and the rou
 import copy
 from dataclasses import dataclass
 
+from aiokt.wire.codecs.failures import failure_is, unpack_failure
 from aiokt.wire.errors import Error
 from aiokt.wire.protocol.frames import Options
 
@@ -47,3 +48,9 @@ def suspicion_after(error: Exception, earlier: Suspicion | None) -> Suspicion | 
     if reruns == _MOST_RERUNS:
         return None
     return Suspicion(max(company // _GROUPS, 1), _MARGIN * ran_for + _LEAST_SECONDS, reruns + 1)
+
+
+def suspicion_after_failure(failure: bytes, earlier: Suspicion | None) -> Suspicion | None:
+    """The same for a gateway, which rebuilds no error of a user's."""
+    is_loss = failure_is(failure, ["aiokt:WorkerCrashed", "aiokt:PodTerminatedError"])
+    return suspicion_after(unpack_failure(failure), earlier) if is_loss else None

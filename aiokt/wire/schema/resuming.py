@@ -7,6 +7,8 @@ from aiokt.wire.errors import ProtocolError
 
 RESUME_WINDOW: Final = 120.0  # how long clients and pods wait for the next gateway, by default
 NO_LANE: Final = -1
+# Begins the name of a client that resumes with nothing of a result that was half sent, as a batch does.
+KEEPS_NO_PART: Final = "~"
 
 
 @dataclass(slots=True)

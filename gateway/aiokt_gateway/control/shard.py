@@ -2,14 +2,20 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+import anyio
+
+from aiokt.wire.errors import GatewayUnavailable
 from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt.wire.schema.shards import shard_of
 from aiokt_gateway.routing.origin import Origins
 from aiokt_gateway.routing.router import ServiceRouter
 from aiokt_gateway.service_key import ServiceKey
+from aiokt_gateway.store.database import Fence, Superseded
+
+_NEWS_TIMEOUT = 5.0
 
 
 class Shard:
@@ -27,6 +33,20 @@ class Shard:
 
     def __contains__(self, key: ServiceKey) -> bool:
         return shard_of(*key, self._count) == self.number
+
+    @property
+    def fence(self) -> Fence:
+        return Fence(self.number, self.epoch)
+
+    @contextlib.asynccontextmanager
+    async def as_owner(self) -> AsyncIterator[Fence]:
+        """For a write. If there is a later owner, the client is first sent on to it, and asks there."""
+        try:
+            yield self.fence
+        except Superseded as error:
+            with anyio.move_on_after(_NEWS_TIMEOUT):
+                await self.given_up.wait()
+            raise GatewayUnavailable(str(error)) from None
 
     def routers(self, namespace: str) -> dict[str, ServiceRouter]:
         """Its services there, by name. The same table every time, kept up to date."""

@@ -67,6 +67,10 @@ class ServiceTable:
             return service.record if (service := self.running(key)) else None
         return readable_record(self._backend.recent_records(key.namespace).get(key.name, b""))
 
+    def is_absent(self, key: ServiceKey) -> bool:
+        """Whether it would be this gateway's, and there is no such service."""
+        return self._knows(key) and key not in self.services and key not in self._unreadable
+
     def _knows(self, key: ServiceKey) -> bool:
         shard = self.shards.get(self.shard_number(key))
         return shard is not None and not self.is_behind(shard, key.namespace)

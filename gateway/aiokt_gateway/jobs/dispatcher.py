@@ -6,8 +6,6 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
-import anyio
-
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, GatewayUnavailable, JobCancelled
 from aiokt.wire.protocol.endpoints import Caller
@@ -18,7 +16,7 @@ from aiokt_gateway.control.shard import Claim, Shard
 from aiokt_gateway.jobs.runner import Runner
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
-from aiokt_gateway.store.database import StoreError, Superseded
+from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobSettings, JobStore, StoredJob
 from aiokt_gateway.store.stores import open_jobs
 from aiokt_gateway.tasks import Tasks
@@ -26,7 +24,6 @@ from aiokt_gateway.tasks import Tasks
 logger = logging.getLogger(__name__)
 
 _TICK = 1.0
-_NEWS_TIMEOUT = 5.0
 _OVERDUE = pack_failure(CallTimeout("the job's timeout passed while it was queued"))
 
 
@@ -110,14 +107,8 @@ class Dispatcher:
 
     @contextlib.asynccontextmanager
     async def _as_owner(self, key: ServiceKey) -> AsyncIterator[JobStore]:
-        """If it turns out not to be, the client is first sent on to the one that is, and asks there."""
-        shard = self._controller.shard_of(key)
-        try:
+        async with self._controller.shard_of(key).as_owner():
             yield self._store_of(key)
-        except Superseded as error:
-            with anyio.move_on_after(_NEWS_TIMEOUT):
-                await shard.given_up.wait()
-            raise GatewayUnavailable(str(error)) from None
 
     async def spawn(
         self, key: ServiceKey, id: str, method: str, settings: JobSettings, arguments: bytes

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from aiokt.wire.errors import AuthError
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt_gateway.backends.base import Backend
+from aiokt_gateway.batches.manager import BatchManager
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.ephemeral import EphemeralServices
 from aiokt_gateway.control.log_buffer import LiveLog
@@ -26,6 +27,7 @@ class GatewayState:
         backend: Backend,
         controller: Controller,
         jobs: Dispatcher,
+        batches: BatchManager,
         objects: Objects,
         ownership: Ownership,
         tasks: Tasks,
@@ -34,6 +36,7 @@ class GatewayState:
         self.backend = backend
         self.controller = controller
         self.jobs = jobs
+        self.batches = batches
         self.objects = objects
         self.ownership = ownership
         self.tasks = tasks

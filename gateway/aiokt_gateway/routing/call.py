@@ -9,7 +9,7 @@ from aiokt.wire.calls.response import CANCELLED
 from aiokt.wire.calls.retrying import STARTED
 from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import CallTimeout, GatewayUnavailable
+from aiokt.wire.errors import CallLost, CallTimeout, GatewayUnavailable
 from aiokt.wire.protocol.frames import ERROR, ITEM, NOTE, Frame, Options
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.origin import Origin
@@ -85,7 +85,8 @@ class RoutedCall(Relay):
         """Only for a call that has not started. If the gateway is stopping, the next one may have it."""
         if stopping := isinstance(error, GatewayUnavailable):
             self.upstream.note("stopping", self.router.name)
-        self.end([ERROR, self.call, stopping, pack_failure(error)])
+        again = stopping or (self.origin.is_patient and not isinstance(error, CallLost))
+        self.end([ERROR, self.call, again, pack_failure(error)])
 
     def begin(self) -> bool:
         """As it leaves the queue: pass on what is left of its timeout, or else fail it."""

@@ -52,6 +52,8 @@ class Origins:
 
 
 class Origin(Callee):
+    is_patient = False  # whether it sends again whatever the gateway turns back, as a batch does
+
     def __init__(
         self, origins: Origins, on_call: Callable[[Any, Frame], None], name: str | None = None
     ) -> None:

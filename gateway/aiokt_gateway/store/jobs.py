@@ -67,6 +67,11 @@ class JobStore:
         view._fence = Fence(shard, epoch)
         return view
 
+    @property
+    def database(self) -> Database:
+        """Batches are kept there too."""
+        return self._database
+
     async def aclose(self) -> None:
         await self._database.aclose()
 

@@ -20,7 +20,7 @@ from aiokt_gateway.settings import SharedState
 from aiokt_gateway.store import postgres
 from aiokt_gateway.store.database import MIGRATING, StoreError
 from aiokt_gateway.store.epoch import unused_epoch
-from aiokt_gateway.store.move_source import TABLES, Batch, Contents, MoveSource
+from aiokt_gateway.store.move_source import TABLES, Contents, MoveSource, TableRows
 from aiokt_gateway.store.postgres_database import escaped
 
 _STEP_TIMEOUT = 20.0
@@ -100,7 +100,7 @@ class _Move:
     async def _check_unused(self, note: _Note | None, used: bool, unchanged: bool) -> None:
         if note is None:
             foreign = used or await self._db.fetchval(
-                "SELECT 1 FROM jobs UNION ALL SELECT 1 FROM logs LIMIT 1"
+                "SELECT 1 FROM jobs UNION ALL SELECT 1 FROM batches UNION ALL SELECT 1 FROM logs LIMIT 1"
             )
         elif unchanged or await self._source.has_any(note.contents.landmarks):
             foreign = False
@@ -119,7 +119,7 @@ class _Move:
                 query = "SELECT setval(pg_get_serial_sequence($1, $2), $3)"
                 await self._db.execute(query, table.name, table.key, last)
 
-    async def _copy(self, note: _Note, batch: Batch | None) -> _Note:
+    async def _copy(self, note: _Note, batch: TableRows | None) -> _Note:
         async with self._transaction() as (found, used):
             if used or found != note:
                 raise postgres.failure(

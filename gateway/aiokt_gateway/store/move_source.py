@@ -37,6 +37,9 @@ TABLES = (  # each after those that it refers to
     Table(LOGS_FILE, "logs", "id"),
     Table(LOGS_FILE, "chunks", "id"),
     Table(LOGS_FILE, "sources", "log, source"),
+    Table(JOBS_FILE, "batches", "number"),
+    Table(JOBS_FILE, "batch_inputs", "batch, first"),
+    Table(JOBS_FILE, "batch_outcomes", "batch, step"),
 )
 # A directory has no name, but no other installation has the same job or the same lines at the same time.
 _LANDMARKS = {
@@ -45,7 +48,7 @@ _LANDMARKS = {
 }
 
 
-class Batch(NamedTuple):
+class TableRows(NamedTuple):
     columns: list[str]
     rows: list[tuple[Any, ...]]
     last_key: list[Any]
@@ -85,7 +88,7 @@ class MoveSource:
 
         return await self._read(lambda: any(map(has, landmarks)))
 
-    async def batch(self, table: Table, after: Sequence[Any]) -> Batch | None:
+    async def batch(self, table: Table, after: Sequence[Any]) -> TableRows | None:
         return await self._read(lambda: self._batch(table, after))
 
     async def _read(self, read: Callable[[], T]) -> T:
@@ -134,9 +137,12 @@ class MoveSource:
         (numbers["logs"],) = self._row(LOGS_FILE, "SELECT coalesce(max(id), 0) FROM logs") or [0]
         query = "SELECT count(*), count(started), count(ended), total(attempts), max(started) FROM jobs"
         jobs, *progress = self._row(JOBS_FILE, query) or [0]
+        if "batches" in numbers:
+            query = "SELECT count(name), total(total + sealed + stops + retried + commits), count(stopped)"
+            progress += self._row(JOBS_FILE, f"{query} FROM batches")
         return Contents({name: row for name, row in newest.items() if row}, numbers, jobs, progress)
 
-    def _batch(self, table: Table, after: Sequence[Any]) -> Batch | None:
+    def _batch(self, table: Table, after: Sequence[Any]) -> TableRows | None:
         if not self._row(table.file, "SELECT 1 FROM sqlite_master WHERE name = ?", table.name):
             return None  # an earlier format lacks it
         where = f"WHERE ({table.key}) > ({', '.join('?' * len(after))})" if after else ""
@@ -149,7 +155,7 @@ class MoveSource:
                 if (size := size + sum(len(v) for v in row if isinstance(v, bytes | str))) >= _BATCH_BYTES:
                     break
         return (
-            Batch(columns, rows, [rows[-1][columns.index(k)] for k in table.key.split(", ")])
+            TableRows(columns, rows, [rows[-1][columns.index(k)] for k in table.key.split(", ")])
             if rows
             else None
         )

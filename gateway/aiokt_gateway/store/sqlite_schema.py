@@ -53,6 +53,32 @@ CREATE TEMP TRIGGER tally_out BEFORE DELETE ON jobs BEGIN
 END
 """
 
+# `StoredBatch` explains the columns of `batches`. Only a batch's driver reads its `checkpoint`.
+_BATCHES = """
+CREATE TABLE batches (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, namespace TEXT NOT NULL, name TEXT,
+    service TEXT NOT NULL, method TEXT NOT NULL, settings TEXT NOT NULL DEFAULT '{}',
+    service_created REAL NOT NULL, created REAL NOT NULL, idle_since REAL,
+    total INTEGER NOT NULL DEFAULT 0, sealed INTEGER NOT NULL DEFAULT 0, succeeded INTEGER NOT NULL DEFAULT 0,
+    failed INTEGER NOT NULL DEFAULT 0, bytes INTEGER NOT NULL DEFAULT 0, stopped TEXT,
+    stops INTEGER NOT NULL DEFAULT 0, steps INTEGER NOT NULL DEFAULT 0, retried INTEGER NOT NULL DEFAULT 0,
+    commits INTEGER NOT NULL DEFAULT 0, checkpoint BLOB, UNIQUE (namespace, name)
+);
+CREATE INDEX batches_by_idleness ON batches (idle_since);
+CREATE INDEX batches_deleted ON batches (number) WHERE name IS NULL;
+-- `data` is msgpack: the arguments of each item from `first` on.
+CREATE TABLE batch_inputs (
+    batch INTEGER NOT NULL, first INTEGER NOT NULL, data BLOB NOT NULL, PRIMARY KEY (batch, first)
+);
+-- `items` is msgpack: `count` indexes, up to `highest`. `data` has each one's result, or each one's failure.
+CREATE TABLE batch_outcomes (
+    batch INTEGER NOT NULL, step INTEGER NOT NULL, failed INTEGER NOT NULL, count INTEGER NOT NULL,
+    highest INTEGER NOT NULL, items BLOB NOT NULL, data BLOB NOT NULL, PRIMARY KEY (batch, step)
+);
+CREATE INDEX batch_outcomes_by_item ON batch_outcomes (batch, highest);
+CREATE INDEX batch_failures ON batch_outcomes (batch, step) WHERE failed = 1;
+"""
+
 _LOGS = """
 -- Services that had the same name share a log. `created` tells them apart; here it is the latest one's.
 CREATE TABLE logs (
@@ -74,5 +100,5 @@ CREATE TABLE sources (
 """
 
 # A file's version is the number of steps that it has had.
-JOB_STEPS = [_JOBS]
+JOB_STEPS = [_JOBS, _BATCHES]
 LOG_STEPS = [_LOGS]

@@ -12,7 +12,7 @@ from aiokt.wire.codecs import plain
 from aiokt.wire.errors import CallLost
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import CANCEL, CREDIT, ENDINGS, ERROR, ITEM, Frame
-from aiokt.wire.schema.resuming import Holdings, Progress
+from aiokt.wire.schema.resuming import KEEPS_NO_PART, Holdings, Progress
 from aiokt_pod.calls.replay import Replay
 
 CLIENT_LIMIT = 64 * 1024**2  # of ended calls; past it, the gateway keeps that client's calls waiting
@@ -230,7 +230,7 @@ class HeldCalls:
         if call.attempt is not None and not call.lacks_arguments:  # until then it would be sent afresh
             if frame[0] == CREDIT:
                 return  # a client that has resumed would answer it with its arguments, again
-            call.replay = call.replay or Replay()
+            call.replay = call.replay or Replay(whole=call.attempt[0].startswith(KEEPS_NO_PART))
             frame = call.replay.keep(frame)
         if gateway is not None and call.onward:
             frame[1] = call.onward

@@ -33,7 +33,9 @@ class _Values:
 
 
 class Replay:
-    def __init__(self) -> None:
+    def __init__(self, *, whole: bool = False) -> None:
+        """With `whole`, even the frames that have arrived are kept."""
+        self._whole = whole
         self._lanes: dict[int, _Values] = {}
         self._logs: deque[Frame] = deque()
         self._log_bytes = 0
@@ -73,7 +75,7 @@ class Replay:
     def hear(self, frame: Frame) -> None:
         """See a frame from the caller."""
         lane, inner = _lane_of(frame)
-        if inner[0] == CREDIT and lane in self._lanes:
+        if inner[0] == CREDIT and lane in self._lanes and not self._whole:
             self._lanes[lane].repay(inner[2])
         elif inner[0] == NOTE and inner[2] in self._notes:
             self._answered.add(inner[2])

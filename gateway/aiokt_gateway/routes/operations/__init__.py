@@ -3,6 +3,7 @@
 from aiokt_gateway.routes.operations import (
     access,
     backups,
+    batches,
     deploys,
     files,
     gateways,
@@ -20,6 +21,7 @@ from aiokt_gateway.routes.operations import (
 __all__ = [
     "access",
     "backups",
+    "batches",
     "deploys",
     "files",
     "gateways",

@@ -1,0 +1,1 @@
+"""Maps that the gateway keeps and drives."""

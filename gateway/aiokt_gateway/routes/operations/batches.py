@@ -1,0 +1,148 @@
+"""Making batches, and asking after them. Whoever may call and knows a batch's name may use that batch.
+
+Its name gives its `id`, which tells it from a later batch of that name. `name` is its service's.
+"""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+
+from aiokt.wire.codecs import dataclass_codec, plain
+from aiokt.wire.errors import ProtocolError
+from aiokt.wire.protocol.frames import CALL, REQUESTS, fault
+from aiokt.wire.schema.batches import RUN_ITEMS, VALUE_LIMIT, BatchSettings, check_batch_name
+from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.registry import operation
+from aiokt_gateway.store.batches import InputRun, StoredBatch
+
+_OPTIONS = frozenset({"codec", "affinity", "model_id", "priority", "run_timeout"})
+_LIST_LIMIT = 10_000
+_WAIT = 1.0  # then whoever waits is told how it stands, and asks again
+_SHOWN = ("id", "name", "service", "method", "created")
+
+
+@operation("batches.open", scope="call")
+async def open_batch(
+    context: OperationContext, name: str, batch: str, method: str, settings: BatchSettings
+) -> Any:
+    check_batch_name(batch)
+    _check_settings(name, batch, method, settings)
+    batches, key = context.gateway.batches, context.key(name)
+    service = batches.service(key)
+    if service.spec.distribution:
+        raise ValueError(f"a batch is for replicas, but {name} is distributed; spawn a job for each input")
+    created = service.record.created
+    return _row(await batches.change(key, lambda store: store.open(key, created, batch, method, settings)))
+
+
+def _check_settings(name: str, batch: str, method: str, settings: BatchSettings) -> None:
+    if unknown := settings.options.keys() - _OPTIONS:
+        raise ValueError(f"a batch cannot have the option {min(unknown)!r:.50}")
+    if problem := fault([CALL, 1, name, method, batch, settings.options, None], REQUESTS):
+        raise ProtocolError(problem)
+    if len(settings.backoff) not in (0, 2) or not all(0 <= pause < math.inf for pause in settings.backoff):
+        raise ValueError("a batch's backoff must be two numbers of seconds")
+
+
+@operation("batches.add", scope="call")
+async def add(context: OperationContext, name: str, id: str, first: int, run: bytes, last: bool) -> Any:
+    """Inputs that are not the very next are not `taken`. Their sender compares them with those here."""
+    items = plain.unpack(run)
+    if not (
+        type(items) is list
+        and len(items) <= RUN_ITEMS
+        and all(type(item) is bytes and len(item) <= VALUE_LIMIT for item in items)
+    ):
+        raise ProtocolError(f"a run holds up to {RUN_ITEMS} values of up to {VALUE_LIMIT >> 20} MiB")
+    batches, key = context.gateway.batches, context.key(name)
+    batches.service(key)
+    async with batches.as_owner(key) as store:
+        batch, taken = await store.add_inputs(key, id, InputRun(first, run), len(items), last=last)
+    batches.changed(batch)
+    return {**_row(batch), "taken": taken}
+
+
+@operation("batches.inputs", scope="call")
+async def inputs(context: OperationContext, name: str, id: str, item: int) -> Any:
+    store = context.gateway.batches.store
+    return list(await store.inputs(await store.get(context.key(name), id), item))
+
+
+@operation("batches.get", scope="call")
+async def get(context: OperationContext, batch: str) -> Any:
+    check_batch_name(batch)
+    return _row(await context.gateway.batches.store.named(context.namespace, batch))
+
+
+@operation("batches.list", scope="deploy")
+async def newest(context: OperationContext, service: str | None = None, limit: int = 100) -> Any:
+    if not 0 <= limit <= _LIST_LIMIT:
+        raise ValueError(f"limit must be from 0 to {_LIST_LIMIT}, not {limit}")
+    return list(map(_row, await context.gateway.batches.store.newest(context.namespace, service, limit)))
+
+
+@operation("batches.progress", scope="call")
+async def progress(context: OperationContext, name: str, id: str, wait: bool = False) -> Any:
+    batches = context.gateway.batches
+
+    async def look() -> tuple[Any, bool]:
+        batch = await batches.store.get(context.key(name), id)
+        found = batches.progress(batch)
+        return {"progress": dataclass_codec.dump(found), "step": batch.steps}, found.has_ended or not wait
+
+    return await _watch(context, id, look)
+
+
+@operation("batches.results", scope="call")
+async def results(context: OperationContext, name: str, id: str, place: int, ordered: bool) -> Any:
+    batches = context.gateway.batches
+
+    async def look() -> tuple[Any, bool]:
+        batch, page = await batches.store.page(context.key(name), id, max(place, 0), ordered=ordered)
+        found = batches.progress(batch)
+        return {
+            "progress": dataclass_codec.dump(found),
+            **page._asdict(),
+        }, found.has_ended or page.place > place
+
+    return await _watch(context, id, look)
+
+
+async def _watch(context: OperationContext, id: str, look: Callable[[], Awaitable[tuple[Any, bool]]]) -> Any:
+    """`look` gives an answer, and whether that is the one awaited."""
+    deadline = anyio.current_time() + _WAIT
+    while True:
+        changed = context.gateway.batches.next_change(id)
+        answer, is_awaited = await look()
+        if is_awaited or anyio.current_time() >= deadline:
+            return answer
+        with anyio.CancelScope(deadline=deadline):
+            await changed.wait()
+
+
+@operation("batches.retry", scope="call")
+async def retry(context: OperationContext, name: str, id: str, step: int) -> None:
+    """Of the items that had failed by `step`, so that to ask twice is not to run them twice."""
+    batches, key = context.gateway.batches, context.key(name)
+    created = batches.service(key).record.created
+    await batches.change(key, lambda store: store.retry(key, id, created, step))
+
+
+@operation("batches.cancel", scope="call")
+async def cancel(context: OperationContext, name: str, id: str) -> None:
+    key = context.key(name)
+    await context.gateway.batches.change(key, lambda store: store.stop(key, id, "cancelled"))
+
+
+@operation("batches.delete", scope="call")
+async def delete(context: OperationContext, name: str, id: str) -> None:
+    batches, key = context.gateway.batches, context.key(name)
+    await batches.change(key, lambda store: store.delete(key, id))
+    await batches.store.remove_deleted()
+
+
+def _row(batch: StoredBatch) -> dict[str, Any]:
+    inputs = {"total": batch.total, "sealed": bool(batch.sealed), "stopped": batch.stopped}
+    return {**{name: getattr(batch, name) for name in _SHOWN}, "codec": batch.settings.codec, **inputs}
