@@ -14,6 +14,8 @@ from aiokt.wire.errors import (
     AuthError,
     CallLost,
     CallTimeout,
+    DataLost,
+    DataStoreError,
     DeploySuperseded,
     Error,
     GatewayUnavailable,
@@ -59,6 +61,7 @@ if TYPE_CHECKING:
     from aiokt._breakpoint import deep_breakpoint
     from aiokt._client.batches.handle import Batch
     from aiokt._client.client import AsyncClient
+    from aiokt._client.data.refs import Ref, ref, ref_async
     from aiokt._client.handles.app import App, app, asgi
     from aiokt._client.handles.cls import Cls, cls
     from aiokt._client.handles.fn import Fn, fn
@@ -83,6 +86,8 @@ __all__ = [
     "CallTimeout",
     "Cls",
     "Compute",
+    "DataLost",
+    "DataStoreError",
     "DeploySuperseded",
     "Error",
     "Fn",
@@ -103,6 +108,7 @@ __all__ = [
     "PodTerminatedError",
     "ProtocolError",
     "QueueUnschedulableError",
+    "Ref",
     "RemoteError",
     "ReplicaStatus",
     "ResourceNotAvailableError",
@@ -138,6 +144,8 @@ __all__ = [
     "fn",
     "images",
     "multiplexed",
+    "ref",
+    "ref_async",
     "secret",
     "testing",
 ]
@@ -150,6 +158,7 @@ _HOMES = {
         "_client.handles.app": ("App", "app", "asgi"),
         "_client.batches.handle": ("Batch",),
         "_client.client": ("AsyncClient",),
+        "_client.data.refs": ("Ref", "ref", "ref_async"),
         "_client.handles.cls": ("Cls", "cls"),
         "_client.handles.fn": ("Fn", "fn"),
         "_client.jobs": ("Job",),
@@ -181,6 +190,12 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
+def _make_ref(state: dict[str, Any], may_unpickle: bool) -> object:
+    from aiokt._client.data.refs import Ref
+
+    return Ref(state, may_unpickle)
+
+
 def _load_handle(state: dict[str, Any]) -> object:
     from aiokt._client.handles import from_state
 
@@ -195,6 +210,7 @@ def _load_resource_actions() -> _access.ResourceActions:
 
 # The codecs and the resources are below the client, and reach it only through these.
 _hooks.set_handle_loader(_load_handle)
+_hooks.set_ref_maker(_make_ref)
 _access.set_actions_loader(_load_resource_actions)
 
 _former_names.install()

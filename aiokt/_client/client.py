@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -82,8 +83,10 @@ class AsyncClient:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Disconnect. The gateway cancels this client's calls and removes its ephemeral services."""
+        """Disconnect. The gateway cancels this client's calls and removes its refs and ephemeral services."""
         await load_connection()
+        if (leases := sys.modules.get("aiokt._client.data.leases")) is not None:
+            await leases.release(self)
         from aiokt._client.connection.session import close_sessions
 
         await close_sessions(self)

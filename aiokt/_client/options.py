@@ -16,7 +16,7 @@ RESERVED = frozenset(
 )
 _TEXT_LIMIT = 1024
 _FEATURES = dict.fromkeys(("replica", "partial", "replay"), "pinning")
-_FEATURES |= dict.fromkeys(("priority", "run_timeout"), "queueing")
+_FEATURES |= dict.fromkeys(("priority", "run_timeout"), "queueing") | {"by_ref": "data"}
 
 
 class Given(TypedDict, total=False):
@@ -40,6 +40,7 @@ class Given(TypedDict, total=False):
     replica: str | None
     partial: bool | None
     replay: bool | None
+    by_ref: bool | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +65,7 @@ class CallOptions:
     replica: str | None = None
     partial: bool = False
     replay: bool | None = None
+    by_ref: bool = False
     session: str | None = None  # the life of a worker in `replica`. Only session() sets it
 
     @property
@@ -203,6 +205,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "replica": _text,
     "partial": _flag,
     "replay": _flag,
+    "by_ref": _flag,
 }
 
 

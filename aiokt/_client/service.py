@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aiokt._client.client import AsyncClient, default_client, load_connection
+from aiokt._client.data.refs import load_data_path
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names, service_name
 from aiokt.wire.codecs import dataclass_codec
@@ -68,6 +69,7 @@ class ServiceRef:
     resolved: bool = False  # whether `info` and `client` are set, and the call path is loaded
     expected: Interface | None = None  # stands in for the service's own interface until the lookup
     _lookups: dict[asyncio.AbstractEventLoop, asyncio.Lock] = field(default_factory=dict)
+    _knows_refs: ServiceInfo | None = None  # the revision whose pods were found to
     origin: tuple[object, str | None] | None = None  # which target and init_args it was deployed with
     displaced: str | None = None  # the warning that is due, since another target has taken its name
     left_out: "Omissions | None" = None  # what the last deploy from here did not send
@@ -170,6 +172,18 @@ class ServiceRef:
                 f"this gateway is of an earlier release, which has no {use}. "
                 "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
             )
+
+    async def require_pods_with_refs(self) -> None:
+        """One of the first release would ignore by_ref=True, and answer with the value."""
+        client, info = await self.connected()
+        if self._knows_refs is not info:
+            await load_data_path()
+            if await client._operate("data.pods", {"name": info.name}, info.namespace) is None:
+                raise VersionMismatchError(
+                    f"{info.name} has pods of an earlier release, which has no options(by_ref=). "
+                    "Tear it down once, and deploy it again"
+                )
+            self._knows_refs = info
 
     async def describe(self) -> ServiceSpec:
         client, info = await self.connected()

@@ -48,7 +48,7 @@ class _Session(ClientSession):
 
     async def _run(self) -> None:
         self._operation_runner = OperationRunner(_perform)
-        self.welcome = {"pinning": True, "queueing": True}
+        self.welcome = {"pinning": True, "queueing": True, "data": True}
         callee = Callee(self._route)
         near, far = self._dialer.channel, Channel(callee, self.loop.call_soon)
         near.attach(_Loopback(far, self.loop))
@@ -89,7 +89,9 @@ async def _hold(name: str, replica: str | None, worker: str | None) -> AsyncGene
     yield {"replica": replica or name, "worker": name}
 
 
-async def _operate(operation: str, arguments: dict[str, Any]) -> list[str] | None:
+async def _operate(operation: str, arguments: dict[str, Any]) -> Any:
+    if operation == "data.pods":
+        return 0
     if operation.startswith("replays."):  # there is never a later worker
         return []
     if operation != "teardown":

@@ -13,6 +13,8 @@ Error
 ├── AuthError, LimitExceeded, ProtocolError, VersionMismatchError
 ├── ServiceNotFound (a ValueError), MethodNotFound (an AttributeError)
 ├── JobNotFound, SecretNotFound, VolumeNotFound
+├── DataStoreError
+│   └── DataLost
 ├── StartupError, DeploySuperseded, NotebookError, RsyncError
 ├── ImagePullError, PodContainerError, ServiceHealthError, ServiceTimeoutError
 └── ResourceNotAvailableError, QueueUnschedulableError, KnativeServiceConflictError,
@@ -232,6 +234,18 @@ class VolumeNotFound(Error):
     """No volume has that name."""
 
     status_code = 404
+
+
+class DataStoreError(Error):
+    """The data store has no such key, or cannot do this with what the key holds."""
+
+    status_code = 404
+
+
+class DataLost(DataStoreError):
+    """The data was deleted or has expired, or its only holder is gone."""
+
+    status_code = 410
 
 
 class StartupError(Error):

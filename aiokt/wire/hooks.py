@@ -16,7 +16,17 @@ THREAD_DEFAULTS = "AIOKT_THREAD_DEFAULTS"
 # Added to the root of a project that has modules which were loaded from a path. It lists them.
 MODULES_FILE = ".aiokt-modules.json"
 
+# Whether this process has ever had a `kt.Ref`. Until then no call looks for one among its arguments.
+refs_exist = False
+
 _handle_loader: Callable[[dict[str, Any]], object] | None = None
+_ref_maker: Callable[[dict[str, Any], bool], object]
+
+
+def set_ref_maker(maker: Callable[[dict[str, Any], bool], object]) -> None:
+    """`maker` takes a ref's state, and whether the ref may hold a pickle."""
+    global _ref_maker
+    _ref_maker = maker
 
 
 def set_handle_loader(loader: Callable[[dict[str, Any]], object]) -> None:
@@ -26,6 +36,12 @@ def set_handle_loader(loader: Callable[[dict[str, Any]], object]) -> None:
 
 
 def load_handle(state: dict[str, Any]) -> object:
+    """Or a ref."""
     if _handle_loader is None:
         raise SerializationError("This process cannot receive a handle. Import aiokt in it first.")
-    return _handle_loader(state)
+    return _ref_maker(state, False) if "ref" in state else _handle_loader(state)
+
+
+def load_pickled_ref(state: dict[str, Any]) -> object:
+    """Whoever loads a pickle trusts its sender, and so what the sender's refs hold."""
+    return _ref_maker(state, True)

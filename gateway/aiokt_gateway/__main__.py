@@ -78,6 +78,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         default=os.environ.get("AIOKT_RESUME_WINDOW") or GatewaySettings.resume_window,
         help="how long calls wait for the next gateway; default: $AIOKT_RESUME_WINDOW, or 120",
     )
+    add(
+        "--data-quota",
+        type=_bytes,
+        metavar="SIZE",
+        default=os.environ.get("AIOKT_DATA_QUOTA") or None,
+        help="how much data each namespace may store; default: $AIOKT_DATA_QUOTA, or half of the disk",
+    )
     add("--json-logs", action="store_true", help="log one JSON object a line")
     add("--ready-fd", type=int, metavar="FD", help="write a line to this descriptor once serving")
     add("--detach", action="store_true", help="go on in the background")
@@ -107,6 +114,15 @@ def _seconds(text: str) -> float:
         if 0 <= float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def _bytes(text: str) -> int:
+    from aiokt.wire.schema.quantities import parse_quantity
+
+    try:
+        return int(parse_quantity(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _allow_many_connections() -> None:
@@ -169,6 +185,7 @@ def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None
         tls_key=options.tls_key and options.tls_key.absolute(),
         idle_exit=options.idle_exit,
         default_ttl=default_ttl,
+        data_quota=options.data_quota,
         session_linger=options.session_linger,
         resume_window=options.resume_window,
     )

@@ -16,10 +16,13 @@ from aiokt_gateway.control.adoption import Adopter
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.log_buffer import LogBufferHandler
 from aiokt_gateway.control.shard import Shard
+from aiokt_gateway.data.collector import DataCollector
+from aiokt_gateway.data.holders import holders_of_data
 from aiokt_gateway.jobs.dispatcher import Dispatcher
 from aiokt_gateway.ownership import ownership_for
 from aiokt_gateway.routes.channel import Clients
 from aiokt_gateway.routes.ingress import own_caller
+from aiokt_gateway.routes.pod_requests import PodRequests
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.batches import BatchStore
@@ -47,6 +50,13 @@ class Gateway:
         )
         self.clients = Clients(self.state, tasks)
         self._collector = BlobCollector(objects, controller.kept, lambda: 0 in controller.shards)
+        self._data_collector = DataCollector(
+            self.state.data.registry,
+            objects,
+            holders_of_data(controller, self.jobs),
+            lambda: 0 in controller.shards,
+        )
+        self._pod_requests = PodRequests(self.state)
         self._tasks = tasks.child()
         self._adopter = adopter = Adopter(controller, backend, self.ownership.confirm, tasks)
         adopter.tokens_changed = self.state.tokens_changed
@@ -69,6 +79,8 @@ class Gateway:
             await self.backend.start(self._adopter)
             await self.ownership.start()
             self._tasks.keep_running("the blob collector", self._collector.run)
+            self._tasks.keep_running("the expiry of data", self._data_collector.keep_expiring)
+            self._tasks.keep_running("the collector of chunks", self._data_collector.keep_sweeping)
             self.state.auth.reload()
             yield
         finally:
@@ -85,6 +97,7 @@ class Gateway:
         for part in self._tasks, self.state.tasks, self._adopter, self.batches, self.jobs, self.controller:
             await part.aclose()
         self.clients.session_server.close()
+        await self.state.data.registry.aclose()
         await self.backend.aclose(stop_replicas=self.state.stop_replicas)
 
     async def drain(self, close_connections: Callable[[], None], stop_listening: Callable[[], None]) -> None:
@@ -126,7 +139,10 @@ class Gateway:
     # What ownership asks
 
     def take(self, epochs: Mapping[int, int]) -> list[Shard]:
-        return [self.controller.take(number, epoch) for number, epoch in epochs.items()]
+        shards = [self.controller.take(number, epoch) for number, epoch in epochs.items()]
+        for shard in shards:
+            shard.on_pod_request = self._pod_requests.take
+        return shards
 
     async def catch_up(self) -> None:
         await self._adopter.catch_up()

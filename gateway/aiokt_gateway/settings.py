@@ -55,6 +55,7 @@ class GatewaySettings:
     tls_key: Path | None = None
     idle_exit: float | None = None  # exit after this many seconds with no service and no client
     default_ttl: float | None = None  # for services that set no inactivity_ttl
+    data_quota: int | None = None  # bytes, for each namespace. None: half of its disk, or 1 TiB of a bucket
     session_linger: float = 30.0
     resume_window: float = RESUME_WINDOW
     drain_timeout: float = 25.0  # how long a polite stop waits for calls that the next could not resume

@@ -24,6 +24,7 @@ from aiokt_pod.calls.held import HeldCalls
 from aiokt_pod.calls.jobs import Jobs
 from aiokt_pod.children import run_shell
 from aiokt_pod.code.blob_cache import BlobCache
+from aiokt_pod.data.serving import PodData
 from aiokt_pod.settings import PodSettings
 from aiokt_pod.supervisor.environment import EnvironmentBuilder
 from aiokt_pod.supervisor.running_work import RunningWork
@@ -35,10 +36,10 @@ _WHILE_CLOSING = ("calls", "stacks", "force_out")
 
 
 class Pod:
-    def __init__(self, settings: PodSettings, context: PodContext) -> None:
+    def __init__(self, settings: PodSettings, context: PodContext, data: PodData) -> None:
         self.spawner = context.spawner
         self._life = secrets.token_hex(8)  # a pod that restarts keeps its name, and forgets all else
-        self.jobs = Jobs(settings.name, self._life, self._run_call, context.tasks)
+        self.jobs = Jobs(settings.name, self._life, self._run_call, data.store_result, context.tasks)
         self.jobs.on_change = context.on_change
         self.calls = HeldCalls(self._run_call, self._calls_changed)
         self.sessions = 0  # as the gateway last said, for the next one
@@ -53,6 +54,7 @@ class Pod:
         self._name = settings.name
         self._on_change = context.on_change
         self._context = context
+        self._data = data
         context.replays.on_change = self._replays_changed
         blob_cache = BlobCache(BlobStore(settings.blobs, durable=False))
         self._environments = EnvironmentBuilder(settings, blob_cache, context.logs)
@@ -75,6 +77,7 @@ class Pod:
             "calls": self._work.calls,
             "stacks": self._work.stacks,
             "force_out": self._work.force_out,
+            **data.operations,
         }
 
     def _groups(self) -> list[WorkerGroup]:
@@ -103,6 +106,7 @@ class Pod:
             missed_broadcast=active is not None and active.missed_broadcast,
             replays=tuple(call.digest for call in self._context.replays.calls),
             abandoned=self._work.abandoned(active),
+            refs=self._data.objects.latest,
         )
 
     def _holdings(self) -> Holdings:
@@ -204,13 +208,13 @@ class Pod:
             return self.jobs.perform(name, arguments)
         if name not in self.operations:
             raise ProtocolError(f"a pod has no operation {name!r}")
-        if self._closing and name not in _WHILE_CLOSING:
+        if self._closing and name not in _WHILE_CLOSING and name not in self._data.operations:
             raise self._terminated()
         return self.operations[name](**arguments)
 
     async def _load(self, load: Any) -> None:
         wanted = dataclass_codec.load(Load, load, strict=False)
-        previous = self._loading
+        previous, self._data.cache.spec = self._loading, wanted.spec.pod
         self._drop_candidate()
         self._loading = loading = asyncio.create_task(self._stage(wanted, previous))
         try:

@@ -2,9 +2,11 @@
 
 import asyncio
 import hmac
+import re
 import secrets
 import signal
 import socket
+from dataclasses import replace
 from http import HTTPStatus
 
 from websockets.http11 import Request, Response
@@ -13,10 +15,12 @@ from websockets.server import ServerProtocol
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError, GatewayUnavailable
 from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.schema.data import DATA_PATH, OWN_POD_VARIABLE
 from aiokt.wire.schema.loading import POD_PORT, PodState
 from aiokt.wire.schema.status import EVENT_LIMIT
 from aiokt.wire.transport.accept import Handshake
 from aiokt.wire.transport.dial import CHANNEL_PATH
+from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import (
     CHALLENGE_HEADER,
     LINGER,
@@ -26,6 +30,7 @@ from aiokt.wire.transport.sessions import (
     SessionServer,
     proof,
 )
+from aiokt_pod.data.serving import PodData
 from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.pod import Pod
 from aiokt_pod.settings import PodSettings
@@ -48,7 +53,14 @@ class Server:
         self._settings = settings
         self._logs = logs
         replays = ReplayStore(settings.directory / "replays")
-        self._pod = Pod(settings, PodContext(tasks, spawner, logs, replays, self._report, self._tell))
+        self._socket = _listening_socket(settings.listen_fd)
+        own_grant = secrets.token_hex(16)
+        own_url = f"http://{_own_address(self._socket)}{DATA_PATH}/{own_grant}"
+        settings = replace(settings, identity=settings.identity | {OWN_POD_VARIABLE: own_url})
+        self._data = PodData(settings, own_grant)
+        self._data.objects.on_change = self._report
+        context = PodContext(tasks, spawner, logs, replays, self._report, self._tell)
+        self._pod = Pod(settings, context, self._data)
         self._tasks = tasks
         self._session_server = SessionServer(
             self._admit, lambda host: tasks.create_task(host()), silence_timeout=_GATEWAY_TIMEOUT
@@ -63,15 +75,15 @@ class Server:
         for number in signal.SIGTERM, signal.SIGINT:
             loop.add_signal_handler(number, self._stop.set)
         self._settings.directory.mkdir(parents=True, exist_ok=True)
-        listener = await loop.create_server(self._handshake, sock=_listening_socket(self._settings.listen_fd))
-        chores = [
-            self._tasks.create_task(chore) for chore in (self._report_usage(), self._stop_if_orphaned())
-        ]
+        listener = await loop.create_server(self._handshake, sock=self._socket)
+        loops = self._report_usage(), self._stop_if_orphaned(), self._data.objects.keep_confirming()
+        chores = [self._tasks.create_task(each) for each in loops]
         await self._stop.wait()
         await self._pod.aclose(self._has_gateway)
         for chore in chores:
             chore.cancel()
         listener.close()
+        await self._data.aclose()
         link = self._session.link if self._session else None
         self._session_server.close()
         if link is not None:
@@ -79,12 +91,19 @@ class Server:
         await asyncio.to_thread(self._logs.close)
 
     def _handshake(self) -> Handshake:
-        return Handshake(
-            self._respond,
-            lambda link, reply: self._session_server.enter(link, reply.headers[CHALLENGE_HEADER]),
-        )
+        return Handshake(self._respond, self._enter)
+
+    def _enter(self, link: Link, request: Request, reply: Response) -> None:
+        if (grant := _grant_in(request)) is not None:
+            self._data.enter(link, grant)
+        else:
+            self._session_server.enter(link, reply.headers[CHALLENGE_HEADER])
 
     def _respond(self, protocol: ServerProtocol, request: Request) -> Response:
+        if (grant := _grant_in(request)) is not None:
+            if self._data.admits(grant):
+                return protocol.accept(request)
+            return protocol.reject(HTTPStatus.NOT_FOUND, "the pod no longer has it")
         path = request.path.partition("?")[0]
         if path not in ROUTES:
             return protocol.reject(HTTPStatus.NOT_FOUND, "Call the service through its gateway.\n")
@@ -135,11 +154,13 @@ class Server:
         self._logs.send_to(session.channel)
         self._reported = None
         self._report()
+        self._data.gateway.attach(callee, session.linger)
         return session
 
     def _forget_session(self) -> None:
         session, self._session = self._session, None
         self._logs.send_to(None)
+        self._data.gateway.detach()
         # Unless the gateway took its leave, the window has passed while its session lingered.
         self._expire_unclaimed_in(session.linger if session and session.said_bye else 0)
 
@@ -194,6 +215,17 @@ class Server:
             self._session_server.end(self._session)
         self._pod.calls.expire_unclaimed()
         self._stop.set()
+
+
+def _grant_in(request: Request) -> str | None:
+    found = re.fullmatch(f"{DATA_PATH}/([0-9a-f]+){CHANNEL_PATH}", request.path)
+    return found[1] if found else None
+
+
+def _own_address(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    host = "127.0.0.1" if host in ("::", "0.0.0.0") else host
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _listening_socket(descriptor: int | None) -> socket.socket:

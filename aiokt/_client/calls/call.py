@@ -18,7 +18,9 @@ from aiokt._client.connection.attempt import Attempt, Unsent
 from aiokt._client.connection.session import session_for
 from aiokt._client.connection.waits import AttemptWait
 from aiokt._client.console.output import print_lines
+from aiokt._client.data.arguments import routing_hint
 from aiokt._context import current, place
+from aiokt.wire import hooks
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.request import Failed
 from aiokt.wire.calls.retrying import is_retriable, rerun_after
@@ -124,10 +126,12 @@ class CallState:
         self.body = encode_call(args, kwargs, plan.codec)
         self.request_id = plan.options.request_id or next(_request_ids)
         self.options = plan.attended
+        if hooks.refs_exist:
+            self.options = self.options | routing_hint(args, kwargs)
         self.failures = self.resends = 0
         self.parent = parent = current.get()
         if parent is not None:
-            self.options = {**plan.attended, "via": parent.via}
+            self.options = {**self.options, "via": parent.via}
             if parent.deadline is not None:
                 self.deadline = min(parent.deadline, self.deadline or parent.deadline)
 

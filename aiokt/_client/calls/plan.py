@@ -70,6 +70,7 @@ class CallPlan:
             "partial": options.partial,
             "replica": options.replica,
             "session": options.session,
+            "by_ref": options.by_ref and self._owner_of_results(),
         }
         self.wire: Options = {name: value for name, value in chosen.items() if value}
         if info.distribution and options.restart_procs is not None:  # False overrides the service's own
@@ -81,6 +82,15 @@ class CallPlan:
             self.attended = self.attended | {"terminal": True} | ({"pdb": True} if options.pdb else {})
         elif options.pdb:
             notice(f"skipped pdb=True for {self.label}: this process has no terminal")
+
+    def _owner_of_results(self) -> str:
+        from aiokt._client.data.leases import owner_for
+
+        if self.streams:
+            raise TypeError(
+                f"by_ref=True needs a target that returns a value, and {self.label} is a generator"
+            )
+        return owner_for(self.client, self.info.namespace)
 
 
 def _check_addressing(options: CallOptions, *, broadcast: bool) -> None:

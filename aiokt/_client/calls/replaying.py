@@ -2,12 +2,10 @@
 
 import asyncio
 import functools
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiokt._client.calls.call import CallState, Sent
-from aiokt._client.calls.plan import CallPlan
+from aiokt._client.calls.broadcast import Broadcast
 from aiokt._client.connection import repeating
 from aiokt._client.connection.session import ClientSession
 from aiokt.wire.calls.operations import operate
@@ -17,27 +15,20 @@ from aiokt.wire.schema.loading import ReplayedCall
 from aiokt.wire.storage.blobs import push
 
 
-class ReplayingBroadcast(Sent):
+class ReplayingBroadcast(Broadcast):
     __slots__ = ()
 
-    def __init__(self, plan: CallPlan, args: tuple[Any, ...], kwargs: dict[str, Any], spent: float) -> None:
-        CallState.__init__(self, plan, args, kwargs, spent)
-
-    async def run(self) -> Any:
+    async def _run(self) -> Any:
         plan = self.plan
         if not plan.options.replay:
             await self._ask(self._forget)  # first, since the value may be what keeps workers from starting
-            return await self._broadcast()
+            return await super()._run()
         value = await asyncio.to_thread(ReplayedValue, self.body)
         await self._ask(functools.partial(self._upload, value))
         self.options = {**self.options, "replay": value.digest}
-        results = await self._broadcast()
+        results = await super()._run()
         await self._ask(functools.partial(self._keep, value))
         return results
-
-    async def _broadcast(self) -> Any:
-        self.attempt = self.send()
-        return await self.carry_on()
 
     async def _upload(self, value: ReplayedValue, session: ClientSession) -> None:
         gateway = for_replays(functools.partial(operate, session.caller), name=self.plan.info.name)
@@ -45,7 +36,9 @@ class ReplayingBroadcast(Sent):
 
     async def _keep(self, value: ReplayedValue, session: ClientSession) -> None:
         await self._upload(value, session)  # nothing is sent, unless the gateway has dropped it meanwhile
-        call = dataclass_codec.dump(ReplayedCall(self.plan.method, value.digest, self.plan.codec))
+        call = dataclass_codec.dump(
+            ReplayedCall(self.plan.method, value.digest, self.plan.codec, tuple(self.refs))
+        )
         await operate(session.caller, "replays.keep", {"name": self.plan.info.name, "call": call})
 
     async def _forget(self, session: ClientSession) -> None:
@@ -55,11 +48,5 @@ class ReplayingBroadcast(Sent):
 
     async def _ask(self, work: Callable[[ClientSession], Awaitable[None]]) -> None:
         info = self.plan.info
-        limit = asyncio.timeout(None if self.deadline is None else self.deadline - time.monotonic())
-        try:
-            async with limit:
-                await repeating.repeat(self.plan.client, info.namespace, work, service=info.name)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise self._timeout() from None
+        async with self._in_time():
+            await repeating.repeat(self.plan.client, info.namespace, work, service=info.name)

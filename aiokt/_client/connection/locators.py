@@ -43,6 +43,19 @@ def is_local(locator: Locator) -> bool:
     return isinstance(locator, _Deferred) and locator.name == "LocalLocator"
 
 
+def url_of(locator: Locator) -> str | None:
+    return locator.url if isinstance(locator, _Direct) else None
+
+
+async def is_not_running(locator: Locator) -> bool:
+    """Whether this is a local gateway that any request would have to start."""
+    if not (isinstance(locator, _Deferred) and is_local(locator)):
+        return False
+    from aiokt._client.connection.local import gateway_status
+
+    return await asyncio.to_thread(gateway_status, *locator.arguments) is None
+
+
 def _http_url(url: str) -> str:
     scheme, _, rest = url.partition("://")
     if scheme.lower() not in ("http", "https", "ws", "wss") or not urlsplit(url).hostname:

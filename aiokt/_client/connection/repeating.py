@@ -24,8 +24,8 @@ _SAFE = frozenset(
         *("secrets.put", "secrets.get", "secrets.list", "secrets.delete", "tokens.list"),
         *("volumes.create", "volumes.get", "volumes.list", "volumes.delete", "jobs.get", "jobs.list"),
         *("blobs.read", "blobs.check", "backup.service", "backup.jobs", "backup.secret"),
-        *("restore.service", "restore.jobs", "calls", "stacks", "gateways"),
         *("batches.get", "batches.list"),
+        *("restore.service", "restore.jobs", "calls", "stacks", "gateways", "data.pods"),
     }
 )
 _IF_GONE = {"teardown": None, "release": True}  # the answer, if the earlier try had removed the service

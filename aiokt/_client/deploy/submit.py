@@ -202,18 +202,20 @@ def _check(service: ServiceRef, order: DeployOptions) -> None:
 
 
 def _with_init_args(package: "Package", service: ServiceRef, order: DeployOptions) -> "Package":
+    from aiokt._client.data.refs import noting_refs
     from aiokt.wire.codecs import encode
     from aiokt.wire.storage.blobs import digest_of
 
     codec = "pickle" if service.serialization == "pickle" else "msgpack"
-    try:
-        blob = encode(order.init_args, codec, root="init_args", inline=True)
-    except SerializationError:
-        if codec == "pickle" or "pickle" not in order.compute._spec(package.code).allowed_serialization:
-            raise
-        codec = "pickle"
-        blob = encode(order.init_args, codec, root="init_args", inline=True)
+    with noting_refs() as refs:
+        try:
+            blob = encode(order.init_args, codec, root="init_args", inline=True)
+        except SerializationError:
+            if codec == "pickle" or "pickle" not in order.compute._spec(package.code).allowed_serialization:
+                raise
+            codec = "pickle"
+            blob = encode(order.init_args, codec, root="init_args", inline=True)
     assert isinstance(blob, bytes)
     digest = digest_of(blob)
-    code = replace(package.code, init_args=digest, init_codec=codec)
+    code = replace(package.code, init_args=digest, init_codec=codec, refs=tuple(refs))
     return replace(package, code=code, blobs=package.blobs | {digest: blob})

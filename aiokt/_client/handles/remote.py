@@ -68,21 +68,21 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         if not self._service.resolved or (self._plan is None and self._options.needs):
             await self._resolve_in_time()
         if broadcast:
-            plan = self._new_plan(broadcast=True)
-        elif self._plan is not None and self._plan.info is self._service.info:
-            plan = self._plan
-        else:
-            plan = self._plan = self._new_plan()
-        if broadcast and self._options.replay is not None:
+            from aiokt._client.calls.broadcast import Broadcast
             from aiokt._client.calls.replaying import ReplayingBroadcast
 
-            return await ReplayingBroadcast(plan, args, kwargs, time.monotonic() - started).run()
-        return await plan.call(args, kwargs, time.monotonic() - started)
+            kind = Broadcast if self._options.replay is None else ReplayingBroadcast
+            return await kind(self._new_plan(broadcast=True), args, kwargs, time.monotonic() - started).run()
+        if self._plan is None or self._plan.info is not self._service.info:
+            self._plan = self._new_plan()
+        return await self._plan.call(args, kwargs, time.monotonic() - started)
 
     async def _resolve(self) -> None:
         await self._service.resolve()
         for feature, option in self._options.needs.items():
             await self._service.require(feature, option)
+        if self._options.by_ref:
+            await self._service.require_pods_with_refs()
 
     async def _resolve_in_time(self) -> None:
         async with self._in_time("looking up"):

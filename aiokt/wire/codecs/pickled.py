@@ -114,7 +114,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return super().reducer_override(_with_annotations_read(value))
         if _LAZY_ANNOTATIONS and kind is typing.ForwardRef:  # It holds all of its module's globals.
             return kind, (value.__forward_arg__,)
-        if hasattr(kind, "__aiokt_state__"):
+        if hasattr(kind, "__aiokt_state__") and "__reduce__" not in vars(kind):
             return hooks.load_handle, (value.__aiokt_state__(),)
         if issubclass(kind, BaseException) and _has_own_constructor(kind):
             return classes.bare_exception, (kind, value.args), vars(value), None, None, _update

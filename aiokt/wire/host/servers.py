@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _INHERITED = {
+    "AIOKT_DATA_QUOTA",
     "AIOKT_RESUME_WINDOW",
     "AIOKT_SESSION_LINGER",
     "AIOKT_SHARED_MEMORY",

@@ -19,6 +19,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from aiokt.wire.errors import CallLost, ProtocolError
@@ -29,6 +30,8 @@ _SPARE_SIZE = 256 * 1024 * 1024
 _SPARE_SECONDS = 2.0
 _PIECE = 512 * 1024
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+_MAP_FIXED = 0x10  # on Linux and macOS
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # since few of the pages will be written
 _POPULATE_READ = 22  # for madvise, since Linux 5.14
 _CLOSE_ON_EXEC = 1  # for memfd_create
 _POPULATED = 128 * 1024 * 1024  # about 3 ms of work
@@ -213,16 +216,43 @@ def _create_file(name: str) -> int:
     return descriptor
 
 
+def map_side_by_side(files: Sequence[tuple[Path, int]]) -> memoryview:
+    """These files, of these sizes, as one buffer. It is writable, and what is written stays private.
+
+    Every file but the last is a whole number of pages.
+    """
+    if not files:
+        return memoryview(b"")
+    address, memory = _new_region(-1, sum(size for _, size in files), mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    for path, size in files:
+        with open(path, "rb", buffering=0) as file:
+            if file.seek(0, os.SEEK_END) != size:  # to read past its end would kill this process
+                raise FileNotFoundError(f"{path} has been cut short")
+            _mmap(address, size, _MAP_FIXED | _MAP_NORESERVE, file.fileno())
+        address += size
+    return memory
+
+
 def _map(descriptor: int, size: int) -> memoryview:
+    address, memory = _new_region(descriptor, size, 0)
+    _c_library().madvise(address, min(size, _POPULATED), _POPULATE_READ)  # far cheaper than a fault at a time
+    return memory
+
+
+def _new_region(descriptor: int, size: int, flags: int) -> tuple[int, memoryview]:
     # mmap.mmap would keep a descriptor open for every value that the user holds on to.
-    library = _c_library()
-    address = library.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
-        raise _c_error()
-    library.madvise(address, min(size, _POPULATED), _POPULATE_READ)  # far cheaper than a fault at a time
+    address = _mmap(None, size, flags, descriptor)
     region = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(region, library.munmap, address, size).atexit = False
-    return memoryview(region).cast("B")
+    weakref.finalize(region, _c_library().munmap, address, size).atexit = False
+    return address, memoryview(region).cast("B")
+
+
+def _mmap(address: int | None, size: int, flags: int, descriptor: int) -> int:
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    mapped: int = _c_library().mmap(address, size, access, mmap.MAP_PRIVATE | flags, descriptor, 0)
+    if mapped == ctypes.c_void_p(-1).value:
+        raise _c_error()
+    return mapped
 
 
 def _c_error() -> OSError:

@@ -93,6 +93,8 @@ _OPTION_TYPES: Final = {
     "replay": str,  # the digest under which the broadcast's arguments are to be kept
     "replica": str,
     "session": str,  # the life of the one worker that may run the call
+    "refs": str,  # joined by commas: the id of its largest ref, and the replica that made that
+    "by_ref": str,  # the result stays in its pod, for this owner
     "probe": bool,  # the gateway answers it, once a replica could have taken it
     "workers": str,
     "restart_procs": bool,

@@ -32,6 +32,7 @@ class ReplayedCall:
     method: str
     digest: str  # of its arguments
     codec: str = "msgpack"
+    refs: tuple[str, ...] = ()  # the ids of those among them
 
 
 @dataclass(frozen=True)
@@ -87,3 +88,4 @@ class PodState:
     missed_broadcast: bool = False  # whether a gateway has said so of the active workers
     replays: tuple[str, ...] | None = None  # the digests that it was last given. None: it can do no replay
     abandoned: Abandoned | None = None  # None: a pod of an earlier release, which cannot look into its work
+    refs: tuple[str, ...] | None = None  # the latest that its workers have had. None: it knows of none

@@ -28,6 +28,7 @@ class Code:
     init_args: str | None = None  # a blob
     init_codec: str = "msgpack"
     argv: str | None = None  # a blob, since flags may hold secrets
+    refs: tuple[str, ...] = ()  # the ids of those in `init_args`
 
 
 @dataclass(frozen=True)

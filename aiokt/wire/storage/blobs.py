@@ -8,7 +8,16 @@ import io
 import os
 import re
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol
@@ -24,6 +33,7 @@ _PIECE_OVERHEAD = 100  # the digest and framing, so that tiny files also fill a 
 _DIGESTS_PER_QUESTION = 10_000
 _DIGESTS_PER_READ = 1000
 _FLUSHING_THREADS = 16
+_CLOCK_TICK = 0.02  # by which a file's times may lag the clock
 _UPLOAD_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 Operate = Callable[[str, dict[str, Any]], Awaitable[Any]]  # performs an operation at a peer
@@ -58,7 +68,7 @@ class BlobStore:
     """
 
     def __init__(self, directory: str | os.PathLike[str], *, durable: bool = True) -> None:
-        self._directory = Path(directory)
+        self.directory = Path(directory)
         # The directory's name is the format's version.
         self._whole = os.path.join(directory, "sha256")
         self._partial = os.path.join(directory, "partial")
@@ -137,21 +147,80 @@ class BlobStore:
                     raise
             self._publish(finished)
 
+    def add(self, chunks: Mapping[str, bytes | memoryview]) -> None:
+        """For a caller that knows their hashes to be right. They are not flushed."""
+        with self._locked(fcntl.LOCK_SH):
+            for digest, data in chunks.items():
+                draft = Path(self._partial, f"{os.urandom(8).hex()}.{check_digest(digest)}")
+                try:
+                    draft.write_bytes(data)
+                    os.replace(draft, f"{self._whole}/{digest}")
+                except BaseException:
+                    draft.unlink(missing_ok=True)
+                    raise
+
+    def flush(self, digests: Collection[str]) -> None:
+        if digests:
+            _flush_all([f"{self._whole}/{check_digest(digest)}" for digest in digests])
+            flush_to_disk(self._whole)
+
+    def lacking(self, sizes: Mapping[str, int]) -> list[str]:
+        """Those not stored, or cut short, as a power cut can leave one that was not flushed."""
+        return [
+            digest
+            for digest, size in sizes.items()
+            if not (found := self._stat(digest)) or found.st_size != size
+        ]
+
+    def checked_chunks(self, digests: Iterable[str]) -> list[bytes]:
+        """Raises FileNotFoundError. One that is damaged is deleted, so that it is sent again."""
+        chunks = []
+        for digest in digests:
+            try:
+                chunks.append(self.path(digest).read_bytes())
+            except FileNotFoundError:
+                raise FileNotFoundError(f"its chunk {digest[:12]} is missing") from None
+            if digest_of(chunks[-1]) != digest:
+                self.remove([digest])
+                raise FileNotFoundError(f"its chunk {digest[:12]} is damaged")
+        return chunks
+
+    def are_intact(self, sizes: Mapping[str, int], checked: float | None) -> bool:
+        """Those that have not changed since they were `checked` are not read again."""
+        try:
+            return all(
+                (found := self._stat(digest)) is not None
+                and found.st_size == size
+                and (found.st_ctime + _CLOCK_TICK < (checked or 0) or digest_of_file(self.path(digest)) == digest)
+                for digest, size in sizes.items()
+            )
+        except FileNotFoundError:
+            return False
+
+    def remove(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            self.path(digest).unlink(missing_ok=True)
+
+    def _stat(self, digest: str) -> os.stat_result | None:
+        try:
+            return os.stat(f"{self._whole}/{check_digest(digest)}")
+        except FileNotFoundError:
+            return None
+
     def collect(self, keep: set[str], older_than: float) -> None:
         """Delete partial uploads, and blobs not in `keep`, that nobody wanted for `older_than` seconds."""
         cutoff = time.time() - older_than  # before the wait for the lock, during which more may be wanted
         with self._locked(fcntl.LOCK_EX):
             for directory in (self._whole, self._partial):
                 for name in set(os.listdir(directory)) - keep:
-                    if os.stat(path := f"{directory}/{name}").st_mtime <= cutoff:
-                        os.unlink(path)
+                    with contextlib.suppress(FileNotFoundError):  # a reader found it damaged
+                        if os.stat(path := f"{directory}/{name}").st_mtime <= cutoff:
+                            os.unlink(path)
 
     def _publish(self, drafts: dict[str, str]) -> None:
         flush = self._durable and drafts
         if flush:
-            # A journal commits concurrent flushes together, where serial ones each wait for the disk.
-            with ThreadPoolExecutor(_FLUSHING_THREADS) as pool:
-                list(pool.map(flush_to_disk, drafts.values()))
+            _flush_all(list(drafts.values()))
         for digest, draft in drafts.items():
             os.replace(draft, f"{self._whole}/{digest}")
         if flush:
@@ -159,11 +228,18 @@ class BlobStore:
 
     @contextlib.contextmanager
     def _locked(self, how: int) -> Iterator[None]:
-        for directory in (self._directory, self._whole, self._partial):
+        for directory in (self.directory, self._whole, self._partial):
             os.makedirs(directory, mode=0o700, exist_ok=True)
-        with open(self._directory / "lock", "a+b") as lock:
+        with open(self.directory / "lock", "a+b") as lock:
             fcntl.flock(lock, how)
             yield
+
+
+def _flush_all(paths: list[str]) -> None:
+    """A journal commits concurrent flushes together, where serial ones each wait for the disk."""
+    shares = filter(None, (paths[number::_FLUSHING_THREADS] for number in range(_FLUSHING_THREADS)))
+    with ThreadPoolExecutor(_FLUSHING_THREADS) as pool:
+        list(pool.map(lambda share: list(map(flush_to_disk, share)), shares))
 
 
 def checked_piece(piece: object) -> Piece:

@@ -40,7 +40,7 @@ def parse_manifest(data: bytes) -> list[Entry]:
     check_limits(len(rows), 0)
     entries = [_entry(row) for row in rows]
     check_limits(len(entries), sum(entry.size for entry in entries))
-    _check_tree([entry.path for entry in entries])
+    check_tree([entry.path for entry in entries])
     return entries
 
 
@@ -78,7 +78,7 @@ def _entry(row: object) -> Entry:
     raise ValueError("a file in the manifest must be [path, digest, size, executable]")
 
 
-def _check_tree(paths: list[str]) -> None:
+def check_tree(paths: list[str]) -> None:
     files: set[str] = set()
     directories: set[str] = set()
     for path in paths:

@@ -24,7 +24,7 @@ class Handshake(asyncio.Protocol):
     def __init__(
         self,
         respond: Callable[[ServerProtocol, Request], Response],
-        on_link: Callable[[Link, Response], None],
+        on_link: Callable[[Link, Request, Response], None],
     ) -> None:
         self._respond = respond
         self._on_link = on_link
@@ -56,7 +56,7 @@ class Handshake(asyncio.Protocol):
         link = Link()
         link.connection_made(self._transport)
         self._transport.set_protocol(link)
-        self._on_link(link, response)
+        self._on_link(link, request, response)
 
     def _refuse(self) -> None:
         error = self._server.handshake_exc

@@ -60,7 +60,7 @@ class Loader:
     ) -> None:
         spec = revision.spec
         processes = self._processes(replica, revision, members)
-        if not (self._backend.shares_host and self._blobs.is_on_this_host):
+        if not (self._backend.shares_host and self._blobs.directory):
             await self._blobs.push(replica.operate, spec)
         env = await self._backend.worker_env(
             Group(self._key, revision.group, spec, self._credential), replica.info

@@ -95,10 +95,13 @@ class Record:
 
 
 def kept_by(records: Iterable[Record]) -> Kept:
-    kept = Kept([], set())
+    kept = Kept([], set(), set())
     for record in records:
         kept.specs.extend(revision.spec for revision in record.revisions)
         kept.replayed.update(call.digest for call in record.replays)
+        kept.refs.update(
+            *(call.refs for call in record.replays), *(r.spec.code.refs for r in record.revisions)
+        )
     return kept
 
 

@@ -13,6 +13,7 @@ from aiokt.wire.calls.operations import operate
 from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, ProtocolError, ServiceTimeoutError
+from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema.loading import CANNOT_RESTART, Abandoned, PodState
 from aiokt.wire.schema.status import EVENT_LIMIT, Usage
 from aiokt_gateway.backends.base import ReplicaInfo
@@ -68,6 +69,8 @@ class Replica:
         self.failures: dict[str, Exception] = {}  # by key: why they did not load
         self.failed_steps = 0
         self.worker_restarts = 0  # as last reported, in this session or an earlier one
+        self.on_request: Callable[[Any], None] = ignore  # of the pod, for data
+        self._answered = asyncio.Event()
         self._log_buffer = log_buffer
         self._output = LogSource(log_buffer.output, info.name)
         self._tasks = tasks
@@ -99,6 +102,10 @@ class Replica:
     def is_earlier_release(self) -> bool:
         """Such a pod has no sessions, replays or `cancel_grace`, and keeps no old worker for a job."""
         return self.state is not None and self.state.abandoned is None
+
+    @property
+    def has_data(self) -> bool:
+        return self.state is not None and self.state.refs is not None
 
     @property
     def abandoned(self) -> Abandoned:
@@ -225,6 +232,12 @@ class Replica:
             error = shared(error, self.destination.in_flight, _USUAL_AGE)
         self.connection.end_session(error)
 
+    async def wait_for_first_answer(self) -> None:
+        """A gateway that has just taken over is still dialling."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ANSWER_TIMEOUT):
+                await self._answered.wait()
+
     async def operate(self, name: str, arguments: dict[str, Any]) -> Any:
         return await operate(self.connection.caller, name, arguments)
 
@@ -297,6 +310,8 @@ class Replica:
                 self._output.number_from(str(source), int(first))
             elif topic == "event":
                 self._log_buffer.event(str(data), limit=EVENT_LIMIT)
+            elif topic == "request":
+                self.on_request(data)
             elif topic == "usage":
                 self.usage = dataclass_codec.load(Usage, data, strict=False)
             elif topic == "state":
@@ -315,6 +330,7 @@ class Replica:
             self.destination.missed_broadcast = False
         self.destination.missed_broadcast |= state.missed_broadcast
         self.state, self.worker_restarts = state, state.restarts
-        self.destination.models = state.models
+        self.destination.models, self.destination.refs = state.models, state.refs or ()
+        self._answered.set()
         self.destination.take_holdings(state.life, state.holdings)
         self._changed()

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from aiokt.wire.errors import (
     PodTerminatedError,
@@ -57,6 +58,7 @@ class Service(ServiceState):
             record.credential, shard.epoch, settings.resume_window, settings.session_linger, shard.on_fenced
         )
         self._peers = peers
+        self._on_pod_request = partial(shard.on_pod_request, self)
         self.released = False  # by the owner of an ephemeral service
         self.restarts = 0  # of replicas that are gone, so that the total never falls
         self._tasks = tasks = tasks.child()
@@ -191,6 +193,7 @@ class Service(ServiceState):
             self._stirred,
             may_hold_calls=on_record,
         )
+        fresh.on_request = partial(self._on_pod_request, fresh)
         fresh.has_served = known is not None and known.has_served
         self._provisioner.pod_made(info.group)
         self.wake()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import anyio
 
@@ -28,6 +29,7 @@ class Shard:
         self.requests: set[object] = set()  # HTTP requests, operations and teardowns that a change would cut
         self.given_up = asyncio.Event()
         self.on_fenced: Callable[[], None] = ignore  # a pod says that it answers to a later owner
+        self.on_pod_request: Callable[[Any, Any, Any], None] = ignore  # its service, its replica, the note
         self._count = count
         self._routers: dict[str, dict[str, ServiceRouter]] = {}
 

@@ -132,7 +132,7 @@ class Upgrade(_Side):
         if path == CHANNEL_PATH:
             enter = self._gateway.clients.session_server.enter
             self._become(
-                Handshake(lambda server, request: server.accept(request), lambda link, _: enter(link)), head
+                Handshake(lambda server, request: server.accept(request), lambda link, *_: enter(link)), head
             )
         else:
             self._become(WebSocketsSansIOProtocol(**self._arguments), head)

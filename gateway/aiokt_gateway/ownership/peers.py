@@ -191,7 +191,7 @@ class PeerGroup:
             response.headers[PEER_HEADER] = self.prove("answer", self.me.id, challenge)
             return response
 
-        return Handshake(respond, lambda link, _: link.deliver_to(lambda _: link.write(self._epochs)))
+        return Handshake(respond, lambda link, *_: link.deliver_to(lambda _: link.write(self._epochs)))
 
     def vouch(self, text: str) -> str:
         """A header's value, which tells another gateway that `text` is a gateway's word."""

@@ -29,6 +29,10 @@ class Principal:
     def is_owner(self) -> bool:
         return self.namespace == EVERY_NAMESPACE
 
+    @property
+    def may_use_keys(self) -> bool:
+        return self.scope == "deploy" or self.token.startswith(SERVICE_TOKEN_PREFIX)
+
 
 def _fingerprint(token: str) -> bytes:
     # Looking up a hash takes no longer for a nearly right token than for a wrong one.

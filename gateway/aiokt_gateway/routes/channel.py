@@ -92,7 +92,7 @@ class Clients:
         extras = {"backend": backend.name, "scope": principal.scope, "same_host": same_host}
         extras |= {"pinning": True, "queueing": True}
         extras |= {"epoch": shard.epoch, "stamp": shard.origins.stamp, "shards": controller.shard_count}
-        return known, extras | {"window": self._gateway.settings.resume_window}
+        return known, extras | {"data": True, "window": self._gateway.settings.resume_window}
 
     def _shard_of(self, session: AcceptedSession) -> Shard:
         if session.name not in self._ingresses:  # it ended while the token was checked

@@ -11,6 +11,8 @@ from aiokt_gateway.batches.manager import BatchManager
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.ephemeral import EphemeralServices
 from aiokt_gateway.control.log_buffer import LiveLog
+from aiokt_gateway.data.proofs import UploadProofs
+from aiokt_gateway.data.store import DataStore
 from aiokt_gateway.jobs.dispatcher import Dispatcher
 from aiokt_gateway.ownership.base import Ownership
 from aiokt_gateway.routes.auth import Auth, Principal
@@ -38,6 +40,8 @@ class GatewayState:
         self.jobs = jobs
         self.batches = batches
         self.objects = objects
+        self.data = DataStore(settings, objects)
+        self.upload_proofs = UploadProofs()
         self.ownership = ownership
         self.tasks = tasks
         self.auth = Auth(backend, controller)

@@ -24,6 +24,9 @@ class Loaded(Protocol):
     @property
     def weight(self) -> float: ...
 
+    @property
+    def refs(self) -> Sequence[str]: ...
+
 
 R = TypeVar("R", bound=Loaded)
 Balancer = Callable[[Sequence[R]], R | None]  # None when every replica is full
@@ -68,6 +71,21 @@ def _rotating(*, choices: int, weighted: bool) -> Balancer[R]:
         return best
 
     return pick
+
+
+def near_data(replicas: Sequence[R], picked: R | None, hint: str) -> R | None:
+    """One that has the call's ref in place of the one `picked`, unless it is over twice as busy.
+
+    So no call waits for a holder, or shares one, while another replica is idle.
+    """
+    if picked is None or not hint:
+        return picked
+    ref, _, maker = hint.partition(",")
+    holders = [each for each in replicas if each.name == maker or ref in each.refs]
+    near = [
+        each for each in holders if each.in_flight < each.capacity and each.in_flight <= 2 * picked.in_flight
+    ]
+    return picked if picked in near else min(near, key=lambda each: each.in_flight, default=picked)
 
 
 def by_affinity(replicas: Sequence[R], key: str) -> R:

@@ -37,6 +37,7 @@ class Destination:
     weight: float = 1.0
     processes: int = 1
     models: tuple[str, ...] = ()
+    refs: tuple[str, ...] = ()  # the latest that its workers have had
     pinned: PinnedCalls[Any] = field(default_factory=PinnedCalls)  # only the router looks into them
     draining: bool = False
     on_drained: Callable[[], None] = ignore

@@ -10,7 +10,7 @@ from aiokt.wire.errors import Error, Overloaded, deadlock_error
 from aiokt.wire.protocol.endpoints import Callee, Caller, ignore
 from aiokt.wire.protocol.frames import RESULT, Frame, Options
 from aiokt.wire.schema.spec import Serving
-from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity
+from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity, near_data
 from aiokt_gateway.routing.call import RoutedCall
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.directory import ADDRESSING_OPTIONS, ReplicaDirectory, has_worker_for
@@ -26,7 +26,7 @@ _CREDIT_LIMIT = 65536
 # For callers that have no credit, such as HTTP, or ignore theirs.
 _WAITING_LIMIT = 200_000
 _WAITING_BYTES_LIMIT = 512 * 1024**2
-_ROUTING_OPTIONS = ADDRESSING_OPTIONS | {"model_id", "probe", "workers", "apart"}
+_ROUTING_OPTIONS = ADDRESSING_OPTIONS | {"model_id", "probe", "refs", "workers", "apart"}
 
 
 class GangPlacer(Protocol):
@@ -378,7 +378,7 @@ class ServiceRouter:
         elif "probe" in options:
             call.end([RESULT, call.call, b""])
         elif "model_id" not in options:
-            return self._send_if(call, self._pick(everyone))
+            return self._send_if(call, near_data(everyone, self._pick(everyone), options.get("refs", "")))
         else:
             holders = [each for each in everyone if options["model_id"] in each.models]
             # Until one holds it, the hash sends a model's first calls to the same replica.

@@ -15,7 +15,7 @@ Row = Any  # its values, by place and by name
 
 GROUP_LIMIT = 512
 # Locks among gateways. The numbers below these are the shards', and guard the jobs of their services.
-FORGETTING_JOBS, RESTORING_JOBS, WRITING_LOGS, MIGRATING = range(SHARDS, SHARDS + 4)
+FORGETTING_JOBS, RESTORING_JOBS, WRITING_LOGS, MIGRATING, CHANGING_DATA = range(SHARDS, SHARDS + 5)
 BEGINNING_AGAIN = 2**31 - 1  # the highest, so that nobody holds it while waiting for another
 
 

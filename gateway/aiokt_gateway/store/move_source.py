@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.sqlite import check_format, is_damage
-from aiokt_gateway.store.sqlite_schema import JOB_STEPS, LOG_STEPS
-from aiokt_gateway.store.stores import JOBS_FILE, LOGS_FILE
+from aiokt_gateway.store.sqlite_schema import DATA_STEPS, JOB_STEPS, LOG_STEPS
+from aiokt_gateway.store.stores import DATA_FILE, JOBS_FILE, LOGS_FILE
 
 T = TypeVar("T")
 
@@ -34,6 +34,10 @@ TABLES = (  # each after those that it refers to
     ),
     Table(JOBS_FILE, "payloads", "job"),
     Table(JOBS_FILE, "output", "number"),
+    Table(DATA_FILE, "data_objects", "namespace, id"),
+    Table(DATA_FILE, "data_holds", "namespace, id, kind, holder"),
+    Table(DATA_FILE, "data_copies", "namespace, id, replica"),
+    Table(DATA_FILE, "data_usage", "namespace"),
     Table(LOGS_FILE, "logs", "id"),
     Table(LOGS_FILE, "chunks", "id"),
     Table(LOGS_FILE, "sources", "log, source"),
@@ -105,6 +109,7 @@ class MoveSource:
         if not self.data.is_dir():
             raise NotADirectoryError("it is no directory")
         self._open(self.data / JOBS_FILE, len(JOB_STEPS))
+        self._open(self.data / DATA_FILE, len(DATA_STEPS))
         try:
             self._open(self.data / LOGS_FILE, len(LOG_STEPS))
             (damage,) = self._row(LOGS_FILE, "PRAGMA quick_check(1)") or ["ok"]
@@ -133,13 +138,15 @@ class MoveSource:
             name: self._row(name, f"{query} ORDER BY 1 DESC LIMIT 1") for name, query in _LANDMARKS.items()
         }
         query = "SELECT name, seq FROM sqlite_sequence"
-        numbers = {name: last for file in self._files.values() for name, last in file.execute(query)}
+        counting = [file for name, file in self._files.items() if name != DATA_FILE]
+        numbers = {name: last for file in counting for name, last in file.execute(query)}
         (numbers["logs"],) = self._row(LOGS_FILE, "SELECT coalesce(max(id), 0) FROM logs") or [0]
         query = "SELECT count(*), count(started), count(ended), total(attempts), max(started) FROM jobs"
         jobs, *progress = self._row(JOBS_FILE, query) or [0]
         if "batches" in numbers:
             query = "SELECT count(name), total(total + sealed + stops + retried + commits), count(stopped)"
             progress += self._row(JOBS_FILE, f"{query} FROM batches")
+        progress += self._row(DATA_FILE, "SELECT count(*), max(until), min(id), max(id) FROM data_holds")
         return Contents({name: row for name, row in newest.items() if row}, numbers, jobs, progress)
 
     def _batch(self, table: Table, after: Sequence[Any]) -> TableRows | None:

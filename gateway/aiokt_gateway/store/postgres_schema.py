@@ -125,5 +125,25 @@ CREATE INDEX batch_outcomes_by_item ON batch_outcomes (batch, highest);
 CREATE INDEX batch_failures ON batch_outcomes (batch, step) WHERE failed = 1;
 """
 
+_DATA = """
+CREATE TABLE data_objects (
+    namespace text, id text, state text NOT NULL, size bigint NOT NULL, counted bigint NOT NULL,
+    checked float8, listing bytea NOT NULL, PRIMARY KEY (namespace, id)
+);
+CREATE TABLE data_holds (
+    namespace text, id text, kind text, holder text, name text NOT NULL, until float8 NOT NULL,
+    PRIMARY KEY (namespace, id, kind, holder)
+);
+CREATE INDEX data_holds_by_holder ON data_holds (holder, kind, namespace);
+CREATE INDEX data_holds_by_end ON data_holds (until);
+CREATE TABLE data_copies (
+    namespace text, id text, service text NOT NULL, replica text, url text NOT NULL, seen float8 NOT NULL,
+    turn bigint NOT NULL, PRIMARY KEY (namespace, id, replica),
+    FOREIGN KEY (namespace, id) REFERENCES data_objects ON DELETE CASCADE
+);
+CREATE TABLE data_usage (namespace text PRIMARY KEY, bytes bigint NOT NULL);
+ALTER TABLE data_objects ALTER listing SET STORAGE EXTERNAL;  -- hashes do not compress
+"""
+
 # A schema's version is the number of these that it has had.
-MIGRATIONS = [_OWNERSHIP + _JOBS + _LOGS, _BATCHES]
+MIGRATIONS = [_OWNERSHIP + _JOBS + _LOGS, _BATCHES + _DATA]

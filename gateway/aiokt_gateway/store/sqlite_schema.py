@@ -1,4 +1,4 @@
-"""The formats of `jobs.sqlite` and `logs.sqlite`, as steps. A step that was released never changes."""
+"""The formats of the three SQLite files, as steps. A step that was released never changes."""
 
 _JOBS = """
 CREATE TABLE jobs (
@@ -99,6 +99,27 @@ CREATE TABLE sources (
 ) WITHOUT ROWID
 """
 
+# `counted` is what an object adds to its namespace's usage. `holder` is a hash of the hold's `name`.
+_DATA = """
+CREATE TABLE data_objects (
+    namespace TEXT, id TEXT, state TEXT NOT NULL, size INTEGER NOT NULL, counted INTEGER NOT NULL,
+    checked REAL, listing BLOB NOT NULL, PRIMARY KEY (namespace, id)
+);
+CREATE TABLE data_holds (
+    namespace TEXT, id TEXT, kind TEXT, holder TEXT, name TEXT NOT NULL, until REAL NOT NULL,
+    PRIMARY KEY (namespace, id, kind, holder)
+);
+CREATE INDEX data_holds_by_holder ON data_holds (holder, kind, namespace);
+CREATE INDEX data_holds_by_end ON data_holds (until);
+CREATE TABLE data_copies (
+    namespace TEXT, id TEXT, service TEXT NOT NULL, replica TEXT, url TEXT NOT NULL, seen REAL NOT NULL,
+    turn INTEGER NOT NULL, PRIMARY KEY (namespace, id, replica),
+    FOREIGN KEY (namespace, id) REFERENCES data_objects ON DELETE CASCADE
+);
+CREATE TABLE data_usage (namespace TEXT PRIMARY KEY, bytes INTEGER NOT NULL)
+"""
+
 # A file's version is the number of steps that it has had.
 JOB_STEPS = [_JOBS, _BATCHES]
 LOG_STEPS = [_LOGS]
+DATA_STEPS = [_DATA]

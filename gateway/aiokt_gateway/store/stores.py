@@ -1,4 +1,4 @@
-"""Opens the stores of jobs and logs that a gateway's settings call for. Nothing is read until it is asked."""
+"""Opens the stores of rows that a gateway's settings call for. Nothing is read until it is asked."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from aiokt_gateway.store.jobs import JobStore
 from aiokt_gateway.store.logs import LogStore
 from aiokt_gateway.store.sqlite import SqliteDatabase
 
-JOBS_FILE, LOGS_FILE = "jobs.sqlite", "logs.sqlite"
+JOBS_FILE, LOGS_FILE, DATA_FILE = "jobs.sqlite", "logs.sqlite", "data.sqlite"
 
 
 def open_jobs(settings: GatewaySettings, clock: Callable[[], float] = time.time) -> JobStore:
@@ -28,6 +28,13 @@ def open_logs(settings: GatewaySettings, clock: Callable[[], float] = time.time)
     path = settings.data / LOGS_FILE
     database = SqliteDatabase(path, sqlite_schema.LOG_STEPS, disposable=True)
     return LogStore(database, partial(log_tables.space_on_disk, path), clock)
+
+
+def open_data(settings: GatewaySettings) -> Database:
+    """Likewise, since a listing can be large."""
+    if settings.shared is not None:
+        return _shared(settings.shared, disposable=False)
+    return SqliteDatabase(settings.data / DATA_FILE, sqlite_schema.DATA_STEPS)
 
 
 def _shared(shared: SharedState, *, disposable: bool) -> Database:

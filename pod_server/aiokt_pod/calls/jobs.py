@@ -10,10 +10,10 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
-from aiokt.wire.calls.job_values import seal, unseal
+from aiokt.wire.calls.job_values import StoredResult, is_too_large, seal, unseal
 from aiokt.wire.calls.request import Failed, Request
 from aiokt.wire.calls.response import CANCELLED, Response
 from aiokt.wire.codecs import Payload, plain
@@ -80,10 +80,16 @@ class Jobs:
     """`run_call` passes an ordinary call on to the workers."""
 
     def __init__(
-        self, pod_name: str, life: str, run_call: Callable[[Callee, Frame], None], tasks: asyncio.TaskGroup
+        self,
+        pod_name: str,
+        life: str,
+        run_call: Callable[[Callee, Frame], None],
+        store_result: Callable[[Payload, str, str], Awaitable[StoredResult]],
+        tasks: asyncio.TaskGroup,
     ) -> None:
         self._pod_name = pod_name
         self._life = life
+        self._store_result = store_result
         self._held: dict[str, _Job] = {}
         self._stopping: set[_Job] = set()  # released, and still taking up a worker
         self.orphans: set[_Job] = set()  # those of them that an earlier session released
@@ -129,7 +135,7 @@ class Jobs:
     async def _run(self, job: _Job, frame: Frame) -> None:
         _, _, service, method, request_id, options, _ = frame
         options = {**options, "logs": _LISTENER}
-        key = options["job"]
+        key, is_by_ref = options["job"], options.pop("by_ref", None) is not None
         try:
             timeout, arguments = plain.unpack(await job.reservation.receive())
         except CallLost:
@@ -146,10 +152,14 @@ class Jobs:
         request.on_end = lambda _: self._stopped(job)
         try:
             request.start(service, method, request_id, options, unseal(arguments)[None])
-            job.end({"result": seal("result", await _results(request))})
+            results = await _results(request)
+            if is_by_ref or is_too_large(results.values()):
+                codec = options.get("codec", "msgpack")
+                results = {rank: await self._store_result(each, codec, key) for rank, each in results.items()}
+            job.end({"result": seal("result", results)})
         except Failed as failed:
             job.end({"failure": failed.failure, "unstarted": failed.unstarted})
-        except (Error, LookupError, TypeError, ValueError) as error:
+        except (Error, LookupError, OSError, TypeError, ValueError) as error:
             job.end({"failure": pack_failure(error, pod_name=self._pod_name)})
         finally:
             job.end({"failure": CANCELLED})

@@ -99,6 +99,7 @@ class EnvironmentBuilder:
             init_codec=code.init_codec,
             distribution=load.spec.distribution,
             argv=code.argv and str(self._blobs.path(code.argv)),
+            allows_pickle="pickle" in load.spec.allowed_serialization,
         )
         return WorkerEnvironment(
             built.python, env, checkout, [_for_process(shared, own) for own in load.processes]

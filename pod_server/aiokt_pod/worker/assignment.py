@@ -38,3 +38,4 @@ class Assignment:
     rank: int | None = None  # None outside a gang
     world_size: int = 1
     argv: str | None = None  # a file
+    allows_pickle: bool = False

@@ -6,12 +6,12 @@ import contextvars
 import inspect
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Set
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Set
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any
+from typing import Any, TypeVar
 
 from aiokt._context import current, place
-from aiokt.wire import codecs
+from aiokt.wire import codecs, hooks
 from aiokt.wire.calls.response import CANCELLED, Response
 from aiokt.wire.calls.retrying import overran
 from aiokt.wire.codecs import Payload
@@ -19,6 +19,7 @@ from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, MethodNotFound, WorkerCrashed
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
+from aiokt_pod.worker import refs
 from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.breakpoints import stopping_at_first_line
 from aiokt_pod.worker.call import WorkerCall
@@ -26,8 +27,10 @@ from aiokt_pod.worker.methods import TargetMethods
 from aiokt_pod.worker.threads import Threads, ThreadWork
 from aiokt_pod.worker.tracing import traced
 
+T = TypeVar("T")
+
 _PLAIN = frozenset({int, float, bool, str, bytes, list, tuple, dict, type(None)})
-_NEED_A_TASK = frozenset({"asgi", "pdb", "run_timeout", "timeout", "trace"})
+_NEED_A_TASK = frozenset({"asgi", "by_ref", "pdb", "run_timeout", "timeout", "trace"})
 _CANCEL_TIMEOUT = 1.0
 
 
@@ -184,11 +187,14 @@ class Calls:
     async def _invoke(self, call: WorkerCall, offer: TargetMethods, response: Response) -> Payload:
         arguments = response.body if response.body is not None else await response.arguments()
         if offer.is_async:
-            return await self._complete(call, _apply(call, offer, arguments), response)
-        outcome = await self._threads.run(self._invoke_in_thread, call, offer, arguments, response)
-        if isinstance(outcome, _Unfinished):
-            return await self._complete(call, outcome.value, response)
-        return outcome
+            args, kwargs = codecs.decode_call(arguments, call.codec)
+            if hooks.refs_exist and refs.are_among(args, kwargs):
+                args, kwargs = await refs.with_values(args, kwargs, self._assignment)
+            result = await self._complete(call, _apply(call, offer, args, kwargs), response)
+        else:
+            ran = await self._threads.run(self._invoke_in_thread, call, offer, arguments, response)
+            result = await self._complete(call, ran.value, response) if isinstance(ran, _Unfinished) else ran
+        return await refs.by_ref(call, result) if "by_ref" in call.options and result else result
 
     async def _complete(self, call: WorkerCall, value: Any, response: Response) -> Payload:
         while type(value) is CoroutineType or (type(value) not in _PLAIN and _must_be_awaited(value)):
@@ -203,7 +209,10 @@ class Calls:
         self, call: WorkerCall, offer: TargetMethods, arguments: Payload, response: Response
     ) -> Payload | _Unfinished:
         current.set(call)
-        value = _apply(call, offer, arguments)
+        args, kwargs = codecs.decode_call(arguments, call.codec)
+        if hooks.refs_exist and refs.are_among(args, kwargs):
+            args, kwargs = self._wait_in_thread(call, refs.with_values(args, kwargs, self._assignment))
+        value = _apply(call, offer, args, kwargs)
         if type(value) not in _PLAIN:
             if type(value) is GeneratorType:
                 return self._stream_in_thread(call, value, response)
@@ -218,15 +227,18 @@ class Calls:
         self._loop.call_soon_threadsafe(response.open)
         with contextlib.closing(items):
             for item in items:
-                sent = asyncio.run_coroutine_threadsafe(response.send(call.encode(item)), self._loop)
-                forget = call.on_cancel(sent.cancel)
-                try:
-                    sent.result()
-                finally:
-                    forget()
+                self._wait_in_thread(call, response.send(call.encode(item)))
                 if call.cancelled:
                     break
         return b""
+
+    def _wait_in_thread(self, call: WorkerCall, work: Coroutine[Any, Any, T]) -> T:
+        running = asyncio.run_coroutine_threadsafe(work, self._loop)
+        forget = call.on_cancel(running.cancel)
+        try:
+            return running.result()
+        finally:
+            forget()
 
     def _failure(self, call: WorkerCall, response: Response, error: BaseException) -> bytes:
         if response.cancelled or (self._closed and call.cancelled):
@@ -256,8 +268,7 @@ def _must_be_awaited(value: object) -> bool:
     return inspect.isawaitable(value) and not hasattr(type(value), "__aiokt_state__")  # a handle is a value
 
 
-def _apply(call: WorkerCall, offer: TargetMethods, arguments: Payload) -> Any:
-    args, kwargs = codecs.decode_call(arguments, call.codec)
+def _apply(call: WorkerCall, offer: TargetMethods, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if call.codec == "json" and offer.convert is not None:
         args, kwargs = offer.convert(args, kwargs)
     return offer.function(*args, **kwargs)

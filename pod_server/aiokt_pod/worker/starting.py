@@ -10,7 +10,7 @@ from aiokt.wire import codecs
 from aiokt.wire.calls.response import Response
 from aiokt.wire.codecs.failures import pack_failure, unpack_failure
 from aiokt.wire.errors import Error, StartupError, VersionMismatchError
-from aiokt_pod.worker import ray_node
+from aiokt_pod.worker import ray_node, refs
 from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.methods import TargetMethods, offers_of
 
@@ -65,7 +65,7 @@ async def start(assignment: Assignment, target: Any, stack: contextlib.AsyncExit
             host.serve,
         )
     with step(f"Constructing {name}", assignment):
-        instance = target(**_init_args(assignment))
+        instance = target(**await _init_args(assignment))
     with step(f"Entering {name}", assignment):
         if isinstance(instance, contextlib.AbstractAsyncContextManager):
             await stack.enter_async_context(instance)
@@ -78,7 +78,11 @@ async def start(assignment: Assignment, target: Any, stack: contextlib.AsyncExit
     return Started(offers, offers.get("check_health"), is_sync=not needs_loop)
 
 
-def _init_args(assignment: Assignment) -> dict[str, Any]:
+async def _init_args(assignment: Assignment) -> dict[str, Any]:
     if assignment.init_args is None:
         return {}
-    return dict(codecs.decode(Path(assignment.init_args).read_bytes(), assignment.init_codec))
+    packed = Path(assignment.init_args).read_bytes()  # noqa: ASYNC240  (nothing else runs yet)
+    init_args = dict(codecs.decode(packed, assignment.init_codec))
+    return (
+        (await refs.with_values((), init_args, assignment))[1] if refs.are_among((), init_args) else init_args
+    )

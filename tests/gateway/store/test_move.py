@@ -101,7 +101,7 @@ async def test_a_move_that_is_interrupted_after_every_batch_ends_the_same(embedd
         return await batch(*arguments)
 
     monkeypatch.setattr(move_source.MoveSource, "batch", every_second_batch)
-    for _ in range(18):
+    for _ in range(12 + len(move_source.TABLES)):
         with pytest.raises(StoreError):
             await move(embedded.data, shared)
     assert "Moved 5 jobs" in await move(embedded.data, shared)

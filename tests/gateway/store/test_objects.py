@@ -83,7 +83,7 @@ async def test_only_what_is_old_and_known_to_be_unused_is_collected(gateway):
         await upload_unasked(gateway().replayed(ServiceKey(namespace, "service")), contents)
 
     async def kept(namespace):
-        return Kept([spec], {HELLO}) if namespace == "known" else None
+        return Kept([spec], {HELLO}, set()) if namespace == "known" else None
 
     watcher, collector = gateway(), BlobCollector(gateway(), kept, lambda: True)
     await collector.collect_all()

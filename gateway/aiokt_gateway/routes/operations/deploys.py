@@ -17,6 +17,7 @@ from aiokt_gateway.control.records import Revision, group_name
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.unchanged import compare
 from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.data import keep_refs
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import Position
 
@@ -75,6 +76,7 @@ async def deploy(
     check_spec(spec)
     if ephemeral and context.session is None:
         raise ProtocolError("an ephemeral service needs a session")
+    await keep_refs(context, spec.code.refs, "service", name)
     gateway = context.gateway
     host = host if gateway.backend.shares_host else None
     if service := gateway.controller.running(context.key(name)):

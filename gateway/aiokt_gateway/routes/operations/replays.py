@@ -4,6 +4,7 @@ from typing import Any
 
 from aiokt.wire.schema.loading import ReplayedCall
 from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.data import keep_refs
 from aiokt_gateway.routes.operations.registry import operation
 
 
@@ -25,6 +26,7 @@ async def keep(context: OperationContext, name: str, call: ReplayedCall) -> None
     service = await context.adopted_service(name)
     service.require_state("replay=True")
     await service.replays.check(call)
+    await keep_refs(context, call.refs, "service", name)
     await service.replay(call.method, call)
 
 

@@ -9,16 +9,18 @@ from typing import Any
 from aiokt.wire.schema.rules import require
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.storage.blobs import BlobStore, Operate, lacked_by, send
+from aiokt.wire.storage.listing import Sizes
 from aiokt_gateway.service_key import ServiceKey
 
 # The blobs that are in use, or None if that is not known.
 InUse = Callable[[], Awaitable[set[str] | None]]
+DATA_AREA = "._data"  # after a namespace. No service has such a name
 
 
 class Blobs(ABC):
     """One namespace's blobs. While they cannot be reached, any method may raise TransientError."""
 
-    is_on_this_host: bool  # so that a local pod need not be sent them
+    directory: str | None  # that has them all, so that processes on this machine need not be sent them
 
     @abstractmethod
     async def missing(self, digests: Iterable[str]) -> list[str]:
@@ -43,6 +45,18 @@ class Blobs(ABC):
     @abstractmethod
     def on_disk(self, digests: Collection[str]) -> AbstractAsyncContextManager[BlobStore]:
         """A directory that, for as long as the block lasts, has those of the blobs that are stored."""
+
+    async def missing_chunks(self, sizes: Sizes) -> list[str]:
+        """As `missing`, for blobs whose sizes are known."""
+        return await self.missing(sizes)
+
+    async def settle(self, sizes: Sizes, *, flush: bool) -> list[str]:
+        """Gives those not stored. If there are none, `flush` makes all of them survive a power cut."""
+        return await self.absent(sizes)
+
+    @abstractmethod
+    async def links(self, digests: Sequence[str]) -> list[str]:
+        """URLs at which anyone can read them for a few minutes. Raises an Error if there are none."""
 
     async def sizes(self, spec: ServiceSpec) -> dict[str, int | None]:
         """What it needs, as far as its manifests are stored. Raises ValueError for a bad manifest."""
@@ -74,6 +88,10 @@ class Objects(ABC):
     def replayed(self, service: ServiceKey) -> Blobs:
         """The values that a service replays. They pass for a namespace, and no real one has a dot."""
         return self.blobs(f"{service.namespace}.{service.name}")
+
+    def data(self, namespace: str) -> Blobs:
+        """The chunks of its data store, apart from its code, which not all who use these may read."""
+        return self.blobs(namespace + DATA_AREA)
 
     @abstractmethod
     async def namespaces(self) -> list[str]:

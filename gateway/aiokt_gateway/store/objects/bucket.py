@@ -5,10 +5,10 @@ import contextlib
 import math
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import anyio
 import obstore
@@ -29,6 +29,7 @@ _PART = 5 * _MIB  # the least that S3 takes. It takes 10,000 of them, which is m
 _PARTS_AT_ONCE = 2
 _LARGE_AT_ONCE = 4  # objects of over a MiB, which bounds the memory that transfers take
 _PAGE = 1000
+_LINKS_LAST = timedelta(minutes=15)
 _PAUSE = 1.0  # after a failure, in which requests fail at once, or a queue of them would each wait its turn
 _RETRIES: "RetryConfig" = {
     "max_retries": 4,
@@ -109,6 +110,14 @@ class Bucket:
                 if (data := await self.get(listed.path, span)) is None:
                     return
                 yield start, data, span.stop == listed.size
+
+    async def links(self, paths: Sequence[str]) -> Sequence[str]:
+        """Not through `_request`: credentials that cannot sign are no reason to pause all else."""
+        try:
+            with anyio.fail_after(TIMEOUT):
+                return await obstore.sign_async(cast(Any, self._store), "GET", paths, _LINKS_LAST)
+        except Exception as error:
+            raise Error(f"no URL can be signed for the bucket {self.url}: {cause_of(error)}") from None
 
     async def delete(self, path: str) -> None:
         async with self._request():

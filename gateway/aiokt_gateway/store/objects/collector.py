@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aiokt.wire.errors import Error
 from aiokt.wire.schema.spec import ServiceSpec
-from aiokt_gateway.store.objects.base import Objects
+from aiokt_gateway.store.objects.base import DATA_AREA, Objects
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +20,7 @@ _GRACE = 3600.0  # between an upload and the deploy that names it
 class Kept(NamedTuple):
     specs: list[ServiceSpec]  # of every kept revision
     replayed: set[str]  # the digests of the values to replay
+    refs: set[str]  # the ids of those in either
 
 
 class BlobCollector:
@@ -54,7 +55,7 @@ class BlobCollector:
         except (OSError, Error) as error:
             logger.warning("could not collect blobs: %s", error)
             return
-        for namespace in sorted(namespaces):
+        for namespace in sorted(each for each in namespaces if not each.endswith(DATA_AREA)):
             try:
                 await self._collect(namespace, older_than)
             except (OSError, ValueError, Error) as error:

@@ -47,7 +47,7 @@ class SharedObjects(Objects):
 
 
 class SharedBlobs(Blobs):
-    is_on_this_host = False
+    directory = None
 
     def __init__(self, bucket: Bucket, cache: DiskCache, namespace: str) -> None:
         self.catalog = Catalog(bucket, namespace)
@@ -125,6 +125,14 @@ class SharedBlobs(Blobs):
         with self._cache.holding(self._namespace, digests):
             await self._fetch(digests)
             yield self._directory
+
+    async def links(self, digests: Sequence[str]) -> list[str]:
+        copies = await self.catalog.copies(digests, fresh=False)
+        if len(copies) < len(digests):
+            copies = await self.catalog.copies(digests)
+        if len(copies) < len(digests):
+            raise Error("some of its chunks are missing")
+        return list(await self._bucket.links([copies[digest][-1].path for digest in digests]))
 
     async def push(self, pod: Operate, spec: ServiceSpec) -> None:
         try:

@@ -1,0 +1,51 @@
+"""Refs among a call's arguments."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiokt._client.data.refs import Ref, ref_to
+from aiokt.wire.codecs import Payload, encode_call
+
+if TYPE_CHECKING:
+    from aiokt._client.connection.repeating import SessionSource
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def refs_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Ref[Any]]:
+    return [each for each in (*args, *kwargs.values()) if isinstance(each, Ref)]
+
+
+def routing_hint(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
+    """The option by which a call prefers a replica that has its largest ref."""
+    refs = refs_among(args, kwargs)
+    return {"refs": max(refs, key=lambda ref: ref._size)._hint} if refs else {}
+
+
+async def stored_call(
+    body: Payload, codec: str, client: "SessionSource", namespace: str
+) -> tuple[bytes, Ref[Any]]:
+    """A small body that stands for this one, and the ref in it."""
+    ref = await ref_to(body, codec, client, namespace, is_call=True)
+    small = encode_call([ref], {}, codec, inline=True)
+    assert isinstance(small, bytes)
+    return small, ref
+
+
+async def with_values(args: Sequence[Any], kwargs: Mapping[str, Any], *, may_unpickle: bool) -> Arguments:
+    """As the target gets them."""
+    from aiokt.wire.data.batches import a_few_at_once
+
+    values: dict[Ref[Any], Any] = dict.fromkeys(refs_among(args, kwargs))
+
+    async def load(ref: Ref[Any]) -> None:
+        values[ref] = await ref._load(may_unpickle=may_unpickle, as_worker=True)
+
+    await a_few_at_once(list(values), load)
+    if call := next((value for ref, value in values.items() if ref._state.get("call")), None):
+        return await with_values(call["args"], call["kwargs"], may_unpickle=may_unpickle)
+
+    def value_of(each: Any) -> Any:
+        return values[each] if isinstance(each, Ref) else each
+
+    return tuple(map(value_of, args)), {name: value_of(each) for name, each in kwargs.items()}

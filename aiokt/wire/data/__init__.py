@@ -1,0 +1,1 @@
+"""Moving the objects of the data store, among clients, gateways and pods."""

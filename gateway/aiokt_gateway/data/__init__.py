@@ -1,0 +1,1 @@
+"""The data store: which objects exist, what holds them, and where their chunks are."""
