@@ -191,7 +191,10 @@ class BlobStore:
             return all(
                 (found := self._stat(digest)) is not None
                 and found.st_size == size
-                and (found.st_ctime + _CLOCK_TICK < (checked or 0) or digest_of_file(self.path(digest)) == digest)
+                and (
+                    found.st_ctime + _CLOCK_TICK < (checked or 0)
+                    or digest_of_file(self.path(digest)) == digest
+                )
                 for digest, size in sizes.items()
             )
         except FileNotFoundError:
