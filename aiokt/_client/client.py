@@ -8,14 +8,14 @@ import sys
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from aiokt._client.batches.handle import Batch
 from aiokt._client.connection import repeating
 from aiokt._client.connection.address import Locator
 from aiokt._client.connection.locators import is_local, locator_for
 from aiokt._client.console.launch import launch
-from aiokt._client.jobs import Job
+from aiokt._client.jobs import Job, State
 from aiokt._client.log_search import USUAL_TAIL, Since, search_arguments
 from aiokt._client.modes import Awaited
 from aiokt._client.options import Serialization, if_set, whole_number
@@ -168,13 +168,24 @@ class AsyncClient:
         """With `purge`, the service is forgotten even if cleaning up fails."""
         await self._remove(await self._find(name, own=True), purge=purge)
 
-    async def jobs(self, name: str | None = None, *, limit: int = 100) -> list[Job[Any, Awaited]]:
+    async def jobs(
+        self, name: str | None = None, *, limit: int = 100, state: State | None = None
+    ) -> list[Job[Any, Awaited]]:
         """The newest jobs of one service, which may be gone by now, or of all."""
-        rows, limit = [], whole_number("limit", limit)
+        if state is not None and state not in get_args(State):
+            raise ValueError(f"state must be one of {', '.join(get_args(State))}, not {state!r:.80}")
+        filters = {"limit": whole_number("limit", limit)} | ({"state": state} if state else {})
+        return [self._job(row) for row in await self._about_jobs("jobs.list", name, filters)]
+
+    async def _job_totals(self, name: str | None) -> dict[str, int]:
+        return dict(await self._about_jobs("jobs.totals", name, {}))
+
+    async def _about_jobs(self, operation: str, name: str | None, arguments: Mapping[str, Any]) -> Any:
+        """The answer for the first service that `name` may mean and that has any."""
         for candidate in [None] if name is None else await asyncio.to_thread(lookup_names, name):
-            if rows := await self._operate("jobs.list", {"name": candidate, "limit": limit}):
+            if answer := await self._operate(operation, {"name": candidate, **arguments}):
                 break
-        return [self._job(row) for row in rows]
+        return answer
 
     async def job(self, job_id: str, *, serialization: Serialization | None = None) -> Job[Any, Awaited]:
         """A pickled result is loaded only with `serialization="pickle"`."""

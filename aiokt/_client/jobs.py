@@ -3,27 +3,22 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Coroutine, Generator
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
-from weakref import WeakKeyDictionary
+from typing import Any, Generic, Literal, TypeVar, overload
 
 from aiokt._blocking import iterate, run
 from aiokt._client.connection import repeating
+from aiokt._client.connection.job_endings import ending_of
+from aiokt._client.connection.job_requests import ask_about_job
 from aiokt._client.connection.repeating import SessionSource
 from aiokt._client.connection.waits import note_job_poll, waiting_for_job
 from aiokt._client.modes import Awaited, Blocking, Mode
 from aiokt._client.options import if_set
-from aiokt.wire.errors import CallTimeout, SerializationError
+from aiokt.wire.errors import CallTimeout, JobNotFound, SerializationError
 from aiokt.wire.schema.status import LogLine
-
-if TYPE_CHECKING:
-    from aiokt._client.connection.session import ClientSession
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-
-# A session may have only so many operations open. Those that wait long leave room for the rest.
-_turns: WeakKeyDictionary["ClientSession", dict[bool, asyncio.Semaphore]] = WeakKeyDictionary()
 
 
 class Job(Generic[R, Mode]):
@@ -34,6 +29,7 @@ class Job(Generic[R, Mode]):
     method: str
     state: State
     created: float
+    due: float | None = None  # while it waits out a delay, or the pause before a retry
     started: float | None
     ended: float | None
     attempts: int
@@ -74,6 +70,22 @@ class Job(Generic[R, Mode]):
         return self._in_mode(self._ask("jobs.cancel", **if_set(force=force)))
 
     @overload
+    def retry(self: "Job[Any, Awaited]") -> Coroutine[Any, Any, None]: ...
+    @overload
+    def retry(self: "Job[Any, Blocking]") -> None: ...
+    def retry(self) -> Any:
+        """Queue a job that failed or was cancelled again, as if it had just been spawned."""
+        return self._in_mode(self._retry())
+
+    @overload
+    def delete(self: "Job[Any, Awaited]") -> Coroutine[Any, Any, None]: ...
+    @overload
+    def delete(self: "Job[Any, Blocking]") -> None: ...
+    def delete(self) -> Any:
+        """Forget it, with its result and logs, and free its id. If it has not ended, it is cancelled."""
+        return self._in_mode(self._delete())
+
+    @overload
     def logs(self: "Job[Any, Awaited]", *, follow: bool = True) -> AsyncGenerator[LogLine, None]: ...
     @overload
     def logs(self: "Job[Any, Blocking]", *, follow: bool = True) -> Generator[LogLine, None, None]: ...
@@ -94,13 +106,26 @@ class Job(Generic[R, Mode]):
         note_job_poll(self._namespace, self.service, self.id, is_queued=self.state == "queued")
         return self.state
 
+    async def _retry(self) -> None:
+        created = (await self._ask("jobs.get"))["created"]
+        vars(self).update(await self._ask("jobs.retry", created=created))
+
+    async def _delete(self) -> None:
+        with contextlib.suppress(JobNotFound):
+            await self._ask("jobs.delete", created=(await self._ask("jobs.get"))["created"])
+
+    async def _ending(self) -> dict[str, Any]:
+        if told := await ending_of(self._client, self._namespace, self.service, self.id):
+            return {"state": told[0], "codec": told[1], "outcome": told[2]}
+        return dict(await self._ask("jobs.result"))
+
     async def _result(self, limit: float | None) -> Any:
         if limit == 0 and await self._status() not in ("queued", "running"):
             limit = None  # a poll: no answer could arrive in no time
         try:
             async with asyncio.timeout(limit) as timeout:
                 with waiting_for_job(self._namespace, self.service, self.id, timeout):
-                    answer = await self._ask("jobs.result")
+                    answer = await self._ending()
         except TimeoutError:
             if not timeout.expired():
                 raise
@@ -133,19 +158,3 @@ class Job(Generic[R, Mode]):
                     replica, _, rank = source.partition(" rank ")
                     for line in text.decode(errors="replace").split("\n"):
                         yield LogLine(line, replica, at, int(rank) if rank else None)
-
-
-async def ask_about_job(
-    client: SessionSource, namespace: str, service: str, operation: str, arguments: dict[str, Any]
-) -> Any:
-    """Every operation on a job is safe to repeat, so a restart of the gateway is only a delay."""
-
-    async def ask(session: "ClientSession") -> Any:
-        from aiokt.wire.calls.operations import operate
-
-        if session not in _turns:
-            _turns[session] = {True: asyncio.Semaphore(2048), False: asyncio.Semaphore(512)}
-        async with _turns[session][operation == "jobs.result"]:
-            return await operate(session.caller, operation, arguments)
-
-    return await repeating.repeat(client, namespace, ask, service=service, patient=True)

@@ -112,7 +112,14 @@ def confirm(question: str, yes: bool) -> None:
 
 
 def age(since: float) -> str:
-    seconds = max(time.time() - since, 0)
+    return _span(max(time.time() - since, 0))
+
+
+def until(moment: float) -> str:
+    return f"in {_span(max(moment - time.time(), 0))}"
+
+
+def _span(seconds: float) -> str:
     units = (("d", 86400), ("h", 3600), ("m", 60))
     return next((f"{seconds // n:.0f}{unit}" for unit, n in units if seconds >= 2 * n), f"{seconds:.0f}s")
 

@@ -58,7 +58,8 @@ async def test_values_past_the_limit_are_refused(chores):
 
 async def test_an_id_names_one_job_for_every_client(chores):
     named = chores.options(job_id=(job_id := uuid.uuid4().hex))
-    first, again = await named.echo.spawn(1), await named.echo.spawn(2)
+    with pytest.warns(RuntimeWarning, match="other arguments"):
+        first, again = await named.echo.spawn(1), await named.echo.spawn(2)
     assert (first.id, again.id, await again.result()) == (job_id, job_id, 1)
     with pytest.raises(ValueError, match="is taken"):
         await named.count.spawn("x")

@@ -68,7 +68,7 @@ async def test_a_kill_in_mid_write_loses_nothing_that_was_accepted(tmp_path):
         )
 
         store = open_jobs(GatewaySettings(tmp_path))
-        queued, unfinished = await store.upcoming(writer.KEY, 100_000, ())
+        queued, unfinished, _ = await store.upcoming(writer.KEY, 100_000, {})
         assert unfinished == len(queued)
         assert {int(job.id) for job in queued} >= set(accepted["job"])
         for job in queued:

@@ -36,7 +36,7 @@ async def test_its_jobs_and_logs_go_on(shared_state, tmp_path, version):
         assert (await store.output(running, 0))[0] == ["Grüß dich", "more"]
         assert await store.end(running, "failed", b"")
         await store.add(KEY, "new", "greet", JobSettings(), b"")
-        queued, unfinished = await store.upcoming(KEY, 10, ())
+        queued, unfinished, _ = await store.upcoming(KEY, 10, {})
         assert ([job.id for job in queued], unfinished) == (["queued \0\1", "new"], 2)
         assert await store.start(queued[0], "next", {}) == b"arguments"
     async with log_store(settings, clock=lambda: 2000.0) as logs:

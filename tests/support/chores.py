@@ -6,6 +6,8 @@ import os
 import time
 from pathlib import Path
 
+import aiokt as kt
+
 
 class Stale(KeyError):
     pass
@@ -44,6 +46,12 @@ class Chores:
         if self.runs[name] <= times:
             raise Stale(name)
         return self.runs[name]
+
+    async def postpone(self, name, times):
+        self.runs[name] += 1
+        if self.runs[name] <= times:
+            raise kt.Retry(after=0.01)
+        return await self.fail(f"{name} at last", 1)
 
     def crash(self):
         os._exit(3)

@@ -3,6 +3,7 @@
 import contextlib
 
 from aiokt.wire.codecs import plain
+from aiokt_gateway.clock import SteadyClock
 from aiokt_gateway.control.log_readers import History
 from aiokt_gateway.store.log_runs import LineRun, LogKey, LogQuery
 from aiokt_gateway.store.stores import open_logs
@@ -11,8 +12,8 @@ KEY = LogKey("default", "model", "output")
 
 
 @contextlib.asynccontextmanager
-async def log_store(settings, **options):
-    store = open_logs(settings, **options)
+async def log_store(settings, clock=None):
+    store = open_logs(settings, SteadyClock(clock, clock)) if clock else open_logs(settings)
     try:
         yield store
     finally:

@@ -131,7 +131,15 @@ class Remote(Handle[Mode], Generic[R, Mode]):
         return handle._in_mode(handle._spawn(args, kwargs))
 
     async def _spawn(self, args: Arguments, kwargs: dict[str, Any]) -> "Job[Any, Any]":
-        await self._resolve_in_time()
+        if not self._service.resolved or self._options.needs:
+            await self._resolve_in_time()
+        if (
+            self._options.delay
+            or self._options.backoff
+            or self._options.priority
+            or self._options.run_timeout
+        ):
+            await self._service.require("job_control", "delay, backoff, priority or run_timeout for jobs")
         self._refuse_generator("spawn")
         from aiokt._client.calls.spawn import spawn
 

@@ -100,6 +100,7 @@ _OPTION_TYPES: Final = {
     "restart_procs": bool,
     "lanes": int,
     "job": str,  # the call only reserves a place for this attempt of a job
+    "brief": bool,  # and the pod may tell of a small result on this call
     "shared": bool,  # the caller is on this machine, and can map a large result
     "resume": bytes,  # the call was open under an earlier gateway, and had made this `Progress`
     "attempt": None,  # set by the gateway for a pod, and refused from anyone else

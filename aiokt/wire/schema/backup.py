@@ -43,6 +43,8 @@ class SavedJob:
     ended: float | None = None
     attempts: int = 0
     output: tuple[bytes, ...] = field(default=(), repr=False)
+    arguments: bytes | None = field(default=None, repr=False)  # if it failed or was cancelled
+    fingerprint: str | None = None
 
 
 @dataclass(frozen=True)

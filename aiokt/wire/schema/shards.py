@@ -6,7 +6,7 @@ from typing import Any, Final
 
 SHARDS: Final = 32
 SHARD_HEADER: Final = "x-aiokt-shard"  # tells the gateway that takes a connection whose it is
-_OF_NO_SERVICE = ("secrets.", "volumes.", "tokens.", "backup.secret", "jobs.list")
+_OF_NO_SERVICE = ("secrets.", "volumes.", "tokens.", "backup.secret", "jobs.list", "jobs.totals")
 
 
 def shard_of(namespace: str, service: str, shards: int = SHARDS) -> int:

@@ -248,7 +248,7 @@ class Controller(ServiceTable):
             service.wake()
 
     def _has_expired(self, service: Service) -> bool:
-        if service.deploying or (service.serving and service.router.demand):
+        if service.deploying or (service.serving and (service.router.demand or service.has_delayed_jobs)):
             return False
         ttl = service.spec.inactivity_ttl or self._settings.default_ttl
         idle = time.monotonic() - service.router.stats.last_active

@@ -10,7 +10,6 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -19,11 +18,12 @@ import anyio
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import follow
 from aiokt.wire.calls.request import Failed
+from aiokt.wire.calls.retrying import Rerun, is_retriable, overran, rerun_after
 from aiokt.wire.calls.suspicion import Suspicion, suspicion_after
 from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import failure_is, pack_failure
 from aiokt.wire.errors import CallLost, CallTimeout, PodTerminatedError
-from aiokt.wire.protocol.endpoints import Caller
+from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.reservation import Reservation
@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TIMED_OUT = pack_failure(CallTimeout("the job did not finish within its timeout"))
+OVERDUE = pack_failure(CallTimeout("the job's timeout passed while it was queued"))
 _PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 _STUCK_AFTER = 5.0
 _LOSS_SHOWS_WITHIN = 1.0  # of the errors that it causes in other ranks
@@ -51,6 +52,7 @@ class JobAttempt:
         self.key = job.key if self.adopted and job.key else secrets.token_hex(12)
         self.is_settled = False  # its outcome is stored, though its worker may still run it
         self.reservation: Reservation | None = None
+        self.on_stuck: Callable[[], None] = ignore  # it is settled, and its worker does not let go
         self._service = service
         self._store = store
         self._ingress = ingress
@@ -58,6 +60,8 @@ class JobAttempt:
         self._replicas: dict[str, Replica] = {}
         self._limit: asyncio.Timeout | None = None
         self._verdict: bytes | None = None
+        self._overrun: asyncio.TimerHandle | None = None
+        self._was_brief = False
         if self.adopted:
             self._hold(job.holders)
 
@@ -73,10 +77,12 @@ class JobAttempt:
     async def run(self) -> None:
         failed = results = None
         try:
-            async with asyncio.timeout(0 if self._verdict else self._time_left()) as self._limit:
+            async with asyncio.timeout(
+                0 if self._verdict else self._time_left(self.job.deadline)
+            ) as self._limit:
                 results = await self._watch() if self.adopted or await self._start() else None
         except TimeoutError:
-            failed = Failed(self._verdict or TIMED_OUT, False)
+            failed = Failed(self._verdict or (TIMED_OUT if self._holders else OVERDUE), False)
         except Failed as failure:
             failed = failure
         except Exception as error:  # a fault of ours must not leave the job running with no one to watch it
@@ -84,6 +90,8 @@ class JobAttempt:
             failed = Failed(pack_failure(error), False)
         finally:
             self._limit = None
+            if self._overrun is not None:
+                self._overrun.cancel()
         if failed is not None:
             await self._settle(failed)
         elif results is not None:
@@ -91,10 +99,10 @@ class JobAttempt:
             await _insist(lambda: self._store.end(self.job, "succeeded", plain.pack(results)))
         await self._release(may_be_stuck=results is None)
 
-    def _time_left(self) -> float | None:
-        if self.job.deadline is None:
+    def _time_left(self, deadline: float | None) -> float | None:
+        if deadline is None:
             return None
-        return max(self.job.deadline - time.time(), _COLLECTION_GRACE if self.adopted else 0.0)
+        return max(deadline - self._store.clock(), _COLLECTION_GRACE if self.adopted else 0.0)
 
     def _hold(self, holders: dict[str, str]) -> None:
         known = self._service.replicas
@@ -106,7 +114,7 @@ class JobAttempt:
     async def _start(self) -> bool:
         apart = self.suspicion.options if self.suspicion else {}
         self.reservation = reservation = Reservation(self._ingress, self.job, {"job": self.key, **apart})
-        await reservation.decided.wait()
+        await reservation.decision()
         if reservation.failure is not None:
             if failure_is(reservation.failure, ["builtins:ValueError"]):
                 raise Failed(reservation.failure, False)
@@ -120,10 +128,21 @@ class JobAttempt:
         if reservation.failure is not None:
             raise Failed(reservation.failure, True)
         reservation.on_failure = self.abort
-        reservation.start(self._time_left(), arguments)
+        reservation.start(self._time_left(self.job.deadline), arguments)
         return True
 
     async def _watch(self) -> list[bytes]:
+        if (limit := self.job.settings.run_timeout) is not None:
+            left = self._time_left(self.job.started + limit) if self.job.started else None
+            failure, loop = pack_failure(overran(limit)), asyncio.get_running_loop()
+            self._overrun = loop.call_later(left or limit, self.abort, failure)
+        reservation = self.reservation
+        if reservation and reservation.is_brief and (result := await reservation.result()) is not None:
+            self._was_brief = True
+            return [result]
+        return await self._watch_pods()
+
+    async def _watch_pods(self) -> list[bytes]:
         """Gives each pod's results, or raises a failure: the loss of a process before any other."""
         watches = [asyncio.create_task(self._watch_pod(name)) for name in self._holders]
         try:
@@ -180,32 +199,40 @@ class JobAttempt:
 
     async def _settle(self, failed: Failed) -> None:
         job, store = self.job, self._store
-        attempts = job.attempts + (not self.adopted)
-        retriable = (
-            self._holders
-            and attempts <= job.settings.retries
-            and failed.failure != TIMED_OUT
-            and not failed.unstarted
-            and failure_is(failed.failure, [_TRANSIENT, *job.settings.retry_on])
-        )
-        is_loss = job.settings.retries and failure_is(failed.failure, _LOSSES)
+        settings = job.settings
+        is_loss = settings.retries and failure_is(failed.failure, _LOSSES)
         if is_loss and (suspicion := suspicion_after(failed.exception(), self.suspicion)):
             self.suspicion = suspicion
-            # It did run, so it is given another retry for the one that this takes.
-            excused = replace(job, settings=replace(job.settings, retries=job.settings.retries + 1))
-            await _insist(lambda: store.requeue(excused, self.key, delay=0.0, ran=True))
-        elif failed.unstarted or retriable:
-            delay = backoff(attempts, 0.1, _LONGEST_PAUSE) if retriable else 0.0
-            await _insist(lambda: store.requeue(job, self.key, delay=delay, ran=not failed.unstarted))
+            await _insist(lambda: store.requeue(job, self.key, delay=None, ran=True, excused=True))
+        elif failed.unstarted:
+            await _insist(lambda: store.requeue(job, self.key, delay=None, ran=False))
+        elif rerun := self._rerun_after(failed.failure):
+            pause, excused = rerun.pause, not rerun.uses_retry
+            await _insist(lambda: store.requeue(job, self.key, delay=pause, ran=True, excused=excused))
         else:
             self.suspicion = None
             await _insist(lambda: store.end(job, "failed", failed.failure))
+
+    def _rerun_after(self, failure: bytes) -> Rerun | None:
+        job, settings = self.job, self.job.settings
+        if not self._holders or failure == TIMED_OUT:
+            return None
+        return rerun_after(
+            failure,
+            retriable=is_retriable(failure, settings.retry_on),
+            used=job.attempts - job.excused - self.adopted,
+            retries=settings.retries,
+            pauses=(settings.backoff[0], settings.backoff[1]) if settings.backoff else None,
+        )
 
     async def _release(self, *, may_be_stuck: bool) -> None:
         replicas, router = self._replicas.values(), self._service.router
         self.is_settled = True
         for replica in replicas:
             del replica.destination.jobs[self.key]
+        if self.reservation is not None and self._was_brief and not may_be_stuck:
+            await self.reservation.release()
+            return
         # A pod that cannot be told now is swept when it connects.
         releases = asyncio.gather(
             *(each.operate("jobs.release", {"key": self.key}) for each in replicas if each.state),
@@ -214,6 +241,8 @@ class JobAttempt:
         releases.add_done_callback(lambda done: done.exception())  # cancelled, it would be logged as a fault
         try:
             await asyncio.wait([releases], timeout=_STUCK_AFTER if may_be_stuck else None)
+            if not releases.done():
+                self.on_stuck()
             if self.reservation is not None:
                 self.reservation.cancel()  # a gang that is stuck restarts when its call is cancelled
             elif router.gang is not None and any(r.destination in router.gang.members for r in replicas):

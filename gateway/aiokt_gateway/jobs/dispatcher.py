@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
+from typing import cast
 
 from aiokt.wire.codecs.failures import pack_failure
-from aiokt.wire.errors import CallTimeout, GatewayUnavailable, JobCancelled
+from aiokt.wire.errors import GatewayUnavailable, JobCancelled, LimitExceeded
 from aiokt.wire.protocol.endpoints import Caller
 from aiokt.wire.schema.waits import job_wait
+from aiokt_gateway.clock import clock
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Claim, Shard
+from aiokt_gateway.jobs.attempt import OVERDUE
 from aiokt_gateway.jobs.runner import Runner
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
@@ -24,7 +27,6 @@ from aiokt_gateway.tasks import Tasks
 logger = logging.getLogger(__name__)
 
 _TICK = 1.0
-_OVERDUE = pack_failure(CallTimeout("the job's timeout passed while it was queued"))
 
 
 class Dispatcher:
@@ -111,8 +113,28 @@ class Dispatcher:
             yield self._store_of(key)
 
     async def spawn(
-        self, key: ServiceKey, id: str, method: str, settings: JobSettings, arguments: bytes
-    ) -> StoredJob:
+        self,
+        key: ServiceKey,
+        method: str,
+        settings: JobSettings,
+        jobs: Sequence[tuple[str, bytes, str | None]],
+    ) -> list[StoredJob | Exception]:
+        """Each is an id, arguments and their fingerprint. Gives each one's job, or why it was refused."""
+        async with self._queueing(key) as store:
+            adding = (store.add(key, id, method, settings, arguments, mark) for id, arguments, mark in jobs)
+            added = await asyncio.gather(*adding, return_exceptions=True)
+            for error in added:
+                if isinstance(error, BaseException) and not isinstance(error, LimitExceeded):
+                    raise error
+        return [_unless_taken(job, key, method) for job in cast(list[StoredJob | Exception], added)]
+
+    async def retry(self, job: StoredJob) -> StoredJob:
+        async with self._queueing(job.service_key) as store:
+            return await store.retry(job)
+
+    @contextlib.asynccontextmanager
+    async def _queueing(self, key: ServiceKey) -> AsyncIterator[JobStore]:
+        """Ask for the write before any other await, so that a teardown comes after it or refuses it."""
         if error := self._why_unloaded(key):
             raise StoreError(f"{error}. Try again once that is mended")
         if key.name not in self._controller.shard_of(key).routers(key.namespace):  # as in a teardown
@@ -122,13 +144,9 @@ class Dispatcher:
         runner = self._runners[key]
         try:
             async with self._as_owner(key) as store:
-                job = await store.add(key, id, method, settings, arguments)
+                yield store
         finally:
             runner.wake()
-        if (job.service, job.method) != (key.name, method):
-            owner = ".".join(filter(None, (job.service, job.method)))
-            raise ValueError(f"the job id {id!r:.100} is taken by a job of {owner}; choose another")
-        return job
 
     def running_at(self, key: ServiceKey) -> dict[str, tuple[str, ...]]:
         """The replicas of each running job, by the id of a wait for it."""
@@ -177,6 +195,13 @@ class Dispatcher:
                 busy = await self.store.busy_services()
                 for shard in list(self._controller.shards.values()):
                     if services := [key for key in busy if key in shard]:
-                        await self.store.fenced(shard.number, shard.epoch).fail_overdue(_OVERDUE, services)
+                        await self.store.fenced(shard.number, shard.epoch).fail_overdue(OVERDUE, services)
                 if 0 in self._controller.shards:
-                    await self.store.forget_old()
+                    await self.store.forget_old(clock.for_deleting())
+
+
+def _unless_taken(job: StoredJob | Exception, key: ServiceKey, method: str) -> StoredJob | Exception:
+    if isinstance(job, Exception) or (job.service, job.method) == (key.name, method):
+        return job
+    owner = ".".join(filter(None, (job.service, job.method)))
+    return ValueError(f"the job id {job.id!r:.100} is taken by a job of {owner}; choose another")

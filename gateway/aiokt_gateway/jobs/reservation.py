@@ -17,12 +17,36 @@ class Reservation:
         self.failure: bytes | None = None
         self.ended = False
         self.on_failure: Callable[[bytes], None] = ignore
-        self.decided = asyncio.Event()  # every holder is known, or it has failed
+        self.is_brief = False  # its one pod says on this call how the job went, if that is soon said
+        self._result: bytes | None = None
+        self._is_decided = self._is_told = False
+        self._waiter: asyncio.Future[None] | None = None
         self._ingress = ingress
         self._call = call = ingress.open(self)
         self._outflow = Outflow(ingress.send, call, 0, same_host=False)
-        options = {**job.settings.options, **options, "wait": job_wait(job.id)}
-        ingress.send([CALL, call, job.service, job.method, job.settings.request_id, options, None])
+        options = {**job.settings.options, **options, "wait": job_wait(job.id), "brief": True}
+        ingress.send([CALL, call, job.service, job.method, job.settings.request_id or job.id, options, None])
+
+    async def decision(self) -> None:
+        """Until every holder is known, or it has failed."""
+        while not (self._is_decided or self.ended):
+            await self._news()
+
+    async def result(self) -> bytes | None:
+        """None means that the pod has more to tell, and must be asked."""
+        while not (self._is_told or self.ended):
+            await self._news()
+        return self._result
+
+    async def release(self) -> None:
+        """Of a job whose `result` is stored."""
+        self._outflow.push(ITEM, b"")
+        while not self.ended:
+            await self._news()
+
+    def _news(self) -> "asyncio.Future[None]":
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
 
     def start(self, timeout: float | None, arguments: bytes) -> None:
         self._outflow.push(ITEM, plain.pack([timeout, arguments]))
@@ -34,15 +58,20 @@ class Reservation:
     def on_reply(self, frame: Frame) -> None:
         kind = frame[0]
         if kind == NOTE and frame[2] == "holder":
-            pod, life = plain.unpack(frame[3])
+            pod, life, *brief = plain.unpack(frame[3])
             self.holders[pod] = life
+            self.is_brief = bool(brief) and len(self.holders) == 1
+            return
+        if kind == NOTE and frame[2] in ("result", "watch"):
+            self._is_told, self._result = True, plain.unpack(frame[3])
         elif kind == CREDIT:  # a gang gives none until all its members have
             self._outflow.grant(frame[2])
-            self.decided.set()
+            self._is_decided = True
         elif kind in (RESULT, ERROR):
             self.ended = True
             self._outflow.stop()
-            self.decided.set()
             if kind == ERROR:
                 self.failure = frame[3]
                 self.on_failure(frame[3])
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

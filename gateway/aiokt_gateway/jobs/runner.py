@@ -1,10 +1,12 @@
-"""Feeds one service its jobs: as many as it has room for, with the rest reported as backlog."""
+"""Feeds one service its jobs: a window of them, with the rest reported as backlog."""
 
 import asyncio
 import contextlib
 import logging
 from functools import partial
 from weakref import WeakSet
+
+import anyio
 
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.calls.suspicion import Suspicion
@@ -21,6 +23,8 @@ from aiokt_gateway.tasks import Tasks
 logger = logging.getLogger(__name__)
 
 _OPEN_LIMIT = 2000  # each takes up to two of the operations that a pod runs at once
+_OUTRANKING = 500  # more may be open, if their priority is higher than that of the rest
+_LONGEST_SLEEP = 60.0
 _POD_TIMEOUT = 3.0
 _STORE_PAUSE = 1.0
 
@@ -30,12 +34,13 @@ class Runner:
         self, service: Service, store: JobStore, ingress: Caller, running: list[StoredJob], tasks: Tasks
     ) -> None:
         self.attempts: dict[int, JobAttempt] = {}  # by the job's number
+        self._running: set[asyncio.Task[None]] = set()  # plain tasks, at a fifth of the cost
         self._service = service
         self._store = store
         self._ingress = ingress
         self._tasks = tasks.child()
         self._due = asyncio.Event()
-        self._unfinished = len(running)
+        self._load = len(running)
         self._had_work = False
         self._suspicions: dict[int, Suspicion] = {}  # of queued jobs, by number
         self._swept: WeakSet[Caller] = WeakSet()
@@ -49,11 +54,17 @@ class Runner:
         self._due.set()
 
     async def aclose(self) -> None:
-        await self._tasks.aclose()
+        try:
+            await self._tasks.aclose()
+        finally:
+            for task in self._running:
+                task.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.gather(*self._running, return_exceptions=True)
 
     async def abandon(self) -> None:
         """Stop, and cancel the running jobs, which would otherwise keep their pods from exiting."""
-        had_jobs = bool(self.attempts)
+        had_jobs = bool(self._running)
         await self.aclose()
         pods = [replica for replica in self._service.replicas.values() if had_jobs and replica.connected]
         with contextlib.suppress(TimeoutError):
@@ -64,51 +75,68 @@ class Runner:
         while True:
             self._due.clear()
             try:
-                room = max(self._capacity() - len(self.attempts), 0)
-                jobs, self._unfinished = await self._store.upcoming(self._service.key, room, self.attempts)
+                taken = {number: each.job.settings.priority for number, each in self.attempts.items()}
+                jobs, self._load, next_due = await self._store.upcoming(
+                    self._service.key, self._window(), taken
+                )
             except StoreError as error:
                 logger.error("%s", error)
                 await asyncio.sleep(_STORE_PAUSE)  # and ask again, since nothing else may wake us
             else:
-                for job in jobs:
+                for job in jobs[: max(_OPEN_LIMIT + _OUTRANKING - len(self.attempts), 0)]:
                     self._begin(job)
-                if not self._unfinished:
+                self._service.has_delayed_jobs = next_due is not None
+                if not self._load and next_due is None:
                     self._suspicions.clear()  # they were cancelled, or timed out
                 self._report_backlog()
-                await self._due.wait()
+                pause = None if next_due is None else min(next_due - self._store.clock(), _LONGEST_SLEEP)
+                with anyio.move_on_after(pause):
+                    await self._due.wait()
 
-    def _capacity(self) -> int:
+    def _window(self) -> int:
+        """As many again wait in the router, or a slot that falls free would go to work of lower priority."""
         router = self._service.router
         each = [destination.slots for destination in router.destinations]
-        return min(sum(each) if router.gang is None else max(each, default=0), _OPEN_LIMIT)
+        slots = sum(each) if router.gang is None else max(each, default=0)
+        is_queue_limited = self._service.spec.serving.max_queued is not None  # its places are for callers
+        return min(slots if is_queue_limited else 2 * slots, _OPEN_LIMIT)
 
     def _report_backlog(self) -> None:
         in_router = sum(not (attempt.adopted or attempt.is_settled) for attempt in self.attempts.values())
-        self._ingress.note("backlog", [self._service.key.name, max(self._unfinished - in_router, 0)])
-        if self._unfinished and not self._had_work:
+        self._ingress.note("backlog", [self._service.key.name, max(self._load - in_router, 0)])
+        if self._load and not self._had_work:
             self._service.wake()  # from zero, without waiting for the next tick
-        self._had_work = bool(self._unfinished)
+        self._had_work = bool(self._load)
 
     def _begin(self, job: StoredJob) -> None:
-        def ended() -> None:
-            del self.attempts[job.number]
-            if attempt.suspicion is not None:
-                self._suspicions[job.number] = attempt.suspicion
-            self.wake()
+        def make_way() -> None:
+            if self.attempts.get(job.number) is attempt:
+                del self.attempts[job.number]
+                if attempt.suspicion is not None:
+                    self._suspicions[job.number] = attempt.suspicion
+                self.wake()
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._running.remove(task)
+            if not task.cancelled() and (error := task.exception()):
+                logger.error("job %s crashed", job.id, exc_info=error)
+            make_way()
 
         attempt = self.attempts[job.number] = JobAttempt(job, self._service, self._store, self._ingress)
         attempt.suspicion = self._suspicions.pop(job.number, None)
-        self._tasks.start(f"job {job.id}", attempt.run, on_end=ended)
+        attempt.on_stuck = make_way  # its retry may find room elsewhere
+        self._running.add(task := asyncio.create_task(attempt.run(), name=f"job {job.id}"))
+        task.add_done_callback(ended)
 
     async def _follow_service(self) -> None:
-        """The service changes at least once a second, which is also how a delayed retry gets its turn."""
+        """The service changes at least once a second, and then may have room for more."""
         while not self._service.stopping:
             for replica in self._service.replicas.values():
                 if replica.connected and replica.connection.caller not in self._swept:
                     self._swept.add(replica.connection.caller)
                     sweep = partial(self._sweep, replica.connection.caller, replica.destination)
                     self._tasks.start(f"the job sweep of {replica.name}", sweep)
-            if self._unfinished:
+            if self._load:
                 self.wake()
             await self._service.changed.wait()
 

@@ -6,68 +6,29 @@ Work that takes a list does for all its items what it would for each in turn, in
 import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from aiokt.wire.errors import JobNotFound, LimitExceeded
-from aiokt.wire.schema.backup import SavedJob
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.store.database import (
-    FORGETTING_JOBS,
-    Row,
-    Transaction,
-    up_to,
-)
+from aiokt_gateway.store.database import FORGETTING_JOBS, Row, Transaction, up_to
+from aiokt_gateway.store.stored_job import COLUMNS, JobSettings, StoredJob, parse_job, parse_settings
 
 QUEUE_LIMIT = 100_000  # unfinished jobs of one service
 LOG_LIMIT = 4 * 1024**2  # a job's latest output
 KEPT_FOR = 7 * 24 * 3600.0
 KEPT_BYTES = 2 * 1024**3  # of all ended jobs together; a fifth of the default volume
 AT_A_TIME = 2000
-_CLOCK_SKEW = 60.0  # between gateways, up to which jobs keep their order
-_PAGE_JOBS, _PAGE_BYTES = 500, 1024**2
-IN_DOUBT = "in doubt"  # the key of a job that a restore has ended, not knowing whether it ran
-
-
-@dataclass(frozen=True)
-class JobSettings:
-    options: dict[str, Any] = field(default_factory=dict)  # of its call
-    request_id: str = ""
-    retries: int = 0
-    retry_on: list[str] = field(default_factory=list)
-    timeout: float | None = None
-
-
-@dataclass(frozen=True)
-class StoredJob:
-    number: int
-    namespace: str
-    id: str
-    service: str
-    method: str
-    settings: JobSettings
-    state: str
-    created: float
-    deadline: float | None
-    started: float | None
-    ended: float | None
-    attempts: int
-    key: str | None  # what the pods call its latest attempt
-    holders: dict[str, str]  # those pods, each with the name of its life
-
-    @property
-    def service_key(self) -> ServiceKey:
-        return ServiceKey(self.namespace, self.service)
-
 
 OF_SERVICE = "namespace = ? AND service = ?"
-QUEUED = f"state = 'queued' AND {OF_SERVICE}"
+READY = f"state = 'queued' AND delayed = 0 AND {OF_SERVICE}"
+DELAYED = f"state = 'queued' AND delayed = 1 AND {OF_SERVICE}"
 RUNNING = f"state = 'running' AND {OF_SERVICE}"
 LAST_SEEN = "SELECT job, stream, seen FROM output WHERE job = ? AND stream = ? ORDER BY number DESC LIMIT 1"
 _SMALL_PAYLOAD = "CASE WHEN length(data) <= 65536 THEN data END"
-_ADD_PAYLOAD = "INSERT INTO payloads (job, data) VALUES (?, ?)"
-_ADD_OUTPUT = "INSERT INTO output (job, stream, seen, data) VALUES (?, ?, ?, ?)"
-_MARK_ENDED = "UPDATE jobs SET state = ?, ended = ? WHERE number IN ?"
+ADD_PAYLOAD = "INSERT INTO payloads (job, data) VALUES (?, ?)"
+ADD_OUTPUT = "INSERT INTO output (job, stream, seen, data) VALUES (?, ?, ?, ?)"
+MARK_ENDED = "UPDATE jobs SET state = ?, ended = ? WHERE number IN ?"
 
 
 async def fetch(db: Transaction, queries: list[tuple[Any, ...]]) -> list[Sequence[Row]]:
@@ -75,23 +36,16 @@ async def fetch(db: Transaction, queries: list[tuple[Any, ...]]) -> list[Sequenc
 
 
 async def select(db: Transaction, where: str, *values: object) -> list[StoredJob]:
-    return [_job(row) for row in await db.fetch(f"SELECT * FROM jobs WHERE {where}", *values)]
+    return [parse_job(row) for row in await db.fetch(f"SELECT {COLUMNS} FROM jobs WHERE {where}", *values)]
 
 
-async def _by_id(db: Transaction, ids: Sequence[tuple[str, str]]) -> dict[tuple[str, str], StoredJob]:
-    rows = await db.fetch_each("SELECT * FROM jobs WHERE namespace = ? AND id = ?", ids)
-    return {(job.namespace, job.id): job for job in map(_job, rows)}
-
-
-def _job(row: Row) -> StoredJob:
-    fields = {name: row[name] for name in StoredJob.__dataclass_fields__}
-    fields["settings"] = JobSettings(**json.loads(row["settings"]))
-    fields["holders"] = json.loads(row["holders"] or "{}")
-    return StoredJob(**fields)
+async def by_id(db: Transaction, ids: Sequence[tuple[str, str]]) -> dict[tuple[str, str], StoredJob]:
+    rows = await db.fetch_each(f"SELECT {COLUMNS} FROM jobs WHERE namespace = ? AND id = ?", ids)
+    return {(job.namespace, job.id): job for job in map(parse_job, rows)}
 
 
 async def get(db: Transaction, ids: list[tuple[str, str]]) -> list[StoredJob | Exception]:
-    found = await _by_id(db, ids)
+    found = await by_id(db, ids)
     return [found.get(each) or _not_found(*each) for each in ids]
 
 
@@ -112,10 +66,34 @@ async def outcome(db: Transaction, jobs: list[StoredJob]) -> list[bytes | Except
     return [found[job.number] if job.number in found else _not_found(job.namespace, job.id) for job in jobs]
 
 
+class Ending(NamedTuple):
+    state: str
+    codec: str
+    outcome: bytes | None  # unless it is large
+
+
+async def endings(
+    db: Transaction, namespace: str, ids: Collection[str], small: int
+) -> dict[str, Ending | JobNotFound]:
+    """Of those that have ended, or that there are not."""
+    rows = await db.fetch_each(
+        "SELECT id, ended, state, settings, CASE WHEN ended IS NOT NULL THEN "
+        f"(SELECT data FROM payloads WHERE job = number AND length(data) <= {small:d}) END "
+        "FROM jobs WHERE namespace = ? AND id = ?",
+        [(namespace, id) for id in ids],
+    )
+    found: dict[str, Ending | JobNotFound] = {
+        id: Ending(state, parse_settings(settings, None).options.get("codec", "msgpack"), outcome)
+        for id, ended, state, settings, outcome in rows
+        if ended is not None
+    }
+    return found | {id: _not_found(namespace, id) for id in set(ids).difference(row[0] for row in rows)}
+
+
 def _not_found(namespace: str, id: str) -> JobNotFound:
     return JobNotFound(
         f"the namespace {namespace} has no job {id!r:.100}. Jobs are kept for seven days after they end, "
-        f"or until later ones fill {KEPT_BYTES >> 30} GiB; `kt jobs list` shows them"
+        f"or until later ones fill {KEPT_BYTES >> 30} GiB or they are deleted; `kt jobs list` shows them"
     )
 
 
@@ -126,38 +104,80 @@ class NewJob(NamedTuple):
     settings: JobSettings
     arguments: bytes
     now: float
+    fingerprint: str | None = None
 
 
 async def add(db: Transaction, jobs: list[NewJob]) -> list[StoredJob | Exception]:
-    ids = [(job.key.namespace, job.id) for job in jobs]
-    known = await _by_id(db, ids)
-    # None is due before one that came earlier, even if an earlier owner's clock was ahead of ours.
-    queues = await db.fetch_each(
-        f"SELECT namespace, service, unfinished, (SELECT due FROM jobs WHERE {QUEUED} AND attempts = 0 "
-        f"AND due < ? ORDER BY due DESC LIMIT 1) FROM queues WHERE {OF_SERVICE}",
-        [(*key, jobs[0].now + _CLOCK_SKEW, *key) for key in {job.key for job in jobs}],
-    )
-    ends = {ServiceKey(row[0], row[1]): (row[2], row[3] or 0.0) for row in queues}
-    rows, payloads = [], {}
-    for name, (key, id, method, settings, arguments, now) in zip(ids, jobs, strict=True):
-        unfinished, due = ends.get(key, (0, 0.0))
-        if name not in known and name not in payloads and unfinished < QUEUE_LIMIT:
-            ends[key] = unfinished + 1, max(due, now)
-            deadline = None if settings.timeout is None else now + settings.timeout
-            rows.append((*key, id, method, json.dumps(vars(settings)), now, max(due, now), deadline))
-            payloads[name] = arguments
+    known = await by_id(db, [(job.key.namespace, job.id) for job in jobs])
+    counts = f"SELECT namespace, service, unfinished FROM queues WHERE {OF_SERVICE}"
+    unfinished = {row[:2]: row[2] for row in await db.fetch_each(counts, list({job.key for job in jobs}))}
+    new, by_service = set(), defaultdict[ServiceKey, list[NewJob]](list)
+    for job in jobs:
+        name, taken = (job.key.namespace, job.id), by_service[job.key]
+        if name not in known and name not in new and unfinished.get(job.key, 0) + len(taken) < QUEUE_LIMIT:
+            new.add(name)
+            taken.append(job)
+    for key, taken in by_service.items():
+        known |= {(job.namespace, job.id): job for job in await _insert(db, key, taken)} if taken else {}
+    return [known.get((job.key.namespace, job.id)) or _queue_is_full(job.key) for job in jobs]
+
+
+def _queue_is_full(key: ServiceKey) -> LimitExceeded:
+    return LimitExceeded(f"{key.name} has {QUEUE_LIMIT:,} unfinished jobs; wait for some to end")
+
+
+async def _insert(db: Transaction, key: ServiceKey, jobs: list[NewJob]) -> list[StoredJob]:
+    # None is due before one that came earlier, whatever a clock has said since.
+    last_due = dict.fromkeys((job.settings.priority for job in jobs), 0.0)
+    last = f"SELECT priority, due FROM jobs WHERE {READY} AND priority = ? ORDER BY due DESC LIMIT 1"
+    last_due.update(map(tuple, await db.fetch_each(last, [(*key, priority) for priority in last_due])))
+    rows, added, previous = [], [], None
+    for _, id, method, settings, _, now, fingerprint in jobs:
+        if settings is not previous:
+            previous, columns, priority, delay = (
+                settings,
+                settings.columns(),
+                settings.priority,
+                settings.delay,
+            )
+        if delay:
+            due = now + delay
+        else:
+            due = last_due[priority] = max(last_due[priority], now)
+        deadline = None if settings.timeout is None else now + delay + settings.timeout
+        rows.append((*key, id, method, *columns, fingerprint, priority, int(delay > 0), now, due, deadline))
+        added.append((id, key.name, method, now, deadline, due if delay else None, fingerprint, settings))
     await db.fetch_each(
-        "INSERT INTO jobs (namespace, service, id, method, settings, created, due, deadline) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO jobs (namespace, service, id, method, settings, extras, fingerprint, priority, delayed, "
+        "created, due, deadline) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         rows,
     )
-    known |= await _by_id(db, list(payloads))
-    await db.fetch_each(_ADD_PAYLOAD, [(known[name].number, data) for name, data in payloads.items()])
-    return [
-        known.get(name)
-        or LimitExceeded(f"{job.key.name} has {QUEUE_LIMIT:,} unfinished jobs; wait for some to end")
-        for name, job in zip(ids, jobs, strict=True)
-    ]
+    newest = f"SELECT number FROM jobs WHERE {OF_SERVICE} ORDER BY number DESC LIMIT ?"
+    numbers = [row[0] for row in reversed(await db.fetch(newest, *key, len(jobs)))]
+    await db.fetch_each(ADD_PAYLOAD, [(n, job.arguments) for n, job in zip(numbers, jobs, strict=True)])
+    return [StoredJob(n, key.namespace, *fields, {}) for n, fields in zip(numbers, added, strict=True)]
+
+
+class Upcoming(NamedTuple):
+    jobs: list[StoredJob]
+    load: int  # how many of the service's are running, or wait only for their turn
+    next_due: float | None  # of the others
+
+
+async def upcoming(
+    db: Transaction, key: ServiceKey, rooms: Sequence[tuple[int, int]], taken: list[int]
+) -> Upcoming:
+    """Each of `rooms` is a priority, and how many jobs may be given if all of them are above it."""
+    queue = await db.fetch(f"SELECT unfinished FROM queues WHERE {OF_SERVICE}", *key)
+    if not (queue and queue[0][0]):
+        return Upcoming([], 0, None)
+    ((delayed, next_due),) = await db.fetch(f"SELECT count(*), min(due) FROM jobs WHERE {DELAYED}", *key)
+    where = f"{READY} AND priority > ? AND NOT (number IN ?) ORDER BY priority DESC, due, number LIMIT ?"
+    jobs: list[StoredJob] = []
+    for priority, room in rooms:
+        if room > len(jobs):
+            jobs = await select(db, where, *key, priority, taken, room)
+    return Upcoming(jobs, queue[0][0] - delayed, next_due)
 
 
 class JobStart(NamedTuple):
@@ -182,10 +202,19 @@ async def start(db: Transaction, starts: list[JobStart]) -> list[bytes | None]:
     return [arguments[job.number] if keys.get(job.number) == key else None for job, key, *_ in starts]
 
 
-async def requeue(db: Transaction, values: list[tuple[Any, ...]]) -> list[None]:
+class JobRequeue(NamedTuple):
+    due: float | None  # None if it keeps its turn
+    delayed: int
+    unstarted: int
+    excused: int
+    number: int
+    key: str
+
+
+async def requeue(db: Transaction, values: list[JobRequeue]) -> list[None]:
     await db.fetch_each(
-        "UPDATE jobs SET state = 'queued', started = NULL, due = CASE WHEN due > ? THEN due ELSE ? END, "
-        "attempts = attempts - ?, settings = ? WHERE number = ? AND +state = 'running' AND key = ?",
+        "UPDATE jobs SET state = 'queued', started = NULL, due = coalesce(?, due), delayed = ?, "
+        "attempts = attempts - ?, excused = excused + ? WHERE number = ? AND +state = 'running' AND key = ?",
         values,
     )
     return [None] * len(values)
@@ -202,15 +231,38 @@ class JobEnd(NamedTuple):
 async def end(db: Transaction, ends: list[JobEnd]) -> list[bool]:
     numbers = [number for each in ends for number in each.numbers]
     states = dict(map(tuple, await db.fetch("SELECT number, state FROM jobs WHERE number IN ?", numbers)))
-    changes = []
+    outcomes, by_state = [], defaultdict[str, list[int]](list)
     for each in ends:
-        if ending := [number for number in each.numbers if states.get(number) in each.sources]:
-            states.update(dict.fromkeys(ending, each.state))
-            changes.append((each, ending))
-    # First, since the running total takes a job's size as it ends.
-    await db.fetch_each("UPDATE payloads SET data = ? WHERE job IN ?", [(e.outcome, n) for e, n in changes])
-    await db.fetch_each(_MARK_ENDED, [(each.state, each.now, ending) for each, ending in changes])
+        for number in each.numbers:
+            if states.get(number) in each.sources:
+                states[number] = each.state
+                outcomes.append((each.outcome, number))
+                by_state[each.state].append(number)
+    # In this order, since the running total takes a job's size as it ends.
+    if unsuccessful := [n for state, ending in by_state.items() if state != "succeeded" for n in ending]:
+        await db.fetch("INSERT INTO arguments SELECT job, data FROM payloads WHERE job IN ?", unsuccessful)
+    await db.fetch_each("UPDATE payloads SET data = ? WHERE job = ?", outcomes)
+    await db.fetch_each(MARK_ENDED, [(state, ends[-1].now, ending) for state, ending in by_state.items()])
     return [all(states.get(number) == each.state for number in each.numbers) for each in ends]
+
+
+async def retry(db: Transaction, job: StoredJob, now: float) -> StoredJob | Exception:
+    """A new job takes the id. Its number is new too, so nothing of an earlier attempt can reach it."""
+    name = job.namespace, job.id
+    if (current := (await by_id(db, [name])).get(name)) is None or current.number != job.number:
+        return current or _not_found(*name)
+    if not (arguments := await db.fetch("SELECT data FROM arguments WHERE job = ?", job.number)):
+        return ValueError(
+            f"the job {job.id} ended under an earlier release, which did not keep its arguments; "
+            "delete it, and spawn it again"
+        )
+    queue = await db.fetch(f"SELECT unfinished FROM queues WHERE {OF_SERVICE}", *job.service_key)
+    if queue and queue[0][0] >= QUEUE_LIMIT:
+        return _queue_is_full(job.service_key)
+    await db.fetch("DELETE FROM jobs WHERE number = ?", job.number)
+    settings = replace(job.settings, delay=0.0)
+    again = NewJob(job.service_key, job.id, job.method, settings, arguments[0][0], now, job.fingerprint)
+    return (await _insert(db, job.service_key, [again]))[0]
 
 
 class JobOutput(NamedTuple):
@@ -232,7 +284,7 @@ async def add_output(db: Transaction, outputs: list[JobOutput]) -> list[None]:
             seen[output[:2]] = output.seen
             sizes[output.job] += len(output.data)
             new.append(output)
-    await db.fetch_each(_ADD_OUTPUT, new)
+    await db.fetch_each(ADD_OUTPUT, new)
     for job in sizes:
         while sizes[job] > LOG_LIMIT:
             query = "SELECT number, length(data) FROM output WHERE job = ? ORDER BY number LIMIT 32"
@@ -260,72 +312,3 @@ async def forget_some(db: Transaction, before: float) -> bool:
         rows = await db.fetch(earliest.format("+namespace = ?"), kept[0][0])
     await db.fetch("DELETE FROM jobs WHERE number IN ?", [row[0] for row in up_to(KEPT_BYTES // 100, rows)])
     return bool(rows)
-
-
-async def page(db: Transaction, namespace: str, before: int) -> tuple[list[SavedJob], int | None]:
-    sizes = await db.fetch(
-        "SELECT number, log_bytes + (SELECT length(data) FROM payloads WHERE job = number) FROM jobs "
-        "WHERE +namespace = ? AND number < ? ORDER BY number DESC LIMIT ?",
-        *(namespace, before, _PAGE_JOBS),
-    )
-    if not (numbers := [row[0] for row in up_to(_PAGE_BYTES, sizes)]):
-        return [], None
-    # In one statement, since its state says whether a payload is a job's arguments or its outcome.
-    query = "SELECT * FROM jobs JOIN payloads ON job = number WHERE number IN ? ORDER BY number DESC"
-    rows, output = await db.fetch(query, numbers), defaultdict(list)
-    for job, data in await db.fetch("SELECT job, data FROM output WHERE job IN ? ORDER BY +number", numbers):
-        output[job].append(data)
-    if not rows:  # forgotten meanwhile, and an empty page would be taken for the last
-        return await page(db, namespace, numbers[-1])
-    return [_saved(_job(row), row["data"], output[row["number"]]) for row in rows], numbers[-1]
-
-
-def _saved(job: StoredJob, payload: bytes, output: list[bytes]) -> SavedJob:
-    same = ("id", "service", "method", "state", "created", "started", "ended", "attempts")
-    fields = {name: getattr(job, name) for name in same}
-    return SavedJob(settings=asdict(job.settings), payload=payload, output=tuple(output), **fields)
-
-
-async def restore(
-    db: Transaction, namespace: str, jobs: Sequence[SavedJob], doubt: bytes, dry_run: bool, now: float
-) -> list[str]:
-    known = await _by_id(db, [(namespace, job.id) for job in jobs])
-    verdicts, lacking = [], dict[str, SavedJob]()
-    for job in jobs:
-        if (namespace, job.id) in known or job.id in lacking:
-            verdicts.append("kept")
-        elif job.ended is not None and job.ended < now - KEPT_FOR:
-            verdicts.append("expired")
-        else:
-            verdicts.append("in doubt" if job.ended is None else "restored")
-            lacking[job.id] = job
-    if not dry_run:
-        await _insert_ended(db, namespace, lacking.values(), doubt, now)
-    return verdicts
-
-
-async def _insert_ended(
-    db: Transaction, namespace: str, jobs: Collection[SavedJob], doubt: bytes, now: float
-) -> None:
-    # Below every other, so that they are listed as older. The clock keeps a forgotten number from returning.
-    ((lowest,),) = await db.fetch("SELECT coalesce(min(number), 0) FROM jobs")
-    number = min(lowest, -int(now * 1e6))
-    rows, payloads, ends, output = [], [], [], list[JobOutput]()
-    for job in jobs:
-        number -= 1
-        state, outcome, key = (
-            ("failed", doubt, IN_DOUBT) if job.ended is None else (job.state, job.payload, None)
-        )
-        names = namespace, job.id, job.service, job.method, json.dumps(job.settings)
-        rows.append((number, *names, job.created, job.started, job.attempts, key, sum(map(len, job.output))))
-        payloads.append((number, outcome))
-        output += [JobOutput(number, "", 0, data) for data in job.output]
-        ends.append((state, now if job.ended is None else min(job.ended, now), [number]))
-    await db.fetch_each(
-        "INSERT INTO jobs (number, namespace, id, service, method, settings, created, due, started, "
-        "attempts, key, log_bytes) VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?, ?)",
-        rows,
-    )
-    await db.fetch_each(_ADD_PAYLOAD, payloads)
-    await db.fetch_each(_ADD_OUTPUT, output)
-    await db.fetch_each(_MARK_ENDED, ends)  # as any other job ends, which keeps the counts and sizes right

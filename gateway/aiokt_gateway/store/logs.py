@@ -6,7 +6,6 @@ No one waits for a write. Lines that wait can be read too, so the latest are the
 import asyncio
 import contextlib
 import logging
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from functools import partial
@@ -17,6 +16,7 @@ import anyio
 from aiokt.wire.backoff import backoff
 from aiokt.wire.codecs import plain
 from aiokt.wire.errors import CallLost
+from aiokt_gateway.clock import SteadyClock
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store import log_tables
 from aiokt_gateway.store.database import WRITING_LOGS, Database, StoreError, Transaction
@@ -53,7 +53,7 @@ class LogStore:
         self,
         database: Database,
         space: Callable[[], log_tables.Space],
-        clock: Callable[[], float] = time.time,
+        clock: SteadyClock,
     ) -> None:
         self._database = database
         self._space = space
@@ -61,7 +61,7 @@ class LogStore:
         self._waiting: dict[tuple[LogKey, float], _Waiting] = {}
         self._size = self._fresh = 0
         self._due, self._urgent = asyncio.Event(), asyncio.Event()
-        self._next_tidying = 0.0
+        self._tidied = 0.0
         self._failures = 0
         self._closed = False
 
@@ -101,7 +101,7 @@ class LogStore:
         """Store what waits, as far as there is room, and forget what is past a limit."""
         self._due.clear()
         self._urgent.clear()
-        self._fresh, now = 0, self._clock()
+        self._fresh, now = 0, self._clock.latest()
         batch = {log: list(waiting.runs) for log, waiting in self._waiting.items()}
         trouble = None
         try:
@@ -109,9 +109,10 @@ class LogStore:
                 if not await self._write(portion, now):
                     trouble = "the disk of the gateway's data directory is nearly full"
                     break
-            if now >= self._next_tidying:
-                self._next_tidying = now + _TIDY_EVERY
-                while await self._ask(partial(log_tables.tidy, now=now), [WRITING_LOGS]):
+            if abs(now - self._tidied) >= _TIDY_EVERY:
+                self._tidied = now
+                tidy = partial(log_tables.tidy, now=self._clock.for_deleting())
+                while await self._ask(tidy, [WRITING_LOGS]):
                     pass
         except StoreError as error:
             trouble = str(error)

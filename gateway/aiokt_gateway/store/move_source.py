@@ -25,14 +25,16 @@ class Table(NamedTuple):
     more: str = ""  # columns that only PostgreSQL has
 
 
+_SIZE = "coalesce((SELECT length(data) FROM {} WHERE job = number), 0)"
 TABLES = (  # each after those that it refers to
     Table(
         JOBS_FILE,
         "jobs",
         "number",
-        ", (SELECT length(data) FROM payloads WHERE job = number) AS outcome_bytes",
+        f", {_SIZE.format('payloads')} + {_SIZE.format('arguments')} AS outcome_bytes",
     ),
     Table(JOBS_FILE, "payloads", "job"),
+    Table(JOBS_FILE, "arguments", "job"),
     Table(JOBS_FILE, "output", "number"),
     Table(DATA_FILE, "data_objects", "namespace, id"),
     Table(DATA_FILE, "data_holds", "namespace, id, kind, holder"),
@@ -129,9 +131,12 @@ class MoveSource:
         mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
         uri = f"{path.absolute().as_uri()}?{mode}"
         file = self._files[path.name] = sqlite3.connect(uri, uri=True, isolation_level=None)
+        file.execute("PRAGMA temp_store = MEMORY")
         file.execute("BEGIN")
-        if not check_format(file, newest):
+        if not (version := check_format(file, newest)):
             self._files.pop(path.name).close()
+        elif version == 1:
+            file.execute("CREATE TEMP TABLE arguments (job, data)")  # which a job's size counts
 
     def _contents(self) -> Contents:
         newest = {

@@ -145,5 +145,20 @@ CREATE TABLE data_usage (namespace text PRIMARY KEY, bytes bigint NOT NULL);
 ALTER TABLE data_objects ALTER listing SET STORAGE EXTERNAL;  -- hashes do not compress
 """
 
+_JOB_OPTIONS = """
+ALTER TABLE jobs ADD extras text, ADD fingerprint text, ADD excused bigint NOT NULL DEFAULT 0,
+    ADD priority bigint NOT NULL DEFAULT 0, ADD delayed bigint NOT NULL DEFAULT 0;
+CREATE INDEX jobs_by_priority ON jobs (service, namespace, priority DESC, due, number)
+    WHERE state = 'queued' AND delayed = 0;
+CREATE INDEX jobs_by_due ON jobs (service, namespace, due) WHERE state = 'queued' AND delayed = 1;
+CREATE TABLE arguments (job bigint PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, data bytea NOT NULL);
+CREATE OR REPLACE FUNCTION measure_outcome() RETURNS trigger LANGUAGE plpgsql SET search_path = aiokt AS $$
+BEGIN
+    new.outcome_bytes := (SELECT length(data) FROM payloads WHERE job = new.number)
+        + coalesce((SELECT length(data) FROM arguments WHERE job = new.number), 0);
+    RETURN new;
+END $$;
+"""
+
 # A schema's version is the number of these that it has had.
-MIGRATIONS = [_OWNERSHIP + _JOBS + _LOGS, _BATCHES + _DATA]
+MIGRATIONS = [_OWNERSHIP + _JOBS + _LOGS, _BATCHES + _DATA + _JOB_OPTIONS]

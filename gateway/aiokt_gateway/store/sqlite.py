@@ -30,6 +30,8 @@ class _SqliteTransaction:
         return self._fetch(sql, values)
 
     async def fetch_each(self, sql: str, values: Sequence[Sequence[object]], /) -> Sequence[Row]:
+        if not sql.startswith("SELECT") and "IN ?" not in sql and "RETURNING" not in sql:
+            return self._connection.executemany(sql, values).fetchall()
         return [row for each in values for row in self._fetch(sql, each)]
 
     async def try_lock(self, lock: int, /) -> bool:

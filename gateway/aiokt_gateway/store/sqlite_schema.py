@@ -32,11 +32,27 @@ CREATE TRIGGER count_out AFTER UPDATE OF ended ON jobs BEGIN
 END
 """
 
+_JOB_OPTIONS = """
+-- `extras` has the settings that format 1 lacks. `excused` counts the attempts that used none of `retries`.
+-- A queued job that is `delayed` waits for the time `due`. For any other, `due` only orders the queue.
+ALTER TABLE jobs ADD COLUMN extras TEXT;
+ALTER TABLE jobs ADD COLUMN fingerprint TEXT;
+ALTER TABLE jobs ADD COLUMN excused INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE jobs ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE jobs ADD COLUMN delayed INTEGER NOT NULL DEFAULT 0;
+DROP INDEX by_turn;
+CREATE INDEX by_turn ON jobs (namespace, service, priority DESC, due) WHERE state = 'queued' AND delayed = 0;
+CREATE INDEX by_due ON jobs (namespace, service, due) WHERE state = 'queued' AND delayed = 1;
+-- Those of a job that failed or was cancelled, for a retry.
+CREATE TABLE arguments (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, data BLOB NOT NULL);
+"""
+
 # What each namespace's ended jobs take up. A job's row and indexes count as 512 bytes, beside their text.
 JOBS_TALLY = """
 CREATE TEMP VIEW sizes AS
     SELECT number, namespace, ended,
-        512 + 2 * length(id) + length(method) + length(settings) + log_bytes + length(data) AS bytes
+        512 + 2 * length(id) + length(method) + length(settings) + log_bytes + length(data)
+        + coalesce((SELECT length(data) FROM arguments WHERE job = number), 0) AS bytes
     FROM jobs JOIN payloads ON job = number WHERE ended IS NOT NULL;
 CREATE TEMP TABLE kept (namespace TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
 INSERT INTO kept SELECT namespace, sum(bytes) FROM sizes GROUP BY namespace;
@@ -120,6 +136,6 @@ CREATE TABLE data_usage (namespace TEXT PRIMARY KEY, bytes INTEGER NOT NULL)
 """
 
 # A file's version is the number of steps that it has had.
-JOB_STEPS = [_JOBS, _BATCHES]
+JOB_STEPS = [_JOBS, _BATCHES + ";" + _JOB_OPTIONS]
 LOG_STEPS = [_LOGS]
 DATA_STEPS = [_DATA]

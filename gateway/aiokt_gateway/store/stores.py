@@ -1,9 +1,9 @@
 """Opens the stores of rows that a gateway's settings call for. Nothing is read until it is asked."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
+from aiokt_gateway.clock import SteadyClock, clock
 from aiokt_gateway.settings import GatewaySettings, SharedState
 from aiokt_gateway.store import log_tables, sqlite_schema
 from aiokt_gateway.store.database import Database
@@ -14,14 +14,14 @@ from aiokt_gateway.store.sqlite import SqliteDatabase
 JOBS_FILE, LOGS_FILE, DATA_FILE = "jobs.sqlite", "logs.sqlite", "data.sqlite"
 
 
-def open_jobs(settings: GatewaySettings, clock: Callable[[], float] = time.time) -> JobStore:
+def open_jobs(settings: GatewaySettings, clock: Callable[[], float] = clock) -> JobStore:
     if settings.shared is not None:
         return JobStore(_shared(settings.shared, disposable=False), clock)
     path, tally = settings.data / JOBS_FILE, sqlite_schema.JOBS_TALLY
     return JobStore(SqliteDatabase(path, sqlite_schema.JOB_STEPS, temporary=tally), clock)
 
 
-def open_logs(settings: GatewaySettings, clock: Callable[[], float] = time.time) -> LogStore:
+def open_logs(settings: GatewaySettings, clock: SteadyClock = clock) -> LogStore:
     """With a file or a connection of its own, so that no job waits behind a flood."""
     if settings.shared is not None:
         return LogStore(_shared(settings.shared, disposable=True), log_tables.space_on_server, clock)

@@ -3,6 +3,8 @@
 A call with the option `job` only reserves a place. The job starts when its arguments follow, which
 the gateway sends once it has written down where the job is. So a job that this pod was given and does
 not hold has never started.
+
+A `brief` job that prints nothing and gives a small result is reported and released on that call.
 """
 
 import asyncio
@@ -20,7 +22,7 @@ from aiokt.wire.codecs import Payload, plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallLost, Error, PodTerminatedError, ProtocolError
 from aiokt.wire.protocol.endpoints import Callee, Caller, ignore, join
-from aiokt.wire.protocol.frames import Frame
+from aiokt.wire.protocol.frames import INLINE_LIMIT, Frame
 
 _LOG_LIMIT = 1024**2  # the latest output, for a gateway that is behind or away
 _BATCH_COST = 64
@@ -34,12 +36,13 @@ _NEVER_STARTED = {"failure": CANCELLED, "unstarted": True}
 class _Job:
     task: asyncio.Task[None]
 
-    def __init__(self, reservation: Response) -> None:
+    def __init__(self, reservation: Response, *, is_brief: bool) -> None:
         self.reservation = reservation
         self.request: Request | None = None
         self.outcome: dict[str, Any] | None = None
         self.ended_at = float("inf")
         self.stopped = asyncio.Event()  # no worker runs it any more
+        self.is_brief = is_brief
         self._failure = b""
         self._changed = asyncio.Event()
         self._output: deque[tuple[float, str, bytes]] = deque()
@@ -52,11 +55,22 @@ class _Job:
         while self._output_bytes > _LOG_LIMIT:
             self._output_bytes -= len(self._output.popleft()[2]) + _BATCH_COST
         self._changed.set()
+        if self.outcome is None:
+            self._ask_to_be_watched()
 
     def end(self, outcome: dict[str, Any]) -> None:
         if self.outcome is None:
             self.outcome, self.ended_at = outcome, time.monotonic()
             self._changed.set()
+            if self.is_brief and "result" in outcome and len(outcome["result"]) <= INLINE_LIMIT:
+                self.reservation.note("result", outcome["result"])
+            else:
+                self._ask_to_be_watched()
+
+    def _ask_to_be_watched(self) -> None:
+        if self.is_brief:
+            self.is_brief = False
+            self.reservation.note("watch", None)
 
     def take_note(self, topic: str, failure: Any) -> None:
         if topic == "failed":  # one rank has, and the others may be stuck
@@ -110,8 +124,8 @@ class Jobs:
         return any(time.monotonic() < job.ended_at + _WORTH_KEEPING for job in self._held.values())
 
     def reserve(self, gateway: Callee, frame: Frame) -> None:
-        job = self._held[frame[5]["job"]] = _Job(Response(gateway, frame))
-        job.reservation.note("holder", [self._pod_name, self._life])
+        job = self._held[frame[5]["job"]] = _Job(Response(gateway, frame), is_brief="brief" in frame[5])
+        job.reservation.note("holder", [self._pod_name, self._life, *[True] * job.is_brief])
         job.task = self._tasks.create_task(self._run(job, frame))
 
     def detach(self) -> None:
@@ -166,6 +180,10 @@ class Jobs:
             request.cancel()
             if not request.call:
                 self._stopped(job)
+        if job.is_brief:
+            with contextlib.suppress(CallLost):  # then it is released as any other
+                await job.reservation.receive()
+                await self._release(key)
 
     def _stopped(self, job: _Job) -> None:
         self._stopping.discard(job)

@@ -31,7 +31,9 @@ async def test_a_job_whose_attempt_crashes_fails_and_frees_its_place(gateway, mo
     monkeypatch.setattr(JobAttempt, "_watch", crash)
     service, pending, _ = await gateway.controller.deploy(KEY, SPEC, None)
     await pending.done.wait()
-    await gateway.jobs.spawn(KEY, "job", "total", JobSettings(), encode([[], {}], "msgpack", inline=True))
+    await gateway.jobs.spawn(
+        KEY, "total", JobSettings(), [("job", encode([[], {}], "msgpack", inline=True), None)]
+    )
     while (job := await gateway.jobs.store.get(KEY.namespace, "job")).state in ("queued", "running"):
         await service.changed.wait()
     assert job.state == "failed"
@@ -51,7 +53,6 @@ async def test_jobs_that_a_teardown_could_not_cancel_never_run_on_its_successor(
         await gateway.controller.teardown(KEY)
         await gateway.controller.deploy(KEY, SPEC, None)
         with pytest.raises(StoreError, match="it is away"):
-            await gateway.jobs.spawn(KEY, "next", "total", JobSettings(), arguments)
-        changed = store.next_change(job)
-    await changed.wait()
-    assert (await store.get(KEY.namespace, "job")).state == "cancelled"
+            await gateway.jobs.spawn(KEY, "total", JobSettings(), [("next", arguments, None)])
+    async for ended in store.endings(KEY.namespace, [job.id]):
+        assert ended["job"].state == "cancelled"

@@ -8,7 +8,7 @@ import aiokt as kt
 from aiokt.wire.protocol.frames import TEXT_LIMIT
 from aiokt.wire.schema.backup import SavedJob
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.store import job_tables
+from aiokt_gateway.store import job_backups, job_tables
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobSettings
 from aiokt_gateway.store.stores import open_jobs
@@ -40,8 +40,8 @@ def add(store, job_id, key=KEY, **settings):
     return store.add(key, job_id, "", JobSettings(**settings), job_id.encode())
 
 
-async def upcoming(store, taken=()):
-    found, unfinished = await store.upcoming(KEY, 10, taken)
+async def upcoming(store, taken=(), window=10):
+    found, unfinished, _ = await store.upcoming(KEY, window, dict(taken))
     return [job.id for job in found], unfinished
 
 
@@ -59,10 +59,10 @@ async def test_a_retry_waits_and_a_job_that_never_ran_keeps_its_turn(store, cloc
     for job in retried, unstarted:
         await store.start(job, "x", {})
     await store.requeue(retried, "x", delay=5, ran=True)
-    await store.requeue(unstarted, "x", delay=0, ran=False)
-    assert await upcoming(store) == (["b", "c"], 3)
+    await store.requeue(unstarted, "x", delay=None, ran=False)
+    assert await upcoming(store) == (["b", "c"], 2)
     clock.now += 5
-    assert await upcoming(store, [last.number]) == (["b", "a"], 3)
+    assert await upcoming(store, {last.number: 0}) == (["b", "a"], 3)
     assert [job.attempts for job in await store.newest("default", None, 10)] == [0, 0, 1]
 
 
@@ -89,7 +89,7 @@ async def test_ended_jobs_are_kept_for_seven_days(store, clock):
     await store.fail_overdue(b"", [KEY])
     for days, kept in (6.9, ["late", "waiting"]), (0.2, ["waiting"]):
         clock.now += days * 86400
-        await store.forget_old()
+        await store.forget_old(clock.now)
         assert [job.id for job in await store.newest("default", "work", 10)] == kept
 
 
@@ -99,7 +99,7 @@ async def test_ended_jobs_share_a_size_and_the_namespace_with_most_makes_room(se
         job = await add(store, job_id, key)
         await store.end(job, "succeeded", bytes(600_000))
         await store.add_output(job, "stream", 1, [bytes(400_000)])
-        await store.forget_old()
+        await store.forget_old(clock.now)
         return job
 
     async def kept(store):
@@ -152,7 +152,7 @@ async def all_pages(store, namespace, between=None):
 async def test_pages_hold_each_earlier_job_of_one_namespace_once_whatever_happens_meanwhile(
     store, monkeypatch
 ):
-    monkeypatch.setattr(job_tables, "_PAGE_JOBS", 2)
+    monkeypatch.setattr(job_backups, "_PAGE_JOBS", 2)
     first, *_ = [await add(store, name) for name in "abcde"]
     await add(store, "theirs", ServiceKey("other", "work"))
     later = iter("vwxyz")
@@ -170,7 +170,7 @@ async def test_restored_jobs_are_older_than_any_other_replace_none_and_never_run
     await add(store, "live")
 
     def saved(job_id, state, ended):
-        return SavedJob(job_id, "work", "", vars(JobSettings()), state, 1.0, b"saved", ended=ended)
+        return SavedJob(job_id, "work", "", {}, state, 1.0, b"saved", ended=ended)
 
     page = [
         saved("live", "succeeded", clock.now),
@@ -190,9 +190,8 @@ async def test_restored_jobs_are_older_than_any_other_replace_none_and_never_run
     ]
     assert found[-1] == page[2]
     assert (await upcoming(store), await store.running()) == ((["live"], 1), [])
-    for job in await store.newest("default", None, 10):
-        await store.forget_doubt(job)
-    assert [job.id for job in await store.newest("default", None, 10)] == ["live", "done"]
+    again = await store.retry(await store.get("default", "unfinished"))
+    assert await store.start(again, "x", {}) == b"saved"
 
 
 async def test_each_write_is_safe_to_repeat(store):
@@ -202,7 +201,7 @@ async def test_each_write_is_safe_to_repeat(store):
         for _ in range(2):
             await asyncio.gather(*(store.add_output(job, key, seen, [f"{key}{seen}"]) for seen in (1, 1, 2)))
         for _ in range(2):
-            await store.requeue(job, key, delay=0, ran=key == "x")
+            await store.requeue(job, key, delay=None, ran=key == "x")
     assert [await store.end(job, "cancelled", outcome) for outcome in (b"first", b"again")] == [True, True]
     assert await store.start(job, "y", {}) is None
     assert ((await store.get("default", "a")).attempts, await store.outcome(job)) == (1, b"first")
@@ -211,18 +210,63 @@ async def test_each_write_is_safe_to_repeat(store):
 
 async def test_work_is_applied_in_the_order_asked(store):
     names = [str(number) for number in range(600)]
-    adding = [add(store, name) for name in names]
+
+    async def add_in_turn(name):
+        await add(store, name)
+
+    adding = list(map(add_in_turn, names))
     await asyncio.gather(*adding[:10], store.cancel_all(KEY, b""), *adding[10:])
-    found, unfinished = await store.upcoming(KEY, 1000, ())
+    found, unfinished, _ = await store.upcoming(KEY, 1000, {})
     assert ([job.id for job in found], unfinished) == (names[10:], 590)
 
 
-async def test_jobs_keep_their_order_under_a_clock_that_is_behind_the_last(store, clock):
+async def test_jobs_keep_their_order_and_their_turn_when_the_clock_steps_back(store, clock):
     await add(store, "a")
-    clock.now -= 5
+    clock.now -= 3600
     await add(store, "b")
-    clock.now += 5
     assert await upcoming(store) == (["a", "b"], 2)
+
+
+async def test_a_window_full_of_low_priorities_holds_up_no_higher_job(store):
+    jobs = {
+        name: await add(store, name, options={"priority": int(name[1:])}) for name in ("a-5", "b-5", "c-5")
+    }
+    taken = {jobs[name].number: -5 for name in ("a-5", "b-5")}
+    assert await upcoming(store, taken, window=2) == ([], 3)
+    jobs |= {name: await add(store, name, options={"priority": int(name[1:])}) for name in ("d0", "e9", "f0")}
+    assert await upcoming(store, taken, window=2) == (["e9", "d0"], 6)
+    assert await upcoming(store, taken | {jobs["e9"].number: 9}, window=2) == (["d0"], 6)
+    assert await upcoming(store, taken, window=6) == (["e9", "d0", "f0", "c-5"], 6)
+
+
+async def test_a_delayed_job_is_no_load_until_it_is_due_and_its_timeout_counts_from_then(store, clock):
+    job = await add(store, "a", delay=3600.0, timeout=60.0)
+    assert (job, job.due) == (await store.get("default", "a"), 4600)
+    clock.now += 3599
+    await store.fail_overdue(b"", [KEY])
+    assert await store.upcoming(KEY, 10, {}) == ([], 0, 4600)
+    clock.now += 1
+    assert await store.upcoming(KEY, 10, {}) == ([job._replace(due=None)], 1, None)
+
+
+async def test_a_retry_is_a_new_job_with_the_same_arguments_and_is_safe_to_repeat(store, clock):
+    job = await add(store, "a", timeout=5.0, delay=1.0, retries=2)
+    await store.start(job, "x", {})
+    await store.add_output(job, "x", 1, ["line"])
+    await store.end(job, "failed", b"failure")
+    assert [each.arguments for each in await all_pages(store, "default")] == [b"a"]
+    clock.now += 100
+    again, repeated = await store.retry(job), await store.retry(job)
+    assert (again, again.attempts, again.deadline, again.settings.retries) == (repeated, 0, 1105, 2)
+    await store.end(job, "succeeded", b"of the earlier attempt")
+    await store.delete(again)  # it has not ended
+    assert (await upcoming(store), (await store.output(again, 0))[0]) == ((["a"], 1), [])
+    assert await store.start(again, "y", {}) == b"a"
+    await store.end(again, "succeeded", b"result")
+    assert await store.totals("default", "work") == {"succeeded": 1}
+    await store.delete(again)
+    assert await store.totals("default", None) == {}
+    assert [row[0] for row in await store._fetch("SELECT bytes FROM kept")] == [0]
 
 
 async def test_any_text_is_kept_as_it_is_and_what_is_no_text_fails_alone(store):
@@ -250,10 +294,11 @@ async def test_only_the_services_named_lose_their_overdue_jobs_and_watchers_hear
     running, *queued = [await add(store, name, timeout=1.0) for name in "abcd"]
     theirs = await add(store, "theirs", other, timeout=1.0)
     await store.start(running, "x", {})
-    changes = [store.next_change(job) for job in (running, *queued, theirs)]
-    clock.now += 2
-    await store.fail_overdue(b"late", [KEY])
-    assert [change.is_set() for change in changes] == [False, True, True, True, False]
+    with store.watching("default", [job.id for job in (running, *queued, theirs)]) as watch:
+        await watch.changes()
+        clock.now += 2
+        await store.fail_overdue(b"late", [KEY])
+        assert await watch.changes() == set("bcd")
     assert [await store.outcome(job) for job in queued] == [b"late"] * 3
     assert sorted(await store.busy_services()) == [other, KEY]
     assert [len(await store.running(key.__eq__)) for key in (KEY, other)] == [1, 0]

@@ -39,7 +39,7 @@ async def live(settings, prefix=""):
             await store.start(job, f"key-{job.id}", {"pod": "life"})
             await store.add_output(job, "stream", 3, [job.id])
         await store.end(done, "succeeded", b"result")
-        await store.requeue(retried, f"key-{retried.id}", delay=1e-6, ran=True)
+        await store.requeue(retried, f"key-{retried.id}", delay=None, ran=True)
         for source in "abc":
             logs.append(LOG, 1.0, run_of(prefix + source, 1, 2))
             await logs.write()
@@ -55,7 +55,7 @@ async def everything(settings, key=KEY, log=LOG):
             found,
             [(await store.output(job, 0), await store.output_seen(job, "stream")) for job in found],
             await store.page("default", None),
-            await store.upcoming(key, 100, ()),
+            await store.upcoming(key, 100, {}),
             await store.running(),
             (await history_of(logs, log)).snapshot,
             await kept(logs, log),
@@ -86,7 +86,7 @@ async def test_all_is_moved_and_goes_on_from_there(embedded, shared, connection,
 
     monkeypatch.setattr(job_tables, "KEPT_BYTES", 0)
     async with contextlib.aclosing(open_jobs(shared)) as store:
-        await store.forget_old()
+        await store.forget_old(store.clock())
     assert tuple(await connection.fetchrow("SELECT sum(unfinished), sum(bytes) FROM queues")) == (8, 0)
 
 

@@ -136,7 +136,7 @@ async def test_each_migration_is_applied_whole_and_once_over_the_rows_there(shar
     monkeypatch.setattr(postgres, "MIGRATIONS", [*released, add, fill])
     assert await asyncio.gather(*(ask(url, "SELECT weight FROM jobs") for _ in range(3))) == [2, 2, 2]
     async with contextlib.aclosing(open_jobs(shared)) as store:
-        assert await store.upcoming(KEY, 10, ()) == ([job], 1)
+        assert await store.upcoming(KEY, 10, {}) == ([job], 1, None)
 
     monkeypatch.setattr(postgres, "MIGRATIONS", released)
     assert f"a later release wrote it (format {len(released) + 2})" in await refusal(url)

@@ -83,8 +83,9 @@ async def test_a_superseded_owner_changes_nothing_and_fails_no_other_write(store
     )
     assert [type(error) for error in refused] == [Superseded] * 7
     assert await former.page("default", accepted.number) == before
-    changed = former.next_change(running)
-    assert await owner(store, epoch=1).end(running, "succeeded", b"") and changed.is_set()
+    with former.watching("default", [running.id]) as watch:
+        await watch.changes()
+        assert await owner(store, epoch=1).end(running, "succeeded", b"") and watch.changed
 
 
 async def test_a_takeover_waits_for_a_write_but_not_for_ever_if_its_gateway_is_frozen(
@@ -131,7 +132,7 @@ async def test_ids_and_the_queue_limit_are_exact_over_two_stores(store, distant,
     ]
     outcomes = await asyncio.gather(*adding, return_exceptions=True)
     assert [type(each) for each in outcomes].count(kt.LimitExceeded) == 40
-    assert (await store.upcoming(third, 0, ()))[1] == 60
+    assert (await store.upcoming(third, 0, {}))[1] == 60
 
 
 async def test_two_commits_that_waited_for_each_other_take_turns(shared, connection):
@@ -175,13 +176,14 @@ async def test_totals_stay_right_while_two_stores_do_everything_at_once(
                 await chance.choice([store, distant]).end(job, "succeeded", bytes(chance.randrange(1000)))
             if chance.random() < 0.1:
                 await chance.choice([store, distant]).cancel_all(key, b"cancelled")
-            await chance.choice([store, distant]).forget_old()
+            await chance.choice([store, distant]).forget_old(store.clock())
 
     await asyncio.gather(*map(work, range(20)))
-    await store.forget_old()
+    await store.forget_old(store.clock())
     counted = await connection.fetchrow("SELECT sum(unfinished), sum(bytes) FROM queues")
     real = await connection.fetchrow(
         "SELECT count(*) - count(ended), sum(512 + 2 * length(id) + length(settings) + length(data) + "
+        "coalesce((SELECT length(data) FROM arguments WHERE job = number), 0) + "
         "(SELECT sum(length(data)) FROM output WHERE job = jobs.number)) FILTER (WHERE ended IS NOT NULL) "
         "FROM jobs JOIN payloads ON job = number"
     )
@@ -213,7 +215,7 @@ async def test_a_connection_that_was_lost_before_a_commit_fails_nothing(distant,
     adding = asyncio.ensure_future(add(distant, "a"))
     await lost.wait()
     proxy.cut()
-    assert await distant.upcoming(KEY, 10, ()) == ([await adding], 1)
+    assert await distant.upcoming(KEY, 10, {}) == ([await adding], 1, None)
 
 
 async def test_writes_whose_commits_went_unanswered_are_repeated_and_watchers_hear(store, distant, proxy):
@@ -232,11 +234,12 @@ async def test_writes_whose_commits_went_unanswered_are_repeated_and_watchers_he
     assert await distant.start(job, "x", {}) == b"a"
     await unanswered(distant.add_output(job, "x", 1, ["once"]))
     await distant.add_output(job, "x", 1, ["once"])
-    changed = distant.next_change(job)
-    await unanswered(distant.end(job, "cancelled", b""))
-    assert not changed.is_set()
-    await distant.forget_old()  # as a gateway does every second
-    assert changed.is_set()
+    with distant.watching("default", [job.id]) as watch:
+        await watch.changes()
+        await unanswered(distant.end(job, "cancelled", b""))
+        assert not watch.changed
+        await distant.forget_old(distant.clock())  # as a gateway does every second
+        assert watch.changed
     assert ((await store.get("default", "a")).attempts, (await store.output(job, 0))[0]) == (1, ["once"])
 
 

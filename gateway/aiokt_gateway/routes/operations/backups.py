@@ -21,7 +21,7 @@ from aiokt_gateway.control.saved_services import restored_record, saved_service
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.deploys import check_service_name
-from aiokt_gateway.routes.operations.jobs import check_job
+from aiokt_gateway.routes.operations.jobs import check_id, check_job
 from aiokt_gateway.routes.operations.performing import perform
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.jobs import IN_DOUBT, LOG_LIMIT, JobSettings
@@ -135,8 +135,9 @@ async def _rerun(context: OperationContext, job: SavedJob, *, dry_run: bool) -> 
         await store.restore(context.namespace, [job], _DOUBT, dry_run=False)
         return "in doubt"
     if known is not None:
-        await store.forget_doubt(known)
-    again = {"name": job.service, "id": job.id, "method": job.method, "settings": job.settings}
+        await store.delete(known)
+    settings = job.settings | {"delay": max(job.created + job.settings["delay"] - store.clock(), 0.0)}
+    again = {"name": job.service, "id": job.id, "method": job.method, "settings": settings}
     await perform(context, "jobs.spawn", again | {"arguments": job.payload})
     return "queued"
 
@@ -162,7 +163,8 @@ def _checked_jobs(page: bytes) -> list[SavedJob]:
 def _checked(job: SavedJob) -> SavedJob:
     settings = dataclass_codec.load(JobSettings, job.settings)
     check_service_name(job.service)
-    check_job(job.service, job.id, job.method, settings)
+    check_job(job.service, job.method, settings)
+    check_id(job.id, job.fingerprint)
     check_count(job.attempts, f"the attempts of job {job.id}", 0, 2**53)
     times = (time for time in (job.created, job.started, job.ended) if time is not None)
     require(all(map(math.isfinite, times)), f"a time of job {job.id} is no number")

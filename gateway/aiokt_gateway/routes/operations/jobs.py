@@ -1,21 +1,29 @@
 """Spawning jobs, and asking after them. Whoever may call and knows a job's id may use that job."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, Literal
 
 from aiokt.wire.calls.job_values import check_value
-from aiokt.wire.errors import AuthError, ProtocolError
+from aiokt.wire.calls.priority import checked_priority
+from aiokt.wire.codecs.failures import pack_failure
+from aiokt.wire.errors import AuthError, JobNotFound, LimitExceeded, ProtocolError
 from aiokt.wire.protocol.frames import CALL, REQUESTS, TEXT_LIMIT, fault
+from aiokt.wire.schema.rules import require
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.routes.operations.running_work import ask
 from aiokt_gateway.store.jobs import JobSettings, StoredJob
 
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
 _LIST_LIMIT = 100_000
-_OPTIONS = frozenset({"codec", "affinity", "model_id", "workers", "restart_procs", "trace"})
-_SHOWN = ("id", "service", "method", "state", "created", "started", "ended", "attempts")
+_ADD_LIMIT = 1000
+_WAITS_LIMIT = 5000
+_FINGERPRINT_LIMIT = 64
+_OPTIONS = frozenset({"codec", "affinity", "model_id", "workers", "restart_procs", "trace", "priority"})
 
 
 async def _service_of_job(context: OperationContext, arguments: dict[str, Any]) -> str:
@@ -28,19 +36,65 @@ async def spawn(
     context: OperationContext, name: str, id: str, method: str, settings: JobSettings, arguments: bytes
 ) -> Any:
     check_value("arguments", len(arguments))
-    check_job(name, id, method, settings)
-    return _row(await context.gateway.jobs.spawn(context.key(name), id, method, settings, arguments))
+    check_job(name, method, settings)
+    check_id(id)
+    (job,) = await context.gateway.jobs.spawn(context.key(name), method, settings, [(id, arguments, None)])
+    if isinstance(job, Exception):
+        raise job
+    return _row(job)
 
 
-def check_job(name: str, id: str, method: str, settings: JobSettings) -> None:
+@operation("jobs.add", scope="call")
+async def add(context: OperationContext, name: str, method: str, settings: JobSettings, jobs: Any) -> Any:
+    """Spawns several. Gives each one's row, or the failure of one that is refused."""
+    check_job(name, method, settings)
+    require(type(jobs) is list and len(jobs) <= _ADD_LIMIT, f"jobs must be a list of up to {_ADD_LIMIT}")
+    refusals = list(map(_refusal, jobs))
+    sound = [job for job, refusal in zip(jobs, refusals, strict=True) if refusal is None]
+    added = iter(await context.gateway.jobs.spawn(context.key(name), method, settings, sound))
+    return [_answer(refusal or next(added), job) for job, refusal in zip(jobs, refusals, strict=True)]
+
+
+def _answer(job: StoredJob | Exception, asked: list[Any]) -> Any:
+    if isinstance(job, Exception):
+        return pack_failure(job)
+    differs = job.fingerprint and asked[2] and job.fingerprint != asked[2]
+    return _row(job) | {"other_arguments": True} if differs else _row(job)
+
+
+def _refusal(job: Any) -> Exception | None:
+    match job:
+        case [str(id), bytes(arguments), str() | None as fingerprint]:
+            try:
+                check_id(id, fingerprint)
+                check_value("arguments", len(arguments))
+            except (ValueError, LimitExceeded) as error:
+                return error
+            return None
+    return ProtocolError("a job is [id, arguments, fingerprint]")
+
+
+def check_id(id: str, fingerprint: str | None = None) -> None:
     if not 0 < len(id) <= TEXT_LIMIT or not id.isprintable():
         raise ValueError(f"a job's id must be 1 to {TEXT_LIMIT} printable characters, not {id!r:.100}")
+    if fingerprint is not None and not (len(fingerprint) <= _FINGERPRINT_LIMIT and fingerprint.isalnum()):
+        raise ValueError(f"a job's fingerprint must be up to {_FINGERPRINT_LIMIT} letters and digits")
+
+
+def check_job(name: str, method: str, settings: JobSettings) -> None:
     if unknown := settings.options.keys() - _OPTIONS:
         raise ValueError(f"a job cannot have the option {min(unknown)!r:.50}")
-    if problem := fault([CALL, 1, name, method, settings.request_id + id, settings.options, None], REQUESTS):
+    names = settings.request_id + " " * TEXT_LIMIT  # with room for any id
+    if problem := fault([CALL, 1, name, method, names, settings.options, None], REQUESTS):
         raise ProtocolError(problem)
-    if settings.timeout is not None and not math.isfinite(settings.timeout):
-        raise ValueError("a job's timeout must be a number of seconds")
+    checked_priority("priority", settings.priority)
+    require(math.isfinite(settings.timeout or 0), "a job's timeout must be a number of seconds")
+    pauses = [settings.delay, settings.run_timeout or 0, *(settings.backoff or ())]
+    require(
+        all(0 <= seconds < math.inf for seconds in pauses) and settings.run_timeout != 0,
+        "a job's delay, run_timeout and backoff must be numbers of seconds",
+    )
+    require(len(settings.backoff or (0, 0)) == 2, "a job's backoff must be the first pause and the longest")
 
 
 @operation("jobs.get", scope="call")
@@ -49,10 +103,37 @@ async def get(context: OperationContext, id: str) -> Any:
 
 
 @operation("jobs.list", scope="deploy")
-async def newest(context: OperationContext, name: str | None = None, limit: int = 100) -> Any:
+async def newest(
+    context: OperationContext, name: str | None = None, limit: int = 100, state: State | None = None
+) -> Any:
     if not 0 <= limit <= _LIST_LIMIT:
         raise ValueError(f"limit must be from 0 to {_LIST_LIMIT}, not {limit}")
-    return [_row(job) for job in await context.gateway.jobs.store.newest(context.namespace, name, limit)]
+    return list(map(_row, await context.gateway.jobs.store.newest(context.namespace, name, limit, state)))
+
+
+@operation("jobs.totals", scope="deploy")
+async def totals(context: OperationContext, name: str | None = None) -> Any:
+    return await context.gateway.jobs.store.totals(context.namespace, name)
+
+
+@operation("jobs.retry", scope="call", service=_service_of_job)
+async def retry(context: OperationContext, id: str, created: float) -> Any:
+    """`created` tells the job from a later one with its id, which makes this safe to repeat."""
+    job = await context.gateway.jobs.store.get(context.namespace, id)
+    if job.created != created or job.ended is None:
+        return _row(job)
+    require(job.state != "succeeded", f"the job {id} succeeded; to run it again, delete it and spawn it")
+    return _row(await context.gateway.jobs.retry(job))
+
+
+@operation("jobs.delete", scope="call", service=_service_of_job)
+async def delete(context: OperationContext, id: str, created: float) -> None:
+    jobs = context.gateway.jobs
+    job = await jobs.store.get(context.namespace, id)
+    if job.created == created:
+        if job.ended is None:
+            await jobs.cancel(job)
+        await jobs.store.delete(job)
 
 
 @operation("jobs.cancel", scope="call", service=_service_of_job)
@@ -79,13 +160,25 @@ async def _force_out(context: OperationContext, job: StoredJob) -> None:
 async def result(context: OperationContext, id: str) -> Any:
     """The job's failure is part of the answer, so that it is never taken for a failure to ask."""
     store = context.gateway.jobs.store
-    job = await store.get(context.namespace, id)
-    while job.ended is None:
-        changed = store.next_change(job)
-        if (job := await store.get(context.namespace, id)).ended is None:
-            await changed.wait()
+    with store.watching(context.namespace, [id]) as watch:
+        while True:
+            await watch.changes()
+            if (job := await store.get(context.namespace, id)).ended is not None:
+                break
     codec = job.settings.options.get("codec", "msgpack")
     return {"state": job.state, "codec": codec, "outcome": await store.outcome(job)}
+
+
+@operation("jobs.results", scope="call")
+async def results(context: OperationContext, name: str, ids: list[str]) -> AsyncGenerator[Any, None]:
+    """As jobs of one service end, `{id: [state, codec, outcome]}`. None means: ask `jobs.result`."""
+    require(len(ids) <= _WAITS_LIMIT, f"ask after at most {_WAITS_LIMIT} jobs at once")
+    async with contextlib.aclosing(context.gateway.jobs.store.endings(context.namespace, ids)) as endings:
+        async for ended in endings:
+            yield {
+                id: None if isinstance(each, JobNotFound) or each.outcome is None else list(each)
+                for id, each in ended.items()
+            }
 
 
 @operation("jobs.logs", scope="call", service=_service_of_job)
@@ -93,17 +186,26 @@ async def logs(
     context: OperationContext, id: str, after: int = 0, follow: bool = False
 ) -> AsyncGenerator[Any, None]:
     store = context.gateway.jobs.store
-    job = await store.get(context.namespace, id)
-    while True:
-        changed = store.next_change(job)
-        job = await store.get(context.namespace, id)
-        output, after = await store.output(job, after)
-        if output:
-            yield {"output": output, "after": after}
-        if job.ended is not None or not follow:
-            return
-        await changed.wait()
+    with store.watching(context.namespace, [id]) as watch:
+        while True:
+            await watch.changes()
+            job = await store.get(context.namespace, id)
+            output, after = await store.output(job, after)
+            if output:
+                yield {"output": output, "after": after}
+            if job.ended is not None or not follow:
+                return
 
 
 def _row(job: StoredJob) -> dict[str, Any]:
-    return {name: getattr(job, name) for name in _SHOWN}
+    return {
+        "id": job.id,
+        "service": job.service,
+        "method": job.method,
+        "state": job.state,
+        "created": job.created,
+        "due": job.due,
+        "started": job.started,
+        "ended": job.ended,
+        "attempts": job.attempts,
+    }

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from aiokt.wire.errors import Error
 from aiokt.wire.schema.spec import ServiceSpec
+from aiokt_gateway.clock import clock
 from aiokt_gateway.store.objects.base import DATA_AREA, Objects
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,8 @@ class BlobCollector:
             if time.monotonic() >= due and self._is_our_turn():
                 await self.collect_all()
                 due = time.monotonic() + _COLLECT_EVERY
-            await self._objects.trim_cache()
+            if not clock.is_disputed():
+                await self._objects.trim_cache()
             await asyncio.sleep(_TRIM_EVERY)
 
     async def collect_all(self, older_than: float = _GRACE) -> None:
@@ -73,4 +75,5 @@ class BlobCollector:
             distinct = {(frozenset(spec.manifests()), frozenset(spec.blobs())): spec for spec in kept.specs}
             return {digest for spec in distinct.values() for digest in await blobs.sizes(spec)}
 
-        await blobs.collect(in_use, older_than)
+        if not clock.is_disputed():
+            await blobs.collect(in_use, older_than)
