@@ -43,7 +43,9 @@ class Gateway:
         objects = open_objects(settings)
         self.controller = controller = Controller(settings, backend, objects, tasks)
         self.jobs = Dispatcher(settings, controller, lambda *place: own_caller(self.state, *place), tasks)
-        self.batches = BatchManager(BatchStore(self.jobs.store.database), controller, tasks)
+        self.batches = BatchManager(
+            BatchStore(self.jobs.store.database, self.jobs.store.clock), controller, tasks
+        )
         self.ownership = ownership_for(settings, self, tasks)
         self.state: GatewayState = GatewayState(
             settings, backend, controller, self.jobs, self.batches, objects, self.ownership, tasks.child()

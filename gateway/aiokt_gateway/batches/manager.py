@@ -13,6 +13,7 @@ import anyio
 from aiokt.wire.errors import Error, GatewayUnavailable, JobNotFound
 from aiokt.wire.schema.batches import BatchProgress, BatchState
 from aiokt_gateway.batches.driver import BatchDriver
+from aiokt_gateway.clock import clock
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard
@@ -185,7 +186,7 @@ class BatchManager:
             await asyncio.sleep(_FORGETTING_EVERY)
             if 0 in self._controller.shards:
                 with contextlib.suppress(StoreError, JobNotFound):
-                    await self.store.forget_old()
+                    await self.store.forget_old(clock.for_deleting())
 
 
 def _state(batch: StoredBatch) -> BatchState:

@@ -5,7 +5,6 @@ A write that failed may have been committed all the same, so each is safe to rep
 
 import copy
 import secrets
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,7 +42,7 @@ class Advance(NamedTuple):
 
 
 class BatchStore:
-    def __init__(self, database: Database, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self.clock = clock
         self._database = database
         self._fence: Fence | None = None
@@ -202,9 +201,9 @@ class BatchStore:
 
         return await self._change(key, id, change)
 
-    async def forget_old(self) -> None:
+    async def forget_old(self, now: float) -> None:
         """Any gateway may, for all."""
-        before = self.clock() - KEPT_FOR
+        before = now - KEPT_FOR
         for batch in await self._select("idle_since < ? AND name IS NOT NULL LIMIT 100", before):
             await self.delete(batch.service_key, batch.id, idle_before=before)
         if await self._select("name IS NULL LIMIT 1"):

@@ -136,6 +136,6 @@ CREATE TABLE data_usage (namespace TEXT PRIMARY KEY, bytes INTEGER NOT NULL)
 """
 
 # A file's version is the number of steps that it has had.
-JOB_STEPS = [_JOBS, _BATCHES + ";" + _JOB_OPTIONS]
+JOB_STEPS = [_JOBS, _BATCHES + _JOB_OPTIONS]
 LOG_STEPS = [_LOGS]
 DATA_STEPS = [_DATA]

@@ -111,10 +111,10 @@ async def test_a_deleted_or_old_batch_leaves_no_row_and_a_busy_one_stays(store, 
     await store.delete(KEY, deleted.id)
     with pytest.raises(kt.JobNotFound):
         await store.page(KEY, deleted.id, 0, ordered=True)
-    await store.forget_old()
+    await store.forget_old(store.clock())
     assert await rows(store) == (2, 2, 2)
     store.clock = lambda: 1001.0 + job_tables.KEPT_FOR
-    await store.forget_old()
+    await store.forget_old(store.clock())
     assert (await rows(store), [each.name for each in await store.newest("default", None, 9)]) == (
         (1, 1, 0),
         ["c"],
