@@ -4,6 +4,8 @@ PYTHON ?= $(firstword $(foreach name,python3.11 python3.12 python3.13 python3.14
 KUBECONFIG ?= $(HOME)/.kube/config
 BIN := .venv/bin
 SMOKE := $(CURDIR)/.venv/smoke
+# A file's tests share services, so they stay in one worker. Those marked `early` start first.
+BY_FILE := --dist loadfile --no-loadscope-reorder
 state_env = $(if $(STATE_ENV),--state-env="$(abspath $(STATE_ENV))")
 
 .PHONY: demo test test-shared test-cluster check lint bytecode clean
@@ -14,20 +16,20 @@ state_env = $(if $(STATE_ENV),--state-env="$(abspath $(STATE_ENV))")
 demo: .venv/installed
 	$(BIN)/kt demo
 
-# By name, the quick files come last, which leaves no core idle at the end.
+# Tests often wait, so two cores keep several workers going.
 test: bytecode
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 6 $(BY_FILE) $(ARGS)
 
 # STATE_ENV is an env file that names PostgreSQL and a bucket, which this machine reaches.
 test-shared: bytecode
 	@test -n "$(STATE_ENV)" || { echo "Name the servers' env file with STATE_ENV=" >&2; exit 1; }
-	$(BIN)/pytest -n 3 --dist loadfile -m "shared and not cluster" $(state_env) tests $(ARGS)
+	$(BIN)/pytest -n 4 -m "shared and not cluster" $(state_env) tests $(ARGS)
 
 # Here it is pods that reach them. The tests of several gateways have the machine to themselves, since a
 # gateway that is starved for five seconds loses its lease.
 test-cluster: bytecode
-	$(BIN)/pytest -n 3 --dist loadfile -m cluster --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
-	$(if $(STATE_ENV),$(BIN)/pytest -n 2 --dist loadfile -m "cluster and shared" --kubeconfig="$(KUBECONFIG)" $(state_env) tests $(ARGS))
+	$(BIN)/pytest -n 4 $(BY_FILE) -m cluster --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
+	$(if $(STATE_ENV),$(BIN)/pytest -n 2 $(BY_FILE) -m "cluster and shared" --kubeconfig="$(KUBECONFIG)" $(state_env) tests $(ARGS))
 
 check: lint
 	$(BIN)/pytest -n 2 --quick $(ARGS)
@@ -41,20 +43,20 @@ lint: .venv/installed-dev
 # The built wheel at both ends of what we claim. Needs python3.11 and micromamba.
 smoke: smoke-lowest smoke-newest
 
-# Beside tests/smoke, a file or two for each library.
-SMOKE_TESTS := smoke wire/codecs gateway/http gateway/routes/test_metrics.py cli/test_usage.py cli/test_services.py \
-	cluster/test_kubeconfig.py gateway/backends/kubernetes/test_boot.py contract/test_calls.py contract/test_web.py \
-	contract/test_crashes.py
+# Beside tests/smoke, a file or two for each library. The slow ones come first.
+SMOKE_TESTS := contract/test_web.py contract/test_calls.py contract/test_crashes.py cli/test_services.py cli/test_usage.py \
+	smoke gateway/http gateway/routes/test_metrics.py gateway/backends/kubernetes/test_boot.py wire/codecs \
+	cluster/test_kubeconfig.py
 SMOKE_CLUSTER_TESTS := gateway/backends/kubernetes/test_backend.py cluster/test_access.py
 
 # These run outside the checkout's root, from which Python would import the source in place of the wheel.
 smoke-lowest smoke-newest: smoke-%: env-%
 	cd "$(SMOKE)" && $*/bin/kt demo
-	cd "$(SMOKE)" && $*/bin/pytest -n 3 --dist loadfile $(SMOKE_TESTS:%=../../tests/%) $(ARGS)
-	$(if $(STATE_ENV),$(if $(filter lowest,$*),cd "$(SMOKE)" && $*/bin/pytest -n 2 -m shared $(state_env) ../../tests/gateway/store $(ARGS)))
+	cd "$(SMOKE)" && $*/bin/pytest -n 5 $(BY_FILE) $(SMOKE_TESTS:%=../../tests/%) $(ARGS)
+	$(if $(STATE_ENV),$(if $(filter lowest,$*),cd "$(SMOKE)" && $*/bin/pytest -n 4 -m shared $(state_env) ../../tests/gateway/store $(ARGS)))
 
 smoke-cluster: env-lowest
-	cd "$(SMOKE)" && lowest/bin/pytest -n 2 --dist loadfile -m cluster --kubeconfig="$(abspath $(KUBECONFIG))" \
+	cd "$(SMOKE)" && lowest/bin/pytest -n 2 $(BY_FILE) -m cluster --kubeconfig="$(abspath $(KUBECONFIG))" \
 		$(SMOKE_CLUSTER_TESTS:%=../../tests/%) $(ARGS)
 
 wheel: .venv/installed-dev

@@ -1,11 +1,13 @@
 import os
 import signal
+import sys
 
 import pytest
 
 pytest_plugins = [
     "support.buckets",
     "support.cluster",
+    "support.order",
     "support.quick",
     "support.shared_state",
     "support.several_gateways",
@@ -35,6 +37,14 @@ def pytest_configure():
     # A script's background job ignores Ctrl-C, and so would every program that a test interrupts.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Where Python may not write bytecode, each worker of each run would rewrite every assert anew."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)
+        return (yield)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -23,6 +23,7 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.early
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_a_page_runs_as_one_script(page, tmp_path):
     (tmp_path / "example.py").write_text("\n\n".join(examples(page)))

@@ -34,7 +34,7 @@ def source_parts(shared: bool = False) -> list[bytes]:
     with zipfile.ZipFile(buffer, "w") as archive:
         for entry in sorted(files):
             archive.writestr(zipfile.ZipInfo(entry), files[entry])
-    packed = lzma.compress(buffer.getvalue())
+    packed = lzma.compress(buffer.getvalue(), preset=1)  # the default takes eight times as long
     return [packed[start : start + PART_SIZE] for start in range(0, len(packed), PART_SIZE)]
 
 

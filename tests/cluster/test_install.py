@@ -67,6 +67,7 @@ def test_no_gateway_is_installed_where_anothers_services_run(installation):
         install(installation.api, plan, print)
 
 
+@pytest.mark.early
 @pytest.mark.timeout(400)
 def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
     with fresh_namespaces(kubeconfig, tmp_path) as fresh:

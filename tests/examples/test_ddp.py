@@ -13,6 +13,7 @@ import aiokt as kt
 from aiokt._client.connection.local import gateway_status
 
 pytestmark = [
+    pytest.mark.early,
     pytest.mark.timeout(400),
     pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch"),
 ]

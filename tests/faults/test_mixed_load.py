@@ -28,6 +28,7 @@ async def stage(backend, request):
         assert not stage.processes()
 
 
+@pytest.mark.early
 @pytest.mark.timeout(0)  # every wait has its own limit
 async def test_nothing_is_lost_or_run_twice(stage, request):
     faults, calls = request.config.getoption("--faults"), request.config.getoption("--calls")

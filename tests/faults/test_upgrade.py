@@ -22,7 +22,7 @@ from support.faults.machine import Machine
 from support.faults.waiting import status_when
 from support.ledger import ready
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.anyio, pytest.mark.early, pytest.mark.timeout(400)]
 
 NEEDLESS_STOP = 1.0  # seconds; a gateway that waited for nothing would have hung up by then
 

@@ -7,7 +7,7 @@ import pytest
 import aiokt as kt
 from support.collectives import LIBRARIES, Jax, TensorFlow, Torch, install
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.early, pytest.mark.timeout(400)]
 
 
 def needs(library):

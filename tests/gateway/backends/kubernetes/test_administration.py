@@ -19,7 +19,7 @@ from support.forwarding import forwarded
 from support.kube import FIRST_ROLE, RESTART, delete_pod, edit, log_of, objects_of, until
 from support.resident import Resident
 
-pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
+pytestmark = [pytest.mark.anyio, pytest.mark.cluster, pytest.mark.early]
 
 SET_ENV = {"spec": {"template": {"spec": {"containers": [{"name": "aiokt", "env": [{"name": "X"}]}]}}}}
 

@@ -12,7 +12,7 @@ from support.groups import pod_template
 from support.kube import delete_pod, existing, objects_of, until
 from support.resident import Resident
 
-pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
+pytestmark = [pytest.mark.anyio, pytest.mark.cluster, pytest.mark.early]
 
 POD_SERVER = (
     'for p in /proc/[0-9]*; do grep -q "run_module..aiokt_po[d]" $p/cmdline && kill -9 ${p#/proc/}; done'
