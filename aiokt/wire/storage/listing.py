@@ -18,6 +18,7 @@ from aiokt.wire.storage.manifest import MAX_FILES, check_tree
 LISTING_VERSION = 1
 CHUNK_BYTES = 4 << 20  # a whole number of pages, so that chunks can be mapped side by side
 MAX_LISTING_BYTES = 30 << 20  # it travels as an operation's argument
+DRAFT_SUFFIX = ".aiokt-part"  # of a file that is being written, which is never listed
 _DIGEST_BYTES = 32
 _KINDS = ("file", "executable", "folder", "link")
 
@@ -62,13 +63,13 @@ class Listing:
     def pack(self) -> bytes:
         scalars = itertools.chain((LISTING_VERSION, self.codec), *self.items)
         packed = b"".join(map(msgpack.Packer(unicode_errors="surrogatepass").pack, scalars))
-        _check_size(len(self.items), len(packed))
+        check_size(len(self.items), len(packed))
         return packed
 
     @classmethod
     def parse(cls, packed: bytes) -> Self:
         """One whose items are safe to create under one directory, or a `ValueError` that says why not."""
-        _check_size(0, len(packed))
+        check_size(0, len(packed))
         scalars = msgpack.Unpacker(max_array_len=0, max_map_len=0, unicode_errors="surrogatepass")
         scalars.feed(packed)
         version, codec = next(scalars, None), next(scalars, None)
@@ -76,13 +77,21 @@ class Listing:
             raise ValueError(f"the data has format {version!r:.20}, and this aiokt reads 1; upgrade it")
         rows = zip(*[scalars] * len(ListedItem._fields), strict=True)
         items = list(map(_item, itertools.islice(rows, MAX_FILES + 1)))
-        _check_size(len(items), 0)
+        check_size(len(items), 0)
         if scalars.tell() != len(packed) or not isinstance(codec, str | None):
             raise ValueError("the listing is malformed")
         check_tree([item.path for item in items])
         listing = cls(items, codec)
         listing.sizes  # noqa: B018  (checks them, and in this thread)
         return listing
+
+
+def stays_inside(target: str, depth: int) -> bool:
+    """Whether a link that lies `depth` folders down cannot lead above them, even by way of such others."""
+    names = [name for name in target.split("/") if name not in ("", ".")]
+    climbs = names.count("..")
+    is_relative = bool(target) and not target.startswith("/") and "\0" not in target
+    return is_relative and climbs <= depth and ".." not in names[climbs:]
 
 
 def _item(row: tuple[Any, ...]) -> ListedItem:
@@ -94,7 +103,7 @@ def _item(row: tuple[Any, ...]) -> ListedItem:
     return item
 
 
-def _check_size(items: int, packed: int) -> None:
+def check_size(items: int, packed: int) -> None:
     if items > MAX_FILES or packed > MAX_LISTING_BYTES:
         raise LimitExceeded(
             f"at most {MAX_FILES:,} files can be stored at once, whose names and hashes take up to "
