@@ -114,19 +114,30 @@ def _rate(calls: int) -> Figures:
     }
 
 
-async def _live(calls: int) -> Figures:
-    remote = await kt.fn(nap).to_async(kt.Compute().serving(concurrency=SLOTS))
-    backlog = asyncio.ensure_future(remote.options(priority=-1).map([ITEM_SECONDS] * 100_000))
+async def _waits(remote: Any, calls: int) -> list[float]:
+    """From the sending of each call to its start."""
     pick, waits = random.Random(0), []
     for _ in range(calls):
         await asyncio.sleep(ITEM_SECONDS * pick.uniform(1, 2))
         sent = time.time()
         waits.append(await remote(0) - sent)
-    expect(backlog.cancel(), True)
+    return waits
+
+
+async def _live(calls: int) -> Figures:
+    remote = await kt.fn(nap).to_async(kt.Compute().serving(concurrency=SLOTS))
+    await remote(0)
+    idle = max(await _waits(remote, calls // 5))
+    batch = await remote.options(priority=-1).spawn_map([ITEM_SECONDS] * 10_000)
+    waits = await _waits(remote, calls)
+    progress = await batch.progress()
+    expect(progress.queued > 0 and progress.succeeded > calls, True)
     return {
         "item_ms": 1000 * ITEM_SECONDS,
         "median_wait_ms": 1000 * statistics.median(waits),
         "longest_wait_ms": 1000 * max(waits),
+        "longest_wait_with_no_batch_ms": 1000 * idle,
+        "met": max(waits) <= ITEM_SECONDS + idle,
     }
 
 
@@ -141,10 +152,13 @@ def main(arguments: list[str]) -> int:
     }
     if unknown := set(given.rows) - rows.keys():
         parser.error(f"there is no row {min(unknown)!r}; the rows are {', '.join(rows)}")
+    missed = 0
     for name in given.rows or rows:
         with kt.testing.gateway():
-            print(json.dumps({"row": name, **rows[name]()}), flush=True)
-    return 0
+            figures = rows[name]()
+        print(json.dumps({"row": name, **figures}), flush=True)
+        missed += not figures["met"]
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

@@ -61,17 +61,19 @@ async def post(handle, method, *args, priority):
 
 async def test_a_call_overtakes_all_that_its_own_client_has_of_a_lower_priority(single, tmp_path):
     holder, low = await held(single, tmp_path / "gate"), single.options(priority=-1)
+    batch = await low.note.spawn_map(range(3000, 3050))
     work = [low.note(number) for number in range(1100)]  # more than the client's credit
     work += [low.note.map(range(2000, 2050)), single.note.map("ab"), single.options(priority=5).note("c")]
     work += [post(single, "note", "d", priority="7")]
     tasks = [asyncio.ensure_future(each) for each in work]
 
     async def are_all_queued():
-        return (await status(single)).queued == 1154
+        return (await status(single)).queued == 1204
 
     await until(are_all_queued)
     (tmp_path / "gate").touch()
     *_, mapped, called, posted = await asyncio.gather(holder, *tasks)
+    await batch.wait()
     assert (posted.json(), called, mapped) == (0, 1, [2, 3])
 
 
@@ -93,12 +95,13 @@ async def test_run_timeout_counts_from_the_start_even_if_the_thread_runs_on(sing
     (tmp_path / "second").touch()
 
 
-async def test_one_limit_holds_calls_retries_jobs_and_http_and_outlasts_the_gateway(target):
+async def test_one_limit_holds_calls_retries_jobs_batches_and_http_and_outlasts_the_gateway(target):
     limited = await kt.cls(target, name="limited").to_async(small().serving(rate_limit="40/s", auth=False))
     start, job = time.monotonic(), await limited.note.spawn("job")
-    work = [limited.defer("retried", 9), limited.note.map(range(10)), job.result()]
+    batch = await limited.note.spawn_map(range(10))
+    work = [limited.defer("retried", 9), limited.note.map(range(10)), job.result(), batch.wait()]
     await asyncio.gather(*work, post(limited, "note", "http", priority="0"))
-    assert time.monotonic() - start > 21 / 40
+    assert time.monotonic() - start > 31 / 40
 
     limited = await kt.cls(target, name="limited").to_async(small().serving(rate_limit="1/h", auth=False))
     psutil.Process(gateway_status(kt.config.home)["pid"]).kill()

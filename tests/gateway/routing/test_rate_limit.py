@@ -1,10 +1,14 @@
 import random
+import time
+from unittest.mock import Mock
 
 import pytest
 
 from aiokt.wire.protocol.frames import ERROR
 from aiokt.wire.schema.rates import parse_rate
+from aiokt.wire.schema.spec import Code, ServiceSpec, Serving, Target
 from aiokt_gateway.control.autoscaler import Sample
+from aiokt_gateway.control.hopeless_calls import HopelessCalls
 from aiokt_gateway.control.scaling import within_rate_limit
 from aiokt_gateway.routing.pace import Pace
 from support.routed import RoutedService
@@ -110,6 +114,23 @@ async def test_a_probe_uses_no_turn():
     service.call("first")
     service.call("later probe", {"probe": True})
     assert service.running() == [["first"]] and service.router.waiting == 0
+
+
+async def test_a_long_wait_for_the_limit_does_not_count_as_time_without_a_replica():
+    service, now = RoutedService(replicas=1, capacity=1, rate_limit="1/h"), time.monotonic()
+    service.call("first")
+    service.call("second")
+    state = Mock(router=service.router, replicas={})
+    state.serving.spec = ServiceSpec(Code(Target("fn", "f")), launch_timeout=900)
+    gangs, provisioner = Mock(is_short=False), Mock()
+    gangs.missed_quorum.return_value = provisioner.refusal_for.return_value = None
+    hopeless = HopelessCalls(state, gangs, provisioner)
+    hopeless.fail(now + 3000)
+    service.router.configure(Serving(rate_limit="1/h"), [], None)
+    hopeless.fail(now + 3001)
+    assert service.router.waiting == 1
+    hopeless.fail(now + 3901)
+    assert service.router.waiting == 0
 
 
 def load_of(service):
