@@ -9,6 +9,8 @@ REQUIREMENTS = {
     "ray": ["ray[serve]", "numpy"],
     "dask": ["dask[distributed]", "numpy"],
     "kubetorch": ["kubetorch[server]"],
+    "pgqueuer": ["pgqueuer[asyncpg]"],
+    "dbos": ["dbos"],
 }
 _ROOT = Path(__file__).parent / ".peers"
 
