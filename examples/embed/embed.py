@@ -20,18 +20,18 @@ import aiokt as kt
 MODEL = "Xenova/all-MiniLM-L6-v2"  # sentence-transformers' model, for ONNX
 DIMENSIONS = 384
 ROWS_PER_ITEM = 64
-LIBRARIES = ["huggingface_hub", "numpy", "onnxruntime", "pyarrow", "tokenizers"]
+LIBRARIES = ["huggingface_hub", "numpy", "onnxruntime", "pyarrow", "tokenizers>=1"]
 
 
 class Embedder:
     def __init__(self) -> None:
         import onnxruntime
         from huggingface_hub import hf_hub_download
-        from tokenizers import Tokenizer
+        from tokenizers import Padding, Tokenizer, Truncation
 
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-        self.tokenizer.enable_truncation(256)
-        self.tokenizer.enable_padding()
+        tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        tokenizer.padding, tokenizer.truncation = Padding(), Truncation(256)
+        self.tokenizer = tokenizer.compile()
         self.model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
 
     def embed(self, texts: list[str]) -> np.ndarray:

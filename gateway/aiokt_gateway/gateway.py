@@ -25,9 +25,9 @@ from aiokt_gateway.routes.ingress import own_caller
 from aiokt_gateway.routes.pod_requests import PodRequests
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.settings import GatewaySettings
-from aiokt_gateway.store.batches import BatchStore
 from aiokt_gateway.store.objects import open_objects
 from aiokt_gateway.store.objects.collector import BlobCollector
+from aiokt_gateway.store.stores import batches_beside
 from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -43,9 +43,7 @@ class Gateway:
         objects = open_objects(settings)
         self.controller = controller = Controller(settings, backend, objects, tasks)
         self.jobs = Dispatcher(settings, controller, lambda *place: own_caller(self.state, *place), tasks)
-        self.batches = BatchManager(
-            BatchStore(self.jobs.store.database, self.jobs.store.clock), controller, tasks
-        )
+        self.batches = BatchManager(batches_beside(self.jobs.store, settings), controller, tasks)
         self.ownership = ownership_for(settings, self, tasks)
         self.state: GatewayState = GatewayState(
             settings, backend, controller, self.jobs, self.batches, objects, self.ownership, tasks.child()

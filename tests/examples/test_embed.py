@@ -27,6 +27,7 @@ def test_it_resumes_after_being_killed(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    pytest.importorskip("tokenizers", minversion="1")
     lines = pydoc_data.topics.topics["types"].splitlines()
     texts = ["A cat sat on the mat.", "A kitten is on the rug.", "Interest rates rose.", *lines[:637]]
     pq.write_table(pa.table({"text": texts}), source := tmp_path / "lines.parquet")

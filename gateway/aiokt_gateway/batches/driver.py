@@ -39,7 +39,7 @@ class BatchDriver:
         self, batch: StoredBatch, service: Service, store: BatchStore, on_commit: Callable[[], None]
     ) -> None:
         self.batch = batch
-        self.trouble: str | None = None
+        self._trouble: str | None = None
         self._service = service
         self._store = store
         self._on_commit = on_commit
@@ -56,6 +56,10 @@ class BatchDriver:
     @property
     def running(self) -> int:
         return self._calls.running if self._calls else 0
+
+    @property
+    def holdup(self) -> str | None:
+        return self._trouble or (None if self._service.router.destinations else self._service.cause)
 
     @property
     def _is_stopped(self) -> bool:
@@ -133,9 +137,9 @@ class BatchDriver:
         if refusal is not None:
             self._refusals += 1
             self._held_until = now + backoff(self._refusals, _FIRST_PAUSE, _LONGEST_PAUSE)
-            self.trouble = failure_text(refusal)[0] if self._refusals > 1 or not calls.running else None
-        elif count or (self.trouble and calls.running):
-            self._refusals, self.trouble = 0, None
+            self._trouble = failure_text(refusal)[0] if self._refusals > 1 or not calls.running else None
+        elif count or (self._trouble and calls.running):
+            self._refusals, self._trouble = 0, None
         self._pace = max(count, self._pace * 0.75)
         return count
 
@@ -222,8 +226,8 @@ class BatchDriver:
                 answer = await ask()
             except StoreError as error:
                 logger.error("the batch %s waits: %s", self.batch.name, error)
-                failures, self.trouble = failures + 1, str(error)
+                failures, self._trouble = failures + 1, str(error)
                 await asyncio.sleep(backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE))
             else:
-                self.trouble = None if failures else self.trouble
+                self._trouble = None if failures else self._trouble
                 return answer

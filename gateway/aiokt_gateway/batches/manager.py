@@ -61,7 +61,7 @@ class BatchManager:
         for driver in await self._halt(key.__eq__):
             driver.abandon()
         try:
-            for batch in await self.store.open_ones(key):
+            for batch in await self.store.unfinished(key):
                 await self._stop_torn_down(batch)
         except (StoreError, GatewayUnavailable) as error:  # the clock sees to it later
             logger.error("%s", error)
@@ -130,7 +130,7 @@ class BatchManager:
             cancelled=cancelled,
             has_all_inputs=bool(batch.sealed),
             size=batch.bytes,
-            trouble=driving.driver.trouble if driving else self._why_idle(batch),
+            trouble=driving.driver.holdup if driving else self._why_idle(batch),
         )
 
     def _why_idle(self, batch: StoredBatch) -> str | None:

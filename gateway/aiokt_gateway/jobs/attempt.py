@@ -19,7 +19,7 @@ from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import follow
 from aiokt.wire.calls.request import Failed
 from aiokt.wire.calls.retrying import Rerun, is_retriable, overran, rerun_after
-from aiokt.wire.calls.suspicion import Suspicion, suspicion_after
+from aiokt.wire.calls.suspicion import Suspicion, suspicion_after_failure
 from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import failure_is, pack_failure
 from aiokt.wire.errors import CallLost, CallTimeout, PodTerminatedError
@@ -39,7 +39,6 @@ _PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 _STUCK_AFTER = 5.0
 _LOSS_SHOWS_WITHIN = 1.0  # of the errors that it causes in other ranks
 _TRANSIENT = "aiokt:TransientError"
-_LOSSES = "aiokt:WorkerCrashed", "aiokt:PodTerminatedError"
 _ADOPTION_TIMEOUT = 60.0
 _COLLECTION_GRACE = 10.0  # a job may have ended in time while no gateway was there to see it
 
@@ -200,8 +199,7 @@ class JobAttempt:
     async def _settle(self, failed: Failed) -> None:
         job, store = self.job, self._store
         settings = job.settings
-        is_loss = settings.retries and failure_is(failed.failure, _LOSSES)
-        if is_loss and (suspicion := suspicion_after(failed.exception(), self.suspicion)):
+        if settings.retries and (suspicion := suspicion_after_failure(failed.failure, self.suspicion)):
             self.suspicion = suspicion
             await _insist(lambda: store.requeue(job, self.key, delay=None, ran=True, excused=True))
         elif failed.unstarted:

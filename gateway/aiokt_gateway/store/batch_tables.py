@@ -5,17 +5,20 @@ so is to retry: the failures up to the step `retried` no longer count, and the d
 """
 
 import json
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from aiokt.wire.codecs import Payload, dataclass_codec, plain
 from aiokt.wire.errors import JobNotFound
 from aiokt.wire.schema.batches import RUN_BYTES, BatchSettings
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.store.database import Row, Transaction, up_to
+from aiokt_gateway.store.database import Row, StoreError, Transaction, up_to
 
+RESERVE = 256 * 1024**2
 _BLOCK = 1024  # a row's outcomes are all in one block of indexes, so a reader in order looks at few rows
 _PAGE_BYTES = 2 * 1024**2
 _BLOCK_BYTES = 8 * 1024**2  # read for one page in order, though only some of each row may be in it
@@ -103,6 +106,18 @@ async def update(db: Transaction, batch: StoredBatch, now: float, **changes: Any
     columns = ", ".join(f"{name} = ?" for name in changes)
     await db.fetch(f"UPDATE batches SET {columns} WHERE number = ?", *changes.values(), batch.number)
     return replace(batch, idle_since=changes["idle_since"])
+
+
+async def require_room(db: Transaction, directory: Path) -> None:
+    """In SQLite. Batches leave the last of the disk to all else, and to the commit that deletes one."""
+    disk = shutil.disk_usage(directory)
+    if (lack := min(RESERVE, disk.total // 10) - disk.free) > 0:
+        query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+        if (await db.fetch(query))[0][0] < lack:
+            raise StoreError(
+                f"the gateway's disk is nearly full, with {disk.free >> 20} MiB left; "
+                "make room, as with `kt batches delete`"
+            )
 
 
 async def add_outcomes(

@@ -6,6 +6,7 @@ A write that failed may have been committed all the same, so each is safe to rep
 import copy
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from aiokt.wire.codecs import plain
@@ -23,8 +24,12 @@ __all__ = ["TORN_DOWN", "Advance", "BatchStore", "InputRun", "ItemOutcome", "Pag
 T = TypeVar("T")
 Changes = dict[str, Any]
 
-BUSY_LIMIT = 100  # batches of one service that have items to run
+UNFINISHED_LIMIT = 100  # batches of one service
 TORN_DOWN = "torn down"
+_UNFINISHED = (
+    "namespace = ? AND name IS NOT NULL AND service = ? AND stopped IS NULL "
+    "AND (sealed = 0 OR idle_since IS NULL)"
+)
 _FAILURES = "batch_outcomes WHERE batch = ? AND failed = 1"
 
 
@@ -42,7 +47,9 @@ class Advance(NamedTuple):
 
 
 class BatchStore:
-    def __init__(self, database: Database, clock: Callable[[], float]) -> None:
+    def __init__(self, database: Database, clock: Callable[[], float], directory: Path | None = None) -> None:
+        """`directory` has the database, if that is embedded."""
+        self._directory = directory
         self.clock = clock
         self._database = database
         self._fence: Fence | None = None
@@ -78,12 +85,10 @@ class BatchStore:
             named = "namespace = ? AND name = ?", key.namespace, name
             changes: Changes = {"settings": settings}
             if not (found := await batch_tables.select(db, *named)):
-                query = (
-                    "SELECT count(*) FROM batches WHERE idle_since IS NULL AND namespace = ? AND service = ?"
-                )
-                if (await db.fetch(query, *key))[0][0] >= BUSY_LIMIT:
+                query = f"SELECT count(*) FROM batches WHERE {_UNFINISHED}"
+                if (await db.fetch(query, *key))[0][0] >= UNFINISHED_LIMIT:
                     return LimitExceeded(
-                        f"{key.name} has {BUSY_LIMIT} unfinished batches; wait for some to end"
+                        f"{key.name} has {UNFINISHED_LIMIT} unfinished batches; wait, or delete some"
                     )
                 await db.fetch(
                     "INSERT INTO batches (id, namespace, service, name, method, service_created, created) "
@@ -109,6 +114,7 @@ class BatchStore:
             nonlocal taken
             taken = run.first == batch.total and not (batch.sealed or batch.stopped)
             if taken and count:
+                await self._require_room(db)
                 query = "INSERT INTO batch_inputs (batch, first, data) VALUES (?, ?, ?)"
                 await db.fetch(query, batch.number, *run)
             size = batch.bytes + len(run.data)
@@ -138,6 +144,7 @@ class BatchStore:
         async def change(db: Transaction, batch: StoredBatch) -> Changes:
             if (batch.stops, batch.commits) != (known.stops, known.commits):
                 return {}
+            await self._require_room(db)
             counts = await batch_tables.add_outcomes(db, batch, advance.outcomes)
             await db.fetch(
                 "UPDATE batches SET checkpoint = ? WHERE number = ?", advance.checkpoint, batch.number
@@ -186,10 +193,8 @@ class BatchStore:
 
         return await self._change(key, id, change)
 
-    async def open_ones(self, key: ServiceKey) -> list[StoredBatch]:
-        """A service's batches that have not ended."""
-        where = "namespace = ? AND name IS NOT NULL AND service = ? AND stopped IS NULL"
-        return await self._select(f"{where} AND (sealed = 0 OR idle_since IS NULL)", *key)
+    async def unfinished(self, key: ServiceKey) -> list[StoredBatch]:
+        return await self._select(_UNFINISHED, *key)
 
     async def delete(self, key: ServiceKey, id: str, *, idle_before: float | None = None) -> StoredBatch:
         """Its name is free at once. `remove_deleted` frees its space."""
@@ -223,6 +228,10 @@ class BatchStore:
             return found if await batch_tables.get(db, key, id) else None  # its rows may have begun to go
 
         return _found(key, await self._database.run(work))
+
+    async def _require_room(self, db: Transaction) -> None:
+        if self._directory is not None:
+            await batch_tables.require_room(db, self._directory)
 
     async def _select(self, where: str, *values: object) -> list[StoredBatch]:
         return await self._database.run(lambda db: batch_tables.select(db, where, *values))

@@ -6,6 +6,7 @@ from functools import partial
 from aiokt_gateway.clock import SteadyClock, clock
 from aiokt_gateway.settings import GatewaySettings, SharedState
 from aiokt_gateway.store import log_tables, sqlite_schema
+from aiokt_gateway.store.batches import BatchStore
 from aiokt_gateway.store.database import Database
 from aiokt_gateway.store.jobs import JobStore
 from aiokt_gateway.store.logs import LogStore
@@ -19,6 +20,10 @@ def open_jobs(settings: GatewaySettings, clock: Callable[[], float] = clock) -> 
         return JobStore(_shared(settings.shared, disposable=False), clock)
     path, tally = settings.data / JOBS_FILE, sqlite_schema.JOBS_TALLY
     return JobStore(SqliteDatabase(path, sqlite_schema.JOB_STEPS, temporary=tally), clock)
+
+
+def batches_beside(jobs: JobStore, settings: GatewaySettings) -> BatchStore:
+    return BatchStore(jobs.database, jobs.clock, settings.data if settings.shared is None else None)
 
 
 def open_logs(settings: GatewaySettings, clock: SteadyClock = clock) -> LogStore:

@@ -1,5 +1,7 @@
 import contextlib
 import random
+import shutil
+import types
 
 import pytest
 
@@ -9,10 +11,10 @@ from aiokt.wire.schema.batches import BatchSettings
 from aiokt.wire.schema.shards import shard_of
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store import batch_tables, batches, job_tables
-from aiokt_gateway.store.batches import TORN_DOWN, Advance, BatchStore, InputRun, ItemOutcome
-from aiokt_gateway.store.database import Fence, Superseded
+from aiokt_gateway.store.batches import TORN_DOWN, Advance, InputRun, ItemOutcome
+from aiokt_gateway.store.database import Fence, StoreError, Superseded
 from aiokt_gateway.store.move import move_rows
-from aiokt_gateway.store.stores import open_jobs
+from aiokt_gateway.store.stores import batches_beside, open_jobs
 
 pytestmark = pytest.mark.anyio
 
@@ -21,8 +23,8 @@ KEY = ServiceKey("default", "work")
 
 @contextlib.asynccontextmanager
 async def opened(settings):
-    async with contextlib.aclosing(open_jobs(settings)) as jobs:
-        yield BatchStore(jobs.database, lambda: 1000.0)
+    async with contextlib.aclosing(open_jobs(settings, lambda: 1000.0)) as jobs:
+        yield batches_beside(jobs, settings)
 
 
 @pytest.fixture
@@ -97,12 +99,12 @@ async def test_to_open_it_again_undoes_a_teardown_but_no_cancel(store):
         await store.stop(KEY, batch.id, how)
         assert (await store.open(KEY, 2.0, how, "", BatchSettings())).stopped == then
         assert (await store.stop(KEY, batch.id, TORN_DOWN, unless_of=2.0)).stopped == then
-    assert [batch.name for batch in await store.open_ones(KEY)] == [TORN_DOWN]
+    assert [batch.name for batch in await store.unfinished(KEY)] == [TORN_DOWN]
 
 
 async def test_a_deleted_or_old_batch_leaves_no_row_and_a_busy_one_stays(store, monkeypatch):
     monkeypatch.setattr(batch_tables, "_ROWS_AT_A_TIME", 1)
-    monkeypatch.setattr(batches, "BUSY_LIMIT", 3)
+    monkeypatch.setattr(batches, "UNFINISHED_LIMIT", 3)
     deleted, old, _ = [await filled(store, 2, name) for name in "abc"]
     with pytest.raises(kt.LimitExceeded, match="3 unfinished batches"):
         await filled(store, 1)
@@ -119,6 +121,19 @@ async def test_a_deleted_or_old_batch_leaves_no_row_and_a_busy_one_stays(store, 
         (1, 1, 0),
         ["c"],
     )
+
+
+async def test_batches_leave_the_last_of_the_disk_and_use_what_a_deleted_one_has_freed(embedded, monkeypatch):
+    async with opened(embedded) as store:
+        large, batch = await filled(store, 50_000, "large"), await filled(store, 1)
+        disk = types.SimpleNamespace(total=2**40, free=batch_tables.RESERVE - 100_000)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+        for write in filled(store, 1, "another"), finish(store, batch, [0]):
+            with pytest.raises(StoreError, match=r"nearly full.*kt batches delete"):
+                await write
+        await store.delete(KEY, large.id)
+        await store.remove_deleted()
+        assert (await finish(store, batch, [0])).succeeded == 1
 
 
 @pytest.mark.shared
