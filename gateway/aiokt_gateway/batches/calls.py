@@ -42,7 +42,7 @@ _COMMIT_BYTES = 16 * 1024**2
 _LARGE_AT_ONCE = 4  # results that get credit beyond their first window
 
 
-class Ending(NamedTuple):
+class ItemEnding(NamedTuple):
     number: int
     data: Payload
     failed: bool = False
@@ -73,7 +73,7 @@ class _ItemCall:
                 self._abort(error)
 
     def _abort(self, error: Exception) -> None:
-        self._end(Ending(self.number, pack_failure(error), failed=True))
+        self._end(ItemEnding(self.number, pack_failure(error), failed=True))
         self._calls.caller.send([CANCEL, self.number])
 
     def _time_run(self, limit: float, *, started: bool) -> None:
@@ -86,9 +86,9 @@ class _ItemCall:
     def _take_in(self, frame: Frame) -> None:
         kind = frame[0]
         if kind == RESULT:
-            self._end(Ending(self.number, self._incoming().value(None) if frame[2] is None else frame[2]))
+            self._end(ItemEnding(self.number, self._incoming().value(None) if frame[2] is None else frame[2]))
         elif kind == ERROR:
-            self._end(Ending(self.number, frame[3], failed=True, unstarted=frame[2]))
+            self._end(ItemEnding(self.number, frame[3], failed=True, unstarted=frame[2]))
         elif kind == CREDIT and self._outflow is not None:
             self._outflow.grant(frame[2])
         elif kind == BEGIN and sum(frame[2]) > VALUE_LIMIT:
@@ -110,7 +110,7 @@ class _ItemCall:
             self._inflow = Inflow(self._calls.repay_in_turn, self.number)
         return self._inflow
 
-    def _end(self, ending: Ending) -> None:
+    def _end(self, ending: ItemEnding) -> None:
         self._has_ended, self._inflow = True, None
         if self._outflow is not None:
             self._outflow.stop()
@@ -132,7 +132,7 @@ class BatchCalls:
         self._origin = origin = Origin(service.origins, self._route, KEEPS_NO_PART + name)
         origin.returning = origin.is_patient = True
         join(self.caller, origin)
-        self._endings: deque[Ending] = deque()
+        self._endings: deque[ItemEnding] = deque()
         self._ending_bytes = 0
         self._credit_owed: dict[int, int] = {}  # by call, in the order of their turns
         self._receipt_asked = self._receipt_due = False
@@ -161,7 +161,7 @@ class BatchCalls:
     def set_backlog(self, items: int) -> None:
         self._service.router.set_backlog(self._origin, items)
 
-    def take_endings(self) -> Iterator[Ending]:
+    def take_endings(self) -> Iterator[ItemEnding]:
         """As many as one commit should hold. Once that is done, call `stored`."""
         taken = 0
         while self._endings and taken < _COMMIT_BYTES:
@@ -188,7 +188,7 @@ class BatchCalls:
         self._service.router.backlogs.pop(self._origin, None)
         self._service.wake()
 
-    def ended(self, call: _ItemCall, ending: Ending) -> None:
+    def ended(self, call: _ItemCall, ending: ItemEnding) -> None:
         self.argument_bytes -= call.size
         self._endings.append(ending)
         self._ending_bytes += size_of(ending.data)
