@@ -22,11 +22,12 @@ from aiokt._client.options import Serialization, if_set, whole_number
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import ServiceNotFound
+from aiokt.wire.errors import JobNotFound, ServiceNotFound, VersionMismatchError
 from aiokt.wire.schema.status import CallStatus, Description, LogLine, ServiceStatus
 
 if TYPE_CHECKING:
     from aiokt._client.connection.session import ClientSession, SessionKey
+    from aiokt.wire.schema.schedules import Schedule
     from aiokt.wire.storage.blobs import Openable
 
 _defaults: dict[tuple[Locator, str], "AsyncClient"] = {}
@@ -190,6 +191,30 @@ class AsyncClient:
     async def job(self, job_id: str, *, serialization: Serialization | None = None) -> Job[Any, Awaited]:
         """A pickled result is loaded only with `serialization="pickle"`."""
         return self._job(await self._operate("jobs.get", {"id": job_id}), serialization == "pickle")
+
+    async def schedules(self, name: str | None = None) -> list["Schedule"]:
+        """Those of one service, or of all."""
+        service, rows = name and await self._find(name), await self._schedule_rows(self.namespace)
+        from aiokt.wire.schema.schedules import Schedule
+
+        return [Schedule.of(row) for row in rows if service in (None, row["service"])]
+
+    async def unschedule(self, name: str, *, service: str | None = None) -> None:
+        """The jobs that it has spawned go on. `service` is needed if several have a schedule of that name."""
+        schedules = await self.schedules(service)
+        if not (services := [each.service for each in schedules if each.name == name]):
+            known = ", ".join(dict.fromkeys(each.name for each in schedules)) or "none"
+            raise JobNotFound(f"{service or self.namespace} has no schedule {name!r:.100}; it has {known}")
+        if len(services) > 1:
+            raise ValueError(f"{' and '.join(services)} each have a schedule {name}; name the service too")
+        await self._operate("schedules.delete", {"name": services[0], "schedule": name})
+
+    async def _schedule_rows(self, namespace: str) -> list[dict[str, Any]]:
+        if "schedules" not in (await self._session(namespace)).welcome:
+            raise VersionMismatchError(
+                "this gateway is of an earlier release, which has no schedules; upgrade it"
+            )
+        return list(await self._operate("schedules.list", {}, namespace))
 
     def _job(self, row: dict[str, Any], unpickle: bool = False) -> Job[Any, Awaited]:
         return Job(self, self.namespace, row, True, unpickle)

@@ -10,6 +10,7 @@ import anyio
 
 from aiokt._client.client import AsyncClient
 from aiokt._declared.difference import Change, changes
+from aiokt._declared.schedules import apply_schedules, schedule_changes
 from aiokt._declared.service import Packaged
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
@@ -19,6 +20,7 @@ from aiokt.wire.schema.spec import SecretRef, ServiceSpec, VolumeRef
 from aiokt.wire.schema.status import Description
 
 _HOPELESS = ("unavailable", "stopping")
+_NO_DEPLOY = ("keep", "reschedule")
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Outcome:
 
     name: str
     namespace: str
-    action: str  # "create", "update", "keep" or "remove"
+    action: str  # "create", "update", "reschedule", "keep" or "remove"
     changes: list[Change] = field(default_factory=list)
     state: str = "pending"  # then "starting", and "deployed", "unchanged", "failed", "skipped" or "removed"
     detail: str | None = None
@@ -57,8 +59,9 @@ async def compare(client: AsyncClient, service: Packaged, *, always: bool) -> Ou
             return Outcome(name, service.namespace, "keep")
     wanted = await _foreseen(client, service)
     current = await _describe(client, service.namespace, service.name)
+    rescheduled = await schedule_changes(client, service)
     if current is None:
-        return Outcome(service.name, service.namespace, "create", changes(None, wanted))
+        return Outcome(service.name, service.namespace, "create", changes(None, wanted) + rescheduled)
     spec, status = current.spec, current.status
     if not spec.autoscaling:  # `kt scale` leaves the spec as it was
         spec = replace(spec, replicas=status.desired_replicas)
@@ -67,9 +70,8 @@ async def compare(client: AsyncClient, service: Packaged, *, always: bool) -> Ou
         differences.append(Change("state", status.state, "ready"))
     if status.lost_files:
         differences.append(Change("files", "lost by the gateway", "sent again"))
-    return Outcome(
-        service.name, service.namespace, "update" if differences or always else "keep", differences
-    )
+    action = "update" if differences or always else "reschedule" if rescheduled else "keep"
+    return Outcome(service.name, service.namespace, action, differences + rescheduled)
 
 
 async def orphans(client: AsyncClient, owner: str, declared: Sequence[str]) -> list[Outcome]:
@@ -112,15 +114,17 @@ class Rollout:
 
     async def _settle(self, service: Packaged, outcome: Outcome) -> bool:
         try:
-            if outcome.action == "keep" and service.compute.secrets and not service.stand_ins:
+            if outcome.action in _NO_DEPLOY and service.compute.secrets and not service.stand_ins:
                 await self._notice_new_secrets(service, outcome)
-            if outcome.action != "keep":
+            if outcome.action not in _NO_DEPLOY:
                 if not await self._needs_are_met(service, outcome):
                     return False
                 self._tell(outcome, "starting", "sending code")
                 async with contextlib.aclosing(launch(self._client, service)) as events:
                     async for event in events:
                         self._tell(outcome, "starting", event.get("progress", outcome.detail), event)
+            if outcome.action != "keep":
+                await apply_schedules(self._client, service)
             status = await self._client._first([outcome.name], outcome.namespace)
         except Exception as error:
             self.errors[service.name] = error

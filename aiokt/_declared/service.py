@@ -8,6 +8,7 @@ from aiokt._client.deploy.submit import DeployBundle, DeployOptions, destination
 from aiokt._client.service import ServiceRef
 from aiokt._declared.document import suggestion
 from aiokt._resources.compute import Compute
+from aiokt.wire.schema.schedules import ScheduleSpec
 from aiokt.wire.signatures import signature_of
 
 
@@ -15,6 +16,7 @@ from aiokt.wire.signatures import signature_of
 class Packaged(DeployBundle):
     needs: frozenset[str] = frozenset()  # the services whose handles its constructor is given
     stand_ins: tuple[str, ...] = ()  # if one of these services exists, it is used as it is
+    schedules: tuple[ScheduleSpec, ...] | None = None  # None: its file has no say in them
 
     @classmethod
     def of(cls, service: ServiceRef, compute: Compute, init_args: dict[str, Any] | None = None) -> "Packaged":

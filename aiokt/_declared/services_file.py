@@ -17,6 +17,7 @@ from aiokt._code.project import find_root
 from aiokt._config import config
 from aiokt._declared import document, targets
 from aiokt._declared.document import Reference, YamlEntry, suggestion
+from aiokt._declared.schedules import declared_schedules
 from aiokt._declared.sections import SECTIONS, checked, configure
 from aiokt._declared.service import Packaged, check_init_args, occurrences, substitute
 from aiokt._names import service_name
@@ -31,6 +32,7 @@ _KINDS = ("fn", "cls", "asgi", "app")
 _ONLY_FOR = {
     "init_args": ("cls",),
     "serialization": ("fn", "cls"),
+    "schedules": ("fn", "cls"),
     "port": ("app",),
     "health_check": ("app",),
 }
@@ -125,8 +127,11 @@ class ServicesFile:
                 declared.kind, target, name, None, (), codec, exact=True
             )
             packaged = checked(declared.entry, Packaged.of, service, compute, init_args)
+            schedules = declared_schedules(declared.options.get("schedules"), target, codec)
         package = self._without_this_file(packaged.package)
-        return replace(packaged, package=package, needs=self._needs[name], owner=self.owner)
+        return replace(
+            packaged, package=package, needs=self._needs[name], owner=self.owner, schedules=schedules
+        )
 
     def _handle(self, reference: Reference) -> object:
         """It names no revision, so redeploying that service changes nothing for those that hold it."""

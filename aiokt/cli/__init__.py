@@ -23,6 +23,7 @@ _MODULES = (
     "changes",
     "batches",
     "jobs",
+    "schedules",
     "cluster",
     "tunnels",
     "secrets",

@@ -13,20 +13,23 @@ from aiokt.cli.lookup import service_names
 from aiokt.cli.options import Json, Namespace, add_command
 from aiokt.wire.errors import MethodNotFound
 
+Target = Annotated[
+    str, typer.Argument(metavar="TARGET", autocompletion=service_names, help="SERVICE or SERVICE.METHOD.")
+]
+Words = Annotated[list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="JSON, or else text.")]
+Args = Annotated[str, typer.Option(metavar="JSON", help="Further arguments, as a list.")]
+Kwargs = Annotated[str, typer.Option(metavar="JSON", help="Keyword arguments, as an object.")]
+
 
 def register(app: typer.Typer) -> None:
     add_command(app, "call", call, "kt call add 1 2", 'kt call model.predict --kwargs \'{"text": "hi"}\'')
 
 
 async def call(
-    target: Annotated[
-        str, typer.Argument(metavar="TARGET", autocompletion=service_names, help="SERVICE or SERVICE.METHOD.")
-    ],
-    words: Annotated[
-        list[str] | None, typer.Argument(metavar="[ARGUMENT]...", help="JSON, or else text.")
-    ] = None,
-    args: Annotated[str, typer.Option(metavar="JSON", help="Further arguments, as a list.")] = "[]",
-    kwargs: Annotated[str, typer.Option(metavar="JSON", help="Keyword arguments, as an object.")] = "{}",
+    target: Target,
+    words: Words = None,
+    args: Args = "[]",
+    kwargs: Kwargs = "{}",
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Give up after this.")] = None,
     serialization: Annotated[str, typer.Option(help="msgpack also carries bytes, sets and NaN.")] = "json",
     replica: Annotated[str | None, typer.Option(metavar="NAME", help="Call this replica.")] = None,
@@ -49,11 +52,10 @@ async def call(
     """
     from aiokt._client.calls.streams import Stream
 
-    positional = [*map(_value, words or ()), *_document("--args", args, list, "[1, 2]")]
-    keywords = _document("--kwargs", kwargs, dict, '{"size": 10}')
+    positional, keywords = arguments_of(words, args, kwargs)
     if not broadcast and (partial or replay is not None):
         raise ValueError("--partial, --replay and --no-replay go only with --broadcast")
-    remote = (await _callable(target)).options(
+    remote = (await callable_named(target)).options(
         timeout=timeout, serialization=serialization, replica=replica, partial=partial, replay=replay
     )
     stdout = sys.stdout
@@ -80,7 +82,7 @@ class _Notes(io.StringIO):
         return len(text)
 
 
-async def _callable(target: str) -> Any:
+async def callable_named(target: str) -> Any:
     from aiokt._client.handles import find
 
     name, _, method = target.partition(".")
@@ -95,6 +97,11 @@ async def _callable(target: str) -> Any:
     if not method:
         raise ValueError(f"give {name}.METHOD, with one of: {', '.join(sorted(info.interface.methods))}")
     return handle.method(method)
+
+
+def arguments_of(words: list[str] | None, args: str, kwargs: str) -> tuple[list[Any], dict[str, Any]]:
+    positional = [*map(_value, words or ()), *_document("--args", args, list, "[1, 2]")]
+    return positional, _document("--kwargs", kwargs, dict, '{"size": 10}')
 
 
 def _value(word: str) -> object:

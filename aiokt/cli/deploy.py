@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from aiokt._declared.rollout import Outcome
     from aiokt._declared.service import Packaged
 
-_SIGNS = {"create": ("+", "green"), "update": ("~", "yellow"), "keep": ("=", "dim"), "remove": ("-", "red")}
+_SIGNS = {
+    "reschedule": ("~", "yellow"),
+    "create": ("+", "green"),
+    "update": ("~", "yellow"),
+    "keep": ("=", "dim"),
+    "remove": ("-", "red"),
+}
 
 
 def register(app: typer.Typer) -> None:

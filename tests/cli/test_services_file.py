@@ -105,3 +105,21 @@ def test_tabs_inside_a_value_are_kept(specs):
 def test_a_mistake_is_named_with_its_line(specs, old, new, message):
     with pytest.raises(ValueError, match=f"s.yaml.*{message}"):
         specs(SAMPLE.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "complaint"),
+    [
+        ("Nightly: {cron: '@daily', args: [1]}", "line 5: .*lower-case"),
+        ("nightly: {args: [1]}", "needs a cron"),
+        ("nightly: {cron: 0 3 * *, args: [1]}", "wrong number of fields"),
+        ("nightly: {cron: '@daily', args: [1], timezone: Berlin}", "Europe/Berlin"),
+        ("nightly: {cron: '@daily', args: [1], overlap: no}", "'skip' or 'allow'"),
+        ("nightly: {cron: '@daily', args: text}", "args must be a list"),
+        ("nightly: {cron: '@daily'}", "missing a required argument: 'text'"),
+        ("nightly: {cron: '@daily', args: [1], method: run}", "only with cls"),
+    ],
+)
+def test_a_schedule_is_checked_before_anything_is_deployed(specs, schedule, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        specs(f"services:\n  embed:\n    fn: shop_models.py:embed\n    schedules:\n      {schedule}\n")

@@ -12,6 +12,7 @@ from aiokt._client.connection import repeating
 from aiokt._client.connection.job_requests import FEATURE, ask_in_turn
 from aiokt._client.console.output import notice
 from aiokt._client.jobs import Job
+from aiokt._client.options import CallOptions
 from aiokt.wire import codecs
 from aiokt.wire.calls import job_values
 from aiokt.wire.calls.request import Failed
@@ -24,15 +25,18 @@ if TYPE_CHECKING:
 _GROUP_JOBS, _GROUP_BYTES = 250, 48 * 1024
 
 
-def job_settings(plan: CallPlan) -> dict[str, Any]:
-    """Without those at their default, which an earlier gateway would refuse."""
-    options = plan.options
-    if options.replica is not None:
+def settings_of(plan: CallPlan) -> dict[str, Any]:
+    if plan.options.replica is not None:
         raise ValueError("a job may outlast any worker, so it cannot have a replica or be part of a session")
     if "pdb" in plan.attended:
         notice(f"skipped pdb=True for {plan.label}: a job has no terminal")
+    return job_settings(plan.options, plan.wire)
+
+
+def job_settings(options: CallOptions, wire: dict[str, Any]) -> dict[str, Any]:
+    """Without those at their default, which an earlier gateway would refuse."""
     settings = {
-        "options": {name: value for name, value in plan.wire.items() if name not in ("logs", "run_timeout")},
+        "options": {name: value for name, value in wire.items() if name not in ("logs", "run_timeout")},
         "request_id": options.request_id,
         "retries": options.retries,
         "retry_on": [failures.kind_name(kind) for kind in options.retry_on],
@@ -113,7 +117,7 @@ _forming: dict[object, _Group] = {}
 async def spawn(
     plan: CallPlan, args: tuple[Any, ...], kwargs: dict[str, Any], awaitable: bool
 ) -> Job[Any, Any]:
-    info, given_id, settings = plan.info, plan.options.job_id, job_settings(plan)
+    info, given_id, settings = plan.info, plan.options.job_id, settings_of(plan)
     arguments = job_values.seal("arguments", {None: codecs.encode_call(args, kwargs, plan.codec)})
     key = (
         plan.client,

@@ -23,7 +23,7 @@ _SAFE = frozenset(
         *("lookup", "services", "status", "describe", "metrics", "scale", "teardown", "release"),
         *("secrets.put", "secrets.get", "secrets.list", "secrets.delete", "tokens.list"),
         *("volumes.create", "volumes.get", "volumes.list", "volumes.delete", "jobs.get", "jobs.list"),
-        *("jobs.totals",),
+        *("jobs.totals", "schedules.put", "schedules.list", "schedules.delete"),
         *("blobs.read", "blobs.check", "backup.service", "backup.jobs", "backup.secret"),
         *("batches.get", "batches.list"),
         *("restore.service", "restore.jobs", "calls", "stacks", "gateways", "data.pods"),

@@ -2,8 +2,8 @@
 
 import functools
 import time
-from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, Required, Self, TypedDict, TypeVar, Unpack, overload
 
 from aiokt._blocking import Waiter, run
 from aiokt._client.calls.streams import BlockingStream, Stream
@@ -18,15 +18,25 @@ from aiokt.wire.signatures import annotations_of
 
 if TYPE_CHECKING:
     from collections.abc import Generator
+    from datetime import tzinfo
 
     from aiokt._client.batches.handle import Batch
     from aiokt._client.calls.call import CallSite, Sent
     from aiokt._client.jobs import Job
+    from aiokt.wire.schema.schedules import Schedule
 
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 Source = Iterable[Any] | AsyncIterable[Any]
 Arguments = tuple[Any, ...]
+
+
+class ScheduleOptions(TypedDict, total=False):
+    name: Required[str]
+    timezone: "str | tzinfo"
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    overlap: Literal["skip", "allow"]
 
 
 class Remote(Handle[Mode], Generic[R, Mode]):
@@ -133,17 +143,41 @@ class Remote(Handle[Mode], Generic[R, Mode]):
     async def _spawn(self, args: Arguments, kwargs: dict[str, Any]) -> "Job[Any, Any]":
         if not self._service.resolved or self._options.needs:
             await self._resolve_in_time()
-        if (
-            self._options.delay
-            or self._options.backoff
-            or self._options.priority
-            or self._options.run_timeout
-        ):
+        options = self._options
+        if options.delay or options.backoff or options.priority or options.run_timeout:
             await self._service.require("job_control", "delay, backoff, priority or run_timeout for jobs")
         self._refuse_generator("spawn")
         from aiokt._client.calls.spawn import spawn
 
         return await spawn(self._new_plan(job=True), args, kwargs, self._async)
+
+    @overload
+    def schedule(
+        self: "Remote[Any, Awaited]", cron: str, **options: Unpack[ScheduleOptions]
+    ) -> "Coroutine[Any, Any, Schedule]": ...
+    @overload
+    def schedule(
+        self: "Remote[Any, Blocking]", cron: str, **options: Unpack[ScheduleOptions]
+    ) -> "Schedule": ...
+    def schedule(self, cron: str, **options: Unpack[ScheduleOptions]) -> Any:
+        """Spawn a job at each tick of a cron expression. It replaces the service's one of that `name`."""
+        warn_if_displaced(self._service)
+        known = annotations_of(ScheduleOptions)
+        if "name" not in options or options.keys() - known:
+            raise TypeError(
+                f"schedule needs a name=, and takes only {', '.join(known)}; the rest go in options(...)"
+            )
+        if self._options.job_id is not None or self._options.delay:
+            raise ValueError("a schedule names and times its jobs itself, so it takes no job_id or delay")
+        return self._in_mode(self._schedule(cron, options))
+
+    async def _schedule(self, cron: str, options: ScheduleOptions) -> "Schedule":
+        await self._resolve_in_time()
+        await self._service.require("schedules", "schedules")
+        self._refuse_generator("schedule")
+        from aiokt._client.calls.schedule import schedule
+
+        return await schedule(self._new_plan(), cron, **options)
 
     @overload
     def spawn_map(

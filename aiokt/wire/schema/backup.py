@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from aiokt.wire.schema.schedules import ScheduleSpec
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface
 
@@ -28,6 +29,7 @@ class SavedService:
     earlier: tuple[SavedRevision, ...] = ()  # those that served, the oldest first
     blobs: tuple[str, ...] = ()  # of all those revisions
     incomplete: bool = False  # the gateway had lost files of the serving one
+    schedules: tuple[ScheduleSpec, ...] = ()
 
 
 @dataclass(frozen=True)

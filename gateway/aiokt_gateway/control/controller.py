@@ -248,7 +248,9 @@ class Controller(ServiceTable):
             service.wake()
 
     def _has_expired(self, service: Service) -> bool:
-        if service.deploying or (service.serving and (service.router.demand or service.has_delayed_jobs)):
+        if service.deploying or (service.serving and service.router.demand):
+            return False
+        if service.serving and (service.has_delayed_jobs or service.has_schedules):
             return False
         ttl = service.spec.inactivity_ttl or self._settings.default_ttl
         idle = time.monotonic() - service.router.stats.last_active

@@ -60,7 +60,7 @@ class Service(ServiceState):
         self._peers = peers
         self._on_pod_request = partial(shard.on_pod_request, self)
         self.released = False  # by the owner of an ephemeral service
-        self.has_delayed_jobs = False
+        self.has_delayed_jobs = self.has_schedules = stored  # until the store says otherwise
         self.restarts = 0  # of replicas that are gone, so that the total never falls
         self._tasks = tasks = tasks.child()
         self._lost: Exception | None = None

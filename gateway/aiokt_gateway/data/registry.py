@@ -1,13 +1,13 @@
 """Objects and their holds, as rows. Any gateway may change them, so nothing here depends on who owns what."""
 
 import asyncio
-import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from aiokt.wire.storage.listing import Listing, Sizes
+from aiokt_gateway.clock import clock
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store import data_tables
 from aiokt_gateway.store.data_tables import DueHold, Hold, ObjectRow
@@ -23,7 +23,7 @@ _AT_A_TIME = 500
 
 
 class ObjectRegistry:
-    def __init__(self, settings: GatewaySettings, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, settings: GatewaySettings, clock: Callable[[], float] = clock) -> None:
         self.clock = clock
         self.on_went: Callable[[Went], None] = lambda went: None
         self._settings = settings

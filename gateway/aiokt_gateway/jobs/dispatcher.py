@@ -17,6 +17,7 @@ from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Claim, Shard
 from aiokt_gateway.jobs.attempt import OVERDUE
 from aiokt_gateway.jobs.runner import Runner
+from aiokt_gateway.jobs.scheduler import Scheduler
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.database import StoreError
@@ -38,6 +39,7 @@ class Dispatcher:
         tasks: Tasks,
     ) -> None:
         self.store = open_jobs(settings)
+        self.scheduler = Scheduler(self.store, controller, self._queueing)
         self._controller = controller
         self._ingress = ingress
         self._runners: dict[ServiceKey, Runner] = {}
@@ -49,6 +51,7 @@ class Dispatcher:
 
     def start(self) -> None:
         self._tasks.keep_running("the jobs' clock", self._keep_time, vital=True)
+        self._tasks.keep_running("the schedules' clock", self.scheduler.run, vital=True)
 
     async def aclose(self) -> None:
         """Once the shards are given up."""
@@ -68,7 +71,7 @@ class Dispatcher:
             return claim.covers(key) and key not in self._runners
 
         busy = list(filter(is_new, await self.store.busy_services()))
-        for key in busy:
+        for key in {*busy, *filter(is_new, await self.store.schedules.outlook())}:
             if key not in claim.records:  # a service that takes its name must not run its jobs
                 await self.forget_service(key)
         running = await self.store.running(is_new) if busy else []
@@ -175,6 +178,7 @@ class Dispatcher:
         self._running.pop(key, None)
         try:
             async with self._as_owner(key) as store:
+                await store.schedules.delete_all(key)
                 await store.cancel_all(key, failure)
             self._uncancelled.pop(key, None)
         except StoreError as error:  # a full disk must not stop a teardown

@@ -24,6 +24,7 @@ from aiokt_gateway.store.database import FORGETTING_JOBS, RESTORING_JOBS, Databa
 from aiokt_gateway.store.job_backups import IN_DOUBT
 from aiokt_gateway.store.job_tables import AT_A_TIME, DELAYED, LOG_LIMIT, OF_SERVICE, Ending, Upcoming
 from aiokt_gateway.store.job_watches import Watch, Watches
+from aiokt_gateway.store.schedules import ScheduleStore
 from aiokt_gateway.store.stored_job import JobSettings, StoredJob
 
 __all__ = ["IN_DOUBT", "LOG_LIMIT", "JobSettings", "JobStore", "StoredJob"]
@@ -40,6 +41,10 @@ class JobStore:
         self._database = database
         self._watches = Watches()
         self._fence: Fence | None = None
+
+    @property
+    def schedules(self) -> ScheduleStore:
+        return ScheduleStore(self._database, self._fence)
 
     def fenced(self, shard: int, epoch: int) -> "JobStore":
         """The same store, but an owner's writes raise `Superseded` once the shard has another epoch."""

@@ -36,6 +36,7 @@ TABLES = (  # each after those that it refers to
     Table(JOBS_FILE, "payloads", "job"),
     Table(JOBS_FILE, "arguments", "job"),
     Table(JOBS_FILE, "output", "number"),
+    Table(JOBS_FILE, "schedules", "namespace, service, name"),
     Table(DATA_FILE, "data_objects", "namespace, id"),
     Table(DATA_FILE, "data_holds", "namespace, id, kind, holder"),
     Table(DATA_FILE, "data_copies", "namespace, id, replica"),
@@ -152,6 +153,10 @@ class MoveSource:
             query = "SELECT count(name), total(total + sealed + stops + retried + commits), count(stopped)"
             progress += self._row(JOBS_FILE, f"{query} FROM batches")
         progress += self._row(DATA_FILE, "SELECT count(*), max(until), min(id), max(id) FROM data_holds")
+        if self._row(JOBS_FILE, "SELECT 1 FROM sqlite_master WHERE name = 'schedules'"):
+            progress += self._row(
+                JOBS_FILE, "SELECT count(*), total(planned), total(length(spec)) FROM schedules"
+            )
         return Contents({name: row for name, row in newest.items() if row}, numbers, jobs, progress)
 
     def _batch(self, table: Table, after: Sequence[Any]) -> TableRows | None:

@@ -160,5 +160,12 @@ BEGIN
 END $$;
 """
 
+_SCHEDULES = """
+CREATE TABLE schedules (
+    namespace text, service text, name text, spec text NOT NULL, next_tick float8 NOT NULL,
+    planned float8 NOT NULL, last_job text, skipped bigint NOT NULL, PRIMARY KEY (namespace, service, name)
+);
+"""
+
 # A schema's version is the number of these that it has had.
-MIGRATIONS = [_OWNERSHIP + _JOBS + _LOGS, _BATCHES + _DATA + _JOB_OPTIONS]
+MIGRATIONS = [_OWNERSHIP + _JOBS + _LOGS, _BATCHES + _DATA + _JOB_OPTIONS + _SCHEDULES]

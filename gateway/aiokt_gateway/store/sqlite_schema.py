@@ -47,6 +47,14 @@ CREATE INDEX by_due ON jobs (namespace, service, due) WHERE state = 'queued' AND
 CREATE TABLE arguments (job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE, data BLOB NOT NULL);
 """
 
+_SCHEDULES = """
+-- `spec` is a ScheduleSpec in JSON. `planned` is when `next_tick` was worked out.
+CREATE TABLE schedules (
+    namespace TEXT, service TEXT, name TEXT, spec TEXT NOT NULL, next_tick REAL NOT NULL,
+    planned REAL NOT NULL, last_job TEXT, skipped INTEGER NOT NULL, PRIMARY KEY (namespace, service, name)
+);
+"""
+
 # What each namespace's ended jobs take up. A job's row and indexes count as 512 bytes, beside their text.
 JOBS_TALLY = """
 CREATE TEMP VIEW sizes AS
@@ -136,6 +144,6 @@ CREATE TABLE data_usage (namespace TEXT PRIMARY KEY, bytes INTEGER NOT NULL)
 """
 
 # A file's version is the number of steps that it has had.
-JOB_STEPS = [_JOBS, _BATCHES + _JOB_OPTIONS]
+JOB_STEPS = [_JOBS, _BATCHES + _JOB_OPTIONS + _SCHEDULES]
 LOG_STEPS = [_LOGS]
 DATA_STEPS = [_DATA]

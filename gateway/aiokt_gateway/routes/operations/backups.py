@@ -24,6 +24,7 @@ from aiokt_gateway.routes.operations.deploys import check_service_name
 from aiokt_gateway.routes.operations.jobs import check_id, check_job
 from aiokt_gateway.routes.operations.performing import perform
 from aiokt_gateway.routes.operations.registry import operation
+from aiokt_gateway.routes.operations.schedules import check_schedule
 from aiokt_gateway.store.jobs import IN_DOUBT, LOG_LIMIT, JobSettings
 from aiokt_gateway.store.objects.base import Blobs
 
@@ -45,9 +46,10 @@ async def back_up_service(context: OperationContext, name: str) -> Any:
         return None
     await service.adopted()
     await service.files.mend()
-    return await asyncio.to_thread(
-        dataclass_codec.dump, await saved_service(name, service.record, context.blobs)
-    )
+    saved = await saved_service(name, service.record, context.blobs)
+    schedules = await context.gateway.jobs.store.schedules.of_service(service.key)
+    saved = replace(saved, schedules=tuple(each.spec for each in schedules))
+    return await asyncio.to_thread(dataclass_codec.dump, saved)
 
 
 @operation("backup.jobs", scope="deploy")
@@ -66,8 +68,17 @@ async def back_up_secret(context: OperationContext, name: str) -> Any:
 
 @operation("restore.service", scope="deploy")
 async def restore_service(context: OperationContext, saved: SavedService, host: Host | None = None) -> Any:
-    """Its blobs come first. A service that has the name is left as it is."""
+    """Its blobs come first. A service that has the name is left as it is, but gets the schedules it lacks."""
     check_service_name(saved.name)
+    for schedule in saved.schedules:
+        check_schedule(saved.name, schedule)
+    answer = await _restore_record(context, saved, host)
+    for schedule in saved.schedules:
+        await context.gateway.jobs.scheduler.put(context.key(saved.name), schedule, replace=False)
+    return answer
+
+
+async def _restore_record(context: OperationContext, saved: SavedService, host: Host | None) -> Any:
     gateway, key = context.gateway, context.key(saved.name)
     controller = gateway.controller
     if controller.running(key) is None:
