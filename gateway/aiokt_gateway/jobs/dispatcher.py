@@ -129,6 +129,8 @@ class Dispatcher:
             for error in added:
                 if isinstance(error, BaseException) and not isinstance(error, LimitExceeded):
                     raise error
+        if settings.delay and (service := self._controller.running(key)):
+            service.has_delayed_jobs = True  # before its runner has looked
         return [_unless_taken(job, key, method) for job in cast(list[StoredJob | Exception], added)]
 
     async def retry(self, job: StoredJob) -> StoredJob:

@@ -1,9 +1,13 @@
 """A job's attempt, in a gateway that runs in this process."""
 
+import math
+from dataclasses import replace
+
 import pytest
 
 from aiokt.wire.codecs import encode
 from aiokt.wire.host.home import LocalHome
+from aiokt.wire.schema.schedules import ScheduleSpec
 from aiokt.wire.schema.spec import Code, ServiceSpec, Target
 from aiokt_gateway.jobs.attempt import JobAttempt
 from aiokt_gateway.service_key import ServiceKey
@@ -56,3 +60,19 @@ async def test_jobs_that_a_teardown_could_not_cancel_never_run_on_its_successor(
             await gateway.jobs.spawn(KEY, "total", JobSettings(), [("next", arguments, None)])
     async for ended in store.endings(KEY.namespace, [job.id]):
         assert ended["job"].state == "cancelled"
+
+
+async def test_a_schedule_and_a_delayed_job_each_keep_a_service_from_expiring(gateway):
+    service, pending, _ = await gateway.controller.deploy(KEY, replace(SPEC, inactivity_ttl=3600.0), None)
+    await pending.done.wait()
+    await gateway.jobs.scheduler.put(KEY, ScheduleSpec("rare", "0 0 29 2 *", ""))
+    service.router.stats.last_active = -math.inf
+    assert not gateway.controller._has_expired(service)
+
+    (job,) = await gateway.jobs.spawn(KEY, "total", JobSettings(delay=3600.0), [("later", b"", None)])
+    await gateway.jobs.scheduler.delete(KEY, "rare")
+    await service.until(lambda: not service.has_schedules)
+    assert not (gateway.controller._has_expired(service) or service.router.demand)
+    await gateway.jobs.cancel(job)
+    while not service.stopping:
+        await service.changed.wait()

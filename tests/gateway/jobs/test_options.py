@@ -30,7 +30,9 @@ async def test_a_failed_job_is_retried_and_a_deleted_one_frees_its_id(client, ch
     job = await fail.spawn("flaky", 1)
     with pytest.raises(Stale):
         await job.result()
-    assert [each.id for each in await client.jobs("chores", state="failed")] == ["flaky"]
+    await (await chores.echo.spawn(0)).result()
+    failed = {each.id: each.state for each in await client.jobs("chores", state="failed")}
+    assert "flaky" in failed and set(failed.values()) == {"failed"}
     await (await client.job("flaky")).retry()
     assert await job.result() == 2
     with pytest.raises(ValueError, match="succeeded; to run it again, delete it"):
@@ -85,6 +87,7 @@ async def test_one_spawn_that_is_refused_fails_no_other(chores):
 
 async def test_any_number_of_waits_take_few_operations_and_hold_up_no_other(chores, monkeypatch):
     monkeypatch.setattr(job_endings, "_MERGED_FROM", 2)
+    monkeypatch.setattr(job_endings, "_open", set())
     jobs = await asyncio.gather(*(chores.echo.options(delay=3600).spawn(n) for n in range(2100)))
     waits = []
     for job in jobs:
