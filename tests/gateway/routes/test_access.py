@@ -33,7 +33,8 @@ pytestmark = pytest.mark.anyio
 ADD = "/default/calculator/Calculator/add"
 OPEN_TO_ALL = {"/health", "/_/dashboard", "/_/dashboard/{file}"}
 OPEN_TO_CALLERS = {"lookup", "metrics", "services", "status", "watch"} | {
-    f"jobs.{verb}" for verb in ("cancel", "get", "logs", "result", "spawn")
+    f"jobs.{verb}"
+    for verb in ("add", "cancel", "delete", "get", "logs", "result", "results", "retry", "spawn")
 }
 OPEN_TO_CALLERS |= {"sessions.hold", *(f"replays.{verb}" for verb in ("forget", "keep", "missing", "write"))}
 OPEN_TO_CALLERS |= {"for_own_shards", "gateways", "info"}
