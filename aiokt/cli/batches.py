@@ -1,11 +1,16 @@
 """`kt batches`: the maps that were spawned, and what came of them."""
 
+import asyncio
 import contextlib
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from aiokt._text import decode_text
 from aiokt.cli import output
+from aiokt.cli.call import Target, arguments_of, callable_named
 from aiokt.cli.lookup import client
 from aiokt.cli.options import Json, Namespace, OptionalService, Yes, add_command, add_group
 from aiokt.wire.errors import JobNotFound
@@ -20,12 +25,33 @@ _COUNTS = ("total", "queued", "running", "succeeded", "failed", "cancelled")
 
 def register(app: typer.Typer) -> None:
     group = add_group(app, "batches", "Look after spawned maps.", "kt batches list")
+    add_command(group, "spawn", spawn, "kt batches spawn model.embed texts.jsonl --name embed-march")
     add_command(group, "list", list_batches, "kt batches list", "kt batches list embed --json")
     add_command(group, "status", status, "kt batches status embed-march --wait")
     add_command(group, "results", results, "kt batches results embed-march --json")
     add_command(group, "retry", retry, "kt batches retry embed-march")
     add_command(group, "cancel", cancel, "kt batches cancel embed-march")
     add_command(group, "delete", delete, "kt batches delete embed-march")
+
+
+async def spawn(
+    target: Target,
+    file: Annotated[Path, typer.Argument(help="An input a line: JSON, or else text. - is standard input.")],
+    name: Annotated[str | None, typer.Option(help="With the same name and inputs, it carries on.")] = None,
+    retries: Annotated[int, typer.Option(min=0, help="For each item.")] = 0,
+    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
+    run_timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="For each attempt.")] = None,
+    serialization: Annotated[str, typer.Option(help="msgpack also carries bytes, sets and NaN.")] = "json",
+    namespace: Namespace = None,
+) -> None:
+    """Make a batch with an item for each line of a file, and print its name."""
+    read = sys.stdin.buffer.read if str(file) == "-" else file.expanduser().read_bytes
+    lines = decode_text(await asyncio.to_thread(read)).split("\n")
+    inputs, _ = arguments_of([line for line in lines if line.strip()], "[]", "{}")
+    remote = (await callable_named(target)).options(
+        retries=retries, priority=priority, run_timeout=run_timeout, serialization=serialization
+    )
+    output.say((await remote.spawn_map(inputs, name=name)).name)
 
 
 async def list_batches(

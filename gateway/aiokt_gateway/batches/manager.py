@@ -150,7 +150,8 @@ class BatchManager:
             return
 
         def ended() -> None:
-            if self._driving.pop(batch.id).task.completed:  # it may have been given more meanwhile
+            del self._driving[batch.id]
+            if driver.batch.idle_since is not None:  # it may have been given more meanwhile
                 self._due.set()
 
         store = self.store.fenced(self._controller.shard_of(service.key).fence)

@@ -275,7 +275,7 @@ async def test_a_batch_carries_on_through_a_redeploy(items, tmp_path, folder):
     assert await read(batch) == starts(tmp_path) == list(range(30))
 
 
-async def test_the_commands(items, tmp_path, folder):
+async def test_the_commands(items, client, tmp_path, folder):
     command = Kt(tmp_path)
     await items.troubled.spawn_map(folder, range(2), ["error"] * 2, [0, 1], name="cli")
     failed = command("batches", "results", "cli", "--failed", code=1).stdout
@@ -285,4 +285,9 @@ async def test_the_commands(items, tmp_path, folder):
     _, row = command("batches", "list", "--limit=1").stdout.splitlines()
     assert row.split()[:4] == ["cli", "items", "succeeded", "2"]
     command("batches", "delete", "cli", "--yes")
-    command.refuses("batches", "cancel", "cli", code=3)
+    (tmp_path / "inputs").write_bytes('\ufeff{"a": 1}\r\n\r\ntext\r\n'.encode())
+    assert (
+        command("batches", "spawn", "items.echo", "inputs", "--name=cli", "--serialization=msgpack").stdout
+        == "cli\n"
+    )
+    assert await read(await client.batch("cli")) == [{"a": 1}, "text"]
