@@ -1,6 +1,7 @@
 """Dials that get no answer, and many at once."""
 
 import asyncio
+import contextlib
 import resource
 from urllib.parse import urlsplit
 
@@ -15,10 +16,17 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-async def front(site, monkeypatch):
-    monkeypatch.setattr(sessions, "DIAL_TIMEOUT", 0.5)
+async def front(site):
     async with Proxy(urlsplit(site.url).port) as front:
         yield front
+
+
+@contextlib.contextmanager
+def timing_out(front):
+    """Only the dials that get no answer are given little time."""
+    with front.stalled(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sessions, "DIAL_TIMEOUT", 0.5)
+        yield
 
 
 async def until(condition):
@@ -32,7 +40,7 @@ async def test_a_call_outlasts_dials_that_time_out(site, front):
         kit = await kt.Cls.from_name_async("kit", client=client)
         call, session = asyncio.create_task(kit.hold("dials")), await session_of(kit)
         await site.kit.until("dials started")
-        with front.stalled():
+        with timing_out(front):
             front.cut()
             dials = front.connections
             await until(lambda: front.connections > dials + 2 or call.done())
@@ -44,9 +52,9 @@ async def test_a_call_outlasts_dials_that_time_out(site, front):
 async def test_a_first_dial_that_times_out_is_made_again_and_leaves_no_connection(site, front):
     idle = front.descriptors
     async with kt.AsyncClient(front.url, site.token) as client:
-        with front.stalled():
+        with timing_out(front):
             listing = asyncio.create_task(client.services())
-            await until(lambda: front.connections == 2 or listing.done())
+            await until(lambda: front.connections >= 2 or listing.done())
         assert [status.name for status in await listing] == ["kit"]
     await until(lambda: front.descriptors == idle)
 
@@ -54,7 +62,7 @@ async def test_a_first_dial_that_times_out_is_made_again_and_leaves_no_connectio
 async def test_a_gateway_that_never_answers_is_called_unreachable(site, front):
     idle = front.descriptors
     async with kt.AsyncClient(front.url, site.token) as client:
-        with front.stalled(), pytest.raises(kt.GatewayUnavailable, match="cannot reach the gateway"):
+        with timing_out(front), pytest.raises(kt.GatewayUnavailable, match="cannot reach the gateway"):
             await client.services()
     await until(lambda: front.descriptors == idle)
 

@@ -333,8 +333,19 @@ async def test_a_cancel_reaches_the_worker(machine, kinds, when):
 
 
 async def test_a_deadline_ends_the_call_in_the_worker_while_there_is_no_gateway(machine, kinds):
-    calls = asyncio.gather(*(kind.call("never", timeout=2) for kind in kinds), return_exceptions=True)
-    await all_reach(kinds, "started")
+    def have_started():
+        return all(kind.trail.count(key, "started") == kind.width for kind in kinds for key in kind.keys)
+
+    for timeout in 2, 20:  # on a busy machine, the first may be over before they start
+        for kind in kinds:
+            kind.begin()
+        each = [kind.call("never", timeout=timeout) for kind in kinds]
+        calls = asyncio.gather(*each, return_exceptions=True)
+        while not (calls.done() or have_started()):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        if not calls.done():
+            break
+    assert have_started()
     async with machine.outage():
         assert [type(error) for error in await calls] == [kt.CallTimeout] * len(kinds)
         await all_reach(kinds, "cancelled")

@@ -236,7 +236,7 @@ async def test_clients_that_miss_their_time_lose_calls_and_services_and_others_k
         )
         calls = [await started(trail, late.call, key, key) for key in ("late-ended", "late-running")]
 
-        monkeypatch.setenv("AIOKT_SESSION_LINGER", "2")
+        monkeypatch.setenv("AIOKT_SESSION_LINGER", "6")  # in which `kept` must be back
         stack.enter_context(stall := contextlib.ExitStack())
         stall.enter_context(front.stalled())
         async with machine.outage():

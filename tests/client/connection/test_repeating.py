@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -79,19 +80,22 @@ def recite(first, last, pipe=None):
 
 
 class Waiting(Ledger):
-    def __init__(self, version, pipe):
+    def __init__(self, version, gate):
         super().__init__(version)
-        while not Path(pipe).with_suffix(".open").exists():
-            Path(pipe).read_text()
-        if Path(pipe).with_suffix(".open").read_text() == "fail":
+        while not Path(gate).exists():
+            time.sleep(0.02)
+        if Path(gate).read_text() == "fail":
             raise LookupError("told to fail")
 
 
-def open_gate(pipe, word=""):
-    """A load that a dead gateway began may still be reading the pipe, or the next may not be yet."""
-    pipe.with_suffix(".draft").write_text(word)
-    pipe.with_suffix(".draft").rename(pipe.with_suffix(".open"))
-    os.close(os.open(pipe, os.O_RDWR))
+@pytest.fixture
+def gate(tmp_path):
+    return tmp_path / "gate"
+
+
+def open_gate(gate, word=""):
+    gate.with_suffix(".draft").write_text(word)
+    gate.with_suffix(".draft").rename(gate)
 
 
 @either_end
@@ -185,34 +189,34 @@ async def test_an_upload_that_is_caught_half_sent_is_completed(client, monkeypat
 
 
 @either_end
-async def test_a_deploy_and_a_rollback_each_make_one_revision(client, pipe, ending):
+async def test_a_deploy_and_a_rollback_each_make_one_revision(client, gate, ending):
     def deploy(version):
         return kt.cls(Waiting, name="waiting").to_async(
-            kt.Compute(), init_args={"version": version, "pipe": str(pipe)}
+            kt.Compute(), init_args={"version": version, "gate": str(gate)}
         )
 
-    open_gate(pipe)
+    open_gate(gate)
     remote = await deploy(1)
     for change, version in ((deploy(2), 2), (client.rollback("waiting"), 1)):
-        pipe.with_suffix(".open").unlink()
+        gate.unlink()
         changing = asyncio.ensure_future(change)
         await status_when("waiting", lambda status: status.state == "updating", client)
         await until(lambda: stored("waiting").get("candidate"))
         await end_gateway(ending)
-        open_gate(pipe)
+        open_gate(gate)
         await changing
         assert (await remote.who())[2] == version
     revisions = (await client.status("waiting")).revisions
     assert [revision.state for revision in revisions] == ["retired", "retired", "serving"]
 
 
-async def test_a_deploy_that_fails_under_the_next_gateway_raises_its_own_error(client, pipe):
+async def test_a_deploy_that_fails_under_the_next_gateway_raises_its_own_error(client, gate):
     deploying = asyncio.create_task(
-        kt.cls(Waiting).to_async(kt.Compute(), init_args={"version": 1, "pipe": str(pipe)})
+        kt.cls(Waiting).to_async(kt.Compute(), init_args={"version": 1, "gate": str(gate)})
     )
     await until(lambda: stored("waiting"))
     await end_gateway()
-    open_gate(pipe, "fail")
+    open_gate(gate, "fail")
     with pytest.raises(Exception, match="told to fail"):
         await deploying
     assert await client.services() == []
@@ -236,15 +240,15 @@ async def test_a_deploy_that_had_ended_is_not_made_again(client):
     assert len((await client.status("ledger")).revisions) == 3
 
 
-async def test_an_ephemeral_deploy_stays_bound_to_its_client(client, pipe):
+async def test_an_ephemeral_deploy_stays_bound_to_its_client(client, gate):
     async with kt.AsyncClient() as owner:
-        init_args = {"version": 1, "pipe": str(pipe)}
+        init_args = {"version": 1, "gate": str(gate)}
         entering = asyncio.create_task(
             kt.cls(Waiting).ephemeral(kt.Compute(), init_args, client=owner).__aenter__()
         )
         await until(lambda: stored("waiting-*"))
         await end_gateway()
-        open_gate(pipe)
+        open_gate(gate)
         remote = await entering
         assert (await client.status(remote.service_name)).revision == 1
     await until(lambda: not list(LocalHome(kt.config.home).services.glob("*/*")))

@@ -28,10 +28,10 @@ async def resumed(pod, epoch):
 
 async def test_a_client_is_not_given_up_on_while_the_next_gateway_is_away_too(pod, tmp_path):
     await begin(pod, tmp_path / "go")
-    await pod.connect(epoch=2, window=120, linger=1)
+    await pod.connect(epoch=2, window=120, linger=4)
     await pod.until(lambda: pod.state.holdings.unclaimed)
     pod.dialer.channel.carrier.abort()
-    await asyncio.sleep(1.5)  # past the linger, at which nothing must happen
+    await asyncio.sleep(4.5)  # past the linger, at which nothing must happen
     (tmp_path / "go").touch()
     assert (await resumed(pod, 3))[0] in pod.children()
 

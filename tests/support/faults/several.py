@@ -4,6 +4,7 @@ import array
 import asyncio
 import collections
 import contextlib
+import itertools
 import time
 from pathlib import Path
 
@@ -136,12 +137,21 @@ class SeveralStage(ClusterStage):
         """It may be the one that relays this client's connections, or the gang's owner."""
         async with self._losing():
             name = await self._any_gateway(but=await self.owner())
+            shard = (await balanced(self._installation, self.client)).index(name)
+            epoch = await until(lambda: self._epoch_of(shard), HANG)
             await self.order(name, "SIGKILL")
-            await until(lambda: self._has_no_shard(name), HANG)
 
-    async def _has_no_shard(self, name):
+            async def has_moved():  # it may be back under the same name before anyone has looked
+                return await self._epoch_of(shard) not in (None, epoch)
+
+            await until(has_moved, HANG)
+
+    async def _epoch_of(self, shard):
+        names = (f"s{number}" for number in itertools.count())
+        service = next(name for name in names if shard_of(self._installation.namespace, name) == shard)
         with contextlib.suppress(kt.TransientError):
-            return name not in (await self.client._operate("gateways", {}))["owners"]
+            async with kt.AsyncClient() as client:
+                return (await client._session(service=service)).welcome["epoch"]
 
     async def freeze_owner(self):
         async with self._losing():

@@ -10,8 +10,8 @@ import aiokt as kt
 from aiokt._backup.archive import reading
 from aiokt._cluster.api import path_of, path_to
 from aiokt._cluster.lookups import namespace_token
-from aiokt._cluster.manifests import GATEWAY_SELECTOR, enrolment
-from aiokt._cluster.rollout import find_obstacle, is_ready
+from aiokt._cluster.manifests import enrolment
+from aiokt._cluster.rollout import find_obstacle, gateway_pods, is_ready
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema.cluster import GATEWAY_NAME
 from support.faults.cluster_pods import lose_gateway_data
@@ -30,7 +30,7 @@ async def resident(cluster):
 
 
 def gateways(cluster):
-    return cluster.api.items("Pod", cluster.install_namespace, labelSelector=GATEWAY_SELECTOR)
+    return gateway_pods(cluster.api, cluster.install_namespace)
 
 
 async def edit_and_see_it_put_back(cluster, service, kind, changes, event):

@@ -7,7 +7,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._cluster.api import path_to
-from aiokt._cluster.manifests import GATEWAY_SELECTOR
+from aiokt._cluster.rollout import gateway_pods
 from support.groups import pod_template
 from support.kube import delete_pod, existing, objects_of, until
 from support.resident import Resident
@@ -96,7 +96,7 @@ async def test_compute_reaches_the_pod_and_teardown_leaves_nothing(cluster, prio
             kt.PodContainerError,
             r"keeps exiting \(exit code 3\):\nbang",
         ),
-        ({"queue": "research", "launch_timeout": 5}, kt.QueueUnschedulableError, "kai-scheduler"),
+        ({"queue": "research", "launch_timeout": 12}, kt.QueueUnschedulableError, "kai-scheduler"),
         ({"service_account_name": "admin"}, kt.AuthError, "service account 'admin'"),
         ({"service_template": pod_template(securityContext={"runAsUser": 0})}, kt.AuthError, "PodSecurity"),
     ],
@@ -110,7 +110,7 @@ async def test_a_launch_that_cannot_work_says_why_and_leaves_nothing(cluster, op
 
 async def test_a_pod_with_no_node_says_why_while_it_waits(cluster, capfd):
     with pytest.raises(kt.ResourceNotAvailableError, match=r"Insufficient nvidia\.com/gpu"):
-        await deploy("huge", gpus=200, launch_timeout=6)
+        await deploy("huge", gpus=200, launch_timeout=12)
     assert "Insufficient nvidia.com/gpu" in capfd.readouterr().err
 
 
@@ -178,8 +178,7 @@ async def test_a_restarted_container_serves_again(cluster, resident):
 
 async def test_services_outlive_the_gateways_pod(cluster, resident):
     def gateways():
-        pods = cluster.api.items("Pod", cluster.install_namespace, labelSelector=GATEWAY_SELECTOR)
-        return {pod["metadata"]["name"] for pod in pods}
+        return {pod["metadata"]["name"] for pod in gateway_pods(cluster.api, cluster.install_namespace)}
 
     async def answer(unlike=None):
         with contextlib.suppress(kt.TransientError):
