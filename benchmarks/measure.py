@@ -191,6 +191,20 @@ class Bench:
     async def _array_seldom(self) -> Figures:
         return {"value": statistics.median(await self._transfers(lambda transfer: transfer, _COLD)) * 1e3}
 
+    async def _shared(self) -> Figures:
+        """From the array to the last answer. Each try has new contents; the first two only warm up."""
+        import numpy
+
+        share, length, taken = await self._system.sharing(), self._scale.shared_mb * 1_000_000 // 8, []
+        for attempt in range(self._scale.tries + 2):
+            array = numpy.arange(length, dtype=numpy.float64) + attempt / 8
+            start = time.perf_counter()
+            async with share(array, 30) as answers:
+                taken.append(time.perf_counter() - start)
+            expect(answers, [float(array[index::1000].sum()) for index in range(30)])
+            await asyncio.sleep(_SETTLE)
+        return {"value": statistics.median(taken[2:]) * 1e3}
+
     async def _beside_array(self) -> Figures:
         return {"value": statistics.median(await self._calls_beside_transfers()) * 1e3}
 

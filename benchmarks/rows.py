@@ -12,6 +12,7 @@ class Scale:
     gathered: int = 100_000
     array_mb: int = 100
     argument_mb: int = 1000
+    shared_mb: int = 200
     files: int = 1000
     ranks: int = 16
 
@@ -61,6 +62,7 @@ ROWS = {
     "array-seldom": Row("The same, after a pause", "ms", (*_HEAVY, "aiokt-sockets")),
     "beside-array": Row("A small call during that transfer, p50", "ms", (*_HEAVY, "aiokt-sockets")),
     "beside-array-worst": Row("The slowest such call", "ms", (*_HEAVY, "aiokt-sockets")),
+    "shared": Row("30 calls that share {shared_mb} MB, on two replicas", "ms", ("aiokt", "ray-actor")),
     "peak-client": Row("A {argument_mb:,} MB argument: the client's peak RSS grows by", "MB", _OURS),
     "peak-worker": Row("The worker's grows by", "MB", _OURS),
     "peak-gateway": Row("The gateway's grows by", "MB", _OURS),
@@ -77,7 +79,10 @@ ROWS = {
     "spread-100": Row("Spread over all 100", "µs", ("aiokt",)),
 }
 # Rows that begin like this are left out by --quick.
-_SLOW = ("idle-cpu", "rate-", "steady-", "array-seldom", "peak-", "http", "spmd", "services-", "spread-")
+_SLOW = (
+    *("idle-cpu", "rate-", "steady-", "array-seldom", "shared"),
+    *("peak-", "http", "spmd", "services-", "spread-"),
+)
 SLOW_ROWS = [row for row in ROWS if row.startswith(_SLOW)]
 
 

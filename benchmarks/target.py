@@ -18,5 +18,9 @@ def total(array: Any) -> tuple[float, int]:
     return float(array.sum()), os.getpid()
 
 
+def sample(array: Any, index: int) -> float:
+    return float(array[index::1000].sum())
+
+
 def edition() -> int:
     return EDITION

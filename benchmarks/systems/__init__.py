@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +60,10 @@ class System:
         raise NotImplementedError
 
     async def ranks(self, count: int) -> Callable[[int], Awaitable[list[int]]]:
+        raise NotImplementedError
+
+    async def sharing(self) -> Callable[[Any, int], AbstractAsyncContextManager[list[float]]]:
+        """Sends an array once, and gives that many calls of `sample` on two replicas. Leaving frees it."""
         raise NotImplementedError
 
     async def endpoint(self) -> Endpoint:

@@ -1,11 +1,13 @@
 """aiokt through its public interface, with its defaults: tokens, log streaming and metrics are on."""
 
 import asyncio
+import contextlib
 import importlib
 import importlib.metadata
 import math
 import os
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +63,17 @@ class Local(System):
         pods = math.gcd(count, 4)
         compute = self.compute().distribute("spmd", workers=pods, num_proc=count // pods)
         return await self.deploy(self.target.echo_sync, compute, "ranks")
+
+    async def sharing(self) -> Any:
+        sample = await self.deploy(self.target.sample, kt.Compute(cpus=1, replicas=2))
+
+        @contextlib.asynccontextmanager
+        async def share(array: Any, calls: int) -> AsyncIterator[list[float]]:
+            ref = await kt.ref_async(array)
+            yield await asyncio.gather(*(sample(ref, index) for index in range(calls)))
+            await ref.delete_async()
+
+        return share
 
     async def endpoint(self) -> Endpoint:
         echo = self.handles.get("bench-echo_async") or await self.echo("echo_async")

@@ -1,9 +1,10 @@
 """Ray's actors and tasks."""
 
 import asyncio
+import contextlib
 import importlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 os.environ |= {"RAY_worker_niceness": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -23,6 +24,9 @@ class AsyncEcho:
 class SyncEcho:
     def echo(self, value: object) -> object:
         return value
+
+    def sample(self, array: Any, index: int) -> Any:
+        return importlib.import_module("bench_target").sample(array, index)
 
     def edition(self) -> Any:
         return importlib.import_module("bench_target").edition()
@@ -60,6 +64,18 @@ class Actors(Ray):
     async def ranks(self, count: int) -> Callable[[int], Awaitable[list[int]]]:
         calls = [await self.echo("echo_sync") for _ in range(count)]
         return lambda value: asyncio.gather(*(call(value) for call in calls))
+
+    async def sharing(self) -> Any:
+        actors = [ray.remote(num_cpus=0)(SyncEcho).remote() for _ in range(2)]
+
+        @contextlib.asynccontextmanager
+        async def share(array: Any, calls: int) -> AsyncIterator[list[float]]:
+            ref = ray.put(array)
+            yield await asyncio.gather(
+                *(actors[index % 2].sample.remote(ref, index) for index in range(calls))
+            )
+
+        return share
 
 
 class Tasks(Actors):

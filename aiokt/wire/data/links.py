@@ -11,17 +11,16 @@ from aiokt.wire.errors import CallLost, ProtocolError
 from aiokt.wire.protocol.channel import Channel
 from aiokt.wire.protocol.endpoints import Callee, Caller, Endpoint
 from aiokt.wire.storage.blobs import Operate
-from aiokt.wire.transport.dial import dial
+from aiokt.wire.transport.dial import DIAL_TIMEOUT, dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import SILENCE_TIMEOUT, carry
 
-_PEER_DIAL_TIMEOUT = 5.0
 _OWN_DIAL_TIMEOUT = 120.0  # the dialer's own loop may be kept busy by the user's code
 
 
 @contextlib.asynccontextmanager
 async def linked(url: str, *, is_own_pod: bool = False) -> AsyncIterator[Operate]:
-    link, _ = await dial(url, timeout=_OWN_DIAL_TIMEOUT if is_own_pod else _PEER_DIAL_TIMEOUT)
+    link, _ = await dial(url, timeout=_OWN_DIAL_TIMEOUT if is_own_pod else DIAL_TIMEOUT)
     caller = Caller()
     channel = _channel_for(caller)
     carrying = asyncio.create_task(_carry(channel, link, is_own_pod))

@@ -1,9 +1,11 @@
 """Reading an object's chunks from whichever of its holders gives them right."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
+from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import DataLost, Error, TransientError
 from aiokt.wire.schema.data import ChunkHolder
 from aiokt.wire.storage.blobs import Operate, digest_of
@@ -28,18 +30,19 @@ def through_gateway(gateway: Operate, id: str, holder: ChunkHolder) -> ChunkSour
 
 
 class ChunkReader:
-    """A source that fails goes to the back. When all have, `find` is asked for fresh ones, once."""
+    """A source that fails goes to the back for a while. When all have, `find` is asked for others, once."""
 
     def __init__(
         self, sources: Sequence[ChunkSource], find: Callable[[], Awaitable[Sequence[ChunkSource]]]
     ) -> None:
-        self._sources = list(sources)
+        self._sources = sources
         self._find = find
+        self._setbacks: dict[ChunkSource, tuple[int, float]] = {}  # how many, and until when the last counts
 
     async def read(self, batch: Sizes) -> dict[str, bytes]:
         failures: dict[ChunkSource, Exception] = {}
         if (chunks := await self._from_any(batch, failures)) is None:
-            self._sources, failures = list(await self._find()), {}
+            self._sources, self._setbacks, failures = await self._find(), {}, {}
             if (chunks := await self._from_any(batch, failures)) is None:
                 raise _verdict(failures)
         return chunks
@@ -47,13 +50,19 @@ class ChunkReader:
     async def _from_any(
         self, batch: Sizes, failures: dict[ChunkSource, Exception]
     ) -> dict[str, bytes] | None:
-        while source := next((each for each in self._sources if each not in failures), None):
+        while untried := [each for each in self._sources if each not in failures]:
+            source = min(untried, key=self._is_set_back)
             try:
                 return await asyncio.to_thread(_checked, batch, await source.read(list(batch)))
             except (Error, OSError, ValueError) as error:
                 failures[source] = error.with_traceback(None)
-                self._sources.sort(key=source.__eq__)
+                if not self._is_set_back(source):
+                    count = self._setbacks.get(source, (0, 0))[0] + 1
+                    self._setbacks[source] = count, time.monotonic() + backoff(count, 2.0, 600.0, factor=4)
         return None
+
+    def _is_set_back(self, source: ChunkSource) -> bool:
+        return source in self._setbacks and time.monotonic() < self._setbacks[source][1]
 
 
 def _checked(batch: Sizes, chunks: object) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ from aiokt.wire.data.batches import a_few_at_once, batches_of
 from aiokt.wire.errors import DataStoreError
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.storage.blobs import BlobStore, Operate
-from aiokt.wire.storage.listing import Listing, Sizes
+from aiokt.wire.storage.listing import CHUNK_BYTES, Listing, Sizes
 
 _ROUNDS = 4  # a gateway that takes over in the middle may want some chunks again
 
@@ -25,7 +25,10 @@ async def upload(
     """`read_chunk` runs in threads, and vouches for the hash. `on_progress` hears how many bytes are left."""
     begun = await operate("data.begin", {"id": id, "listing": await asyncio.to_thread(listing.pack), **terms})
     missing, directory = begun["missing"], begun.get("directory")
-    is_all_fresh = directory is not None and len(missing) == len(listing.sizes)
+    # Readers on this machine need not check what was all written just now, so that is worth a chunk more.
+    known = sum(listing.sizes.values()) - sum(listing.sizes[digest] for digest in missing)
+    if is_all_fresh := directory is not None and bool(missing) and known < CHUNK_BYTES:
+        missing = list(listing.sizes)
     left = 0
 
     def write_in_place(batch: Sizes) -> None:
