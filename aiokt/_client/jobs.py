@@ -11,6 +11,7 @@ from aiokt._client.connection.job_endings import ending_of
 from aiokt._client.connection.job_requests import ask_about_job
 from aiokt._client.connection.repeating import SessionSource
 from aiokt._client.connection.waits import note_job_poll, waiting_for_job
+from aiokt._client.data.refs import stored_ref
 from aiokt._client.modes import Awaited, Blocking, Mode
 from aiokt._client.options import if_set
 from aiokt.wire.errors import CallTimeout, JobNotFound, SerializationError
@@ -130,7 +131,6 @@ class Job(Generic[R, Mode]):
             if not timeout.expired():
                 raise
             raise CallTimeout(f"the job {self.id} has not ended after {limit:g} s, and goes on") from None
-        from aiokt.wire import codecs
         from aiokt.wire.calls import job_values
         from aiokt.wire.calls.request import Failed
         from aiokt.wire.codecs import plain
@@ -143,11 +143,21 @@ class Job(Generic[R, Mode]):
                 'If you trust its service, use client.job(id, serialization="pickle")'
             )
         values = {
-            rank: codecs.decode(payload, answer["codec"])
+            rank: await self._value(payload, answer["codec"])
             for sealed in plain.unpack(answer["outcome"])
             for rank, payload in job_values.unseal(sealed).items()
         }
         return values[None] if None in values else [value for _, value in sorted(values.items())]
+
+    async def _value(self, payload: Any, codec: str) -> Any:
+        from aiokt.wire import codecs
+        from aiokt.wire.calls import job_values
+
+        if not job_values.is_stored(payload):
+            return codecs.decode(payload, codec)
+        id, size, is_by_ref = payload
+        ref = stored_ref(id, size, self._client, self._namespace, self._unpickle)
+        return ref if is_by_ref else await ref.get_async()
 
     async def _logs(self, follow: bool) -> AsyncGenerator[LogLine, None]:
         arguments = {"id": self.id, "follow": follow, "after": 0}

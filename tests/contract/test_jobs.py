@@ -49,11 +49,8 @@ async def test_many_jobs_and_large_values(chores):
     assert await asyncio.gather(*(job.result() for job in jobs)) == values
 
 
-async def test_values_past_the_limit_are_refused(chores):
-    with pytest.raises(kt.LimitExceeded, match="arguments may hold at most 16 MiB"):
-        await chores.echo.spawn(bytes(17 * 2**20))
-    with pytest.raises(kt.LimitExceeded, match="result may hold at most 16 MiB"):
-        await (await chores.grow.spawn(17 * 2**20)).result()
+async def test_values_past_the_limit_go_through_the_data_store(chores):
+    assert await (await chores.echo.spawn(large := bytes(17 * 2**20))).result() == large
 
 
 async def test_an_id_names_one_job_for_every_client(chores):

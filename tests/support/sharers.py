@@ -34,6 +34,9 @@ class Sharer:
     def make(self, size, seed=0):
         return noise(size, seed)
 
+    def make_zeros(self, size):
+        return bytes(size)
+
     def make_ref(self, size, seed=0, ttl=None):
         return kt.ref(noise(size, seed), ttl)
 

@@ -58,8 +58,8 @@ def _contents(value: Any, within: tuple[int, ...]) -> Hashable:
         return in_any_order(value.items())
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
-    if hasattr(kind, "__aiokt_state__"):  # a handle, whose state tells how far it had been looked up
-        return in_order(map(value.__aiokt_state__().get, ("name", "method")))
+    if hasattr(kind, "__aiokt_state__"):  # a handle or a ref, whose state also tells where it has been
+        return in_order(map(value.__aiokt_state__().get, ("name", "method", "hash")))
     try:
         if arrays.is_array(kind) and not value.dtype.hasobject and not value.dtype.fields:
             return value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).digest()

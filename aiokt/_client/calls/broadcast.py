@@ -9,12 +9,11 @@ from typing import Any
 from aiokt._client.calls.call import CallState, Sent
 from aiokt._client.calls.plan import CallPlan
 from aiokt._client.data.arguments import stored_call
-from aiokt._client.data.refs import Ref, noting_refs
+from aiokt._client.data.refs import noting_refs
 from aiokt.wire.calls.credit import size_of
-from aiokt.wire.errors import Error, LimitExceeded
+from aiokt.wire.errors import LimitExceeded
 
 _STORE_FROM = 8 * 1024**2
-_CLEAN_UP_TIMEOUT = 3.0
 
 
 class Broadcast(Sent):
@@ -26,36 +25,30 @@ class Broadcast(Sent):
         self.refs = list(refs)
 
     async def run(self) -> Any:
-        async with self._in_time():
-            stored = await self._store_if_large()
-        try:
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._in_time():
+                if await self._is_worth_storing():
+                    stored = stored_call(
+                        self.body, self.plan.codec, self.plan.client, self.plan.info.namespace
+                    )
+                    with contextlib.suppress(LimitExceeded):  # a plain broadcast needs no quota
+                        self.body, id = await stack.enter_async_context(stored)
+                        self.refs.append(id)
             return await self._run()
-        finally:
-            if stored is not None:
-                with contextlib.suppress(Error, TimeoutError):  # it goes with the client at the latest
-                    async with asyncio.timeout(_CLEAN_UP_TIMEOUT):
-                        await stored.delete_async()
 
     async def _run(self) -> Any:
         self.attempt = self.send()
         return await self.carry_on()
 
-    async def _store_if_large(self) -> Ref[Any] | None:
+    async def _is_worth_storing(self) -> bool:
         client, info = self.plan.client, self.plan.info
-        if size_of(self.body) < _STORE_FROM or self.plan.streams:
-            return None
+        if size_of(self.body) < _STORE_FROM:
+            return False
         session = await client._session(info.namespace, info.name)
-        if session.caller.same_host or "data" not in session.welcome:  # then all map one copy already
-            return None
-        pods = await client._operate("data.pods", {"name": info.name}, info.namespace)
-        if not pods or (pods < 2 and not self.plan.options.replay):
-            return None
-        try:
-            self.body, stored = await stored_call(self.body, self.plan.codec, client, info.namespace)
-        except LimitExceeded:  # of the quota, which a plain broadcast does not need
-            return None
-        self.refs.append(stored._id)
-        return stored
+        if session.caller.same_host or "data" not in session.welcome:  # on one machine all map one copy
+            return False
+        pods = await client._operate("data.pods", {"name": info.name}, info.namespace) or 0
+        return pods > 1 or (pods == 1 and bool(self.plan.options.replay))
 
     @contextlib.asynccontextmanager
     async def _in_time(self) -> AsyncIterator[None]:

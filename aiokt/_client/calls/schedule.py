@@ -8,7 +8,7 @@ from typing import Any, get_args
 from aiokt._client.calls.plan import CallPlan
 from aiokt._client.calls.spawn import settings_of
 from aiokt._client.console.output import notice
-from aiokt.wire import codecs
+from aiokt._client.data.arguments import encode_noting_refs
 from aiokt.wire.calls import job_values
 from aiokt.wire.calls.credit import size_of
 from aiokt.wire.codecs import dataclass_codec
@@ -37,10 +37,10 @@ def schedule_spec(
     kwargs = {} if kwargs is None else kwargs
     is_by_name = isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)
     require(is_by_name, f"kwargs must map names to values, not {kwargs!r:.80}")
-    call = codecs.encode_call(tuple(args), dict(kwargs), settings.get("options", {}).get("codec", "msgpack"))
+    call, refs = encode_noting_refs(args, dict(kwargs), settings.get("options", {}).get("codec", "msgpack"))
     check_size(size_of(call))
     arguments = base64.b64encode(job_values.seal("arguments", {None: call})).decode()
-    return ScheduleSpec(name, cron, arguments, zone, overlap, method, settings)
+    return ScheduleSpec(name, cron, arguments, zone, overlap, method, settings, refs=tuple(refs))
 
 
 async def schedule(plan: CallPlan, cron: str, **given: Any) -> Schedule:

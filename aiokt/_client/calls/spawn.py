@@ -11,12 +11,12 @@ from aiokt._client.calls.plan import CallPlan
 from aiokt._client.connection import repeating
 from aiokt._client.connection.job_requests import FEATURE, ask_in_turn
 from aiokt._client.console.output import notice
+from aiokt._client.data.arguments import encode_noting_refs, stored_call
 from aiokt._client.jobs import Job
 from aiokt._client.options import CallOptions
-from aiokt.wire import codecs
 from aiokt.wire.calls import job_values
 from aiokt.wire.calls.request import Failed
-from aiokt.wire.codecs import failures, plain
+from aiokt.wire.codecs import Payload, failures, plain
 from aiokt.wire.errors import LimitExceeded
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ def job_settings(options: CallOptions, wire: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Group:
-    def __init__(self, key: object, plan: CallPlan, settings: dict[str, Any]) -> None:
-        self._key, self._plan, self._settings = key, plan, settings
+    def __init__(self, key: object, plan: CallPlan, settings: dict[str, Any], refs: list[str]) -> None:
+        self._key, self._plan, self._settings, self._refs = key, plan, settings, refs
         self._jobs: list[tuple[str, bytes, str | None]] = []
         self._answers: list[asyncio.Future[Any]] = []
         self._size = 0
@@ -84,7 +84,7 @@ class _Group:
     async def _ask(self, session: "ClientSession") -> list[Any]:
         target: dict[str, Any] = {"name": self._plan.info.name, "method": self._plan.method}
         if FEATURE in session.welcome:
-            asked = target | {"settings": self._settings, "jobs": self._jobs}
+            asked = target | {"settings": self._settings, "jobs": self._jobs, "refs": self._refs}
             return list(await ask_in_turn(session, "jobs.add", asked))
         answers = []
         for id, arguments, _ in self._jobs:
@@ -118,17 +118,21 @@ async def spawn(
     plan: CallPlan, args: tuple[Any, ...], kwargs: dict[str, Any], awaitable: bool
 ) -> Job[Any, Any]:
     info, given_id, settings = plan.info, plan.options.job_id, settings_of(plan)
-    arguments = job_values.seal("arguments", {None: codecs.encode_call(args, kwargs, plan.codec)})
-    key = (
-        plan.client,
-        info.namespace,
-        info.name,
-        plan.method,
-        plain.pack(settings),
-        asyncio.get_running_loop(),
-    )
-    group = _forming.get(key) or _Group(key, plan, settings)
-    row = await group.add(given_id or os.urandom(16).hex(), arguments, given_id and fingerprint(args, kwargs))
+    body, refs = encode_noting_refs(args, kwargs, plan.codec)
+    digest = given_id and fingerprint(args, kwargs)
+
+    async def add(body: Payload, refs: list[str]) -> Any:
+        sealed = job_values.seal("arguments", {None: body})
+        place = plan.client, info.namespace, info.name, plan.method, asyncio.get_running_loop()
+        key = *place, plain.pack(settings), *refs
+        group = _forming.get(key) or _Group(key, plan, settings, refs)
+        return await group.add(given_id or os.urandom(16).hex(), sealed, digest)
+
+    if job_values.is_too_large([body]):
+        async with stored_call(body, plan.codec, plan.client, info.namespace) as (small, id):
+            row = await add(small, [*refs, id])
+    else:
+        row = await add(body, refs)
     if isinstance(row, bytes):
         Failed(row, False).reraise()
     if row.pop("other_arguments", False):

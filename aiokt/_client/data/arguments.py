@@ -1,19 +1,35 @@
 """Refs among a call's arguments."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiokt._client.data.refs import Ref, ref_to
+from aiokt._client.data.refs import Ref, noting_refs, ref_to
+from aiokt.wire import hooks
 from aiokt.wire.codecs import Payload, encode_call
+from aiokt.wire.errors import Error
 
 if TYPE_CHECKING:
     from aiokt._client.connection.repeating import SessionSource
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_CLEAN_UP_TIMEOUT = 3.0
+
 
 def refs_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Ref[Any]]:
     return [each for each in (*args, *kwargs.values()) if isinstance(each, Ref)]
+
+
+def encode_noting_refs(
+    args: Sequence[Any], kwargs: dict[str, Any], codec: str, *, inline: bool = False
+) -> tuple[Payload, list[str]]:
+    """With the ids of the refs at any depth, which whoever stores the call has to keep."""
+    if not hooks.refs_exist:
+        return encode_call(list(args), kwargs, codec, inline=inline), []
+    with noting_refs() as found:
+        return encode_call(list(args), kwargs, codec, inline=inline), list(found)
 
 
 def routing_hint(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, str]:
@@ -22,14 +38,18 @@ def routing_hint(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, st
     return {"refs": max(refs, key=lambda ref: ref._size)._hint} if refs else {}
 
 
+@contextlib.asynccontextmanager
 async def stored_call(
     body: Payload, codec: str, client: "SessionSource", namespace: str
-) -> tuple[bytes, Ref[Any]]:
-    """A small body that stands for this one, and the ref in it."""
+) -> AsyncIterator[tuple[Payload, str]]:
+    """A small body that stands for this one, and the id of the ref in it. That is deleted after the block."""
     ref = await ref_to(body, codec, client, namespace, is_call=True)
-    small = encode_call([ref], {}, codec, inline=True)
-    assert isinstance(small, bytes)
-    return small, ref
+    try:
+        yield encode_call([ref], {}, codec), ref._id
+    finally:
+        with contextlib.suppress(Error, TimeoutError):  # it goes with the client at the latest
+            async with asyncio.timeout(_CLEAN_UP_TIMEOUT):
+                await ref.delete_async()
 
 
 async def with_values(args: Sequence[Any], kwargs: Mapping[str, Any], *, may_unpickle: bool) -> Arguments:

@@ -173,6 +173,8 @@ async def ref_to(
     stored = await store_value(access, payload, codec, terms, may_stay_in_pod=ttl is None)
     replica = os.environ.get("POD_NAME") if stored.is_in_pod else None
     extras = {"owner": owner and owner_tag(owner), "replica": replica, "call": is_call}
+    if codec != "pickle":  # whose bytes vary
+        extras["hash"] = stored.hash
     state = {"ref": stored.id, "namespace": namespace, "size": stored.size}
     made = Ref[Any](state | {name: each for name, each in extras.items() if each}, codec == "pickle")
     made._client = client

@@ -11,7 +11,7 @@ from aiokt.wire.codecs import Payload
 from aiokt.wire.data.values import map_payload, read_payload, upload_value
 from aiokt.wire.errors import DataStoreError, Error
 from aiokt.wire.schema.data import new_object_id
-from aiokt.wire.storage.blobs import BlobStore
+from aiokt.wire.storage.blobs import BlobStore, digest_of
 from aiokt.wire.storage.listing import Listing
 
 _TRUSTED_FOR = 1.0  # so that the items of a map do not each ask their pod
@@ -22,6 +22,7 @@ class StoredValue(NamedTuple):
     id: str
     size: int
     is_in_pod: bool
+    hash: str  # by which a batch knows the same value when its driver runs again
 
 
 class _Mappable(NamedTuple):
@@ -46,7 +47,7 @@ async def store_value(
                 async with asyncio.timeout(_CLEAN_UP_TIMEOUT):
                     await access.gateway("data.delete", {"id": id})
         raise
-    return StoredValue(id, listing.size, is_in_pod)
+    return StoredValue(id, listing.size, is_in_pod, digest_of(listing.pack())[:16])
 
 
 async def load_value(access: DataAccess, id: str) -> tuple[Payload, str]:

@@ -16,8 +16,9 @@ from aiokt._client.batches.handle import Batch
 from aiokt._client.batches.results import as_given
 from aiokt._client.batches.stored import RemoteBatch, StoredInputs, ask
 from aiokt._client.calls.plan import CallPlan
+from aiokt._client.data.arguments import encode_noting_refs
 from aiokt._client.map.inputs import Ask, Inputs, Row
-from aiokt.wire.codecs import dataclass_codec, encode_call, failures, plain
+from aiokt.wire.codecs import dataclass_codec, failures, plain
 from aiokt.wire.errors import JobCancelled, LimitExceeded, SerializationError
 from aiokt.wire.schema.batches import ITEM_LIMIT, RUN_BYTES, RUN_ITEMS, VALUE_LIMIT, BatchSettings
 
@@ -26,6 +27,7 @@ _REFUSED = {
     "timeout": "a batch has no timeout; run_timeout limits each attempt",
     "request_id": "each item has a request id of its own: the batch's name, a dash and its index",
     "replica": "a batch may outlast any worker, so it cannot have a replica or be part of a session",
+    "by_ref": "a batch stores its results itself; kt.put a large one in the target, and return its key",
     "pdb": "a batch has no terminal for pdb=True",
 }
 
@@ -55,15 +57,16 @@ async def spawn_map(
     return Batch(plan.client, info.namespace, row, awaitable, plan.codec == "pickle")
 
 
-def encode_input(row: Row, codec: str) -> bytes:
-    arguments = encode_call(row, {}, codec, inline=True)
+def encode_input(row: Row, codec: str) -> tuple[bytes, list[str]]:
+    """With the ids of its refs."""
+    arguments, refs = encode_noting_refs(row, {}, codec, inline=True)
     assert isinstance(arguments, bytes)
     if len(arguments) > VALUE_LIMIT:
         raise LimitExceeded(
             f"an item's arguments may hold at most {VALUE_LIMIT >> 20} MiB, "
-            f"not {len(arguments) / 2**20:.1f}; put the data on a volume or in a bucket, and pass where it is"
+            f"not {len(arguments) / 2**20:.1f}; pass a kt.ref in place of what is large"
         )
-    return arguments
+    return arguments, refs
 
 
 class _Sender:
@@ -76,6 +79,7 @@ class _Sender:
         self._sent = 0
         self._unsent: deque[bytes] = deque()
         self._unsent_bytes = 0
+        self._unkept: set[str] = set()  # the refs in what has been read since the last run was sent
         self._news = asyncio.Event()
         self._room = asyncio.Event()
 
@@ -104,11 +108,12 @@ class _Sender:
                     self._room.clear()
                     await self._room.wait()
                 try:
-                    arguments = encode_input(row, self._batch.codec)
+                    arguments, refs = encode_input(row, self._batch.codec)
                 except (SerializationError, LimitExceeded) as error:
                     error.add_note(f"This was input {count} of the batch {self._batch.name}")
                     raise
                 count += 1
+                self._unkept.update(refs)
                 self._unsent.append(arguments)
                 self._unsent_bytes += len(arguments)
                 self._news.set()
@@ -132,7 +137,10 @@ class _Sender:
                 return
             if self._is_complete(run):
                 return
-            self._row = await self._batch.ask("add", first=self._sent, run=plain.pack(run), last=last)
+            refs, self._unkept = list(self._unkept), set()
+            self._row = await self._batch.ask(
+                "add", first=self._sent, run=plain.pack(run), last=last, refs=refs
+            )
             if self._row["taken"]:
                 self._sent += len(run)
                 return

@@ -9,7 +9,7 @@ from aiokt.wire.errors import LimitExceeded
 VALUE_LIMIT = 16 * 1024**2  # for the arguments, and for what each pod returns
 _FRAMING = 32
 
-# In place of a result's payload: the id and the size of an object in the data store.
+# In place of a result's payload: an object's id and size, and whether a ref was asked for.
 StoredResult = list[Any]
 
 

@@ -28,6 +28,7 @@ class ScheduleSpec:
     method: str = ""
     settings: dict[str, Any] = field(default_factory=dict)  # a job's
     declared: str | None = None  # if a services file declares it: as what
+    refs: tuple[str, ...] = ()  # the ids of those among the arguments
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,8 @@ class ObjectRegistry:
 
     async def release(self, namespace: str, kind: str, name: str) -> None:
         """All that one holder has."""
+        if not await self.may_have_rows():
+            return
         while await self.let_go(
             partial(data_tables.held_by, namespace=namespace, kind=kind, name=name, limit=_AT_A_TIME)
         ):

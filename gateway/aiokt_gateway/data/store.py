@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import time
 from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
@@ -64,7 +65,7 @@ class DataStore:
     async def commit(self, namespace: str, id: str, *, flush: bool, checked: bool = False) -> list[str]:
         """Gives the chunks that are still missing. With none, it can be read from now on."""
         blobs, sizes = self._objects.data(namespace), await self.registry.sizes(namespace, id)
-        checked_at = self.registry.clock() if checked else None
+        checked_at = time.time() if checked else None  # by the clock that files have
         if not (missing := await blobs.settle(sizes, flush=flush)):
             state = "flushed" if flush or blobs.directory is None else "written"
             await self.registry.write(data_tables.mark_whole, namespace, id, state, checked_at)
@@ -96,7 +97,7 @@ class DataStore:
             packed,
             tuple(holders),
             directory=self.directory(namespace) if is_stored and in_place else None,
-            checked=row.checked if row.checked and 0 <= now - row.checked < _IN_MEMORY_FOR else None,
+            checked=row.checked if row.checked and 0 <= time.time() - row.checked < _IN_MEMORY_FOR else None,
             lasts=row.expires and max(row.expires - now, 1e-3),
             has_links=is_stored and self.directory(namespace) is None,
         )
@@ -113,11 +114,11 @@ class DataStore:
     async def links(self, namespace: str, id: str, digests: list[str]) -> list[str]:
         return await self._objects.data(namespace).links(list(await self._asked(namespace, id, digests)))
 
-    async def keep(self, namespace: str, ids: Sequence[str], hold: Hold, gateway: Operate) -> None:
-        """Have these objects outlive their clients, their pods and a power cut, while `hold` lasts."""
+    async def keep(self, namespace: str, ids: Sequence[str], holds: Sequence[Hold], gateway: Operate) -> None:
+        """Have these objects outlive their clients, their pods and a power cut, while they are held."""
         for id in ids:
             await self.registry.find(namespace, check_object_id(id))  # a hold would bring back an expired one
-        await self.registry.write(data_tables.hold, namespace, ids, [hold])
+        await self.registry.write(data_tables.hold, namespace, ids, holds)
         for id in ids:
             async with self._storing.setdefault((namespace, id), asyncio.Lock()):
                 await self._make_durable(namespace, id, gateway)

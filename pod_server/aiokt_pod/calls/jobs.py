@@ -166,10 +166,11 @@ class Jobs:
         request.on_end = lambda _: self._stopped(job)
         try:
             request.start(service, method, request_id, options, unseal(arguments)[None])
-            results = await _results(request)
+            results: dict[int | None, Any] = await _results(request)
             if is_by_ref or is_too_large(results.values()):
-                codec = options.get("codec", "msgpack")
-                results = {rank: await self._store_result(each, codec, key) for rank, each in results.items()}
+                for rank, payload in results.items():
+                    stored = await self._store_result(payload, options.get("codec", "msgpack"), key)
+                    results[rank] = [*stored, is_by_ref]
             job.end({"result": seal("result", results)})
         except Failed as failed:
             job.end({"failure": failed.failure, "unstarted": failed.unstarted})

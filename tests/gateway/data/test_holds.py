@@ -85,7 +85,7 @@ async def test_each_kind_of_hold_lasts_as_long_as_it_should(site):
 async def test_a_job_keeps_what_its_client_deletes_and_a_chunk_stays_while_any_object_lists_it(site):
     client = site.registry.lease("client", "a")
     kept, twin, lone = [await site.add(data, client) for data in (b"same", b"same", b"lone")]
-    await site.store.keep("ns", [kept], site.registry.lease("job", "j"), None)
+    await site.store.keep("ns", [kept], [site.registry.lease("job", "j")], None)
     await site.registry.delete("ns", kept)
     await site.registry.release("ns", "client", "a")
     await site.collector.sweep("ns", older_than=-5)
@@ -93,7 +93,7 @@ async def test_a_job_keeps_what_its_client_deletes_and_a_chunk_stays_while_any_o
     assert await site.objects.data("ns").absent([digest(b"lone")])
     for id in twin, lone:
         with pytest.raises(kt.DataLost):
-            await site.store.keep("ns", [id], site.registry.lease("job", "j"), None)
+            await site.store.keep("ns", [id], [site.registry.lease("job", "j")], None)
     await site.registry.release("ns", "job", "j")
     assert await site.usage() == 0
 
@@ -114,7 +114,7 @@ async def test_an_upload_that_was_not_finished_cannot_be_kept_or_read(site):
     id, (listing, _) = new_object_id(), await listing_of(b"secret", "msgpack")
     await site.store.begin("ns", id, listing.pack(), [hold])
     with pytest.raises(kt.DataLost, match="not been sent whole"):
-        await site.store.keep("ns", [id], site.registry.lease("job", "j"), None)
+        await site.store.keep("ns", [id], [site.registry.lease("job", "j")], None)
     with pytest.raises(kt.DataLost):
         await site.store.read("ns", id, list(listing.sizes))
 

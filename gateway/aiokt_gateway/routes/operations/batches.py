@@ -14,6 +14,7 @@ from aiokt.wire.errors import ProtocolError
 from aiokt.wire.protocol.frames import CALL, REQUESTS, fault
 from aiokt.wire.schema.batches import RUN_ITEMS, VALUE_LIMIT, BatchSettings, check_batch_name
 from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.data import keep_refs
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.batches import InputRun, StoredBatch
 
@@ -47,7 +48,15 @@ def _check_settings(name: str, batch: str, method: str, settings: BatchSettings)
 
 
 @operation("batches.add", scope="call")
-async def add(context: OperationContext, name: str, id: str, first: int, run: bytes, last: bool) -> Any:
+async def add(
+    context: OperationContext,
+    name: str,
+    id: str,
+    first: int,
+    run: bytes,
+    last: bool,
+    refs: tuple[str, ...] = (),
+) -> Any:
     """Inputs that are not the very next are not `taken`. Their sender compares them with those here."""
     items = plain.unpack(run)
     if not (
@@ -58,6 +67,9 @@ async def add(context: OperationContext, name: str, id: str, first: int, run: by
         raise ProtocolError(f"a run holds up to {RUN_ITEMS} values of up to {VALUE_LIMIT >> 20} MiB")
     batches, key = context.gateway.batches, context.key(name)
     batches.service(key)
+    if refs:
+        await batches.store.get(key, id)
+        await keep_refs(context, refs, "batch", f"{name}/{id}")
     async with batches.as_owner(key) as store:
         batch, taken = await store.add_inputs(key, id, InputRun(first, run), len(items), last=last)
     batches.changed(batch)
@@ -140,6 +152,7 @@ async def cancel(context: OperationContext, name: str, id: str) -> None:
 async def delete(context: OperationContext, name: str, id: str) -> None:
     batches, key = context.gateway.batches, context.key(name)
     await batches.change(key, lambda store: store.delete(key, id))
+    await context.gateway.data.registry.release(context.namespace, "batch", f"{name}/{id}")
     await batches.store.remove_deleted()
 
 

@@ -28,11 +28,11 @@ def holds_for(context: OperationContext, owner: str | None, ttl: float | None) -
     return holds if ttl is None else [*holds, Hold("ttl", "", registry.clock() + ttl)]
 
 
-async def keep_refs(context: OperationContext, ids: Sequence[str], kind: str, name: str) -> None:
-    """For a job, a batch or a service. They are stored, and stay for as long as the collector finds that."""
-    if ids:
-        data = context.gateway.data
-        await data.keep(context.namespace, ids, data.registry.lease(kind, name), partial(perform, context))
+async def keep_refs(context: OperationContext, ids: Sequence[str], kind: str, *names: str) -> None:
+    """They are stored, and stay for as long as the collector finds one of these holders to need them."""
+    if ids and names:
+        holds = [context.gateway.data.registry.lease(kind, name) for name in names]
+        await context.gateway.data.keep(context.namespace, ids, holds, partial(perform, context))
 
 
 @operation("data.begin", scope="call")

@@ -13,6 +13,7 @@ from aiokt.wire.errors import AuthError, JobNotFound, LimitExceeded, ProtocolErr
 from aiokt.wire.protocol.frames import CALL, REQUESTS, TEXT_LIMIT, fault
 from aiokt.wire.schema.rules import require
 from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.data import keep_refs
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.routes.operations.running_work import ask
 from aiokt_gateway.store.jobs import JobSettings, StoredJob
@@ -23,7 +24,9 @@ _LIST_LIMIT = 100_000
 _ADD_LIMIT = 1000
 _WAITS_LIMIT = 5000
 _FINGERPRINT_LIMIT = 64
-_OPTIONS = frozenset({"codec", "affinity", "model_id", "workers", "restart_procs", "trace", "priority"})
+_OPTIONS = frozenset(
+    {"codec", "affinity", "model_id", "workers", "restart_procs", "trace", "priority", "by_ref"}
+)
 
 
 async def _service_of_job(context: OperationContext, arguments: dict[str, Any]) -> str:
@@ -45,14 +48,30 @@ async def spawn(
 
 
 @operation("jobs.add", scope="call")
-async def add(context: OperationContext, name: str, method: str, settings: JobSettings, jobs: Any) -> Any:
-    """Spawns several. Gives each one's row, or the failure of one that is refused."""
+async def add(
+    context: OperationContext,
+    name: str,
+    method: str,
+    settings: JobSettings,
+    jobs: Any,
+    refs: tuple[str, ...] = (),
+) -> Any:
+    """Spawns several that need the same `refs`. Gives each one's row, or its refusal."""
     check_job(name, method, settings)
     require(type(jobs) is list and len(jobs) <= _ADD_LIMIT, f"jobs must be a list of up to {_ADD_LIMIT}")
     refusals = list(map(_refusal, jobs))
     sound = [job for job, refusal in zip(jobs, refusals, strict=True) if refusal is None]
+    if refs:
+        await keep_refs(context, refs, "job", *await _new_among(context, [job[0] for job in sound]))
     added = iter(await context.gateway.jobs.spawn(context.key(name), method, settings, sound))
     return [_answer(refusal or next(added), job) for job, refusal in zip(jobs, refusals, strict=True)]
+
+
+async def _new_among(context: OperationContext, ids: list[str]) -> list[str]:
+    """A job that is spawned again has its arguments already."""
+    looks = (context.gateway.jobs.store.get(context.namespace, id) for id in ids)
+    found = await asyncio.gather(*looks, return_exceptions=True)
+    return [id for id, job in zip(ids, found, strict=True) if not isinstance(job, StoredJob)]
 
 
 def _answer(job: StoredJob | Exception, asked: list[Any]) -> Any:
@@ -133,6 +152,8 @@ async def delete(context: OperationContext, id: str, created: float) -> None:
     if job.created == created:
         if job.ended is None:
             await jobs.cancel(job)
+        # First, since a later job may take the id at once.
+        await context.gateway.data.registry.release(context.namespace, "job", id)
         await jobs.store.delete(job)
 
 

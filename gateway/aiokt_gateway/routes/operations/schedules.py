@@ -9,6 +9,7 @@ from aiokt.wire.schema.rules import check_name, require
 from aiokt.wire.schema.schedules import ScheduleSpec, check_size
 from aiokt.wire.schema.timetable import Timetable
 from aiokt_gateway.routes.operations.context import OperationContext
+from aiokt_gateway.routes.operations.data import keep_refs
 from aiokt_gateway.routes.operations.jobs import check_job
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.jobs import JobSettings
@@ -20,6 +21,7 @@ _RUNS_SHOWN = 3
 @operation("schedules.put", scope="deploy")
 async def put(context: OperationContext, name: str, schedule: ScheduleSpec) -> Any:
     check_schedule(name, schedule)
+    await keep_refs(context, schedule.refs, "schedule", name)
     return await asyncio.to_thread(
         _row, await context.gateway.jobs.scheduler.put(context.key(name), schedule)
     )
