@@ -4,12 +4,21 @@ from typing import Any
 
 from aiokt._client.client import AsyncClient, default_client
 from aiokt._client.console.launch import launch
-from aiokt._client.volumes import download, open_volume_shell, upload
+from aiokt._client.volumes import download, list_volume, open_volume_shell, remove_from_volume, upload
 from aiokt._config import config
 from aiokt._resources.image import Blobs
 from aiokt.wire.codecs import dataclass_codec
 
-__all__ = ["default_client", "download", "extend_image", "open_pod_shell", "open_volume_shell", "upload"]
+__all__ = [
+    "default_client",
+    "download",
+    "extend_image",
+    "list_volume",
+    "open_pod_shell",
+    "open_volume_shell",
+    "remove_from_volume",
+    "upload",
+]
 
 
 async def extend_image(

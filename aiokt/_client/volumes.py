@@ -12,9 +12,12 @@ from aiokt._client.client import AsyncClient, default_client
 from aiokt._client.handles.cls import cls
 from aiokt._resources import values
 from aiokt._resources.compute import Compute
+from aiokt._resources.copies import list_source, write_copy
 from aiokt._resources.transfer import VolumeFiles
 from aiokt._resources.trees import TreeWriter, read_tree
 from aiokt._resources.volume import Volume
+from aiokt._tasks import task_group
+from aiokt.wire.errors import LimitExceeded, VersionMismatchError
 from aiokt.wire.schema.rules import require
 
 
@@ -22,16 +25,39 @@ async def upload(volume: Volume, source: str | os.PathLike[str], dest: str | Non
     path = await asyncio.to_thread(_existing, source)
     destination = _volume_path(_named(dest, path.name), "dest")
     async with _serving(volume) as files:
+        if _is_recent(files):
+            with contextlib.suppress(LimitExceeded):
+                return await _upload_changes(files, path, destination)
         batches = read_tree(path)
         while batch := await asyncio.to_thread(next, batches, None):
             await files.receive(destination, path.name, batch)
 
 
+async def _upload_changes(files: Any, path: Path, destination: str) -> None:
+    listed = await list_source(path)
+
+    async def supply(digests: list[str]) -> None:
+        await files.supply(digests, await asyncio.to_thread(list, map(listed.read_chunk, digests)))
+
+    packed = await asyncio.to_thread(listed.listing.pack)
+    async with files.write(destination, path.name, packed) as wanted, task_group() as tasks:
+        async for digests in wanted:
+            tasks.start_soon(supply, digests)
+
+
 async def download(volume: Volume, source: str, dest: str | os.PathLike[str] | None) -> Path:
     source = _volume_path(source, "source")
     name = volume.name if source == "." else posixpath.basename(source)
-    writer = TreeWriter(_absolute(_named(dest, name)), name)
-    async with _serving(volume) as files, files.send(source) as batches:
+    destination = _absolute(_named(dest, name))
+    async with _serving(volume) as files:
+        if _is_recent(files):
+            with contextlib.suppress(LimitExceeded):
+                return await write_copy(await files.listing(source), files.chunks, destination, name)
+        return await _download_all(files, source, TreeWriter(destination, name))
+
+
+async def _download_all(files: Any, source: str, writer: TreeWriter) -> Path:
+    async with files.send(source) as batches:
         writing: asyncio.Future[None] | None = None
         try:
             async for batch in batches:
@@ -40,6 +66,30 @@ async def download(volume: Volume, source: str, dest: str | os.PathLike[str] | N
             await asyncio.gather(*filter(None, [writing]), return_exceptions=True)
             await asyncio.to_thread(writer.close)
     return writer.destination
+
+
+async def list_volume(volume: Volume, path: str) -> list[dict[str, Any]]:
+    return list(await _call(volume, "children", _volume_path(path, "path")))
+
+
+async def remove_from_volume(volume: Volume, path: str, recursive: bool) -> None:
+    path = _volume_path(path, "path")
+    require(path != ".", "path must name something in the volume; delete() removes all of it")
+    await _call(volume, "remove", path, values.flag(recursive, "recursive"))
+
+
+async def _call(volume: Volume, method: str, *arguments: object) -> Any:
+    async with _serving(volume) as files:
+        if not _is_recent(files):
+            raise VersionMismatchError(
+                "this gateway is of an earlier release, which cannot list or remove a volume's files. "
+                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
+            )
+        return await files.method(method)(*arguments)
+
+
+def _is_recent(files: Any) -> bool:
+    return "listing" in files._service.interface.methods
 
 
 async def open_volume_shell(volume: Volume, image: str | None) -> int:

@@ -1,4 +1,7 @@
-"""A file or folder as a stream of bounded batches, and back. Both ends of a transfer use it. It blocks."""
+"""A file or folder as a stream of bounded batches, and back. It blocks.
+
+It is for peers of the first release, which know no other form, and for more files than a listing holds.
+"""
 
 import contextlib
 import os

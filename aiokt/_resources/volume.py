@@ -115,6 +115,14 @@ class Volume:
         """Copy a file or folder in the volume to the path `dest` here, by default its own name."""
         return await actions().download(self, source, dest)
 
+    async def ls_async(self, path: str = ".") -> list[dict[str, Any]]:
+        """The `name`, `is_directory` and `size` of each entry of a folder in the volume, or of one file."""
+        return await actions().list_volume(self, path)
+
+    async def rm_async(self, path: str, recursive: bool = False) -> None:
+        """Remove a file, a link or an empty folder in the volume, or with `recursive` any folder."""
+        await actions().remove_from_volume(self, path, recursive)
+
     async def ssh_async(self, image: str | None = None) -> int:
         """Open a shell, on this terminal, in a pod that mounts it. Gives the shell's exit code."""
         return await actions().open_volume_shell(self, image)
@@ -124,6 +132,8 @@ class Volume:
     delete = blocking(delete_async)
     upload = blocking(upload_async)
     download = blocking(download_async)
+    ls = blocking(ls_async)
+    rm = blocking(rm_async)
     ssh = blocking(ssh_async)
 
     @classmethod

@@ -22,6 +22,8 @@ def register(app: typer.Typer) -> None:
     add_command(group, "create", create, "kt volumes create weights --size 50Gi")
     add_command(group, "upload", upload, "kt volumes upload weights ./llama models/")
     add_command(group, "download", download, "kt volumes download weights checkpoints/last.pt")
+    add_command(group, "ls", list_files, "kt volumes ls weights checkpoints")
+    add_command(group, "rm", remove_files, "kt volumes rm weights checkpoints --recursive")
     add_command(group, "ssh", ssh, "kt volumes ssh weights")
     add_command(group, "delete", delete, "kt volumes delete weights --yes")
 
@@ -78,6 +80,34 @@ def download(
 ) -> None:
     """Copy a file or folder out of a volume."""
     output.say(f"Downloaded {_existing(name).download(source, dest)}")
+
+
+def list_files(
+    name: Name,
+    path: Annotated[str, typer.Argument(metavar="[PATH]", help="A folder or a file in the volume.")] = ".",
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """List the files in a volume."""
+    entries = _existing(name).ls(path)
+    if as_json:
+        output.print_json(entries)
+    else:
+        rows = [
+            [each["name"], None if each["is_directory"] else output.size(each["size"])] for each in entries
+        ]
+        output.print_table(["name", "size"], rows)
+
+
+def remove_files(
+    name: Name,
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file or a folder in the volume.")],
+    recursive: Annotated[bool, typer.Option("--recursive", "-r", help="A folder with all in it.")] = False,
+    namespace: Namespace = None,
+) -> None:
+    """Remove a file or a folder from a volume."""
+    _existing(name).rm(path, recursive)
+    output.say(f"Removed {path} from the volume {name}")
 
 
 def ssh(

@@ -36,15 +36,17 @@ async def list_files(
     sources: Mapping[str, str],
     *,
     excludes: Excludes = lambda path: False,
+    follows: Callable[[str], bool] | None = None,
     known: KnownHashes | None = None,
     on_progress: Callable[[int], None] = ignore,
 ) -> LocalFiles:
     """`sources` gives the file or folder for each listed path. A folder's entries go at the top under "".
 
-    A link that stays inside its source is listed as one, and any other is followed. Pipes, sockets and
-    devices are left out. `on_progress` hears how many bytes are left to hash.
+    A link that stays inside its source is listed as one, and any other is followed. With `follows`, each is
+    followed if that says so of its path, or else left out, as pipes, sockets and devices are.
+    `on_progress` hears how many bytes are left to hash.
     """
-    walk = _Walk(excludes)
+    walk = _Walk(excludes, follows)
     for name, path in sources.items():
         await asyncio.to_thread(walk.add_source, name, path)
     hashed = await hash_chunks(walk.states, known, on_progress)
@@ -67,11 +69,12 @@ async def list_files(
 
 
 class _Walk:
-    def __init__(self, excludes: Excludes) -> None:
+    def __init__(self, excludes: Excludes, follows: Callable[[str], bool] | None) -> None:
         self.files: dict[str, str] = {}  # by listed path
         self.states: dict[str, os.stat_result] = {}
         self.others: list[ListedItem] = []
         self._excludes = excludes
+        self._follows = follows
 
     def add_source(self, name: str, path: str) -> None:
         try:
@@ -89,9 +92,9 @@ class _Walk:
         elif stat.S_ISREG(status.st_mode):
             self.files[name], self.states[path] = path, status
         elif stat.S_ISLNK(status.st_mode):
-            if stays_inside(target := os.readlink(path), len(trail) - 1):
+            if not self._follows and stays_inside(target := os.readlink(path), len(trail) - 1):
                 self.others.append(ListedItem(name, kind="link", target=target))
-            else:
+            elif not self._follows or self._follows(path):
                 self._add(name, path, os.stat(path), trail)
         check_size(len(self.files) + len(self.others), 0)
 

@@ -13,10 +13,10 @@ import stat
 import unicodedata
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from aiokt.wire.data.batches import a_few_at_once, batches_of
 from aiokt.wire.data.hashing import KnownHashes, finish_in_thread, hash_chunks, read_at
-from aiokt.wire.data.reading import ChunkReader
 from aiokt.wire.errors import DataStoreError
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.storage.blobs import digest_of
@@ -24,7 +24,14 @@ from aiokt.wire.storage.listing import DRAFT_SUFFIX, ListedItem, Sizes, stays_in
 from aiokt.wire.storage.manifest import check_tree
 from aiokt.wire.storage.removal import remove_tree
 
-ItemSource = tuple[Sequence[ListedItem], ChunkReader]
+
+class ChunkSupply(Protocol):
+    """It vouches for the hashes."""
+
+    async def read(self, batch: Sizes, /) -> dict[str, bytes]: ...
+
+
+ItemSource = tuple[Sequence[ListedItem], ChunkSupply]
 
 _LOCK = f".lock{DRAFT_SUFFIX}"
 _LOCK_POLL = 0.05
@@ -46,7 +53,7 @@ async def write_files(
     plan, left = _Plan(dest, force), 0
     await asyncio.to_thread(plan.check, sources)
 
-    async def fetch(work: tuple[ChunkReader, Sizes]) -> None:
+    async def fetch(work: tuple[ChunkSupply, Sizes]) -> None:
         nonlocal left
         reader, batch = work
         await finish_in_thread(plan.fill, await reader.read(batch))
@@ -61,6 +68,12 @@ async def write_files(
         on_progress(left := sum(sum(batch.values()) for _, batch in lacking))
         await a_few_at_once(lacking, fetch)
         await finish_in_thread(plan.finish)
+
+
+def draft_of(path: str) -> str:
+    """Its name has a fixed length, since the file's may be as long as a name can be."""
+    folder, _, name = path.rpartition("/")
+    return f"{folder}/.{digest_of(os.fsencode(name))[:24]}{DRAFT_SUFFIX}"
 
 
 class _Plan:
@@ -131,7 +144,7 @@ class _Plan:
             if digest_of(data) == digest:
                 self.fill({digest: data})
 
-    def lacking(self, sources: Sequence[ItemSource]) -> list[tuple[ChunkReader, Sizes]]:
+    def lacking(self, sources: Sequence[ItemSource]) -> list[tuple[ChunkSupply, Sizes]]:
         unasked, batches = set(self._wanted), []
         for items, reader in sources:
             sizes = {digest: size for item in items for digest, _, size in item.chunks() if digest in unasked}
@@ -169,9 +182,7 @@ class _Plan:
         return f"{self.dest}/{item.path}"
 
     def _draft(self, item: ListedItem) -> str:
-        """Its name has a fixed length, since the item's may be as long as a name can be."""
-        folder, _, name = self._path(item).rpartition("/")
-        return f"{folder}/.{digest_of(os.fsencode(name))[:24]}{DRAFT_SUFFIX}"
+        return draft_of(self._path(item))
 
     @contextlib.contextmanager
     def _opened_draft(self, item: ListedItem) -> Iterator[int]:

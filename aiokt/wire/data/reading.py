@@ -53,7 +53,7 @@ class ChunkReader:
         while untried := [each for each in self._sources if each not in failures]:
             source = min(untried, key=self._is_set_back)
             try:
-                return await asyncio.to_thread(_checked, batch, await source.read(list(batch)))
+                return await asyncio.to_thread(checked_batch, batch, await source.read(list(batch)))
             except (Error, OSError, ValueError) as error:
                 failures[source] = error.with_traceback(None)
                 if not self._is_set_back(source):
@@ -65,7 +65,7 @@ class ChunkReader:
         return source in self._setbacks and time.monotonic() < self._setbacks[source][1]
 
 
-def _checked(batch: Sizes, chunks: object) -> dict[str, bytes]:
+def checked_batch(batch: Sizes, chunks: object) -> dict[str, bytes]:
     if not isinstance(chunks, list) or len(chunks) != len(batch):
         raise ValueError("it answered with other chunks than were asked for")
     for (digest, size), data in zip(batch.items(), chunks, strict=True):
