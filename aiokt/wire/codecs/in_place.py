@@ -25,7 +25,7 @@ def fill_in_place(dest: Any, value: Any) -> None:
     """
     if not can_fill(dest):
         raise TypeError(f"dest must be a tensor, an array, or a dict or list of them, not {_describe(dest)}")
-    plan = _Plan()
+    plan = _Copies()
     plan.add("dest", dest, value)
     if differences := plan.differences:
         if (more := len(differences) - _DIFFERENCES_SHOWN) > 0:
@@ -35,7 +35,7 @@ def fill_in_place(dest: Any, value: Any) -> None:
         write()
 
 
-class _Plan:
+class _Copies:
     def __init__(self) -> None:
         self.writes: list[Callable[[], object]] = []
         self.differences: list[str] = []
