@@ -140,6 +140,6 @@ async def spawn(
             f"the job {given_id} was spawned before with other arguments, and this is that job. "
             "To run these, delete it first, or choose another job_id",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=3 if awaitable else 1,  # a blocking caller is in another thread
         )
     return Job(plan.client, info.namespace, row, awaitable, plan.codec == "pickle")

@@ -51,7 +51,7 @@ class JobAttempt:
         self.key = job.key if self.adopted and job.key else secrets.token_hex(12)
         self.is_settled = False  # its outcome is stored, though its worker may still run it
         self.reservation: Reservation | None = None
-        self.on_stuck: Callable[[], None] = ignore  # it is settled, and its worker does not let go
+        self.on_stuck: Callable[[JobAttempt], None] = ignore  # it is settled, and its worker runs on
         self._service = service
         self._store = store
         self._ingress = ingress
@@ -240,7 +240,7 @@ class JobAttempt:
         try:
             await asyncio.wait([releases], timeout=_STUCK_AFTER if may_be_stuck else None)
             if not releases.done():
-                self.on_stuck()
+                self.on_stuck(self)
             if self.reservation is not None:
                 self.reservation.cancel()  # a gang that is stuck restarts when its call is cancelled
             elif router.gang is not None and any(r.destination in router.gang.members for r in replicas):

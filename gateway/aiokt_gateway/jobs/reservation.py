@@ -73,5 +73,6 @@ class Reservation:
             if kind == ERROR:
                 self.failure = frame[3]
                 self.on_failure(frame[3])
+            self.on_failure = ignore  # a circle, which would be left to the garbage collector
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)

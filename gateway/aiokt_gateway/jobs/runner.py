@@ -34,7 +34,7 @@ class Runner:
         self, service: Service, store: JobStore, ingress: Caller, running: list[StoredJob], tasks: Tasks
     ) -> None:
         self.attempts: dict[int, JobAttempt] = {}  # by the job's number
-        self._running: set[asyncio.Task[None]] = set()  # plain tasks, at a fifth of the cost
+        self._running: dict[asyncio.Task[None], JobAttempt] = {}  # plain tasks, which cost less than anyio's
         self._service = service
         self._store = store
         self._ingress = ingress
@@ -109,24 +109,25 @@ class Runner:
         self._had_work = bool(self._load)
 
     def _begin(self, job: StoredJob) -> None:
-        def make_way() -> None:
-            if self.attempts.get(job.number) is attempt:
-                del self.attempts[job.number]
-                if attempt.suspicion is not None:
-                    self._suspicions[job.number] = attempt.suspicion
-                self.wake()
-
-        def ended(task: asyncio.Task[None]) -> None:
-            self._running.remove(task)
-            if not task.cancelled() and (error := task.exception()):
-                logger.error("job %s crashed", job.id, exc_info=error)
-            make_way()
-
         attempt = self.attempts[job.number] = JobAttempt(job, self._service, self._store, self._ingress)
         attempt.suspicion = self._suspicions.pop(job.number, None)
-        attempt.on_stuck = make_way  # its retry may find room elsewhere
-        self._running.add(task := asyncio.create_task(attempt.run(), name=f"job {job.id}"))
-        task.add_done_callback(ended)
+        attempt.on_stuck = self._make_way  # its retry may find room elsewhere
+        task = asyncio.create_task(attempt.run())
+        self._running[task] = attempt
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        attempt = self._running.pop(task)
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("job %s crashed", attempt.job.id, exc_info=error)
+        self._make_way(attempt)
+
+    def _make_way(self, attempt: JobAttempt) -> None:
+        if self.attempts.get(number := attempt.job.number) is attempt:
+            del self.attempts[number]
+            if attempt.suspicion is not None:
+                self._suspicions[number] = attempt.suspicion
+            self.wake()
 
     async def _follow_service(self) -> None:
         """The service changes at least once a second, and then may have room for more."""

@@ -188,6 +188,7 @@ class Jobs:
 
     def _stopped(self, job: _Job) -> None:
         self._stopping.discard(job)
+        job.request = None  # a circle, which would be left to the garbage collector
         job.stopped.set()
         if job in self.orphans:
             self.orphans.remove(job)
