@@ -11,6 +11,7 @@ import asyncpg
 import pytest
 
 import aiokt as kt
+from aiokt.wire.schema.schedules import ScheduleSpec
 from aiokt.wire.schema.shards import shard_of
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store import job_tables, log_tables
@@ -18,6 +19,7 @@ from aiokt_gateway.store.database import BEGINNING_AGAIN, WRITING_LOGS, StoreErr
 from aiokt_gateway.store.jobs import JobSettings
 from aiokt_gateway.store.postgres import lock_call
 from aiokt_gateway.store.postgres_database import PostgresDatabase
+from aiokt_gateway.store.schedules import Plan, StoredSchedule
 from aiokt_gateway.store.stores import open_jobs
 from support.faults.proxy import Proxy
 from support.stored_logs import KEY as LOG
@@ -68,6 +70,7 @@ async def test_a_superseded_owner_changes_nothing_and_fails_no_other_write(store
     former, neighbour = owner(store), owner(store, OTHER)
     running, queued = await add(former, "running"), await add(former, "queued", timeout=-1.0)
     await former.start(running, "x", {})
+    schedule = await former.schedules.put(StoredSchedule(KEY, ScheduleSpec("s", "* * * * *", ""), 60.0, 0.0))
     before = await store.page("default", None)
     await connection.execute(TAKE_OVER)
     *refused, accepted = await asyncio.gather(
@@ -78,10 +81,11 @@ async def test_a_superseded_owner_changes_nothing_and_fails_no_other_write(store
         former.cancel_all(KEY, b""),
         former.add_output(running, "x", 1, ["text"]),
         former.fail_overdue(b"", [KEY]),
+        former.schedules.carry_out(schedule, Plan([60.0], 120.0, 61.0)),
         add(neighbour, "theirs", OTHER),
         return_exceptions=True,
     )
-    assert [type(error) for error in refused] == [Superseded] * 7
+    assert [type(error) for error in refused] == [Superseded] * 8
     assert await former.page("default", accepted.number) == before
     with former.watching("default", [running.id]) as watch:
         await watch.changes()
