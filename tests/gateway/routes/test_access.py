@@ -38,6 +38,10 @@ OPEN_TO_CALLERS = {"lookup", "metrics", "services", "status", "watch"} | {
 }
 OPEN_TO_CALLERS |= {"sessions.hold", *(f"replays.{verb}" for verb in ("forget", "keep", "missing", "write"))}
 OPEN_TO_CALLERS |= {"for_own_shards", "gateways", "info"}
+OPEN_TO_CALLERS |= {
+    f"batches.{verb}"
+    for verb in ("add", "cancel", "delete", "get", "inputs", "open", "progress", "results", "retry")
+}
 OPEN_TO_CALLERS |= {f"waits.{verb}" for verb in ("get", "grow", "refuse", "report", "summary")}
 OPEN_TO_CALLERS |= {f"data.{verb}" for verb in ("begin", "write", "commit", "open", "read", "relay", "pods")}
 OPEN_TO_CALLERS |= {f"data.{verb}" for verb in ("delete", "review", "renew", "release")}
