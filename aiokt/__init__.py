@@ -66,6 +66,8 @@ if TYPE_CHECKING:
     from aiokt._client.handles.cls import Cls, cls
     from aiokt._client.handles.fn import Fn, fn
     from aiokt._client.jobs import Job
+    from aiokt._client.keys.api import get, get_async, ls, ls_async, put, put_async, rm, rm_async
+    from aiokt._client.keys.window import BroadcastWindow
     from aiokt._config import config
     from aiokt._context import context
     from aiokt._decorators import async_, autoscale, compute, distribute
@@ -82,6 +84,7 @@ __all__ = [
     "AsyncClient",
     "AuthError",
     "Batch",
+    "BroadcastWindow",
     "CallLost",
     "CallTimeout",
     "Cls",
@@ -142,10 +145,18 @@ __all__ = [
     "distribute",
     "distributed",
     "fn",
+    "get",
+    "get_async",
     "images",
+    "ls",
+    "ls_async",
     "multiplexed",
+    "put",
+    "put_async",
     "ref",
     "ref_async",
+    "rm",
+    "rm_async",
     "secret",
     "testing",
 ]
@@ -162,6 +173,8 @@ _HOMES = {
         "_client.handles.cls": ("Cls", "cls"),
         "_client.handles.fn": ("Fn", "fn"),
         "_client.jobs": ("Job",),
+        "_client.keys.api": ("get", "get_async", "ls", "ls_async", "put", "put_async", "rm", "rm_async"),
+        "_client.keys.window": ("BroadcastWindow",),
         "_config": ("config",),
         "_context": ("context",),
         "_decorators": ("async_", "autoscale", "compute", "distribute"),

@@ -25,6 +25,7 @@ class BackupReport:
     secrets: list[str] = field(default_factory=list)
     needs_secrets: list[str] = field(default_factory=list)  # that the services use, and the file lacks
     needs_volumes: list[str] = field(default_factory=list)
+    omits_keys: bool = False  # the data store has some
 
 
 def take_backup(client: AsyncClient, path: Path, *, secrets: bool) -> BackupReport:
@@ -46,6 +47,8 @@ def take_backup(client: AsyncClient, path: Path, *, secrets: bool) -> BackupRepo
         _add_jobs(client, writer, first_page, report)
         if secrets:
             _add_secrets(client, writer, report)
+    with contextlib.suppress(ProtocolError):  # an earlier release has no keys
+        report.omits_keys = run(client._operate("keys.exist", {}))
     report.needs_secrets = sorted(set(report.needs_secrets) - set(report.secrets))
     report.needs_volumes = sorted(set(report.needs_volumes))
     return report

@@ -20,6 +20,8 @@ def template(options: GatewayOptions, sources: list[str], secret_version: str | 
         arguments.append("--shared")
     if options.json_logs:
         arguments.append("--json-logs")
+    if options.data_quota:
+        arguments += ["--data-quota", options.data_quota]
     if options.tls_secret:
         arguments += ["--tls-cert", "/tls/tls.crt", "--tls-key", "/tls/tls.key"]
         volumes["tls"] = {"secret": {"secretName": options.tls_secret, "defaultMode": 0o440}}

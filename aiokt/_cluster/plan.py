@@ -36,6 +36,7 @@ class GatewayOptions:
     node_selector: list[str] = field(default_factory=list)
     tolerations: list[str] = field(default_factory=list)
     priority_class: str | None = None
+    data_quota: str | None = None
 
     @property
     def scheme(self) -> str:
@@ -69,6 +70,8 @@ class GatewayOptions:
             rules.check_object_name(self.state_secret, "--state-secret")
         if self.priority_class:
             rules.check_object_name(self.priority_class, "--gateway-priority-class")
+        if self.data_quota:
+            rules.check_size(self.data_quota, "--data-quota")
         self.resources()
         self.scheduling()
 

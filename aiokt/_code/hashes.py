@@ -10,7 +10,7 @@ from pathlib import Path
 from aiokt._code.scan import Files, unreadable
 from aiokt._config import config
 from aiokt.wire.storage.atomic import write_atomically
-from aiokt.wire.storage.blobs import digest_of, digest_of_file
+from aiokt.wire.storage.blobs import digest_of, digest_of_file, stamp_of
 from aiokt.wire.storage.manifest import Entry
 
 FORMAT_VERSION = 1
@@ -18,28 +18,52 @@ _MAX_CACHED_ROOTS = 64
 _SECOND = 1_000_000_000
 
 
+class HashCache:
+    """Of the files that one `name` stands for. Its methods block."""
+
+    def __init__(self, folder: str, name: str, *, is_trusted: bool = True) -> None:
+        self._file = config.home / folder / f"{digest_of(os.fsencode(name))[:32]}.json"
+        self._known = _load(self._file)
+        self._is_trusted = is_trusted
+        self._asked: set[str] = set()
+        self._settled: set[str] = set()
+        self._learned: dict[str, str] = {}
+
+    def get(self, path: str, status: os.stat_result) -> bytes | None:
+        self._asked.add(path)
+        stamp, _, digests = self._known.get(path, "").partition("=")
+        if self._is_trusted and stamp == stamp_of(status):
+            with contextlib.suppress(ValueError):
+                return bytes.fromhex(digests)
+        if _has_settled(status):
+            self._settled.add(path)
+        return None
+
+    def put(self, path: str, status: os.stat_result, digests: bytes) -> None:
+        """Of a file that was read after `get` had failed."""
+        if path in self._settled:
+            self._learned[path] = f"{stamp_of(status)}={digests.hex()}"
+
+    def save(self) -> None:
+        if self._learned:
+            self._known.update(self._learned)
+            _save(self._file, self._known.copy(), self._asked)
+
+
 def hash_files(root: Path, files: Files) -> list[Entry]:
-    cache = config.home / "hashes" / f"{digest_of(os.fsencode(root))[:32]}.json"
-    known = _load(cache)
-    learned = {}
+    cache = HashCache("hashes", os.fspath(root))
     entries = []
     for path, status in files.items():
-        stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        known_stamp, _, digest = known.get(path, "").partition("=")
-        if known_stamp != stamp:
-            settled = _has_settled(status)
+        if (digest := cache.get(path, status)) is None:
             try:
-                digest = digest_of_file(f"{root}/{path}")
+                digest = bytes.fromhex(digest_of_file(f"{root}/{path}"))
             except FileNotFoundError:
                 continue
             except OSError as error:
                 raise unreadable(error) from error
-            if settled:
-                learned[path] = f"{stamp}={digest}"
-        entries.append(Entry(path, digest, status.st_size, bool(status.st_mode & 0o100)))
-    if learned:
-        known.update(learned)
-        _save(cache, known.copy(), files)
+            cache.put(path, status, digest)
+        entries.append(Entry(path, digest.hex(), status.st_size, bool(status.st_mode & 0o100)))
+    cache.save()
     return entries
 
 
@@ -59,10 +83,10 @@ def _load(cache: Path) -> dict[str, str]:
     return {}
 
 
-def _save(cache: Path, known: dict[str, str], files: Files) -> None:
+def _save(cache: Path, known: dict[str, str], files: set[str]) -> None:
     # Scripts in one folder share a root and send different files, so absent ones are dropped only in bulk.
     if len(known) > 2 * len(files) + 1000:
-        known = {path: known[path] for path in known.keys() & files.keys()}
+        known = {path: known[path] for path in known.keys() & files}
     with contextlib.suppress(OSError):
         config.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(

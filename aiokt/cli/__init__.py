@@ -27,6 +27,7 @@ _MODULES = (
     "cluster",
     "tunnels",
     "secrets",
+    "keys",
     "volumes",
     "backups",
     "config",

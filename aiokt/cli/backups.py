@@ -35,7 +35,7 @@ def backup(
 ) -> None:
     """Save a namespace's services, their code, and its jobs to a file.
 
-    It holds no batches, volumes, services' logs or tokens.
+    It holds no batches, keys, volumes, services' logs or tokens.
     """
     from aiokt._backup.taking import take_backup
 
@@ -56,6 +56,10 @@ def backup(
     if report.needs_volumes:
         output.note(
             f"Its services also need these volumes, which no backup holds: {', '.join(report.needs_volumes)}."
+        )
+    if report.omits_keys:
+        output.warn(
+            f"{report.namespace} has keys, which no backup holds. `kt ls` lists them; `kt get` saves one"
         )
     if report.incomplete:
         output.warn(

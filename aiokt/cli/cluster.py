@@ -68,6 +68,10 @@ def install(
     ] = None,
     storage: Annotated[str | None, typer.Option(help="The size of the gateway's volume; 10Gi.")] = None,
     storage_class: Annotated[str | None, typer.Option(help="Its storage class.")] = None,
+    data_quota: Annotated[
+        str | None,
+        _value("SIZE", "The data that each namespace may store; half the volume, or 1Ti of a bucket."),
+    ] = None,
     json_logs: Annotated[bool | None, typer.Option(help="Have it log one JSON object a line.")] = None,
     gateways: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many; more than one needs --state-secret.")
@@ -129,6 +133,7 @@ def install(
         tls_secret=tls_secret,
         storage=storage,
         storage_class=storage_class,
+        data_quota=data_quota,
         json_logs=json_logs,
         count=gateways,
         state_secret=state_secret,

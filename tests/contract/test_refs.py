@@ -1,4 +1,4 @@
-"""Refs, on two replicas."""
+"""Refs and keys, on two replicas."""
 
 import asyncio
 
@@ -52,6 +52,22 @@ async def test_a_result_stays_in_its_pod_and_goes_from_there_to_others(sharer):
     made = await asyncio.gather(sharer.make_ref(1000, seed=3), sharer.make_ref(1000, seed=3, ttl=600))
     assert [await each.get_async() for each in made] == [noise(1000, seed=3)] * 2
     assert ["replica" in each._state for each in made] == [True, False]
+
+
+async def test_services_use_keys_with_no_set_up(sharer, tmp_path):
+    key = sharer.service_name
+    (tmp_path / "given").write_bytes(GIVEN)
+    await kt.put_async(key, tmp_path, contents=True)
+    await sharer.put_files(key, {"stored": b"1"})
+    await sharer.put_files(f"{key}/pod", {"made": (made := noise(SIZE, seed=5))}, locale="local")
+    assert [entry["locale"] for entry in await kt.ls_async(key)] == ["store", "local", "store"]
+    assert list((await sharer.digest_files.broadcast(f"{key}/pod")).values()) == [{"made": digest(made)}] * 2
+    await kt.get_async(f"{key}/pod/made", tmp_path)
+    assert (tmp_path / "made").read_bytes() == made
+    await kt.rm_async(f"{key}/pod", recursive=True)
+    expected = {"given": digest(GIVEN), "stored": digest(b"1")}
+    assert list((await sharer.digest_files.broadcast(key)).values()) == [expected] * 2
+    await kt.rm_async(key, recursive=True)
 
 
 async def test_refs_in_init_args_and_replays_outlive_their_client_and_reach_later_pods(sharer, client):

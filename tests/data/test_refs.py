@@ -84,13 +84,13 @@ async def test_no_pickle_is_loaded_unasked(sharer):
 
 
 async def test_the_quota_refuses_before_anything_is_sent_and_deleting_makes_room(machine):
-    zeros = numpy.zeros(120 << 20, "u1")
-    first = await kt.ref_async(zeros, namespace="tight")
+    large = numpy.arange(15 << 20, dtype="u8")
+    first = await kt.ref_async(large, namespace="tight")
     with pytest.raises(kt.LimitExceeded, match=r"tight holds 120 MiB .* quota of 200 MiB.*--data-quota"):
-        await kt.ref_async(zeros, namespace="tight")
-    await (await kt.ref_async(zeros, namespace="other")).delete_async()
+        await kt.ref_async(large, namespace="tight")
+    await (await kt.ref_async(large, namespace="other")).delete_async()
     await first.delete_async()
-    await (await kt.ref_async(zeros, namespace="tight")).delete_async()
+    await (await kt.ref_async(large, namespace="tight")).delete_async()
 
 
 async def test_a_pod_refuses_what_its_cache_cannot_hold_and_evicts_copies_first(deploy, sharer):

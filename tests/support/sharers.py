@@ -3,6 +3,8 @@
 import hashlib
 import os
 import random
+import tempfile
+from pathlib import Path
 
 import aiokt as kt
 
@@ -63,6 +65,17 @@ class Sharer:
     def read_file(self, path):
         with open(path, "rb") as file:
             return file.read()
+
+    def put_files(self, key, files, **options):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in files.items():
+                Path(folder, name).write_bytes(data)
+            kt.put(key, folder, contents=True, **options)
+
+    def digest_files(self, key):
+        with tempfile.TemporaryDirectory() as folder:
+            kt.get(key, folder, contents=True)
+            return {path.name: digest(path.read_bytes()) for path in Path(folder).iterdir()}
 
     def crash(self):
         os._exit(1)

@@ -1,6 +1,7 @@
 """What the client prints: a service's lines on stdout, and its own notices on stderr."""
 
 import contextlib
+import os
 import sys
 from typing import TextIO
 
@@ -17,6 +18,18 @@ def show(text: str) -> None:
 
 def notice(text: str) -> None:
     _write(sys.stderr, f"aiokt: {text}\n")
+
+
+def can_redraw() -> bool:
+    try:
+        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    except (AttributeError, ValueError):  # None, or closed
+        return False
+
+
+def redraw(text: str) -> None:
+    """A notice in place of the terminal's current line, cut at its edge. No text clears the line."""
+    _write(sys.stderr, f"\r\x1b[K\x1b[?7laiokt: {text}\x1b[?7h\r" if text else "\r\x1b[K")
 
 
 def _write(stream: TextIO | None, text: str) -> None:

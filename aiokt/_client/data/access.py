@@ -15,7 +15,7 @@ from aiokt._resources.access import client_or_default
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.data.links import linked
-from aiokt.wire.data.reading import ChunkReader, ChunkSource, through_gateway
+from aiokt.wire.data.reading import ChunkReader, ChunkSource, in_directory, through_gateway
 from aiokt.wire.errors import VersionMismatchError
 from aiokt.wire.schema.data import OWN_POD_VARIABLE, OpenedObject
 from aiokt.wire.schema.shards import service_named
@@ -78,7 +78,8 @@ async def open_object(operate: Operate, id: str, **arguments: Any) -> Readable:
         return dataclass_codec.load(OpenedObject, answer, strict=False)
 
     def sources(opened: OpenedObject) -> Sequence[ChunkSource]:
-        return [through_gateway(operate, id, holder) for holder in opened.holders]
+        near = [] if opened.directory is None else [in_directory(opened.directory)]
+        return near + [through_gateway(operate, id, holder) for holder in opened.holders]
 
     async def find() -> Sequence[ChunkSource]:
         return sources(await ask())

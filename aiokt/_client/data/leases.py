@@ -20,7 +20,7 @@ _RENEW_EVERY = 30.0  # after a pause of any length, a gateway waits twice this b
 _RELEASE_TIMEOUT = 3.0  # what is not released expires
 
 
-class _Lease:
+class Lease:
     def __init__(self, client: SessionSource, namespace: str) -> None:
         self.owner = secrets.token_hex(16)
         self.client = client
@@ -44,13 +44,13 @@ class _Lease:
                     await DataAccess(self.namespace, self.client).gateway(operation, {"owner": self.owner})
 
 
-_leases: dict[tuple[SessionSource, str], _Lease] = {}
+_leases: dict[tuple[SessionSource, str], Lease] = {}
 os.register_at_fork(after_in_child=_leases.clear)
 
 
 def owner_for(client: SessionSource, namespace: str) -> str:
     if (lease := _leases.get((client, namespace))) is None:
-        lease = _leases.setdefault((client, namespace), _Lease(client, namespace))
+        lease = _leases.setdefault((client, namespace), Lease(client, namespace))
         atexit.unregister(_release_all)
         atexit.register(_release_all)  # anew, so that it runs before the sessions end
     return lease.owner

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from aiokt._client.data.access import DataAccess, open_object
 from aiokt.wire.codecs import Payload
 from aiokt.wire.data.values import map_payload, read_payload, upload_value
 from aiokt.wire.errors import DataStoreError, Error
+from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema.data import new_object_id
 from aiokt.wire.storage.blobs import BlobStore, digest_of
 from aiokt.wire.storage.listing import Listing
@@ -50,7 +51,9 @@ async def store_value(
     return StoredValue(id, listing.size, is_in_pod, digest_of(listing.pack())[:16])
 
 
-async def load_value(access: DataAccess, id: str) -> tuple[Payload, str]:
+async def load_value(
+    access: DataAccess, id: str, on_progress: Callable[[int], None] = ignore
+) -> tuple[Payload, str]:
     """With its codec."""
     is_from_pod, now = access.own_pod is not None, time.monotonic()
     if is_from_pod and (known := _in_own_pod.get(id)) and now < known.until:
@@ -66,7 +69,7 @@ async def load_value(access: DataAccess, id: str) -> tuple[Payload, str]:
             if is_from_pod or await asyncio.to_thread(directory.are_intact, listing.sizes, opened.checked):
                 with contextlib.suppress(FileNotFoundError):
                     return await asyncio.to_thread(map_payload, listing, directory), codec
-        return await read_payload(listing, reader), codec
+        return await read_payload(listing, reader, on_progress), codec
 
 
 def forget_value(id: str) -> None:

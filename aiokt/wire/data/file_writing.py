@@ -93,7 +93,7 @@ class _Plan:
 
     def check(self, sources: Sequence[ItemSource]) -> None:
         self._items = [item for items, _ in sources for item in items]
-        check_tree([item.path for item in self._items])
+        check_tree([f"{item.path}/{_LOCK}" if item.kind == "folder" else item.path for item in self._items])
         for item in self._items:
             if f"{DRAFT_SUFFIX}/" in f"{item.path}/".casefold():
                 raise DataStoreError(f"cannot write {item.path!r}: such names are for unfinished files")

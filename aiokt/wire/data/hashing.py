@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from aiokt.wire.data.batches import a_few_at_once
 from aiokt.wire.protocol.endpoints import ignore
+from aiokt.wire.storage.blobs import stamp_of
 from aiokt.wire.storage.listing import CHUNK_BYTES
 
 T = TypeVar("T")
@@ -23,10 +24,6 @@ class KnownHashes(Protocol):
 
     def get(self, path: str, status: os.stat_result, /) -> bytes | None: ...
     def put(self, path: str, status: os.stat_result, digests: bytes, /) -> None: ...
-
-
-def stamp_of(status: os.stat_result) -> str:
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def read_at(path: str, offset: int, size: int) -> bytes:

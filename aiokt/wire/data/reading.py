@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import DataLost, Error, TransientError
 from aiokt.wire.schema.data import ChunkHolder
-from aiokt.wire.storage.blobs import Operate, digest_of
+from aiokt.wire.storage.blobs import BlobStore, Operate, digest_of
 from aiokt.wire.storage.listing import Sizes
 
 _REASONS_SHOWN = 3
@@ -27,6 +27,14 @@ def through_gateway(gateway: Operate, id: str, holder: ChunkHolder) -> ChunkSour
         )
     where = {"id": id, "name": holder.service, "replica": holder.replica}
     return ChunkSource(holder.replica, lambda digests: gateway("data.relay", where | {"digests": digests}))
+
+
+def in_directory(directory: str) -> ChunkSource:
+    def read(digests: list[str]) -> list[bytes]:
+        return [store.path(digest).read_bytes() for digest in digests]
+
+    store = BlobStore(directory)
+    return ChunkSource("this machine", lambda digests: asyncio.to_thread(read, digests))
 
 
 class ChunkReader:

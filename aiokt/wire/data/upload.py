@@ -27,7 +27,7 @@ async def upload(
     missing, directory = begun["missing"], begun.get("directory")
     # Readers on this machine need not check what was all written just now, so that is worth a chunk more.
     known = sum(listing.sizes.values()) - sum(listing.sizes[digest] for digest in missing)
-    if is_all_fresh := directory is not None and bool(missing) and known < CHUNK_BYTES:
+    if is_all_fresh := bool(listing.codec and missing) and directory is not None and known < CHUNK_BYTES:
         missing = list(listing.sizes)
     left = 0
 

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import mmap
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiokt.wire.codecs.parts import Buffer, Payload
@@ -12,6 +12,7 @@ from aiokt.wire.data.batches import a_few_at_once, batches_of
 from aiokt.wire.data.reading import ChunkReader
 from aiokt.wire.data.upload import upload
 from aiokt.wire.host.shared_memory import map_side_by_side
+from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.storage.blobs import BlobStore, Operate
 from aiokt.wire.storage.listing import CHUNK_BYTES, ListedItem, Listing, Sizes
 
@@ -51,7 +52,11 @@ def map_payload(listing: Listing, directory: BlobStore) -> Payload:
     return _payload(parts)
 
 
-async def read_payload(listing: Listing, reader: ChunkReader) -> Payload:
+async def read_payload(
+    listing: Listing, reader: ChunkReader, on_progress: Callable[[int], None] = ignore
+) -> Payload:
+    """`on_progress` hears how many bytes are left."""
+    left = sum(listing.sizes.values())
     parts = [
         memoryview(mmap.mmap(-1, item.size, mmap.MAP_PRIVATE) if item.size else b"") for item in listing.items
     ]
@@ -66,8 +71,11 @@ async def read_payload(listing: Listing, reader: ChunkReader) -> Payload:
                 place[:] = data
 
     async def read(batch: Sizes) -> None:
+        nonlocal left
         await asyncio.to_thread(fill, await reader.read(batch))
+        on_progress(left := left - sum(batch.values()))
 
+    on_progress(left)
     await a_few_at_once(batches_of(listing.sizes), read)
     return await asyncio.to_thread(_payload, list(parts))
 

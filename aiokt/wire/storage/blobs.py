@@ -60,6 +60,11 @@ def digest_of_file(path: str | Path) -> str:
     return digest.hexdigest()
 
 
+def stamp_of(status: os.stat_result) -> str:
+    """It changes when the file does."""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 class BlobStore:
     """A directory of blobs. Every method blocks, and may run in several threads or processes at once.
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from aiokt.wire.errors import Error
-from aiokt.wire.storage.listing import Listing
 from aiokt_gateway.data.registry import ObjectRegistry, Went
 from aiokt_gateway.store import data_tables
 from aiokt_gateway.store.data_tables import DueHold
@@ -22,8 +21,16 @@ _EXPIRE_EVERY = 60.0  # twice the time in which a client renews its lease
 _SWEEP_ALL_EVERY = 3600.0
 _GRACE = 5.0  # for a chunk that was written or asked after just now
 _REST_FACTOR = 20  # so that sweeping a large store takes a twentieth of the time at most
+_REST_ENDS_AFTER = 1 << 30  # new bytes, each of which may have replaced an old one
 _COPIES_KEPT_FOR = 24 * 3600.0
 _AT_A_TIME = 500
+
+
+async def sweep(registry: ObjectRegistry, objects: Objects, namespace: str, older_than: float) -> None:
+    async def in_use() -> set[str]:
+        return set((await registry.stored_chunks(namespace))[0])
+
+    await objects.data(namespace).collect(in_use, older_than)
 
 
 class DataCollector:
@@ -70,13 +77,16 @@ class DataCollector:
             self._stirred.clear()
             untidy, self._untidy = self._untidy, set()
             await asyncio.sleep(_GRACE + 1)
-            began = time.monotonic()
+            began, arrived = time.monotonic(), self._registry.arrived
             for namespace in untidy:
                 try:
                     await self.sweep(namespace)
                 except (Error, OSError, ValueError) as error:
                     logger.warning("could not collect the data of %s: %s", namespace, error)
-            await asyncio.sleep(min(_REST_FACTOR * (time.monotonic() - began), _SWEEP_ALL_EVERY))
+            for _ in range(int(min(_REST_FACTOR * (time.monotonic() - began), _SWEEP_ALL_EVERY))):
+                if self._registry.arrived - arrived >= _REST_ENDS_AFTER:
+                    break
+                await asyncio.sleep(1)
 
     async def expire(self, before: float) -> None:
         registry = self._registry
@@ -90,14 +100,7 @@ class DataCollector:
         await registry.write(data_tables.forget_copies, before - _COPIES_KEPT_FOR)
 
     async def sweep(self, namespace: str, older_than: float = _GRACE) -> None:
-        async def in_use() -> set[str]:
-            digests: set[str] = set()
-            for id in await self._registry.read(data_tables.stored_ids, namespace):
-                if packed := await self._registry.read(data_tables.listing, namespace, id):
-                    digests.update((await asyncio.to_thread(Listing.parse, packed)).sizes)
-            return digests
-
-        await self._objects.data(namespace).collect(in_use, older_than)
+        await sweep(self._registry, self._objects, namespace, older_than)
 
     async def _is_needed(self, hold: DueHold) -> bool:
         if (still_needs := self._holders.get(hold.kind)) is None:

@@ -26,6 +26,7 @@ class ObjectRegistry:
     def __init__(self, settings: GatewaySettings, clock: Callable[[], float] = clock) -> None:
         self.clock = clock
         self.on_went: Callable[[Went], None] = lambda went: None
+        self.arrived = 0  # bytes of new chunks, through this gateway
         self._settings = settings
         self._sizes: OrderedDict[tuple[str, str], Sizes] = OrderedDict()
         self._remembered = 0
@@ -82,6 +83,25 @@ class ObjectRegistry:
     def _forget(self, key: tuple[str, str]) -> None:
         if key in self._sizes:
             self._remembered -= len(self._sizes.pop(key)) + 10
+
+    async def stored_chunks(self, namespace: str) -> tuple[Sizes, int]:
+        """Those of all its stored objects, and what the objects' sizes add up to.
+
+        An object that goes meanwhile may have left its chunks to a new one, so then it looks again.
+        """
+        chunks: Sizes = {}
+        sizes: dict[str, int] = {}
+        while True:
+            ids, has_missed = await self.read(data_tables.stored_ids, namespace), False
+            for id in set(ids) - sizes.keys():
+                if packed := await self.read(data_tables.listing, namespace, id):
+                    listing = await asyncio.to_thread(Listing.parse, packed)
+                    chunks |= listing.sizes
+                    sizes[id] = listing.size
+                else:
+                    has_missed = True
+            if not has_missed:
+                return chunks, sum(sizes.get(id, 0) for id in ids)
 
     async def renew(self, namespace: str, owner: str) -> None:
         lease = self.lease("client", owner)

@@ -1,27 +1,31 @@
 """Objects coming into the store and going out. The row comes first, so no chunk of it is collected."""
 
 import asyncio
-import os
+import contextlib
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 from aiokt.wire.data.batches import a_few_at_once, asked_batch, batches_of
 from aiokt.wire.data.reading import ChunkReader, ChunkSource, through_gateway
 from aiokt.wire.errors import DataLost, LimitExceeded
 from aiokt.wire.schema.data import OpenedObject, check_object_id
-from aiokt.wire.storage.blobs import Operate
+from aiokt.wire.storage.blobs import Operate, digest_of
 from aiokt.wire.storage.listing import Listing, Sizes
+from aiokt_gateway.data.collector import sweep
 from aiokt_gateway.data.registry import ObjectRegistry
 from aiokt_gateway.data.tree import holders_for_client, holders_for_pod
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store import data_tables
-from aiokt_gateway.store.data_tables import Hold, PodCopy
+from aiokt_gateway.store.data_tables import Hold, PodCopy, Quota
 from aiokt_gateway.store.objects.base import Objects
 
 _BUCKET_QUOTA = 1024**4
 _DISK_KEPT_FREE = 256 * 1024**2  # for jobs, logs and code
+_HURRIED_GRACE = 1.0  # when the disk is full
 _IN_MEMORY_FOR = 60.0  # after which a file that was written with its hash may have been read from a disk
 
 
@@ -43,12 +47,18 @@ class DataStore:
         """Where the chunks are, if they are files of this gateway's."""
         return self._objects.data(namespace).directory
 
+    async def usage(self, namespace: str) -> int:
+        """With each chunk counted once. It reads every listing."""
+        chunks, counted = await self.registry.stored_chunks(namespace)
+        return max(await self.registry.read(data_tables.usage, namespace) - counted, 0) + sum(chunks.values())
+
     async def begin(self, namespace: str, id: str, packed: bytes, holds: Sequence[Hold]) -> list[str]:
         """Gives the chunks that the store lacks."""
-        listing = await self._add(namespace, id, packed, "arriving", holds)
+        listing = await asyncio.to_thread(Listing.parse, packed)
+        await self.add(namespace, id, packed, listing, "arriving", holds)
         missing = await self._objects.data(namespace).missing_chunks(listing.sizes)
         try:
-            await self._check_disk(sum(listing.sizes[digest] for digest in missing))
+            await self._check_disk(namespace, sum(listing.sizes[digest] for digest in missing))
         except LimitExceeded:
             await self.registry.delete(namespace, id)
             raise
@@ -75,7 +85,9 @@ class DataStore:
         self, namespace: str, id: str, packed: bytes, holds: Sequence[Hold], pod: PodCopy
     ) -> None:
         """An object that stays in the pod that made it."""
-        await self._add(namespace, id, packed, "in pods", holds)
+        await self.add(
+            namespace, id, packed, await asyncio.to_thread(Listing.parse, packed), "in pods", holds
+        )
         await self.registry.write(data_tables.add_copy, namespace, id, pod)
 
     async def open(
@@ -103,13 +115,11 @@ class DataStore:
         )
 
     async def read(self, namespace: str, id: str, digests: list[str]) -> list[bytes]:
-        async with self._objects.data(namespace).on_disk(
-            await self._asked(namespace, id, digests)
-        ) as directory:
-            try:
-                return await asyncio.to_thread(directory.checked_chunks, digests)
-            except FileNotFoundError as error:
-                raise DataLost(str(error)) from None
+        await self._asked(namespace, id, digests)
+        try:
+            return await self._objects.data(namespace).read_chunks(digests)
+        except FileNotFoundError as error:
+            raise DataLost(str(error)) from None
 
     async def links(self, namespace: str, id: str, digests: list[str]) -> list[str]:
         return await self._objects.data(namespace).links(list(await self._asked(namespace, id, digests)))
@@ -129,8 +139,8 @@ class DataStore:
         if state == "arriving":
             raise DataLost(f"the data {id[:8]} has not been sent whole")
         if state != "written":
-            await self.registry.write(data_tables.make_room, namespace, id, await self.quota())
             sizes = await self.registry.sizes(namespace, id)
+            await self._within_quota(namespace, None, data_tables.make_room, id)
             await self._pull(
                 namespace, id, await self._objects.data(namespace).missing_chunks(sizes), gateway
             )
@@ -146,17 +156,53 @@ class DataStore:
 
         sizes, reader = await self.registry.sizes(namespace, id), ChunkReader(await find(), find)
         lacking = {digest: sizes[digest] for digest in digests}
-        await self._check_disk(sum(lacking.values()))
+        await self._check_disk(namespace, sum(lacking.values()))
         await a_few_at_once(batches_of(lacking), pull)
 
-    async def _add(
-        self, namespace: str, id: str, packed: bytes, state: data_tables.ObjectState, holds: Sequence[Hold]
-    ) -> Listing:
-        listing = await asyncio.to_thread(Listing.parse, packed)
-        row = check_object_id(id), packed, listing.size, state, holds, await self.quota()
-        await self.registry.write(data_tables.add, namespace, *row)
+    async def add(
+        self,
+        namespace: str,
+        id: str,
+        packed: bytes,
+        listing: Listing,
+        state: data_tables.ObjectState,
+        holds: Sequence[Hold],
+        *,
+        may_share: bool = False,
+    ) -> None:
+        """With `may_share`, chunks that are stored need no room. Who is told that learns what is stored."""
+        row = check_object_id(id), packed, listing.size, state, holds
+        await self._within_quota(namespace, listing if may_share else None, data_tables.add, *row)
         self.registry.remember(namespace, id, listing.sizes)
-        return listing
+
+    async def _within_quota(
+        self,
+        namespace: str,
+        sharing: Listing | None,
+        work: Callable[..., Awaitable[Exception | None]],
+        *row: Any,
+    ) -> None:
+        """What objects share is costly to find, so that is done only if there seems to be no room."""
+        registry, limit = self.registry, await self.quota()
+
+        async def exact_quota() -> Quota:
+            chunks, counted = await registry.stored_chunks(namespace)
+            new = sum(size for each, size in sharing.sizes.items() if each not in chunks) if sharing else 0
+            shared = max(counted - sum(chunks.values()), 0)
+            return Quota(limit, shared, sharing.size - new if sharing else 0)
+
+        with contextlib.suppress(LimitExceeded):
+            return await registry.write(work, namespace, *row, Quota(limit))
+        try:
+            return await registry.write(work, namespace, *row, await exact_quota())
+        except LimitExceeded:
+            if not await self._drop_unfinished_puts(namespace):
+                raise
+        await registry.write(work, namespace, *row, await exact_quota())
+
+    async def _drop_unfinished_puts(self, namespace: str) -> int:
+        """Those that are still under way have their clients' holds too."""
+        return await self.registry.let_go(partial(data_tables.resumable, namespace=namespace))
 
     async def _asked(self, namespace: str, id: str, digests: list[str]) -> Sizes:
         """To list a chunk is not yet to have it: only an object that was committed can be read here."""
@@ -165,13 +211,19 @@ class DataStore:
         return asked_batch(await self.registry.sizes(namespace, id), digests)
 
     async def _write(self, namespace: str, chunks: dict[str, bytes]) -> None:
-        pieces = [(digest, 0, data, True) for digest, data in chunks.items()]
-        await self._objects.data(namespace).write(os.urandom(8).hex(), pieces)
+        if await asyncio.to_thread(lambda: any(digest_of(data) != each for each, data in chunks.items())):
+            raise ValueError("a chunk does not have the hash that its listing gives")
+        await self._objects.data(namespace).add_chunks(chunks)
 
-    async def _check_disk(self, size: int) -> None:
-        if self._settings.shared is None and size:
-            free = (await asyncio.to_thread(shutil.disk_usage, self._settings.data)).free
-            if size > free - _DISK_KEPT_FREE:
+    async def _check_disk(self, namespace: str, size: int) -> None:
+        async def free_bytes() -> int:
+            return (await asyncio.to_thread(shutil.disk_usage, self._settings.data)).free
+
+        self.registry.arrived += size
+        if self._settings.shared is None and size and size > await free_bytes() - _DISK_KEPT_FREE:
+            await self._drop_unfinished_puts(namespace)
+            await sweep(self.registry, self._objects, namespace, _HURRIED_GRACE)
+            if size > (free := await free_bytes()) - _DISK_KEPT_FREE:
                 raise LimitExceeded(
                     f"the gateway's disk has {free / 2**20:,.0f} MiB free, which is too little for "
                     f"{size / 2**20:,.0f} MiB more. Delete keys, refs or jobs, or give it a larger volume"

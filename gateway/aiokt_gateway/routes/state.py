@@ -11,6 +11,7 @@ from aiokt_gateway.batches.manager import BatchManager
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.ephemeral import EphemeralServices
 from aiokt_gateway.control.log_buffer import LiveLog
+from aiokt_gateway.data.keys import KeyStore
 from aiokt_gateway.data.proofs import UploadProofs
 from aiokt_gateway.data.store import DataStore
 from aiokt_gateway.jobs.dispatcher import Dispatcher
@@ -41,6 +42,7 @@ class GatewayState:
         self.batches = batches
         self.objects = objects
         self.data = DataStore(settings, objects)
+        self.keys = KeyStore(self.data)
         self.upload_proofs = UploadProofs()
         self.ownership = ownership
         self.tasks = tasks

@@ -11,6 +11,7 @@ from aiokt_gateway.store.database import Transaction
 # client. Once "written" it is whole, and once "flushed" it survives a power cut.
 ObjectState = Literal["in pods", "fetched", "arriving", "written", "flushed"]
 FOR_EVER = 1e18
+RESUMABLE = "put"  # the kind of hold that keeps an unfinished put, until its room is needed
 ROW_BYTES = 4096  # what an object counts for beside its listing and its chunks
 
 _OBJECT = "namespace = ? AND id = ?"
@@ -22,6 +23,17 @@ class Hold(NamedTuple):
     kind: str
     name: str
     until: float
+
+
+class Quota(NamedTuple):
+    """The usage in the table counts each object in full, though a chunk is stored only once."""
+
+    limit: float
+    shared: int = 0  # what it counts more than once
+    stored: int = 0  # of the object that is to be added
+
+
+NO_QUOTA = Quota(FOR_EVER)
 
 
 class ObjectRow(NamedTuple):
@@ -80,7 +92,7 @@ async def add(
     size: int,
     state: ObjectState,
     holds: Sequence[Hold],
-    quota: int,
+    quota: Quota,
 ) -> Exception | None:
     """Gives its refusal. Repeating it changes nothing."""
     if (known := await listing(db, namespace, id)) is None:
@@ -97,7 +109,7 @@ async def add(
     return None
 
 
-async def make_room(db: Transaction, namespace: str, id: str, quota: int) -> Exception | None:
+async def make_room(db: Transaction, namespace: str, id: str, quota: Quota) -> Exception | None:
     """For an object that only pods have had."""
     in_pods = f"{_OBJECT} AND state = 'in pods'"
     for (size,) in await db.fetch(f"SELECT size FROM data_objects WHERE {in_pods}", namespace, id):
@@ -113,12 +125,14 @@ async def usage(db: Transaction, namespace: str) -> int:
     return int(rows[0][0]) if rows else 0
 
 
-async def _count(db: Transaction, namespace: str, change: int, quota: int = 0) -> Exception | None:
-    if (used := await usage(db, namespace)) + change > quota and change > 0:
+async def _count(db: Transaction, namespace: str, change: int, quota: Quota = NO_QUOTA) -> Exception | None:
+    used = await usage(db, namespace)
+    held, more = used - quota.shared, change - quota.stored
+    if held + more > quota.limit and change > 0:
         return LimitExceeded(
-            f"the namespace {namespace} holds {used / 2**20:,.0f} MiB of data, and {change / 2**20:,.0f} MiB "
-            f"more would pass its quota of {quota / 2**20:,.0f} MiB. Delete keys, refs or jobs that are "
-            "no longer needed, or raise the gateway's --data-quota"
+            f"the namespace {namespace} holds {held / 2**20:,.0f} MiB of data, and {more / 2**20:,.0f} MiB "
+            f"more would pass its quota of {quota.limit / 2**20:,.0f} MiB. Delete keys, refs or jobs that "
+            "are no longer needed, or raise it with `kt install --data-quota` (locally, AIOKT_DATA_QUOTA)"
         )
     await db.fetch(
         "INSERT INTO data_usage VALUES (?, ?) ON CONFLICT (namespace) DO UPDATE SET bytes = excluded.bytes",
@@ -156,6 +170,13 @@ async def held_by(db: Transaction, namespace: str, kind: str, name: str, limit: 
     query = "SELECT id FROM data_holds WHERE namespace = ? AND kind = ? AND holder = ? LIMIT ?"
     rows = await db.fetch(query, namespace, kind, _holder(name), limit)
     return [DueHold(namespace, id, kind, name) for (id,) in rows]
+
+
+async def resumable(db: Transaction, namespace: str) -> list[DueHold]:
+    rows = await db.fetch(
+        "SELECT id, name FROM data_holds WHERE namespace = ? AND kind = ?", namespace, RESUMABLE
+    )
+    return [DueHold(namespace, id, RESUMABLE, name) for id, name in rows]
 
 
 async def own_holds(db: Transaction, namespace: str, id: str) -> list[DueHold]:

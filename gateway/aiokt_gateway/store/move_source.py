@@ -41,6 +41,8 @@ TABLES = (  # each after those that it refers to
     Table(DATA_FILE, "data_holds", "namespace, id, kind, holder"),
     Table(DATA_FILE, "data_copies", "namespace, id, replica"),
     Table(DATA_FILE, "data_usage", "namespace"),
+    Table(DATA_FILE, "data_keys", "namespace, id"),
+    Table(DATA_FILE, "data_windows", "namespace, owner"),
     Table(LOGS_FILE, "logs", "id"),
     Table(LOGS_FILE, "chunks", "id"),
     Table(LOGS_FILE, "sources", "log, source"),

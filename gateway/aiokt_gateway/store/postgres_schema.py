@@ -142,6 +142,15 @@ CREATE TABLE data_copies (
     FOREIGN KEY (namespace, id) REFERENCES data_objects ON DELETE CASCADE
 );
 CREATE TABLE data_usage (namespace text PRIMARY KEY, bytes bigint NOT NULL);
+CREATE TABLE data_keys (
+    namespace text, key bytea NOT NULL, id text, kind text NOT NULL, PRIMARY KEY (namespace, id),
+    FOREIGN KEY (namespace, id) REFERENCES data_objects ON DELETE CASCADE
+);
+CREATE INDEX data_keys_by_key ON data_keys (namespace, key);
+CREATE TABLE data_windows (
+    namespace text, owner text, name text NOT NULL, address text NOT NULL, keys text NOT NULL,
+    came float8 NOT NULL, seen float8 NOT NULL, ids text, PRIMARY KEY (namespace, owner)
+);
 ALTER TABLE data_objects ALTER listing SET STORAGE EXTERNAL;  -- hashes do not compress
 """
 

@@ -140,7 +140,16 @@ CREATE TABLE data_copies (
     turn INTEGER NOT NULL, PRIMARY KEY (namespace, id, replica),
     FOREIGN KEY (namespace, id) REFERENCES data_objects ON DELETE CASCADE
 );
-CREATE TABLE data_usage (namespace TEXT PRIMARY KEY, bytes INTEGER NOT NULL)
+CREATE TABLE data_usage (namespace TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+CREATE TABLE data_keys (
+    namespace TEXT, key BLOB NOT NULL, id TEXT, kind TEXT NOT NULL, PRIMARY KEY (namespace, id),
+    FOREIGN KEY (namespace, id) REFERENCES data_objects ON DELETE CASCADE
+);
+CREATE INDEX data_keys_by_key ON data_keys (namespace, key);
+CREATE TABLE data_windows (
+    namespace TEXT, owner TEXT, name TEXT NOT NULL, address TEXT NOT NULL, keys TEXT NOT NULL,
+    came REAL NOT NULL, seen REAL NOT NULL, ids TEXT, PRIMARY KEY (namespace, owner)
+)
 """
 
 # A file's version is the number of steps that it has had.

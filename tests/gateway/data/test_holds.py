@@ -101,7 +101,7 @@ async def test_a_job_keeps_what_its_client_deletes_and_a_chunk_stays_while_any_o
 async def test_the_quota_is_exact_over_two_gateways(site, settings):
     other = Site(dataclasses.replace(settings, data=settings.data / "other")) if settings.shared else site
     adding = [
-        each.add(bytes([n]) * 20_000, Hold("ttl", "", 2000.0)) for n in range(4) for each in (site, other)
+        each.add(bytes([n]) * 20_000, Hold("ttl", "", 2000.0)) for n, each in enumerate([site, other] * 4)
     ]
     outcomes = await asyncio.gather(*adding, return_exceptions=True)
     assert sorted(type(each).__name__ for each in outcomes) == ["LimitExceeded"] * 4 + ["str"] * 4

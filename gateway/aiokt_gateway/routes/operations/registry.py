@@ -14,7 +14,7 @@ from aiokt.wire.version import VERSION
 from aiokt_gateway.routes.operations.context import OperationContext
 
 F = TypeVar("F", bound=Callable[..., Any])
-Scope = Literal["call", "deploy"]
+Scope = Literal["call", "keys", "deploy"]
 Arguments = dict[str, Any]
 
 
@@ -65,6 +65,11 @@ def prepare(context: OperationContext, name: str, arguments: Arguments) -> Calla
     if found.scope == "deploy" and context.principal.scope != "deploy":
         raise AuthError(
             f"{name!r} needs a token with scope 'deploy'; this one may only call", status_code=403
+        )
+    if found.scope == "keys" and not context.principal.may_use_keys:
+        raise AuthError(
+            f"{name!r} needs a token with scope 'deploy', or a service's own; this one may only call",
+            status_code=403,
         )
     try:
         found.signature.bind(context, **arguments)

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -49,6 +49,15 @@ class Blobs(ABC):
     async def missing_chunks(self, sizes: Sizes) -> list[str]:
         """As `missing`, for blobs whose sizes are known."""
         return await self.missing(sizes)
+
+    @abstractmethod
+    async def add_chunks(self, chunks: Mapping[str, bytes]) -> None:
+        """Whole blobs, whose hashes are known to be right. Only `settle` makes them safe."""
+
+    async def read_chunks(self, digests: Sequence[str]) -> list[bytes]:
+        """Raises FileNotFoundError for one that is missing or damaged."""
+        async with self.on_disk(digests) as directory:
+            return await asyncio.to_thread(directory.checked_chunks, digests)
 
     async def settle(self, sizes: Sizes, *, flush: bool) -> list[str]:
         """Gives those not stored. If there are none, `flush` makes all of them survive a power cut."""

@@ -28,7 +28,7 @@ _MIB = 1 << 20
 _PART = 5 * _MIB  # the least that S3 takes. It takes 10,000 of them, which is more than a blob may have
 _PARTS_AT_ONCE = 2
 _LARGE_AT_ONCE = 4  # objects of over a MiB, which bounds the memory that transfers take
-_PAGE = 1000
+PAGE = 1000
 _LINKS_LAST = timedelta(minutes=15)
 _PAUSE = 1.0  # after a failure, in which requests fail at once, or a queue of them would each wait its turn
 _RETRIES: "RetryConfig" = {
@@ -129,15 +129,20 @@ class Bucket:
             found = await obstore.list_with_delimiter_async(self._store, folder)
         return [path.rstrip("/").rpartition("/")[2] for path in found["common_prefixes"]]
 
-    async def list(self, folder: str) -> list[ListedObject]:
-        found = []
+    async def list(self, folder: str, starting: str = "") -> list[ListedObject]:
+        """With `starting`, only those whose names begin with that, and are longer."""
+        found, prefix = [], f"{folder}/{starting}" if starting else ""
         async with self._request() as timeout:
-            async for page in obstore.list(self._store, folder, chunk_size=_PAGE):
+            async for page in obstore.list(self._store, folder, offset=prefix or None, chunk_size=PAGE):
                 timeout.deadline = anyio.current_time() + TIMEOUT
                 found += [
                     ListedObject(each["path"], each["size"], each["last_modified"].timestamp())
                     for each in page
+                    if each["path"].startswith(prefix)
                 ]
+                paths = [each["path"] for each in page] if prefix else []
+                if paths and not paths[-1].startswith(prefix) and paths == sorted(paths):
+                    break  # a few kinds of bucket list in no order, and are read to the end
         return found
 
     def _memory_for(self, size: int) -> contextlib.AbstractAsyncContextManager[None]:

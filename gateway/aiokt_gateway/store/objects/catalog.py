@@ -18,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from aiokt_gateway.store.objects.bucket import REQUESTS_AT_ONCE, Bucket, ListedObject
+from aiokt_gateway.store.objects.bucket import PAGE, REQUESTS_AT_ONCE, Bucket, ListedObject
 from aiokt_gateway.tasks import for_each
 
 ROOT = "blobs/v1"
@@ -39,24 +39,32 @@ class Catalog:
         self._clock = itertools.count()
         self._listing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._listed: dict[str, tuple[int, Copies]] = {}  # by first digit, with when the listing began
+        self._counts: dict[str, int] = {}  # of blobs, when each was last listed
 
-    async def add(self, digest: str, file: Path) -> None:
-        await self._bucket.put_file(f"{self._root}/sha256/{digest[0]}/{digest}.{_new_id()}", file)
+    async def add(self, digest: str, blob: Path | bytes) -> None:
+        path = f"{self._root}/sha256/{digest[0]}/{digest}.{_new_id()}"
+        await (self._bucket.put_file(path, blob) if isinstance(blob, Path) else self._bucket.put(path, blob))
 
     async def copies(self, digests: Collection[str] | None = None, *, fresh: bool = True) -> Copies:
         """Of these blobs, or of all. A `fresh` listing began after the question, and others may share it."""
         asked = next(self._clock) if fresh else -1
         shards: dict[str, Copies] = {}
 
+        by_digit = defaultdict(list)
+        for digest in digests or ():
+            by_digit[digest[0]].append(digest)
+
         async def list_shard(digit: str) -> None:
+            if fresh and 0 < len(few := by_digit.get(digit, [])) < self._counts.get(digit, 0) / PAGE:
+                shards[digit] = await self._look_up(digit, few)
+                return
             async with self._listing[digit]:
                 if digit not in self._listed or self._listed[digit][0] < asked:
                     self._listed[digit] = next(self._clock), await self._list(digit)
+                    self._counts[digit] = len(self._listed[digit][1])
                 shards[digit] = self._listed[digit][1]
 
-        await for_each(
-            _DIGITS if digests is None else {each[0] for each in digests}, list_shard, len(_DIGITS)
-        )
+        await for_each(_DIGITS if digests is None else by_digit, list_shard, len(_DIGITS))
         if digests is None:
             return {digest: copies for shard in shards.values() for digest, copies in shard.items()}
         return {digest: copies for digest in digests if (copies := shards[digest[0]].get(digest))}
@@ -91,9 +99,18 @@ class Catalog:
             note.path for note in notes
         ]
 
-    async def _list(self, digit: str) -> Copies:
+    async def _look_up(self, digit: str, digests: list[str]) -> Copies:
+        """A page for each, so that a small question costs no more as the bucket grows."""
         copies: Copies = {}
-        for listed in sorted(await self._bucket.list(f"{self._root}/sha256/{digit}")):
+        for digest in digests:
+            copies |= await self._list(digit, digest)
+        if digit in self._listed:
+            self._listed[digit][1].update(copies)
+        return copies
+
+    async def _list(self, digit: str, starting: str = "") -> Copies:
+        copies: Copies = {}
+        for listed in sorted(await self._bucket.list(f"{self._root}/sha256/{digit}", starting)):
             if found := _COPY.fullmatch(listed.path.rpartition("/")[2]):
                 copies.setdefault(found[1], []).append(listed)
         return copies

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from aiokt.wire.errors import Error
@@ -54,6 +54,9 @@ class EmbeddedBlobs(Blobs):
     async def missing_chunks(self, sizes: Sizes) -> list[str]:
         await self.missing(sizes)
         return await asyncio.to_thread(self._directory.lacking, sizes)
+
+    async def add_chunks(self, chunks: Mapping[str, bytes]) -> None:
+        await asyncio.to_thread(self._directory.add, chunks)
 
     async def settle(self, sizes: Sizes, *, flush: bool) -> list[str]:
         if not (lacking := await asyncio.to_thread(self._directory.lacking, sizes)) and flush:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,12 +13,21 @@ from weakref import WeakValueDictionary
 from aiokt.wire.errors import CallLost, Error, TransientError
 from aiokt.wire.schema.rules import check_digest
 from aiokt.wire.schema.spec import ServiceSpec
-from aiokt.wire.storage.blobs import BATCH_BYTES, BlobStore, Operate, UploadGap, checked_piece, pull
+from aiokt.wire.storage.blobs import (
+    BATCH_BYTES,
+    BlobStore,
+    Operate,
+    UploadGap,
+    checked_piece,
+    digest_of,
+    pull,
+)
+from aiokt.wire.storage.listing import CHUNK_BYTES
 from aiokt.wire.storage.manifest import MAX_MANIFEST_BYTES
 from aiokt_gateway.store.objects.base import Blobs, InUse, Objects
 from aiokt_gateway.store.objects.bucket import REQUESTS_AT_ONCE, Bucket, ListedObject
 from aiokt_gateway.store.objects.cache import DiskCache
-from aiokt_gateway.store.objects.catalog import ROOT, Catalog, digest_in
+from aiokt_gateway.store.objects.catalog import ROOT, Catalog, Copies, digest_in
 from aiokt_gateway.tasks import for_each
 
 logger = logging.getLogger(__name__)
@@ -97,6 +106,24 @@ class SharedBlobs(Blobs):
             rest, offset = rest[count:], 0
         return []
 
+    async def add_chunks(self, chunks: Mapping[str, bytes]) -> None:
+        """Chunks pass by the disk, in and out, since a transfer may be far larger than that."""
+        await for_each(chunks, lambda digest: self.catalog.add(digest, chunks[digest]), REQUESTS_AT_ONCE)
+
+    async def read_chunks(self, digests: Sequence[str]) -> list[bytes]:
+        copies, found = await self._copies_of(digests), dict[str, bytes]()
+
+        async def download(digest: str) -> None:
+            copy = copies[digest][-1]
+            if copy.size <= CHUNK_BYTES and (data := await self._bucket.get(copy.path, range(copy.size))):
+                found[digest] = data
+
+        await for_each(copies, download, REQUESTS_AT_ONCE)
+        sound = await asyncio.to_thread(lambda: {each for each in found if digest_of(found[each]) == each})
+        if rest := [digest for digest in digests if digest not in sound]:  # moved or damaged
+            found |= zip(rest, await super().read_chunks(rest), strict=True)
+        return [found[digest] for digest in digests]
+
     async def collect(self, in_use: InUse, older_than: float) -> None:
         cutoff = time.time() - older_than
 
@@ -127,10 +154,7 @@ class SharedBlobs(Blobs):
             yield self._directory
 
     async def links(self, digests: Sequence[str]) -> list[str]:
-        copies = await self.catalog.copies(digests, fresh=False)
-        if len(copies) < len(digests):
-            copies = await self.catalog.copies(digests)
-        if len(copies) < len(digests):
+        if len(copies := await self._copies_of(digests)) < len(digests):
             raise Error("some of its chunks are missing")
         return list(await self._bucket.links([copies[digest][-1].path for digest in digests]))
 
@@ -143,6 +167,10 @@ class SharedBlobs(Blobs):
                 async for batch in pull(pod, dict.fromkeys(spec.manifests(), MAX_MANIFEST_BYTES)):
                     await asyncio.to_thread(self._directory.write, upload, batch)
         await super().push(pod, spec)
+
+    async def _copies_of(self, digests: Sequence[str]) -> Copies:
+        copies = await self.catalog.copies(digests, fresh=False)
+        return copies if len(copies) == len(digests) else await self.catalog.copies(digests)
 
     async def _upload(self, digests: Iterable[str]) -> None:
         await for_each(

@@ -1,0 +1,1 @@
+"""Files and tensors under keys of the data store."""
