@@ -53,7 +53,8 @@ class Gateway:
         self._data_collector = DataCollector(
             self.state.data.registry,
             objects,
-            holders_of_data(controller, self.jobs.store, self.state.batches.store) | {"key": self.state.keys.is_kept},
+            holders_of_data(controller, self.jobs.store, self.state.batches.store)
+            | {"key": self.state.keys.is_kept},
             lambda: 0 in controller.shards,
         )
         self._pod_requests = PodRequests(self.state)

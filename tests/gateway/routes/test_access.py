@@ -45,6 +45,9 @@ OPEN_TO_CALLERS |= {
 OPEN_TO_CALLERS |= {f"waits.{verb}" for verb in ("get", "grow", "refuse", "report", "summary")}
 OPEN_TO_CALLERS |= {f"data.{verb}" for verb in ("begin", "write", "commit", "open", "read", "relay", "pods")}
 OPEN_TO_CALLERS |= {f"data.{verb}" for verb in ("delete", "review", "renew", "release")}
+OPEN_TO_SERVICES = {
+    f"keys.{verb}" for verb in ("begin", "put", "open", "list", "remove", "usage", "join", "leave")
+}
 # One check stands before all that is under /<namespace>/<service>, whatever follows.
 SERVICE_PATHS = [
     f"/default/{service}{rest}"
@@ -128,13 +131,14 @@ async def test_the_channel_runs_no_call_or_operation_for_a_stranger(url, tokens,
 @pytest.mark.parametrize("which", ["caller", "service"])
 async def test_a_call_token_calls_and_looks_but_changes_nothing(http, url, tokens, which):
     token, nonsense = tokens[which], {"no such argument": 1}
+    allowed = OPEN_TO_CALLERS | (OPEN_TO_SERVICES if which == "service" else set())
     assert (await http.post(ADD, json={"args": [1, 2]}, headers=bearer(token))).json() == 3
     async with kt.AsyncClient(url, token) as client:
         for name in OPERATIONS:
-            with pytest.raises(kt.ProtocolError if name in OPEN_TO_CALLERS else kt.AuthError):
+            with pytest.raises(kt.ProtocolError if name in allowed else kt.AuthError):
                 await client._operate(name, nonsense)
             reply = await http.post(f"/_/api/default/{name}", json=nonsense, headers=bearer(token))
-            refusal = 400 if name in OPEN_TO_CALLERS else 403
+            refusal = 400 if name in allowed else 403
             assert reply.status_code == (refusal if name in api._OFFERED else 404), name
 
 
