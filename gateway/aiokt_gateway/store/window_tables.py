@@ -24,14 +24,20 @@ class Quorum:
     ips: tuple[str, ...] = ()
 
 
-class Member(NamedTuple):
+class WindowMember(NamedTuple):
     owner: str
     address: str
     keys: list[str]  # that it is to read
 
 
 async def join(
-    db: Transaction, namespace: str, name: str, member: Member, quorum: Quorum, now: float, held_until: float
+    db: Transaction,
+    namespace: str,
+    name: str,
+    member: WindowMember,
+    quorum: Quorum,
+    now: float,
+    held_until: float,
 ) -> tuple[int, float]:
     """Gives how many are waiting, and since when. Each gets the values that its keys have as it closes."""
     await db.fetch("DELETE FROM data_windows WHERE seen < ?", now - _FORGOTTEN_AFTER)

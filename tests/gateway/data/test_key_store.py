@@ -21,7 +21,7 @@ from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store import data_tables, window_tables
 from aiokt_gateway.store.data_tables import PodCopy
 from aiokt_gateway.store.objects import catalog, open_objects
-from aiokt_gateway.store.window_tables import Member, Quorum
+from aiokt_gateway.store.window_tables import Quorum, WindowMember
 from support.sharers import digest, noise
 
 pytestmark = pytest.mark.anyio
@@ -245,7 +245,7 @@ async def test_a_key_in_a_pod_is_replaced_whole_and_goes_with_its_pod(site):
 async def test_a_window_closes_on_any_condition_and_holds_the_value_of_that_moment(site, other, quorum):
     async def join(through, address, after):
         site.now += after
-        member = Member(address, address, ["policy", "none"])
+        member = WindowMember(address, address, ["policy", "none"])
         await through.registry.write(
             window_tables.join, "ns", "g", member, quorum, site.now, site.now + LEASE
         )

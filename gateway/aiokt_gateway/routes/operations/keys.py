@@ -12,7 +12,7 @@ from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.data import tell_pods
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store import key_tables, window_tables
-from aiokt_gateway.store.window_tables import Member, Quorum
+from aiokt_gateway.store.window_tables import Quorum, WindowMember
 
 _WINDOW_GLANCE = 0.05
 _WINDOW_WAIT = 5.0  # in one operation
@@ -87,7 +87,7 @@ async def join(
 ) -> dict[str, Any]:
     """A broadcast window. Without `ids` in the answer it is still open, and the member asks again."""
     registry, namespace = context.gateway.data.registry, context.namespace
-    member = Member(check_object_id(owner), address, list(map(normal_key, reads)))
+    member = WindowMember(check_object_id(owner), address, list(map(normal_key, reads)))
     name, now = hashlib.sha256(key_bytes(group)).hexdigest(), registry.clock()
     members, opened = await registry.write(
         window_tables.join, namespace, name, member, quorum, now, now + LEASE
