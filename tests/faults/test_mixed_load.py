@@ -37,6 +37,7 @@ async def test_nothing_is_lost_or_run_twice(stage, request):
         for kinds in (stage.harmless, stage.deadly)
     )
     workload = Workload(stage.subject, stage.gang, random.Random(stage.random.random()))
+    workload.has_stored_work = faults is not None
     await stage.settled()
     await stage.gang.relay("", stage.subject, "")  # so that every rank has its sessions in the baseline
     await stage.gang.connect()

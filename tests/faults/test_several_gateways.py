@@ -149,6 +149,18 @@ async def test_jobs_run_in_order_and_are_found_from_anywhere(site):
     assert sorted(listed, key=lambda job: job.started, reverse=True) == listed
 
 
+async def test_data_and_batches_pass_between_the_services_of_two_owners(site):
+    data = random.Random(0).randbytes(5_000_000)
+    stored = await kt.ref_async(data)
+    in_pod = await site.inside.size_and_all.options(by_ref=True)(stored)
+    assert await site.limited.size_and_all(in_pod) == [2, [len(data), data]]
+    assert await in_pod.get_async() == [len(data), data]
+    batch = await site.limited.size.spawn_map([in_pod, stored, "abc"], name="across")
+    await in_pod.delete_async()
+    assert [size async for size in (await site.client.batch("across")).results()] == [2, len(data), 3]
+    await batch.delete()
+
+
 async def test_a_backup_is_whole_and_its_restore_changes_nothing(site, tmp_path):
     await (await site.limited.options(job_id="saved").echo.spawn(1)).result()
     file, kt_command = str(tmp_path / "backup.zip"), site.several_gateways.kt
@@ -209,7 +221,7 @@ async def test_nothing_is_lost_or_run_twice(several_gateways, request):
         if faults is not None:
             first, deadly = ("upgrade", *first), shuffled(stage.deadly, faults // 25, chance)
             harmless = shuffled(stage.harmless, faults - len(first) - len(deadly), chance)
-            stage.outage = 60.0
+            stage.outage, workload.has_stored_work = 60.0, True
         await suffer(stage, workload, first, 0, workload.show_longest_waits)
         await refusals_during_outages(stage)
         stage.outage, workload.has_bulk = 2.0, bool(calls)

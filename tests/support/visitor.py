@@ -33,6 +33,12 @@ class Visitor:
         print(value)
         return value
 
+    async def size(self, value):
+        return len(value)
+
+    async def size_and_all(self, value):
+        return [len(value), value]
+
     async def occupy(self, seconds):
         self.running += 1
         self.most = max(self.most, self.running)

@@ -1,11 +1,15 @@
 """What a pod asks of the data store. It asks on the gateway's own session with it, and so needs no token."""
 
+import asyncio
 import contextlib
+import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from aiokt.wire.backoff import backoff
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, JobCancelled, ProtocolError
@@ -20,6 +24,7 @@ from aiokt_gateway.routes.operations.performing import perform
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.store import data_tables
 from aiokt_gateway.store.data_tables import PodCopy
+from aiokt_gateway.store.database import StoreError
 
 _AT_ONCE = 256  # of one pod, which itself asks far fewer
 
@@ -46,12 +51,22 @@ class PodRequests:
         token = service_token(service.key.name, service.record.credential)
         principal = Principal(service.key.name, service.key.namespace, "call", token)
         context = OperationContext.of(self._gateway, principal, service.key.namespace)
+        request = _PodRequest(context, service, replica)
         try:
-            outcome = {"answer": await _PodRequest(context, service, replica).perform(name, arguments)}
+            outcome = {"answer": await self._patiently(partial(request.perform, name, arguments))}
         except (Error, OSError, TypeError, ValueError) as error:
             outcome = {"failure": pack_failure(error)}
         with contextlib.suppress(Error):  # it asks again in its next session
             await replica.operate("data.answer", {"number": number, **outcome})
+
+    async def _patiently(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """A call that has run waits for the database as long as it would for a gateway."""
+        deadline, failures = time.monotonic() + self._gateway.settings.resume_window, 0
+        while time.monotonic() < deadline:
+            with contextlib.suppress(StoreError):
+                return await work()
+            await asyncio.sleep(backoff(failures := failures + 1, 0.1, 2.0))
+        return await work()
 
 
 @dataclass

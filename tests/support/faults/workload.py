@@ -28,6 +28,7 @@ class Workload:
         self._numbers = itertools.count()
         self._progress = asyncio.Condition()
         self._stopping = False
+        self.has_stored_work = False  # whether it also runs batches and passes refs
 
     @contextlib.asynccontextmanager
     async def running(self):
@@ -40,7 +41,12 @@ class Workload:
 
     def _kinds(self):
         kinds = [self._call, self._threaded, self._retried, self._large, self._stream, self._map]
-        kinds += [self._broadcast, self._spmd, self._nested]
+        kinds += [
+            self._broadcast,
+            self._spmd,
+            self._nested,
+            *[self._batch, self._by_ref] * self.has_stored_work,
+        ]
         return [*kinds, self._call, self._job, self._job, self._retried_job]
 
     async def until_ended(self, count):
@@ -169,6 +175,36 @@ class Workload:
         assert await self._ask(job.result) == answer_to(key)
         assert await self._ask(job.status) == "succeeded"
         self._end(key, None, job.attempts - 1)
+
+    async def _batch(self):
+        keys = [self._key("batched") for _ in range(self.random.choice([10, 1000]))]
+        name = f"{self.subject.service_name}-{keys[0]}"
+        batch = await self._ask(partial(self.subject.call.spawn_map, keys, name=name))
+
+        async def results():
+            return [each async for each in batch.results(return_exceptions=True)]
+
+        for key, result in zip(keys, await self._ask(results), strict=True):
+            failed = isinstance(result, Exception)
+            assert failed or result == answer_to(key)
+            self._end(key, result if failed else None)
+        await self._ask(batch.delete)
+
+    async def _by_ref(self):
+        """Its pod may be killed before the gang has read it."""
+        data, ref = self.random.randbytes(1024) * self.random.choice([1, 5000]), None
+        with self._attempt("made") as key:
+            ref = await self.subject.reverse.options(by_ref=True)(key, data)
+        if ref is not None:
+            with self._attempt("passed") as key:
+                self._copies[key] = RANKS
+                try:
+                    is_right = await self.gang.reverse(key, ref) == [data] * RANKS
+                except kt.DataLost as error:
+                    raise kt.CallLost(str(error)) from None
+                assert is_right, key
+            await self._ask(ref.delete_async)
+        await asyncio.sleep(0.2)
 
     async def _spawn(self, key, retries):
         handle = self.subject.options(retries=retries, job_id=f"{self.subject.service_name}-{key}")
