@@ -1,11 +1,13 @@
 """Faults in a seeded order, under mixed work. `--faults` and `--calls` make the run longer."""
 
+import asyncio
 import random
 import types
 
 import pytest
 
 import aiokt as kt
+from aiokt._blocking import run
 from support.faults.running import back_to, shuffled, suffer
 from support.faults.stage import ClusterStage, LocalStage
 from support.faults.workload import Workload
@@ -41,6 +43,8 @@ async def test_nothing_is_lost_or_run_twice(stage, request):
     await stage.settled()
     await stage.gang.relay("", stage.subject, "")  # so that every rank has its sessions in the baseline
     await stage.gang.connect()
+    if workload.has_stored_work:  # the session that renews the lease of its refs
+        await asyncio.to_thread(run, stage.client._session())
     await suffer(stage, workload, [], 0)
     baseline = await stage.baseline()
     memory = [stage.memory()]

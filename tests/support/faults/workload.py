@@ -41,12 +41,8 @@ class Workload:
 
     def _kinds(self):
         kinds = [self._call, self._threaded, self._retried, self._large, self._stream, self._map]
-        kinds += [
-            self._broadcast,
-            self._spmd,
-            self._nested,
-            *[self._batch, self._by_ref] * self.has_stored_work,
-        ]
+        kinds += [self._broadcast, self._spmd, self._nested]
+        kinds += [self._batch, self._by_ref] * self.has_stored_work
         return [*kinds, self._call, self._job, self._job, self._retried_job]
 
     async def until_ended(self, count):
