@@ -7,7 +7,8 @@ import reprlib
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from aiokt._client.batches.stored import RemoteBatch, StoredInputs
+from aiokt._client.batches.stored import RemoteBatch
+from aiokt.wire.calls.batch_inputs import StoredInputs
 from aiokt.wire.codecs import Payload, decode, decode_call
 from aiokt.wire.codecs.failures import unpack_failure
 from aiokt.wire.errors import JobCancelled, SerializationError
@@ -32,7 +33,7 @@ class BatchResults:
         self._with_inputs = with_inputs
         self._return_exceptions = return_exceptions
         self._shows_progress = progress
-        self._inputs = StoredInputs(batch)
+        self._inputs = StoredInputs(batch.read_run)
         self._progress: BatchProgress
 
     def value(self, outcome: Outcome) -> Any:
@@ -41,7 +42,7 @@ class BatchResults:
             result = self._error(data) if failed else decode(data, self._batch.codec)
         except SerializationError as error:
             result, failed = error, True
-        given = None if arguments is None else as_given(arguments, self._batch.codec)
+        given = None if arguments is None else _as_given(arguments, self._batch.codec)
         if failed:
             shown = "" if arguments is None else f": {reprlib.repr(given)}"
             with contextlib.suppress(AttributeError, TypeError):  # its class may be frozen
@@ -113,7 +114,7 @@ def _once_each(outcomes: list[Stored], given: bytearray) -> Iterator[Stored]:
             yield outcome
 
 
-def as_given(arguments: bytes, codec: str) -> Any:
+def _as_given(arguments: bytes, codec: str) -> Any:
     """An item's input: its one argument, or a tuple of several."""
     row, _ = decode_call(arguments, codec)
     return row[0] if len(row) == 1 else row

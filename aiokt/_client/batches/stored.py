@@ -1,6 +1,5 @@
 """The client's side of one batch's operations. All are safe to repeat, so a gateway's end is only a delay."""
 
-from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 from aiokt._client.connection import repeating
@@ -11,8 +10,6 @@ from aiokt.wire.schema.batches import BatchProgress
 
 if TYPE_CHECKING:
     from aiokt._client.connection.session import ClientSession
-
-_RUNS_KEPT = 4
 
 
 async def ask(client: SessionSource, namespace: str, service: str, operation: str, **arguments: Any) -> Any:
@@ -37,6 +34,10 @@ class RemoteBatch:
     async def ask(self, operation: str, **arguments: Any) -> Any:
         return await ask(self._client, self._namespace, self._service, operation, id=self._id, **arguments)
 
+    async def read_run(self, item: int) -> tuple[int, bytes]:
+        first, data = await self.ask("inputs", item=item)
+        return first, data
+
     def progress_in(self, answer: dict[str, Any], *, waiting: bool = False) -> BatchProgress:
         """Whoever is `waiting` is told when the batch is held up."""
         progress = dataclass_codec.load(BatchProgress, answer["progress"], strict=False)
@@ -44,23 +45,3 @@ class RemoteBatch:
             self._trouble = progress.trouble
             notice(f"the batch {self.name} waits: {progress.trouble}")
         return progress
-
-
-class StoredInputs:
-    """Reads a batch's inputs by their indexes, a run at a time."""
-
-    def __init__(self, batch: RemoteBatch) -> None:
-        self._batch = batch
-        self._runs: OrderedDict[int, list[bytes]] = OrderedDict()
-
-    async def at(self, item: int) -> bytes:
-        for first, run in reversed(self._runs.items()):
-            if 0 <= item - first < len(run):
-                return run[item - first]
-        from aiokt.wire.codecs import plain
-
-        first, data = await self._batch.ask("inputs", item=item)
-        run = self._runs[first] = list[bytes](plain.unpack(data))
-        if len(self._runs) > _RUNS_KEPT:
-            self._runs.popitem(last=False)
-        return run[item - int(first)]

@@ -13,14 +13,21 @@ from typing import Any, NoReturn
 
 from aiokt._client.batches.comparing import is_same_input
 from aiokt._client.batches.handle import Batch
-from aiokt._client.batches.results import as_given
-from aiokt._client.batches.stored import RemoteBatch, StoredInputs, ask
+from aiokt._client.batches.stored import RemoteBatch, ask
 from aiokt._client.calls.plan import CallPlan
 from aiokt._client.data.arguments import encode_noting_refs
 from aiokt._client.map.inputs import Ask, Inputs, Row
-from aiokt.wire.codecs import dataclass_codec, failures, plain
+from aiokt.wire.calls.batch_inputs import StoredInputs
+from aiokt.wire.codecs import dataclass_codec, decode_call, failures, plain
 from aiokt.wire.errors import JobCancelled, LimitExceeded, SerializationError
-from aiokt.wire.schema.batches import ITEM_LIMIT, RUN_BYTES, RUN_ITEMS, VALUE_LIMIT, BatchSettings
+from aiokt.wire.schema.batches import (
+    ITEM_LIMIT,
+    RUN_BYTES,
+    RUN_ITEMS,
+    VALUE_LIMIT,
+    BatchSettings,
+    check_batch_name,
+)
 
 _ROWS_AT_A_TIME = 500
 _REFUSED = {
@@ -36,6 +43,7 @@ async def spawn_map(
     plan: CallPlan, inputs: Inputs, name: str | None, *, awaitable: bool, ask_caller: Ask | None = None
 ) -> Batch[Any, Any]:
     info, options = plan.info, plan.options
+    check_batch_name(name := uuid.uuid4().hex if name is None else name)
     for option, why in _REFUSED.items():
         if getattr(options, option) is not None and getattr(options, option) is not False:
             raise ValueError(why)
@@ -49,7 +57,7 @@ async def spawn_map(
     )
     row = await ask(
         *(plan.client, info.namespace, info.name, "open"),
-        batch=uuid.uuid4().hex if name is None else name,
+        batch=name,
         method=plan.method,
         settings=dataclass_codec.dump(settings),
     )
@@ -74,7 +82,7 @@ class _Sender:
 
     def __init__(self, batch: RemoteBatch, row: dict[str, Any]) -> None:
         self._batch = batch
-        self._stored = StoredInputs(batch)
+        self._stored = StoredInputs(batch.read_run)
         self._row = row  # as last heard
         self._sent = 0
         self._unsent: deque[bytes] = deque()
@@ -163,13 +171,14 @@ class _Sender:
         if (stored := await self._stored.at(self._sent)) == arguments:
             return
         with contextlib.suppress(SerializationError):  # then it was of a class that has changed since
-            if is_same_input(*(as_given(each, self._batch.codec) for each in (stored, arguments))):
+            (old, _), (new, _) = (decode_call(each, self._batch.codec) for each in (stored, arguments))
+            if len(old) == len(new) and all(map(is_same_input, old, new)):
                 return
         self._refuse(f"input {self._sent} was {self._shown(stored)}, and is {self._shown(arguments)} now")
 
     def _shown(self, arguments: bytes) -> str:
         try:
-            return reprlib.repr(as_given(arguments, self._batch.codec))
+            return ", ".join(map(reprlib.repr, decode_call(arguments, self._batch.codec)[0]))
         except SerializationError as error:
             return f"a value that cannot be read here ({error})"
 

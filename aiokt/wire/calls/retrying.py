@@ -1,6 +1,6 @@
 """Whether work that failed runs again, and when. Clients, jobs and batches all go by this. No I/O."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from aiokt.wire.backoff import backoff
@@ -40,11 +40,12 @@ def is_retriable(failure: bytes, retry_on: Iterable[str] = ()) -> bool:
 
 
 def rerun_after(
-    failure: bytes, *, retriable: bool, used: int, retries: int, pauses: tuple[float, float] | None = None
+    failure: bytes, *, retriable: bool, used: int, retries: int, pauses: Sequence[float] | None = None
 ) -> Rerun | None:
     """None if the failure is final. `used` is how many of its `retries` the work has had before."""
     if (pause := asked_pause(failure)) is not None:
         return Rerun(pause, uses_retry=False)
     if retriable and used < retries:
-        return Rerun(backoff(used + 1, *(pauses or DEFAULT_BACKOFF)), uses_retry=True)
+        first, longest = pauses or DEFAULT_BACKOFF
+        return Rerun(backoff(used + 1, first, longest), uses_retry=True)
     return None

@@ -7,17 +7,18 @@ gateway may die at any point. The next one resumes the attempts of the last comm
 import asyncio
 import contextlib
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from aiokt.wire.backoff import backoff
-from aiokt.wire.codecs import plain
+from aiokt.wire.calls.batch_inputs import StoredInputs
 from aiokt.wire.codecs.failures import failure_text, pack_failure
 from aiokt.wire.errors import CallLost, JobNotFound
 from aiokt_gateway.batches.calls import BatchCalls
+from aiokt_gateway.batches.window import Window
 from aiokt_gateway.batches.worklist import Worklist
+from aiokt_gateway.control.loader import concurrency_of
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routing.origin import epoch_of
 from aiokt_gateway.store.batches import Advance, BatchStore, StoredBatch
@@ -27,10 +28,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _BETWEEN_COMMITS = 0.01
-_OPEN_LIMIT = 20_000
 _OPEN_BYTES = 128 * 1024**2  # of arguments
 _SENDS_AT_A_TIME = 2000
-_RUNS_KEPT = 4
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 
 
@@ -47,9 +46,9 @@ class BatchDriver:
         self._stops = batch.stops
         self._is_stale = self._is_abandoned = False
         self._calls: BatchCalls | None = None
-        self._runs: dict[int, list[bytes]] = {}  # the inputs last read, by each run's first item
+        self._inputs = StoredInputs(lambda item: self._insist(lambda: store.inputs(batch, item)))
+        self._window = Window()
         self._retaken = 0  # the step up to which no failure is left to retry
-        self._pace = 0.0  # endings in a turn, of late
         self._refusals = 0  # turns in a row in which the service took none
         self._held_until = 0.0
 
@@ -119,7 +118,7 @@ class BatchDriver:
         if epoch_of(work.stamp) == self._service.origins.epoch:
             for number in list(work.open):
                 work.fail(number, lost, self.batch.settings, time.monotonic())
-        return {number: await self._arguments(item) for number, item in work.open.items()}
+        return {number: await self._inputs.at(item) for number, item in work.open.items()}
 
     def _take_endings(self, work: Worklist, calls: BatchCalls) -> int:
         count, refusal, now = 0, None, time.monotonic()
@@ -140,7 +139,7 @@ class BatchDriver:
             self._trouble = failure_text(refusal)[0] if self._refusals > 1 or not calls.running else None
         elif count or (self._trouble and calls.running):
             self._refusals, self._trouble = 0, None
-        self._pace = max(count, self._pace * 0.75)
+        self._window.count_turn(count, now)
         return count
 
     async def _take_up_failures(self, work: Worklist) -> int | None:
@@ -154,15 +153,15 @@ class BatchDriver:
         return step
 
     def _room(self, work: Worklist, calls: BatchCalls) -> int:
-        """Enough to keep the replicas busy for a few turns. No more, since a crash may leave all in doubt."""
-        router = self._service.router
-        slots = sum(destination.slots for destination in router.destinations)
-        if router.rate is not None:
-            slots = min(slots, calls.running + math.ceil(router.rate.per_second))
-        spare = slots // 2 + 1 + int(4 * self._pace)
-        if (max_queued := self._service.spec.serving.max_queued) is not None:
-            spare = min(spare, max_queued // 2)
-        return min(max(slots + spare, 1), _OPEN_LIMIT) - len(work.open)
+        service, serving = self._service, self._service.serving
+        method = serving.interface.methods.get(self.batch.method) if serving and serving.interface else None
+        size = self._window.size(
+            service.router,
+            running=calls.running if service.router.rate else 0,
+            threads=None if method is None or method.is_async else concurrency_of(service.spec, None),
+            max_queued=service.spec.serving.max_queued,
+        )
+        return size - len(work.open)
 
     async def _begin_more(self, work: Worklist, calls: BatchCalls) -> dict[int, bytes]:
         """Gives the arguments of each new attempt."""
@@ -170,23 +169,11 @@ class BatchDriver:
         for _ in range(min(self._room(work, calls), _SENDS_AT_A_TIME) if now >= self._held_until else 0):
             if size >= _OPEN_BYTES or (item := work.upcoming(self.batch.total, now)) is None:
                 break
-            arguments = begun[work.begin(item)] = await self._arguments(item)
+            arguments = begun[work.begin(item)] = await self._inputs.at(item)
             size += len(arguments)
         if len(begun) == _SENDS_AT_A_TIME:
             self._news.set()
         return begun
-
-    async def _arguments(self, item: int) -> bytes:
-        for first, run in reversed(self._runs.items()):
-            if 0 <= item - first < len(run):
-                return run[item - first]
-        first, data = await self._insist(lambda: self._store.inputs(self.batch, item))
-        if len(self._runs) == _RUNS_KEPT:
-            del self._runs[next(iter(self._runs))]
-        run = self._runs[first] = list[bytes](plain.unpack(data))
-        if not 0 <= item - first < len(run):  # its rows have begun to go
-            raise JobNotFound
-        return run[item - first]
 
     async def _commit(self, advance: Advance) -> None:
         known = self.batch

@@ -58,13 +58,14 @@ class BatchManager:
         await self._halt(lambda key: key in shard)
 
     async def forget_service(self, key: ServiceKey) -> None:
-        for driver in await self._halt(key.__eq__):
-            driver.abandon()
+        """On disk first: an item that is open there, and that no pod holds, would be run again."""
         try:
             for batch in await self.store.unfinished(key):
                 await self._stop_torn_down(batch)
         except (StoreError, GatewayUnavailable) as error:  # the clock sees to it later
             logger.error("%s", error)
+        for driver in await self._halt(key.__eq__):
+            driver.abandon()
 
     async def _halt(self, among: Callable[[ServiceKey], bool]) -> list[BatchDriver]:
         halted = [each for each in self._driving.values() if among(each.driver.batch.service_key)]

@@ -33,22 +33,22 @@ class Worklist:
 
     @classmethod
     def load(cls, checkpoint: bytes | None, stops: int, now: float) -> "Worklist":
-        """If the batch has been stopped since, its attempts were cancelled, and their items are due."""
+        """If the batch has been stopped since, its attempts were cancelled, and no retry counts as used."""
         work = cls(stops)
         if checkpoint is None:
             return work
         saved = plain.unpack(checkpoint)
         work._next_item, work._next_number = saved["next_item"], saved["next_number"]
         work.stamp = saved["stamp"]
-        work._retries_used = dict(saved["retries_used"])
-        work._waiting = sorted((now + pause, item) for item, pause in saved["waiting"])
         for number, item, count, since in saved["open"]:
-            numbers, items = range(number, number + count), range(item, item + count)
-            if saved["stops"] == stops:
-                work.open.update(zip(numbers, items, strict=True))
-                work.since.update(dict.fromkeys(numbers, since))
-            else:
-                work.add_due(items)
+            numbers = range(number, number + count)
+            work.open.update(zip(numbers, range(item, item + count), strict=True))
+            work.since.update(dict.fromkeys(numbers, since))
+        work._waiting = sorted((now + pause, item) for item, pause in saved["waiting"])
+        if saved["stops"] == stops:
+            work._retries_used = dict(saved["retries_used"])
+        else:
+            work.add_due([work._close(number) for number in list(work.open)])
         return work
 
     def checkpoint(self, stamp: int, now: float) -> bytes:
@@ -126,7 +126,7 @@ class Worklist:
             retriable=is_retriable(failure, settings.retry_on),
             used=used,
             retries=settings.retries,
-            pauses=(settings.backoff[0], settings.backoff[1]) if settings.backoff else None,
+            pauses=settings.backoff,
         ):
             if rerun.uses_retry:
                 self._retries_used[item] = used + 1

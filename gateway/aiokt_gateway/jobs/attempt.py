@@ -220,7 +220,7 @@ class JobAttempt:
             retriable=is_retriable(failure, settings.retry_on),
             used=job.attempts - job.excused - self.adopted,
             retries=settings.retries,
-            pauses=(settings.backoff[0], settings.backoff[1]) if settings.backoff else None,
+            pauses=settings.backoff,
         )
 
     async def _release(self, *, may_be_stuck: bool) -> None:

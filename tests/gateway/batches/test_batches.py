@@ -104,6 +104,12 @@ async def test_other_inputs_under_a_name_are_refused(items, inputs, difference):
     assert await read(batch) == [0, 1, 2, 3]
 
 
+async def test_two_arguments_are_not_the_same_input_as_one_pair(items):
+    await items.echo.spawn_map([(1, 2)], name="pair")
+    with pytest.raises(ValueError, match=r"input 0 was \(1, 2\), and is 1, 2 now"):
+        await items.echo.spawn_map([1], [2], name="pair")
+
+
 async def test_the_same_inputs_in_other_bytes_are_accepted_but_not_another_target(items, client):
     pickling = items.echo.options(serialization="pickle")
     await pickling.spawn_map([{0, 8}, {"a": 1, "b": 2}], name="same")
@@ -130,6 +136,8 @@ async def test_what_a_batch_cannot_take_is_refused(items):
             await items.echo.options(**options).spawn_map([1])
     with pytest.raises(ValueError, match="printable"):
         await items.echo.spawn_map([1], name="a\nb")
+    with pytest.raises(ValueError, match="printable"):
+        await items.echo.spawn_map([1], name=2027)
     with pytest.raises(kt.LimitExceeded, match="10,000,000 items"):
         await items.echo.spawn_map(range(10**7 + 1))
     with pytest.raises(kt.LimitExceeded, match=r"(?s)at most 16 MiB.*input 1 of"):
@@ -173,17 +181,27 @@ async def test_items_that_the_service_turns_back_wait_and_say_why(client, tmp_pa
     assert [await read(batch) for batch in batches] == [[0, 1, 2], [3, 4, 5]]
 
 
-async def test_a_live_call_goes_before_a_batch_of_lower_priority(items, tmp_path, folder):
+async def test_a_live_call_goes_before_a_batch_of_lower_priority(items, client, tmp_path, folder):
     batch = await items.gated.options(priority=-1).spawn_map(folder, range(50))
     await until(lambda: len(starts(tmp_path)) == SLOTS)
     live = asyncio.create_task(items.gated(str(tmp_path), 100))
-    await asyncio.sleep(0)
-    await batch.progress()  # by the same session, so the call has reached the queue
+    while (await client.status("items")).queued != 50 - SLOTS + 1:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
     let_through(tmp_path, 1)
     await until(lambda: len(starts(tmp_path)) > SLOTS)
     assert starts(tmp_path) == [*range(SLOTS), 100]
     let_through(tmp_path, 101)
     await asyncio.gather(live, batch.wait())
+
+
+async def test_items_of_a_sync_method_beside_async_ones_do_not_pile_up_behind_the_threads(client, tmp_path):
+    mixed = await kt.cls(Items, name="mixed").to_async(kt.Compute())
+    batch = await mixed.stuck.spawn_map([str(tmp_path / "open")] * 200)
+    progress = await progress_when(batch, lambda progress: progress.running >= 32)
+    assert counts(progress) == (168, 32, 0, 0, 0)
+    let_through(tmp_path, 1)
+    assert (await batch.wait()).succeeded == 200
+    await client.teardown("mixed")
 
 
 async def test_a_cancel_keeps_what_has_ended_and_can_be_undone(items, tmp_path, folder):

@@ -40,6 +40,14 @@ def test_an_attempt_keeps_the_stamp_under_which_it_first_lost_its_gateway():
     assert not after_a_cancel.open and begin_all(after_a_cancel, 3) == [4, 5, 6]
 
 
+def test_an_item_that_was_cancelled_has_all_its_retries_again():
+    work = Worklist(0)
+    work.fail(*begin_all(work, 1), LOST, SETTINGS, now=0)
+    work = Worklist.load(work.checkpoint(1, now=8), 1, now=8)
+    work.fail(*begin_all(work, 1, now=8), LOST, SETTINGS, now=8)
+    assert (work.take_outcomes(), work.paused(now=8)) == ([], 1)
+
+
 def test_no_item_is_begun_while_too_many_wait(monkeypatch):
     monkeypatch.setattr(worklist, "WAITING_LIMIT", 2)
     work = Worklist(0)
