@@ -158,6 +158,7 @@ class BatchDriver:
         size = self._window.size(
             service.router,
             running=calls.running if service.router.rate else 0,
+            priority=self.batch.settings.options.get("priority", 0),
             threads=None if method is None or method.is_async else concurrency_of(service.spec, None),
             max_queued=service.spec.serving.max_queued,
         )

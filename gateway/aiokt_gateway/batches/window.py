@@ -8,6 +8,7 @@ import math
 from aiokt_gateway.routing.router import ServiceRouter
 
 _OPEN_LIMIT = 20_000
+_SPARE = 8
 _TURNS_AHEAD = 4
 _SECONDS_AHEAD = 0.04
 
@@ -23,13 +24,21 @@ class Window:
         self._counted_at = now
 
     def size(
-        self, router: ServiceRouter, *, running: int, threads: int | None, max_queued: int | None
+        self,
+        router: ServiceRouter,
+        *,
+        running: int,
+        priority: int,
+        threads: int | None,
+        max_queued: int | None,
     ) -> int:
         """`threads` are each worker's, if an item needs one."""
         slots = sum(each.slots for each in router.destinations)
         if router.rate is not None:
             slots = min(slots, running + math.ceil(router.rate.per_second))
-        spare = slots // 2 + 1 + int(_TURNS_AHEAD * self._each_turn)
+        # Any slot that falls free, and finds none of its items in the queue, goes to a lower priority.
+        spare = slots if router.count_below(priority) else min(slots // 2, _SPARE)
+        spare += 1 + int(_TURNS_AHEAD * self._each_turn)
         if max_queued is not None:
             spare = min(spare, max_queued // 2)
         size = min(slots + spare, _OPEN_LIMIT)

@@ -253,11 +253,11 @@ class ServiceRouter:
             return deadlock_error([self.name] * 2)
         limit = self._serving.max_queued
         most = math.inf if limit is None else limit if self.destinations else max(limit, 1)
-        if self.waiting >= most and (ahead := self.waiting - self._count_below(priority_of(call))) >= most:
+        if self.waiting >= most and (ahead := self.waiting - self.count_below(priority_of(call))) >= most:
             return Overloaded(f"{self.name} has {ahead} calls waiting, and max_queued={limit}")
         return self.overflow()
 
-    def _count_below(self, priority: int) -> int:
+    def count_below(self, priority: int) -> int:
         pinned = (each.pinned.count_below(priority) for each in (*self.directory, self._nowhere))
         return self._queue.count_below(priority) + sum(pinned)
 
