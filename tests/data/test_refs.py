@@ -1,8 +1,11 @@
 """What a ref costs, how long it lives, and who may use it."""
 
 import asyncio
+import contextlib
 import pickle
 import sys
+import threading
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -10,8 +13,10 @@ import pytest
 import aiokt as kt
 from aiokt._client.client import default_client
 from aiokt._client.data.access import DataAccess
+from aiokt.wire import codecs
 from aiokt.wire.data.values import listing_of
 from aiokt.wire.schema.data import new_object_id
+from aiokt_pod.worker import refs as worker_refs
 from support.callers import python
 from support.sharers import Sharer, digest, noise
 
@@ -52,6 +57,8 @@ async def test_a_ref_goes_with_its_client_unless_it_has_a_ttl(sharer, tmp_path):
 
     script = """
         import asyncio, pathlib, pickle, aiokt as kt
+        from aiokt._client.data import leases
+        leases._RELEASE_TIMEOUT = None
         ref = asyncio.run(kt.ref_async("a"))
         assert asyncio.run(ref.get_async()) == ref.get() == "a"  # it outlasts its loop
         pathlib.Path("refs").write_bytes(pickle.dumps([ref, kt.ref("b", ttl=600)]))
@@ -61,6 +68,54 @@ async def test_a_ref_goes_with_its_client_unless_it_has_a_ttl(sharer, tmp_path):
     assert await lasting.get_async() == "b"
     with pytest.raises(kt.DataLost):
         await owned.get_async()
+
+
+async def test_a_ref_with_a_ttl_of_for_ever_can_be_deleted():
+    ref = await kt.ref_async("a", sys.maxsize)
+    await ref.delete_async()
+    with pytest.raises(kt.DataLost):
+        await ref.get_async()
+
+
+async def test_a_ref_that_a_service_made_can_be_used_through_any_client(sharer):
+    ref = await sharer.make_ref(10, ttl=600)
+    async with kt.AsyncClient((await default_client()._session()).address.url, "no token") as stranger:
+        for use in ref.get_async, ref.delete_async:
+            with pytest.raises(kt.AuthError):
+                await use(client=stranger)
+    assert await asyncio.to_thread(ref.get, client=default_client()) == noise(10)
+
+
+class ThreadsWithGpus(threading.local):
+    """Stands for `torch.cuda`."""
+
+    gpu = 0
+
+    def is_initialized(self):
+        return True
+
+    def current_device(self):
+        return self.gpu
+
+    @contextlib.contextmanager
+    def device(self, gpu):
+        before, self.gpu = self.gpu, gpu
+        yield
+        self.gpu = before
+
+
+async def test_a_ref_is_decoded_for_the_gpu_of_the_thread_that_wants_it(machine, monkeypatch):
+    ref, gpus = await kt.ref_async("tensor"), ThreadsWithGpus()
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=gpus))
+    monkeypatch.setattr(codecs, "decode", lambda *_: gpus.gpu)
+
+    def in_a_thread():
+        with gpus.device(2):
+            return ref.get(), worker_refs.with_values([ref], {}, SimpleNamespace(allows_pickle=False))
+
+    gpus.gpu = 1
+    value, arguments = await asyncio.to_thread(in_a_thread)
+    assert (await ref.get_async(), value, await arguments) == (1, 2, ((2,), {}))
 
 
 async def test_a_deleted_ref_leaves_the_disks_of_pods(sharer, machine):
@@ -102,6 +157,16 @@ async def test_a_pod_refuses_what_its_cache_cannot_hold_and_evicts_copies_first(
     with pytest.raises(kt.LimitExceeded, match="AIOKT_DATA_CACHE"):
         await cramped.digest(ref)
     assert await own.get_async() == noise(3_000_000, seed=9)
+    await own.delete_async()
+
+    # A client that closes frees its room at once, and does so again if it is used again.
+    client = kt.AsyncClient()
+    make = (await kt.Cls.from_name_async("cramped", client=client)).make.options(by_ref=True)
+    for seed in range(3):
+        async with client:
+            ref = await make(3_000_000, seed)
+        with pytest.raises(kt.DataLost):
+            await ref.get_async(client=default_client())
 
 
 async def test_a_ref_does_not_cross_namespaces(sharer):

@@ -128,6 +128,8 @@ class CallState:
         self.options = plan.attended
         if hooks.refs_exist:
             self.options = self.options | routing_hint(args, kwargs)
+            if plan.options.by_ref:  # a plan outlasts its lease if the client closes, or the process forks
+                self.options["by_ref"] = plan.owner_of_results()
         self.failures = self.resends = 0
         self.parent = parent = current.get()
         if parent is not None:

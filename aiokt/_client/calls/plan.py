@@ -70,7 +70,7 @@ class CallPlan:
             "partial": options.partial,
             "replica": options.replica,
             "session": options.session,
-            "by_ref": options.by_ref and self._owner_of_results(),
+            "by_ref": options.by_ref and self.owner_of_results(),
         }
         self.wire: Options = {name: value for name, value in chosen.items() if value}
         if info.distribution and options.restart_procs is not None:  # False overrides the service's own
@@ -83,7 +83,7 @@ class CallPlan:
         elif options.pdb:
             notice(f"skipped pdb=True for {self.label}: this process has no terminal")
 
-    def _owner_of_results(self) -> str:
+    def owner_of_results(self) -> str:
         from aiokt._client.data.leases import owner_for
 
         if self.streams:

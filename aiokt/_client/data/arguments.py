@@ -52,18 +52,20 @@ async def stored_call(
                 await ref.delete_async()
 
 
-async def with_values(args: Sequence[Any], kwargs: Mapping[str, Any], *, may_unpickle: bool) -> Arguments:
+async def with_values(
+    args: Sequence[Any], kwargs: Mapping[str, Any], *, may_unpickle: bool, gpu: int | None
+) -> Arguments:
     """As the target gets them."""
     from aiokt.wire.data.batches import a_few_at_once
 
     values: dict[Ref[Any], Any] = dict.fromkeys(refs_among(args, kwargs))
 
     async def load(ref: Ref[Any]) -> None:
-        values[ref] = await ref._load(may_unpickle=may_unpickle, as_worker=True)
+        values[ref] = await ref._load(may_unpickle=may_unpickle, gpu=gpu, as_worker=True)
 
     await a_few_at_once(list(values), load)
     if call := next((value for ref, value in values.items() if ref._state.get("call")), None):
-        return await with_values(call["args"], call["kwargs"], may_unpickle=may_unpickle)
+        return await with_values(call["args"], call["kwargs"], may_unpickle=may_unpickle, gpu=gpu)
 
     def value_of(each: Any) -> Any:
         return values[each] if isinstance(each, Ref) else each

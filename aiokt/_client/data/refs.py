@@ -9,7 +9,7 @@ import contextvars
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from aiokt._blocking import run
@@ -64,42 +64,49 @@ class Ref(Generic[V]):
     def __deepcopy__(self, _: object) -> "Ref[V]":
         return self
 
-    async def get_async(self, *, serialization: Serialization | None = None) -> V:
+    async def get_async(self, *, serialization: Serialization | None = None, client: Any = None) -> V:
         """A pickle that someone else has made is loaded only with `serialization="pickle"`."""
-        value: V = await self._load(may_unpickle=serialization == "pickle")
-        return value
+        await load_data_path()
+        return await self._get(serialization, client)
 
-    def get(self, *, serialization: Serialization | None = None) -> V:
-        return run(self.get_async(serialization=serialization))
+    def get(self, *, serialization: Serialization | None = None, client: Any = None) -> V:
+        return run(self._get(serialization, client))
 
-    async def delete_async(self) -> None:
+    def _get(self, serialization: Serialization | None, client: Any) -> Coroutine[Any, Any, V]:
+        from aiokt.wire.codecs.cuda import current_gpu
+
+        return self._load(may_unpickle=serialization == "pickle", gpu=current_gpu(), client=client)
+
+    async def delete_async(self, *, client: Any = None) -> None:
         """Harmless if it is gone. It stays for the jobs and services that were given it."""
-        access = await self._access()
+        access = await self._access(client)
         from aiokt._client.data.values import forget_value
 
         await access.gateway("data.delete", {"id": self._id})
         forget_value(self._id)
 
-    def delete(self) -> None:
-        run(self.delete_async())
+    def delete(self, *, client: Any = None) -> None:
+        run(self.delete_async(client=client))
 
     @property
     def _hint(self) -> str:
         """What a replica that has it may be known by."""
         return f"{self._id},{self._state.get('replica', '')}"
 
-    async def _access(self, *, as_worker: bool = False) -> "DataAccess":
+    async def _access(self, client: Any, *, as_worker: bool = False) -> "DataAccess":
         await load_data_path()
         from aiokt._client.data.access import DataAccess
         from aiokt._client.data.leases import client_of
 
-        client = self._client or client_of(self._state.get("owner"))
+        client = client or self._client or client_of(self._state.get("owner"))
         return DataAccess(str(self._state["namespace"]), client, as_worker)
 
-    async def _load(self, *, may_unpickle: bool, as_worker: bool = False) -> Any:
-        access = await self._access(as_worker=as_worker)
+    async def _load(
+        self, *, may_unpickle: bool, gpu: int | None, client: Any = None, as_worker: bool = False
+    ) -> Any:
+        access = await self._access(client, as_worker=as_worker)
         from aiokt._client.data.values import load_value
-        from aiokt.wire import codecs
+        from aiokt.wire.codecs import cuda, decode
 
         payload, codec = await load_value(access, self._id)
         if codec.startswith("pickle") and not (may_unpickle or self._may_unpickle):
@@ -109,7 +116,12 @@ class Ref(Generic[V]):
                 else 'If you trust whoever made it, use get(serialization="pickle")'
             )
             raise SerializationError(f"{self!r} holds a pickle, and loading one runs code. {way_out}")
-        return await asyncio.to_thread(codecs.decode, payload, codec)
+
+        def decoded() -> Any:
+            with cuda.onto(gpu):
+                return decode(payload, codec)
+
+        return await asyncio.to_thread(decoded)
 
 
 async def ref_async(

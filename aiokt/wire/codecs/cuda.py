@@ -1,6 +1,7 @@
 """CUDA tensors, which travel as their copy on the CPU and arrive on the receiver's GPU if it has one."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -19,6 +20,16 @@ def left_on_cpu() -> Iterator[None]:
         yield
     finally:
         _left_on_cpu.reset(token)
+
+
+def current_gpu() -> int | None:
+    """This thread's, for another that decodes in its place. None if the process has not begun to use any."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda.current_device() if cuda is not None and cuda.is_initialized() else None
+
+
+def onto(gpu: int | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if gpu is None else sys.modules["torch"].cuda.device(gpu)
 
 
 def holds(tensor: Any) -> bool:

@@ -12,6 +12,7 @@ from aiokt.wire.storage.blobs import BlobStore, Operate, digest_of
 from aiokt.wire.storage.listing import Sizes
 
 _REASONS_SHOWN = 3
+_SETBACK_FACTOR = 30  # times what a failure cost, or each batch would wait for the same dead pods
 
 
 class ChunkSource(NamedTuple):
@@ -60,13 +61,16 @@ class ChunkReader:
     ) -> dict[str, bytes] | None:
         while untried := [each for each in self._sources if each not in failures]:
             source = min(untried, key=self._is_set_back)
+            began = time.monotonic()
             try:
                 return await asyncio.to_thread(checked_batch, batch, await source.read(list(batch)))
             except (Error, OSError, ValueError) as error:
                 failures[source] = error.with_traceback(None)
                 if not self._is_set_back(source):
                     count = self._setbacks.get(source, (0, 0))[0] + 1
-                    self._setbacks[source] = count, time.monotonic() + backoff(count, 2.0, 600.0, factor=4)
+                    now = time.monotonic()
+                    first = max(2.0, _SETBACK_FACTOR * (now - began))
+                    self._setbacks[source] = count, now + backoff(count, first, 600.0, factor=4)
         return None
 
     def _is_set_back(self, source: ChunkSource) -> bool:

@@ -16,8 +16,8 @@ from aiokt.wire.schema.data import OpenedObject, check_object_id
 from aiokt.wire.storage.blobs import Operate, digest_of
 from aiokt.wire.storage.listing import Listing, Sizes
 from aiokt_gateway.data.collector import sweep
-from aiokt_gateway.data.registry import ObjectRegistry
-from aiokt_gateway.data.tree import holders_for_client, holders_for_pod
+from aiokt_gateway.data.registry import LEASE, ObjectRegistry
+from aiokt_gateway.data.tree import holders_for_client, holders_for_pod, with_gone_as_silent
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store import data_tables
 from aiokt_gateway.store.data_tables import Hold, PodCopy, Quota
@@ -91,14 +91,22 @@ class DataStore:
         await self.registry.write(data_tables.add_copy, namespace, id, pod)
 
     async def open(
-        self, namespace: str, id: str, *, pod: PodCopy | None = None, in_place: bool = False
+        self,
+        namespace: str,
+        id: str,
+        *,
+        pod: PodCopy | None = None,
+        siblings: set[str] | None = None,
+        in_place: bool = False,
     ) -> OpenedObject:
-        """A `pod` takes its place in the tree."""
+        """A `pod` takes its place in the tree. Its `siblings` are all the replicas that its service has."""
         registry = self.registry
         row, packed = await registry.find(namespace, id), await registry.listing(namespace, id)
         if pod is not None:
             await registry.write(data_tables.add_copy, namespace, id, pod)
         copies, now = await registry.read(data_tables.copies, namespace, id), registry.clock()
+        if pod is not None and siblings is not None:
+            copies = with_gone_as_silent(copies, pod.service, siblings)
         is_stored = row.state in ("written", "flushed")
         holders = (
             holders_for_client(copies, now, is_stored=is_stored)
@@ -132,6 +140,10 @@ class DataStore:
         for id in ids:
             async with self._storing.setdefault((namespace, id), asyncio.Lock()):
                 await self._make_durable(namespace, id, gateway)
+        # The holder is recorded only after this, so the collector ends a hold that falls due meanwhile.
+        if any(hold.until - self.registry.clock() < LEASE / 2 for hold in holds):
+            fresh = [self.registry.lease(hold.kind, hold.name) for hold in holds]
+            await self.registry.write(data_tables.hold, namespace, ids, fresh)
 
     async def _make_durable(self, namespace: str, id: str, gateway: Operate) -> None:
         if (state := (await self.registry.find(namespace, id)).state) == "flushed":

@@ -1,6 +1,6 @@
 """From whom a reader takes an object. Pods form a binary tree, in the order in which they came."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from aiokt.wire.schema.data import ChunkHolder
 from aiokt_gateway.store.data_tables import PodCopy
@@ -21,6 +21,14 @@ def holders_for_pod(
         *(_holder(live[each], may_fetch=True) for each in dict.fromkeys(earlier)),
         *([ChunkHolder()] if is_stored else []),
         *(_holder(copy, may_fetch=False) for copy in others if copy.replica != reader),
+    ]
+
+
+def with_gone_as_silent(copies: Sequence[PodCopy], service: str, replicas: Container[str]) -> list[PodCopy]:
+    """Or after a deploy each new pod would wait for the old ones, whose addresses answer nothing."""
+    return [
+        copy._replace(seen=0.0) if copy.service == service and copy.replica not in replicas else copy
+        for copy in copies
     ]
 
 

@@ -54,7 +54,7 @@ class PodRequests:
         request = _PodRequest(context, service, replica)
         try:
             outcome = {"answer": await self._patiently(partial(request.perform, name, arguments))}
-        except (Error, OSError, TypeError, ValueError) as error:
+        except Exception as error:  # of any kind, since the pod waits for as long as its session lasts
             outcome = {"failure": pack_failure(error)}
         with contextlib.suppress(Error):  # it asks again in its next session
             await replica.operate("data.answer", {"number": number, **outcome})
@@ -98,7 +98,9 @@ class _PodRequest:
     async def _open(self, id: str, grant: str) -> Any:
         gateway, copy = self.context.gateway, self._copy(grant)
         namespace, in_place = self.context.namespace, gateway.backend.shares_host
-        opened = await gateway.data.open(namespace, check_object_id(id), pod=copy, in_place=in_place)
+        opened = await gateway.data.open(
+            namespace, check_object_id(id), pod=copy, siblings=set(self.service.replicas), in_place=in_place
+        )
         return dataclass_codec.dump(opened)
 
     async def _links(self, id: str, digests: list[str]) -> list[str]:

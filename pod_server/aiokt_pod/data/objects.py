@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.data.batches import a_few_at_once, batches_of
 from aiokt.wire.data.reading import ChunkReader, ChunkSource
-from aiokt.wire.errors import DataLost, Error
+from aiokt.wire.errors import DataLost, LimitExceeded
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema.data import OpenedObject, new_object_id
 from aiokt.wire.storage.blobs import BlobStore
@@ -60,6 +60,7 @@ class PodObjects:
         self._listed: Counter[str] = Counter()  # by digest: in how many objects
         self._left: list[str] = []  # copies that the gateway still counts on
         self._opening: dict[str, asyncio.Task[PodObject | Exception]] = {}
+        self._tidying: asyncio.Task[Exception | None] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def aclose(self) -> None:
@@ -121,6 +122,15 @@ class PodObjects:
             raise DataLost("the pod no longer has it")
         return self.by_grant[grant]
 
+    async def reserve(self, sizes: Sizes) -> None:
+        """What was made here may have ended since the last review, as when its client has closed."""
+        with contextlib.suppress(LimitExceeded):
+            return await self.cache.reserve(sizes)
+        if self._tidying is None or self._tidying.done():
+            self._tidying = self._start(self.review(list(self._made)))
+        await asyncio.shield(self._tidying)
+        await self.cache.reserve(sizes)
+
     async def make_whole(self, found: PodObject) -> BlobStore:
         """Gives a directory with all its chunks. The caller protects them."""
         async with found.checking:
@@ -129,7 +139,7 @@ class PodObjects:
                 is_intact = await asyncio.to_thread(found.in_place.are_intact, found.sizes, found.checked)
                 found.in_place, found.checked = found.in_place if is_intact else None, began
         if found.in_place is None:
-            await self.cache.reserve(found.sizes)
+            await self.reserve(found.sizes)
             lacking = {
                 digest: size for digest, size in found.sizes.items() if digest not in self.cache.present
             }
@@ -143,7 +153,7 @@ class PodObjects:
                 return await asyncio.to_thread(found.in_place.checked_chunks, batch)
         with self.cache.protecting(batch):
             if may_fetch and found.reader is not None:
-                await self.cache.reserve(batch)
+                await self.reserve(batch)
                 await self._have(found, batch)
             if not self.cache.present.issuperset(batch):
                 raise DataLost("the pod does not have that part")
@@ -198,7 +208,7 @@ class PodObjects:
     async def keep_confirming(self) -> None:
         while True:
             await asyncio.sleep(_CONFIRM_EVERY)
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Exception):  # whatever went wrong at the gateway must not end this pod
                 await self.review(None)
 
     async def review(self, ids: Sequence[str] | None) -> None:

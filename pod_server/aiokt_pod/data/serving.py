@@ -14,7 +14,7 @@ from aiokt.wire.codecs import Payload, dataclass_codec
 from aiokt.wire.data import links
 from aiokt.wire.data.batches import asked_batch
 from aiokt.wire.data.values import upload_value
-from aiokt.wire.errors import ProtocolError, TransientError
+from aiokt.wire.errors import DataLost, ProtocolError, TransientError
 from aiokt.wire.schema.data import ChunkHolder, OpenedObject, check_object_id, new_object_id
 from aiokt.wire.storage.blobs import Operate
 from aiokt.wire.storage.listing import Listing, Sizes
@@ -68,7 +68,7 @@ class PodData:
             try:
                 async with self.as_own_process() as operate:
                     return [id, (await upload_value(operate, id, payload, codec, {"attempt": attempt})).size]
-            except TransientError as error:
+            except (DataLost, TransientError) as error:  # the first, if the gateway lost its way here
                 failure = error
             await asyncio.sleep(backoff(failures, 0.5, 15.0))
         raise failure
@@ -113,7 +113,7 @@ class _OwnProcess:
     async def _begin(self, id: str, listing: bytes, **_: str) -> Any:
         cache, sizes = self._objects.cache, (await asyncio.to_thread(Listing.parse, listing)).sizes
         self._protected.enter_context(cache.protecting(sizes))
-        await cache.reserve(sizes)
+        await self._objects.reserve(sizes)
         self._begun[check_object_id(id)] = listing, sizes
         return {
             "missing": [each for each in sizes if each not in cache.present],

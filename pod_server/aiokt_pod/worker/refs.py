@@ -4,11 +4,11 @@ The client's code does the work. It is imported only once a ref is met.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
 from aiokt.wire import codecs, hooks
-from aiokt.wire.codecs import Payload
+from aiokt.wire.codecs import Payload, cuda
 from aiokt.wire.schema.data import OWN_POD_VARIABLE
 from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.call import WorkerCall
@@ -24,10 +24,13 @@ def are_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return bool(refs_among(args, kwargs))
 
 
-async def with_values(args: Sequence[Any], kwargs: Mapping[str, Any], assignment: Assignment) -> Arguments:
+def with_values(
+    args: Sequence[Any], kwargs: Mapping[str, Any], assignment: Assignment
+) -> Coroutine[Any, Any, Arguments]:
+    """Tensors arrive on the GPU of the thread that calls this, whichever awaits it."""
     from aiokt._client.data import arguments
 
-    return await arguments.with_values(args, kwargs, may_unpickle=assignment.allows_pickle)
+    return arguments.with_values(args, kwargs, may_unpickle=assignment.allows_pickle, gpu=cuda.current_gpu())
 
 
 async def by_ref(call: WorkerCall, result: Payload) -> Payload:

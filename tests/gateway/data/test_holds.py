@@ -98,6 +98,28 @@ async def test_a_job_keeps_what_its_client_deletes_and_a_chunk_stays_while_any_o
     assert await site.usage() == 0
 
 
+async def test_a_copy_to_the_store_that_outlasts_a_lease_leaves_its_job_a_hold(site):
+    id, (listing, _) = new_object_id(), await listing_of(b"slow", "msgpack")
+    maker = Hold("client", "a", site.now + 10 * LEASE)
+    await site.store.publish("ns", id, listing.pack(), [maker], PodCopy("s", "a", "a", site.now))
+
+    async def relay(*_):
+        await site.pass_time(LEASE + 1)
+        return [b"slow"]
+
+    await site.store.keep("ns", [id], [site.registry.lease("job", "not yet added")], relay)
+    await site.registry.release("ns", "client", "a")
+    assert await site.store.read("ns", id, [digest(b"slow")]) == [b"slow"]
+
+
+async def test_a_new_pod_asks_the_store_before_the_pods_that_it_has_replaced(site):
+    id = await site.add(b"x", site.registry.lease("client", "a"))
+    for service, name in ("s", "old"), ("s", "new"), ("other", "foreign"), ("s", "newer"):
+        pod = PodCopy(service, name, name, site.now)
+        opened = await site.store.open("ns", id, pod=pod, siblings={"new", "newer", name})
+    assert [each.replica for each in opened.holders] == ["new", "foreign", "", "old"]
+
+
 async def test_the_quota_is_exact_over_two_gateways(site, settings):
     other = Site(dataclasses.replace(settings, data=settings.data / "other")) if settings.shared else site
     adding = [

@@ -25,7 +25,9 @@ def holds_for(context: OperationContext, owner: str | None, ttl: float | None) -
     require(owner is not None or ttl is not None, "data needs an owner or a ttl")
     require(ttl is None or 0 < ttl < math.inf, "a ttl must be a number of seconds above 0")
     holds = [] if owner is None else [registry.lease("client", check_object_id(owner))]
-    return holds if ttl is None else [*holds, Hold("ttl", "", registry.clock() + ttl)]
+    return (
+        holds if ttl is None else [*holds, Hold("ttl", "", min(registry.clock() + ttl, data_tables.FOR_EVER))]
+    )
 
 
 async def keep_refs(context: OperationContext, ids: Sequence[str], kind: str, *names: str) -> None:
