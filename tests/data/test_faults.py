@@ -62,7 +62,9 @@ async def test_a_value_outlives_a_gateway_and_its_maker_but_not_its_only_holder(
     copied, sole = [await first.make.options(by_ref=True)(SIZE, seed) for seed in (3, 4)]
     await second.digest(copied)
     await machine.replace_gateway()
+    maker, _ = pod_of(machine, sole._state["replica"])
     await default_client().terminate_replica("trio", sole._state["replica"], force=True)
+    await maker.exited()
     assert await sharer.digest(copied) == digest(noise(SIZE, seed=3))
     for use in sharer.digest, kt.Ref.get_async:
         with pytest.raises(kt.DataLost, match=sole._state["replica"]):
