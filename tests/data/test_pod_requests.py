@@ -7,6 +7,7 @@ import pytest
 
 import aiokt as kt
 from aiokt_gateway.routes import pod_requests
+from aiokt_gateway.settings import GatewaySettings
 from aiokt_pod.data import objects, serving
 
 pytestmark = pytest.mark.anyio
@@ -18,7 +19,7 @@ async def data(tmp_path):
     await data.aclose()
 
 
-async def test_an_unforeseen_failure_is_an_answer_too(data, monkeypatch):
+async def test_an_unforeseen_failure_is_an_answer_too(data, monkeypatch, tmp_path):
     async def fail(*_):
         raise KeyError("unforeseen")
 
@@ -32,7 +33,8 @@ async def test_an_unforeseen_failure_is_an_answer_too(data, monkeypatch):
     notes = asyncio.Queue()
     data.gateway.attach(SimpleNamespace(note=lambda _, request: notes.put_nowait(request)), 60)
     asking = asyncio.ensure_future(data.gateway.ask("data.open", {}))
-    await pod_requests.PodRequests(None)._answer(service, replica, *await notes.get())
+    gateway = SimpleNamespace(settings=GatewaySettings(tmp_path))
+    await pod_requests.PodRequests(gateway)._answer(service, replica, *await notes.get())
     with pytest.raises(KeyError, match="unforeseen"):
         await asking
 
