@@ -135,4 +135,5 @@ class Restorer:
 
 def _without_versions(spec: ServiceSpec) -> ServiceSpec:
     secrets = tuple(replace(secret, version="") for secret in spec.pod.secrets)
-    return replace(spec, pod=replace(spec.pod, secrets=secrets))
+    mounts = tuple(replace(mount, id="") for mount in spec.mounts)
+    return replace(spec, pod=replace(spec.pod, secrets=secrets), mounts=mounts)

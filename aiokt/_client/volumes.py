@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from aiokt._client.client import AsyncClient, default_client
 from aiokt._client.handles.cls import cls
+from aiokt._code.hashes import known_chunk_hashes
 from aiokt._resources import values
 from aiokt._resources.compute import Compute
 from aiokt._resources.copies import list_source, write_copy
@@ -34,7 +35,8 @@ async def upload(volume: Volume, source: str | os.PathLike[str], dest: str | Non
 
 
 async def _upload_changes(files: Any, path: Path, destination: str) -> None:
-    listed = await list_source(path)
+    async with known_chunk_hashes(str(path)) as known:
+        listed = await list_source(path, known=known)
 
     async def supply(digests: list[str]) -> None:
         await files.supply(digests, await asyncio.to_thread(list, map(listed.read_chunk, digests)))
@@ -52,7 +54,9 @@ async def download(volume: Volume, source: str, dest: str | os.PathLike[str] | N
     async with _serving(volume) as files:
         if _is_recent(files):
             with contextlib.suppress(LimitExceeded):
-                return await write_copy(await files.listing(source), files.chunks, destination, name)
+                async with known_chunk_hashes(str(destination)) as known:
+                    packed = await files.listing(source)
+                    return await write_copy(packed, files.chunks, destination, name, known=known)
         return await _download_all(files, source, TreeWriter(destination, name))
 
 

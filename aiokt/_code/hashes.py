@@ -1,14 +1,17 @@
 """Hashing files, but not again while their size, times and inode stay the same."""
 
+import asyncio
 import contextlib
 import functools
 import json
 import os
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from aiokt._code.scan import Files, unreadable
 from aiokt._config import config
+from aiokt.wire.data.hashing import finish_in_thread
 from aiokt.wire.storage.atomic import write_atomically
 from aiokt.wire.storage.blobs import digest_of, digest_of_file, stamp_of
 from aiokt.wire.storage.manifest import Entry
@@ -48,6 +51,15 @@ class HashCache:
         if self._learned:
             self._known.update(self._learned)
             _save(self._file, self._known.copy(), self._asked)
+
+
+@contextlib.asynccontextmanager
+async def known_chunk_hashes(*paths: str, is_trusted: bool = True) -> AsyncIterator[HashCache]:
+    cache = await asyncio.to_thread(HashCache, "chunk-hashes", "\0".join(paths), is_trusted=is_trusted)
+    try:
+        yield cache
+    finally:
+        await finish_in_thread(cache.save)
 
 
 def hash_files(root: Path, files: Files) -> list[Entry]:

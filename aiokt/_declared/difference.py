@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.schema.spec import ServiceSpec
+from aiokt.wire.schema.spec import Mount, ServiceSpec
 
 _DIGESTS = ("manifest", "init_args", "pickled")
 _SHORT_DIGEST = 12
@@ -30,6 +30,7 @@ _WORDING = {
     r"pod\.gpu_fraction$": "compute.gpus",
     r"pod\b": "compute",
     r"(launch_timeout|inactivity_ttl|allowed_serialization)$": r"compute.\1",
+    r"mounts\b": "compute.mounts",
     r"autoscaling\.scale_to_zero_retention$": "autoscale.scale_to_zero_pod_retention_period",
     r"autoscaling\b": "autoscale",
     r"distribution\.kind$": "distribute.distribution_type",
@@ -47,7 +48,12 @@ class Change:
 
 def flatten(spec: ServiceSpec) -> dict[str, str]:
     """Each field that is not at its default, under a dotted key."""
-    return dict(_leaves("", dataclass_codec.dump(spec)))
+    mounts = {f"mounts.{each.path}": _mounted(each) for each in spec.mounts}
+    return dict(_leaves("", dataclass_codec.dump(replace(spec, mounts=())))) | mounts
+
+
+def _mounted(mount: Mount) -> str:
+    return f"{mount.source} ({mount.version[:_SHORT_DIGEST]})" if mount.version else mount.source
 
 
 def changes(old: ServiceSpec | None, new: ServiceSpec) -> list[Change]:

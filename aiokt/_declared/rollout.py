@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from aiokt._client.client import AsyncClient
+from aiokt._client.deploy.mounts import foreseen_mounts
 from aiokt._declared.difference import Change, changes
 from aiokt._declared.schedules import apply_schedules, schedule_changes
 from aiokt._declared.service import Packaged
@@ -170,7 +171,8 @@ async def _foreseen(client: AsyncClient, service: Packaged) -> ServiceSpec:
     spec = await asyncio.to_thread(service.draft)
     secrets = [await _secret(client, namespace, secret) for secret in compute.secrets]
     volumes = [await _volume(client, namespace, volume) for volume in compute.volumes]
-    return replace(spec, pod=replace(spec.pod, secrets=tuple(secrets), volumes=tuple(volumes)))
+    pod = replace(spec.pod, secrets=tuple(secrets), volumes=tuple(volumes))
+    return replace(spec, pod=pod, mounts=await foreseen_mounts(client, namespace, service.name, spec.mounts))
 
 
 async def _secret(client: AsyncClient, namespace: str, secret: Secret) -> SecretRef:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 SECTIONS = ("compute", "image", "serving", "autoscale", "distribute")
 
-_TEXT_MAPS = ("env_vars", "labels", "annotations", "node_selector")
+_TEXT_MAPS = ("env_vars", "labels", "annotations", "node_selector", "mounts")
 _IMAGE_FIELDS = ("image_id", "python_path", "install_cmd")
 _IMAGE_STEPS = ("pip_install", "run_bash", "set_env_vars", "copy", "rsync", "sync_package")
 # A secret's values do not belong in a file, and `kt deploy` chooses the namespace and the gateway.

@@ -69,6 +69,7 @@ class Compute(Pods):
     env_vars = _Option[dict[str, str]](default={})
     secrets = _Option[list[Secret]](default=[])
     volumes = _Option[list[Volume]](lambda settings: settings.volumes)
+    mounts = _Option[dict[str, str]](default={})
     namespace = _Option[str | None]()
     labels = _Option[dict[str, str]](default={})
     annotations = _Option[dict[str, str]](default={})
@@ -103,6 +104,7 @@ class Compute(Pods):
         env_vars: Scalars | None = None,
         secrets: Iterable[Secret | str] | None = None,
         volumes: Iterable[Volume | str] | None = None,
+        mounts: Mapping[str, str] | None = None,
         namespace: str | None = None,
         labels: Scalars | None = None,
         annotations: Scalars | None = None,

@@ -16,17 +16,20 @@ from typing import Any
 from aiokt._resources.trees import inside
 from aiokt.wire.data.file_reading import LocalFiles, list_files
 from aiokt.wire.data.file_writing import write_files
+from aiokt.wire.data.hashing import KnownHashes
 from aiokt.wire.data.reading import checked_batch
 from aiokt.wire.storage.listing import ListedItem, Listing, Sizes
 
 _TOP = "copy"  # the listed path of what is sent
 
 
-async def list_source(source: Path, boundary: Path | None = None) -> LocalFiles:
+async def list_source(
+    source: Path, boundary: Path | None = None, known: KnownHashes | None = None
+) -> LocalFiles:
     def follows(link: str) -> bool:
         return os.path.exists(inside(boundary, link) if boundary else link)
 
-    return await list_files({_TOP: str(source)}, follows=follows)
+    return await list_files({_TOP: str(source)}, follows=follows, known=known)
 
 
 async def write_copy(
@@ -35,10 +38,11 @@ async def write_copy(
     destination: Path,
     name: str,
     boundary: Path | None = None,
+    known: KnownHashes | None = None,
 ) -> Path:
     """`ask` is for the chunks that are not there yet. A lone file goes under `name` into a folder."""
     destination, places = await asyncio.to_thread(_places, packed, destination, name, boundary)
-    await write_files(*await asyncio.to_thread(_under_one_folder, places, _OtherEnd(ask)))
+    await write_files(*await asyncio.to_thread(_under_one_folder, places, _OtherEnd(ask)), known=known)
     return destination
 
 

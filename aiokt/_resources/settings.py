@@ -17,6 +17,7 @@ from aiokt.wire.schema.spec import (
     Code,
     Distribution,
     ImageSpec,
+    Mount,
     PodSpec,
     ServiceSpec,
     Serving,
@@ -54,6 +55,16 @@ def _volumes(value: object, what: str) -> list[Volume]:
     return [Volume._coerce(item) for item in values.listed(value)]
 
 
+def _mounts(value: object, what: str) -> dict[str, str]:
+    given = values.mapping(value, what)
+    return {path: values.text(source, f"{what}[{path!r}]") for path, source in given.items()}
+
+
+def _source(given: str) -> str:
+    """Outer slashes do not matter, but `s3://` alone must not become a key."""
+    return given if given.endswith("://") else given.strip("/")
+
+
 _PLAIN_TEXT = (
     "priority_class_name",
     "queue",
@@ -79,6 +90,7 @@ PARSERS: dict[str, Callable[[object, str], Any]] = _POD_PARSERS | {
     "image": _image,
     "secrets": _secrets,
     "volumes": _volumes,
+    "mounts": _mounts,
     "namespace": _namespace,
     "kubeconfig_path": values.text,
     "freeze": values.flag,
@@ -150,6 +162,10 @@ class Settings:
             allowed_serialization=tuple(dict.fromkeys([*_ALWAYS_ALLOWED, *get("allowed_serialization", ())])),
             launch_timeout=min(timeouts) if timeouts else config.launch_timeout,
             inactivity_ttl=None if ttl is None else values.seconds(ttl, "inactivity_ttl"),
+            mounts=tuple(
+                Mount(path.removeprefix("./").rstrip("/") or path, _source(source))
+                for path, source in sorted(get("mounts", {}).items())
+            ),
         )
 
     def _pod(self, image: ImageSpec | None) -> PodSpec:
@@ -182,6 +198,7 @@ class Settings:
             "env_vars": pod.env,
             "image": Image._from_spec(pod.image),
             "secrets": [Secret._named(each.name, namespace, each.mount_path) for each in pod.secrets],
+            "mounts": {mount.path: mount.source for mount in spec.mounts},
             "namespace": namespace,
             "inactivity_ttl": spec.inactivity_ttl,
             "launch_timeout": spec.launch_timeout,

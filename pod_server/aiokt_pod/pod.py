@@ -24,6 +24,7 @@ from aiokt_pod.calls.held import HeldCalls
 from aiokt_pod.calls.jobs import Jobs
 from aiokt_pod.children import run_shell
 from aiokt_pod.code.blob_cache import BlobCache
+from aiokt_pod.data.mounts import PodMounts
 from aiokt_pod.data.serving import PodData
 from aiokt_pod.settings import PodSettings
 from aiokt_pod.supervisor.environment import EnvironmentBuilder
@@ -57,7 +58,8 @@ class Pod:
         self._data = data
         context.replays.on_change = self._replays_changed
         blob_cache = BlobCache(BlobStore(settings.blobs, durable=False))
-        self._environments = EnvironmentBuilder(settings, blob_cache, context.logs)
+        self._mounts = PodMounts(settings.directory / "mounts", data.objects, context.on_change)
+        self._environments = EnvironmentBuilder(settings, blob_cache, self._mounts, context.logs)
         self._operation_runner = OperationRunner(self._perform)
         self._work = RunningWork(settings.name, self._groups)
         self.operations: dict[str, Callable[..., Coroutine[Any, Any, Any]]] = {
@@ -107,6 +109,7 @@ class Pod:
             replays=tuple(call.digest for call in self._context.replays.calls),
             abandoned=self._work.abandoned(active),
             refs=self._data.objects.latest,
+            mounting=self._mounts.progress,
         )
 
     def _holdings(self) -> Holdings:

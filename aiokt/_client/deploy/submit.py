@@ -13,6 +13,7 @@ from aiokt._client.connection.locators import is_loopback
 from aiokt._client.console.launch import launch
 from aiokt._client.console.output import notice
 from aiokt._client.deploy.displaced import note_deploy, note_reuse
+from aiokt._client.deploy.mounts import provide_mounts
 from aiokt._client.options import if_set
 from aiokt._client.service import CommandTarget, ServiceRef, load_call_path
 from aiokt.wire.codecs import dataclass_codec
@@ -84,7 +85,8 @@ class DeployBundle:
         With `follow`, the service's lines go on from there until it ends.
         """
         spec, blobs = await self.compute._prepare(client, self.namespace, self.package.code)
-        spec = self._completed(spec)
+        mounts = await provide_mounts(client, self.namespace, self.name, spec.mounts)
+        spec = self._completed(replace(spec, mounts=mounts))
         await client._upload(self.package.blobs | blobs, self.namespace)
         session = await client._session(self.namespace)
         if "epoch" not in session.welcome:  # a gateway of the first release, which would refuse the field

@@ -12,10 +12,10 @@ from aiokt._client.console.output import notice
 from aiokt._client.data.access import DataAccess
 from aiokt._client.data.leases import Lease
 from aiokt._client.keys.window import BroadcastWindow
-from aiokt._code.hashes import HashCache
+from aiokt._code.hashes import known_chunk_hashes
 from aiokt._code.ignore import Patterns, parse_filter_options
 from aiokt.wire.codecs.in_place import can_fill
-from aiokt.wire.data.hashing import KnownHashes, finish_in_thread
+from aiokt.wire.data.hashing import KnownHashes
 from aiokt.wire.errors import Error
 from aiokt.wire.schema.rules import require
 
@@ -42,15 +42,8 @@ class Transfer:
             require(not self.contents and not self.filters, "contents and filter_options are only for files")
         return is_value
 
-    @contextlib.asynccontextmanager
-    async def known_hashes(self, *paths: str) -> AsyncIterator[KnownHashes]:
-        cache = await asyncio.to_thread(
-            HashCache, "chunk-hashes", "\0".join(paths), is_trusted=not self.force
-        )
-        try:
-            yield cache
-        finally:
-            await finish_in_thread(cache.save)
+    def known_hashes(self, *paths: str) -> contextlib.AbstractAsyncContextManager[KnownHashes]:
+        return known_chunk_hashes(*paths, is_trusted=not self.force)
 
     async def meet(self, window: BroadcastWindow, keys: Sequence[str], *, is_reader: bool) -> list[str]:
         """A reader gets the id of each key's value as the window closed, or "" if there was none."""

@@ -7,6 +7,7 @@ import typing
 from typing import Any
 
 from aiokt.wire.schema import rules
+from aiokt.wire.schema.keys import normal_key
 from aiokt.wire.schema.rates import parse_rate
 from aiokt.wire.schema.rules import check_amount, check_choice, check_count, check_digest, check_name, require
 from aiokt.wire.schema.spec import Autoscaling, Code, Distribution, ImageSpec, PodSpec, ServiceSpec, Serving
@@ -17,10 +18,12 @@ __all__ = ["MAX_REPLICAS", "check_image", "check_name", "check_spec"]
 MAX_REPLICAS = 1000
 MAX_PROCESSES = 256  # in one replica
 MAX_STEPS = 200
+MAX_MOUNTS = 32
 SERIALIZATIONS = ("msgpack", "json", "pickle")
 _MAX_CALLS = 1_000_000
 _MAX_ANNOTATION_BYTES = 200_000
 _MAX_TEMPLATE_DEPTH = 100
+_BUCKET_URL = re.compile(r"(s3|gs|az)://[a-zA-Z0-9][a-zA-Z0-9_.-]*(/[^?]*)?")
 _TOLERATION_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
 
 
@@ -31,6 +34,7 @@ def check_spec(spec: ServiceSpec) -> None:
     _check_placement(spec.pod)
     _check_contents(spec.pod)
     _check_serving(spec.serving)
+    _check_mounts(spec)
     if spec.distribution:
         require(
             not spec.autoscaling, "autoscale cannot go with distribute: a gang has a fixed number of workers"
@@ -189,6 +193,31 @@ def _check_contents(pod: PodSpec) -> None:
                     f"{mounted.get(path)!r} and {name!r} have the same mount_path, {path}",
                 )
                 mounted[path] = name
+
+
+def _check_mounts(spec: ServiceSpec) -> None:
+    require(len(spec.mounts) <= MAX_MOUNTS, f"a service has at most {MAX_MOUNTS} mounts")
+    require(
+        not (spec.mounts and spec.pod.working_dir),
+        "mounts cannot go with working_dir, which a pod's old and new workers would share",
+    )
+    for mount in spec.mounts:
+        path = mount.path
+        require(
+            path.isprintable() and path[:1] != "~" and {"", ".", ".."}.isdisjoint(path.split("/")),
+            "a path in mounts must be relative to the workers' directory, with no '..', "
+            f"such as 'weights', not {path!r:.200}",
+        )
+        for other in spec.mounts:
+            is_apart = other is mount or not f"{other.path}/".startswith(f"{path}/")
+            require(is_apart, f"in mounts, {other.path!r} would lie within {path!r}")
+        is_named = rules.is_text(mount.source) and normal_key(mount.source, may_be_empty=True)
+        require(is_named, f"mounts[{path!r}] must name a key, such as 'models/v3', or a bucket's URL")
+        require(  # not shown, since a password may have been put in it
+            not mount.is_bucket or _BUCKET_URL.fullmatch(mount.source),
+            f"the URL in mounts[{path!r}] must be s3://BUCKET, gs://BUCKET or az://CONTAINER, and may "
+            "have a /PATH. The endpoint and the keys go in the provider's own variables",
+        )
 
 
 def _check_serving(serving: Serving) -> None:

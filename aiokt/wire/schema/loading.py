@@ -70,6 +70,18 @@ class Abandoned:
 
 
 @dataclass(frozen=True)
+class MountProgress:
+    path: str = ""  # of the mount that is being fetched, if one is
+    done: int = 0
+    size: int = 0
+
+    def __str__(self) -> str:
+        """In few steps, since a deployer is told of each."""
+        percent = 10 * (10 * self.done // max(self.size, 1))
+        return f"fetching the mount {self.path!r:.200}: {percent}% of {self.size / 2**20:,.0f} MiB"
+
+
+@dataclass(frozen=True)
 class PodState:
     active: str | None = None  # the key of the workers that take calls
     staged: str | None = None  # the key of those that are loaded and wait for "activate"
@@ -89,3 +101,4 @@ class PodState:
     replays: tuple[str, ...] | None = None  # the digests that it was last given. None: it can do no replay
     abandoned: Abandoned | None = None  # None: a pod of an earlier release, which cannot look into its work
     refs: tuple[str, ...] | None = None  # the latest that its workers have had. None: it knows of none
+    mounting: MountProgress | None = None  # None: a pod of an earlier release, which would ignore mounts

@@ -64,6 +64,21 @@ class VolumeRef:
 
 
 @dataclass(frozen=True)
+class Mount:
+    """Files in the workers' directory. A deploy fills in what follows `source`, and so pins them."""
+
+    path: str
+    source: str  # a key, or a bucket's URL
+    version: str = ""  # the same for the same files
+    id: str = ""  # of the object that has them
+    is_file: bool = False  # or else a folder
+
+    @property
+    def is_bucket(self) -> bool:
+        return "://" in self.source
+
+
+@dataclass(frozen=True)
 class PodSpec:
     """All that needs new pods when it changes. Quantities are in Kubernetes' notation."""
 
@@ -147,6 +162,7 @@ class ServiceSpec:
     launch_timeout: float = 900.0
     inactivity_ttl: float | None = None
     owner: str | None = None  # the file of services that declared it, for pruning
+    mounts: tuple[Mount, ...] = ()
 
     def manifests(self) -> set[str]:
         named = {self.code.manifest, *(step.manifest for step in self.pod.image.steps)}

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.errors import VersionMismatchError
 from aiokt.wire.schema.loading import Load
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
@@ -59,6 +60,11 @@ class Loader:
         self, replica: Replica, revision: Revision, key: str, members: Sequence[Replica], *, exclusive: bool
     ) -> None:
         spec = revision.spec
+        if spec.mounts and replica.state is not None and replica.state.mounting is None:
+            raise VersionMismatchError(
+                f"mounts need newer pods, and {replica.name} runs an earlier aiokt. "
+                f"Replace it with `kt terminate-replica {self._key.name} {replica.name}`"
+            )
         processes = self._processes(replica, revision, members)
         if not (self._backend.shares_host and self._blobs.directory):
             await self._blobs.push(replica.operate, spec)

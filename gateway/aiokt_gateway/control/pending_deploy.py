@@ -55,6 +55,8 @@ class PendingDeploy:
                 return ServiceHealthError(f"{replica.name} did not stay healthy: {replica.cause}")
         if len(self._losses) >= _PODS_LOST_LIMIT:
             return self._losses[-1]
+        timeout = self.revision.spec.launch_timeout
+        self._deadline = max([self._deadline, *(replica.mounted_at + timeout for replica in own)])
         return self._timeout(own) if now > self._deadline else None
 
     def _timeout(self, replicas: Collection[Replica]) -> Exception:

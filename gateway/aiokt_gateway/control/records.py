@@ -102,6 +102,7 @@ def kept_by(records: Iterable[Record]) -> Kept:
         kept.refs.update(
             *(call.refs for call in record.replays), *(r.spec.code.refs for r in record.revisions)
         )
+        kept.refs.update(mount.id for revision in record.revisions for mount in revision.spec.mounts)
     return kept
 
 

@@ -68,6 +68,8 @@ class Replica:
         self.step_key: str | None = None  # the workers that the step under way is for
         self.failures: dict[str, Exception] = {}  # by key: why they did not load
         self.failed_steps = 0
+        self.mounted_at = -math.inf  # when more of a mount last arrived. Launches are timed from then
+        self._restart_step_timeout: Callable[[], None] = ignore
         self.worker_restarts = 0  # as last reported, in this session or an earlier one
         self.on_request: Callable[[Any], None] = ignore  # of the pod, for data
         self._answered = asyncio.Event()
@@ -128,6 +130,8 @@ class Replica:
             return self.connection.trouble or (str(info.ended) if info.ended else None)
         if state and state.cause:
             return state.cause
+        if state and state.mounting and state.mounting.path:
+            return str(state.mounting)
         if self.is_blocked or self.abandoned.blocked:
             return _BLOCKED
         return "loading its workers" if self.step_key and not self.healthy else None
@@ -242,7 +246,7 @@ class Replica:
         return await operate(self.connection.caller, name, arguments)
 
     def begin(self, key: str, step: Callable[[], Awaitable[object]], limit: float | None = None) -> None:
-        """Take a step, which fails if it lasts `limit` seconds."""
+        """Take a step, which fails if it lasts `limit` seconds in which no part of a mount arrives."""
         self.step_key = key
         take = partial(self._take_step, key, step, limit)
         self._step = self._tasks.start(f"a step of {self.name}", take, on_end=self._step_ended)
@@ -258,8 +262,14 @@ class Replica:
 
     async def _take_step(self, key: str, step: Callable[[], Awaitable[object]], limit: float | None) -> None:
         timeout = asyncio.timeout(limit)
+
+        def restart_timeout() -> None:
+            if limit and not timeout.expired():
+                timeout.reschedule(asyncio.get_running_loop().time() + limit)
+
         try:
             async with timeout:
+                self._restart_step_timeout = restart_timeout
                 await step()
         except Exception as error:  # the user's own start-up errors arrive here
             self.failures = {key: self._too_slow(limit) if limit and timeout.expired() else error}
@@ -268,6 +278,8 @@ class Replica:
             self._log_buffer.event(f"{self.name} could not start its workers: {self.failures[key]}")
         else:
             self.failures, self.failed_steps = {}, 0
+        finally:
+            self._restart_step_timeout = ignore
 
     def _too_slow(self, limit: float) -> ServiceTimeoutError:
         return ServiceTimeoutError(
@@ -328,6 +340,9 @@ class Replica:
             self.connection.caller.note("draining", self.destination.draining)
         if self.state is not None and self.state.active != state.active:
             self.destination.missed_broadcast = False
+        if self.state is not None and self.state.mounting != state.mounting:
+            self.mounted_at = time.monotonic()
+            self._restart_step_timeout()
         self.destination.missed_broadcast |= state.missed_broadcast
         self.state, self.worker_restarts = state, state.restarts
         self.destination.models, self.destination.refs = state.models, state.refs or ()

@@ -4,6 +4,7 @@ import asyncio
 import difflib
 
 from aiokt.wire.errors import Error, GatewayUnavailable, ServiceNotFound
+from aiokt.wire.schema.keys import normal_key
 from aiokt.wire.schema.shards import SHARDS, shard_of
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.control.records import Record, kept_by, parse_record, readable_record
@@ -66,6 +67,19 @@ class ServiceTable:
         if self._knows(key):
             return service.record if (service := self.running(key)) else None
         return readable_record(self._backend.recent_records(key.namespace).get(key.name, b""))
+
+    def mounted_keys(self, namespace: str) -> dict[str, str]:
+        """Each key that a serving revision or a candidate mounts, with the name of such a service."""
+        if not self.has_read(namespace):
+            raise unreadable(namespace)
+        records = {name: self.record_of(ServiceKey(namespace, name)) for name in self.names_in(namespace)}
+        return {
+            normal_key(mount.source): name
+            for name, record in records.items()
+            for revision in (record.current() if record else ())
+            for mount in revision.spec.mounts
+            if not mount.is_bucket
+        }
 
     def is_absent(self, key: ServiceKey) -> bool:
         """Whether it would be this gateway's, and there is no such service."""

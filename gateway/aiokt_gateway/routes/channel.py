@@ -90,7 +90,7 @@ class Clients:
         elif self._ingresses[known.name].context.principal != principal:
             raise AuthError("a session can be resumed only with the token that opened it", status_code=403)
         extras = {"backend": backend.name, "scope": principal.scope, "same_host": same_host}
-        extras |= {"pinning": True, "queueing": True, "job_control": True, "schedules": True}
+        extras |= {"pinning": True, "queueing": True, "job_control": True, "mounts": True, "schedules": True}
         extras |= {"epoch": shard.epoch, "stamp": shard.origins.stamp, "shards": controller.shard_count}
         return known, extras | {"data": True, "window": self._gateway.settings.resume_window}
 

@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ from aiokt_pod.data.requests import GatewayRequests
 from aiokt_pod.data.sources import sources_of
 
 T = TypeVar("T")
+ReadMounted = Callable[[Sizes, bool], Awaitable[list[bytes] | None]]  # from a mount's files, if they have it
 
 _CONFIRM_EVERY = 30.0
 _CONFIRMED_AT_A_TIME = 1000
@@ -45,6 +46,7 @@ class PodObject:
     checking: asyncio.Lock = field(default_factory=asyncio.Lock)
     fetches: asyncio.Semaphore = field(default_factory=partial(asyncio.Semaphore, _FETCHES_AT_ONCE))
     arriving: "dict[str, asyncio.Task[Exception | None]]" = field(default_factory=dict)  # by digest
+    mounted: list[ReadMounted] = field(default_factory=list)
 
 
 class PodObjects:
@@ -148,6 +150,9 @@ class PodObjects:
         return found.in_place or self.cache.store
 
     async def read(self, found: PodObject, batch: Sizes, *, may_fetch: bool) -> list[bytes]:
+        for read_mounted in list(found.mounted):
+            if (chunks := await read_mounted(batch, may_fetch)) is not None:
+                return chunks
         if found.in_place is not None:
             with contextlib.suppress(FileNotFoundError):
                 return await asyncio.to_thread(found.in_place.checked_chunks, batch)

@@ -12,8 +12,10 @@ from pathlib import Path
 
 from aiokt.wire.errors import StartupError
 from aiokt.wire.schema.loading import Load
+from aiokt.wire.storage.removal import remove_tree
 from aiokt_pod.code.blob_cache import BlobCache
 from aiokt_pod.code.checkout import Checkouts
+from aiokt_pod.data.mounts import PodMounts
 from aiokt_pod.image import build
 from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.settings import PodSettings
@@ -32,7 +34,10 @@ class WorkerEnvironment:
 
 
 class EnvironmentBuilder:
-    def __init__(self, settings: PodSettings, blob_cache: BlobCache, logs: LogPublisher) -> None:
+    def __init__(
+        self, settings: PodSettings, blob_cache: BlobCache, mounts: PodMounts, logs: LogPublisher
+    ) -> None:
+        self._mounts = mounts
         self._settings = settings
         self._blob_cache = blob_cache
         self._blobs = blob_cache.store
@@ -55,6 +60,7 @@ class EnvironmentBuilder:
     async def _clear(self, name: str) -> None:
         try:
             await asyncio.to_thread(self._checkouts.remove, name)
+            await self._mounts.release(name)
         finally:
             await self._blob_cache.release(name)
 
@@ -82,6 +88,9 @@ class EnvironmentBuilder:
         if built.overlay is not None:
             with _writing_to(directory):
                 await asyncio.to_thread(_copy_into, Path(directory), built.overlay)
+        for path, target in (await self._mounts.provide(name, load.spec.mounts)).items():
+            with _writing_to(directory):
+                await asyncio.to_thread(_link, Path(directory, path), target, checkout)
         shared = Assignment(
             code.target,
             service=settings.service,
@@ -121,6 +130,17 @@ def _resolve(checkout: Path, paths: tuple[str, ...]) -> list[str]:
 def _for_process(shared: Assignment, own: dict[str, str]) -> Assignment:
     rank = int(own["RANK"]) if "RANK" in own else None
     return replace(shared, env=shared.env | own, rank=rank, world_size=int(own.get("WORLD_SIZE", 1)))
+
+
+def _link(place: Path, target: Path, checkout: Path) -> None:
+    """It hides what the project has there. Only a checkout is one revision's own."""
+    if not place.parent.resolve().is_relative_to(checkout.resolve()):
+        raise StartupError(f"Cannot put a mount at {place}, which is outside the service's own files")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    if place.is_dir() and not place.is_symlink():
+        remove_tree(place)
+    place.unlink(missing_ok=True)
+    place.symlink_to(target)
 
 
 def _copy_into(directory: Path, overlay: Path) -> None:

@@ -88,7 +88,10 @@ def main() -> None:
     archive = fetch_patiently(boot["gateway"], boot["trust"])
     # A restarted container has lost what image steps did to its files, so it must not find them cached.
     for name in set(os.listdir(boot["scratch"])) - {"blobs"}:
-        shutil.rmtree(os.path.join(boot["scratch"], name), ignore_errors=True)
+        for folder, _, _ in os.walk(left := os.path.join(boot["scratch"], name)):
+            if not os.access(folder, os.W_OK) and os.stat(folder).st_uid == os.getuid():  # a mount's
+                os.chmod(folder, 0o700)
+        shutil.rmtree(left, ignore_errors=True)
     run = os.path.join(boot["scratch"], os.urandom(4).hex())
     os.environ["AIOKT_POD_BLOBS"] = os.path.join(boot["scratch"], "blobs")
     os.environ["AIOKT_POD_DIR"] = os.path.join(run, "pod")

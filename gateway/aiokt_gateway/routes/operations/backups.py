@@ -22,6 +22,7 @@ from aiokt_gateway.control.service import Service
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.deploys import check_service_name
 from aiokt_gateway.routes.operations.jobs import check_id, check_job
+from aiokt_gateway.routes.operations.mounts import pin_mounts
 from aiokt_gateway.routes.operations.performing import perform
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.routes.operations.schedules import check_schedule
@@ -82,8 +83,9 @@ async def _restore_record(context: OperationContext, saved: SavedService, host: 
     gateway, key = context.gateway, context.key(saved.name)
     controller = gateway.controller
     if controller.running(key) is None:
+        serving = replace(saved.serving, spec=await pin_mounts(context, saved.name, saved.serving.spec))
         record, warnings = await restored_record(
-            saved,
+            replace(saved, serving=serving),
             context.blobs,
             host if gateway.backend.shares_host else None,
             await _secret_versions(context, saved),

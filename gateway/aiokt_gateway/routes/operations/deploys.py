@@ -18,6 +18,7 @@ from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.unchanged import compare
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.data import keep_refs
+from aiokt_gateway.routes.operations.mounts import pin_mounts
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import Position
 
@@ -81,6 +82,8 @@ async def deploy(
     host = host if gateway.backend.shares_host else None
     if service := gateway.controller.running(context.key(name)):
         await service.adopted()
+    if spec.mounts and not (service and service.record.made_by(id)):
+        spec = await pin_mounts(context, name, spec)
     made, same, warnings = None, None, list[str]()
     if service and not service.stopping and not (made := service.record.made_by(id)):
         _check_pods_can_run(service, spec)

@@ -5,6 +5,7 @@ import hashlib
 from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.errors import AuthError
 from aiokt.wire.schema.data import check_object_id
 from aiokt.wire.schema.keys import KeyKind, check_key_size, key_bytes, normal_key
 from aiokt_gateway.data.registry import LEASE, Went
@@ -20,6 +21,15 @@ _WINDOW_WAIT = 5.0  # in one operation
 
 async def _require_right_to_change(context: OperationContext, prefix: str) -> None:
     """Every change passes here. It may touch the paths that begin with `prefix`, and the folders of that."""
+    if context.principal.scope == "deploy":
+        return
+    for key, service in context.gateway.controller.mounted_keys(context.namespace).items():
+        if f"{key}/".startswith(prefix) or prefix.startswith(f"{key}/"):
+            raise AuthError(
+                f"the service {service} mounts the key {key!r}, so changing that needs a token with scope "
+                "'deploy'. Use another key, or give this service serving(token_scope='deploy')",
+                status_code=403,
+            )
 
 
 async def _key_to_put(context: OperationContext, key: str) -> str:

@@ -16,8 +16,8 @@ from obstore.exceptions import NotFoundError, PermissionDeniedError, Unauthentic
 from obstore.store import from_url
 
 from aiokt.wire.errors import Error, TransientError
+from aiokt.wire.storage.bucket_errors import cause_of, check_settings
 from aiokt_gateway.settings import SharedState
-from aiokt_gateway.store.objects.bucket_errors import cause_of, check_settings
 
 if TYPE_CHECKING:
     from obstore.store import RetryConfig

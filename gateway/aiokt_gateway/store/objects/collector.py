@@ -21,7 +21,7 @@ _GRACE = 3600.0  # between an upload and the deploy that names it
 class Kept(NamedTuple):
     specs: list[ServiceSpec]  # of every kept revision
     replayed: set[str]  # the digests of the values to replay
-    refs: set[str]  # the ids of those in either
+    refs: set[str]  # the ids of those in either, and of what is mounted
 
 
 class BlobCollector:

@@ -20,6 +20,10 @@ def check_settings(url: str) -> None:
             "AIOKT_BUCKET_URL must be s3://BUCKET, gs://BUCKET or az://CONTAINER, with or without a /PREFIX. "
             "The endpoint and the keys go in the provider's own variables, such as AWS_ENDPOINT_URL"
         )
+    check_variables(url)
+
+
+def check_variables(url: str) -> None:
     prefix = _PREFIXES[urlsplit(url).scheme]
     for name, value in os.environ.items():
         if not name.startswith(prefix) or value.startswith("{"):  # Google's key is a JSON document
