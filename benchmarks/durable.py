@@ -7,12 +7,10 @@ Without --state-env there is no PostgreSQL, so only the embedded store is measur
 
 import argparse
 import asyncio
-import contextlib
 import functools
 import json
 import multiprocessing
 import os
-import secrets
 import signal
 import statistics
 import subprocess
@@ -21,21 +19,21 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
-
-import psutil
 
 import aiokt as kt
-from aiokt._client.connection.local import gateway_status
-from aiokt.wire.host.home import LocalHome
 from benchmarks import peers
 from benchmarks.loads import expect
+from benchmarks.own_gateway import (
+    Figures,
+    Variables,
+    fresh_state,
+    gateway_process,
+    kill_gateway,
+    measured_alone,
+    state_in,
+)
 
-Figures = dict[str, Any]
-Variables = dict[str, str]
 _REPOSITORY = Path(__file__).parent.parent
 _PROCESSES = multiprocessing.get_context("spawn")
 _DBOS_SHARE = 100  # it gets one item for every so many, or a run would take many minutes
@@ -55,77 +53,11 @@ async def noted(path: str, number: int) -> int:
     return number
 
 
-@contextlib.contextmanager
-def _fresh(state: Variables) -> Iterator[Variables]:
-    """The same variables, for a new database and a new prefix in the bucket."""
-    import asyncpg
-
-    async def execute(sql: str) -> None:
-        server = await asyncpg.connect(state["AIOKT_DATABASE_URL"])
-        await server.execute(sql)
-        await server.close()
-
-    name = f"bench_{secrets.token_hex(5)}"
-    database = urlsplit(state["AIOKT_DATABASE_URL"])._replace(path=f"/{name}").geturl()
-    asyncio.run(execute(f"CREATE DATABASE {name}"))
-    try:
-        yield state | {
-            "AIOKT_DATABASE_URL": database,
-            "AIOKT_BUCKET_URL": f"{state['AIOKT_BUCKET_URL']}/{name}",
-        }
-    finally:
-        asyncio.run(execute(f"DROP DATABASE {name} WITH (FORCE)"))
-
-
-def _gateway() -> psutil.Process:
-    status = gateway_status(kt.config.home)
-    assert status is not None
-    return psutil.Process(status["pid"])
-
-
-def _start_on_postgres(state: Variables) -> None:
-    ours, theirs = os.pipe()
-    command = [sys.executable, "-m", "benchmarks.shared_gateway", "--detach", f"--ready-fd={theirs}"]
-    with (
-        open(ours, "rb") as ready,
-        open(theirs, "wb") as lent,
-        (kt.config.home / "shared.log").open("a") as log,
-    ):
-        subprocess.run(
-            command, env=os.environ | state, cwd=_REPOSITORY, stderr=log, pass_fds=[theirs], check=True
-        )
-        lent.close()
-        expect(ready.readline(), b"ready\n")
-
-
-def _kill_gateway(state: Variables | None) -> None:
-    """A client starts the next one, unless that is to be on PostgreSQL."""
-    with (home := LocalHome(kt.config.home)).lock("start"):
-        gateway = home.gateway()
-        assert gateway is not None
-        gateway.process.kill()
-        gateway.process.wait(60)
-        if state is not None:
-            _start_on_postgres(state)
-
-
-def _with_gateway(measure: Callable[..., Any], count: int, state: Variables | None) -> Figures:
-    with _fresh(state) if state else contextlib.nullcontext() as own, kt.testing.gateway():
-        if own is not None:
-            _start_on_postgres(own)
-        return dict(asyncio.run(measure(count, own)))
-
-
-def _alone(measure: Callable[..., Any], count: int, state: Variables | None) -> Figures:
-    with ProcessPoolExecutor(1, mp_context=_PROCESSES) as pool:
-        return pool.submit(_with_gateway, measure, count, state).result()
-
-
 async def _timed(count: int, _: Variables | None) -> Figures:
     """From before the first input is read until the last result has been."""
     remote = await kt.fn(echo).to_async(kt.Compute())
     await (await remote.spawn_map(range(100))).wait()
-    gateway, peak, read = _gateway(), 0, 0
+    gateway, peak, read = gateway_process(), 0, 0
 
     async def watch_memory() -> None:
         nonlocal peak
@@ -147,7 +79,7 @@ async def _timed(count: int, _: Variables | None) -> Figures:
 def _peer_rate(peer: str, count: int, state: Variables) -> float:
     if not peers.python(peer).exists():
         sys.exit(f"{peer} is not installed: run `python -m benchmarks install --peers {peer}`")
-    with _fresh(state) as own:
+    with fresh_state(state) as own:
         arguments = "-m", f"benchmarks.systems.{peer}_queue", own["AIOKT_DATABASE_URL"], str(count)
         return count / float(
             subprocess.check_output([peers.python(peer), *arguments], cwd=_REPOSITORY).split()[-1]
@@ -155,9 +87,9 @@ def _peer_rate(peer: str, count: int, state: Variables) -> float:
 
 
 def _rate(count: int, repeats: int, state: Variables | None) -> Figures:
-    systems = {"embedded": lambda: 1e6 / _alone(_timed, count, None)["us_each"]}
+    systems = {"embedded": lambda: 1e6 / measured_alone(_timed, count, None)["us_each"]}
     if state is not None:
-        systems["postgres"] = lambda: 1e6 / _alone(_timed, count, state)["us_each"]
+        systems["postgres"] = lambda: 1e6 / measured_alone(_timed, count, state)["us_each"]
         systems["pgqueuer"] = lambda: _peer_rate("pgqueuer", count, state)
         systems["dbos"] = lambda: _peer_rate("dbos", count // _DBOS_SHARE, state)
     samples: dict[str, list[float]] = {name: [] for name in systems}
@@ -173,7 +105,7 @@ def _rate(count: int, repeats: int, state: Variables | None) -> Figures:
 
 
 def _growth(count: int, state: Variables | None) -> Figures:
-    small, large = _alone(_timed, count // 10, state), _alone(_timed, count, state)
+    small, large = measured_alone(_timed, count // 10, state), measured_alone(_timed, count, state)
     return {
         str(count // 10): small,
         str(count): large,
@@ -214,7 +146,7 @@ async def _kills(count: int, state: Variables | None) -> Figures:
                 wrong += value != read
                 if (read := read + 1) % (count // 4) == 0 and read < count:
                     unfinished.append(count - (await batch.progress()).succeeded)
-                    await asyncio.to_thread(_kill_gateway, state)
+                    await asyncio.to_thread(kill_gateway, state)
             await driving
         runs = Counter(map(int, record))
     return {
@@ -233,14 +165,13 @@ def main(arguments: list[str]) -> int:
         "--state-env", type=Path, help="as for `kt install --state-secret`, but reached from here"
     )
     given = parser.parse_args(arguments)
-    lines = given.state_env.read_text().splitlines() if given.state_env else []
-    state = dict(line.split("=", 1) for line in lines if "=" in line) or None
+    state = state_in(given.state_env)
     stores = {"embedded": None} | ({"postgres": state} if state else {})
     count = 40_000 if given.quick else 1_000_000
     rows: dict[str, Callable[[], Figures]] = {
         "rate": lambda: _rate(count // 10, 1 if given.quick else 3, state),
         "growth": lambda: {name: _growth(count, each) for name, each in stores.items()},
-        "kills": lambda: {name: _alone(_kills, count, each) for name, each in stores.items()},
+        "kills": lambda: {name: measured_alone(_kills, count, each) for name, each in stores.items()},
     }
     if unknown := set(given.rows) - rows.keys():
         parser.error(f"there is no row {min(unknown)!r}; the rows are {', '.join(rows)}")

@@ -35,6 +35,7 @@ def register(app: typer.Typer) -> None:
 async def put(
     key: Key,
     src: Annotated[list[str], typer.Option("-s", "--src", help="A file or a folder. Can be repeated.")],
+    local: Annotated[bool, typer.Option("--local", help="Inside a service: keep it in this pod.")] = False,
     contents: Contents = False,
     force: Force = False,
     include: Include = None,
@@ -46,7 +47,7 @@ async def put(
     from aiokt._client.keys.api import put_async
 
     given, filters = src if len(src) > 1 else src[0], _filters(include, exclude)
-    await put_async(key, given, contents=contents, filter_options=filters, force=force, verbose=verbose)
+    await put_async(key, given, "local" if local else "store", contents=contents, filter_options=filters, force=force, verbose=verbose)
     output.say(f"Put {', '.join(src)} under {key}")
 
 

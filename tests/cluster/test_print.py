@@ -54,9 +54,15 @@ def test_json_logs_are_asked_for_and_remembered_until_turned_off(printed):
     assert not re.search("json.logs", json.dumps(printed("--image", "mine")))
 
 
+def test_the_data_quota_reaches_the_gateway(printed):
+    *_, deployment = printed("--image", "mine", "--data-quota", "50Gi")
+    assert "--data-quota 50Gi" in " ".join(deployment["spec"]["template"]["spec"]["containers"][0]["args"])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["--data-quota", "50"], "write a size such as"),
         (["-n", "aiokt"], "services cannot run in 'aiokt'"),
         (["-n", "Team/A"], "cannot name a namespace"),
         (["--storage", "lots"], "such as 10Gi"),

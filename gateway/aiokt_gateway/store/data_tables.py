@@ -145,7 +145,8 @@ async def mark_whole(
     db: Transaction, namespace: str, id: str, state: ObjectState, checked: float | None
 ) -> None:
     await db.fetch(
-        f"UPDATE data_objects SET state = ?, checked = ? WHERE {_OBJECT} AND state <> 'flushed'",
+        f"UPDATE data_objects SET state = ?, checked = coalesce(?, checked) "
+        f"WHERE {_OBJECT} AND state <> 'flushed'",
         *(state, checked, namespace, id),
     )
 
