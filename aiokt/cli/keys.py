@@ -34,7 +34,9 @@ def register(app: typer.Typer) -> None:
 
 async def put(
     key: Key,
-    src: Annotated[list[str], typer.Option("-s", "--src", help="A file or a folder. Can be repeated.")],
+    src: Annotated[
+        list[str], typer.Option("-s", "--src", metavar="PATH", help="A file or a folder. Can be repeated.")
+    ],
     local: Annotated[bool, typer.Option("--local", help="Inside a service: keep it in this pod.")] = False,
     contents: Contents = False,
     force: Force = False,
@@ -47,13 +49,23 @@ async def put(
     from aiokt._client.keys.api import put_async
 
     given, filters = src if len(src) > 1 else src[0], _filters(include, exclude)
-    await put_async(key, given, "local" if local else "store", contents=contents, filter_options=filters, force=force, verbose=verbose)
+    await put_async(
+        key,
+        given,
+        "local" if local else "store",
+        contents=contents,
+        filter_options=filters,
+        force=force,
+        verbose=verbose,
+    )
     output.say(f"Put {', '.join(src)} under {key}")
 
 
 async def get(
     key: Key,
-    dest: Annotated[str, typer.Option("-d", "--dest", help="The folder to write into.")] = ".",
+    dest: Annotated[
+        str, typer.Option("-d", "--dest", metavar="PATH", help="The folder to write into.")
+    ] = ".",
     contents: Contents = False,
     force: Force = False,
     include: Include = None,

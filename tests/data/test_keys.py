@@ -89,6 +89,8 @@ async def test_parts_of_a_folder_are_listed_got_merged_and_removed(got, tmp_path
 async def test_a_key_is_never_a_path(got):
     await kt.put_async("k/../../f", "f.bin")
     assert await got("k/../../f") == await got("k/../..", contents=True) == {"f": b"f"}
+    with pytest.raises(NotADirectoryError, match="folder to write into"):
+        await kt.get_async("k/../../f", "f.bin")
     for key in "k", "k/../..":
         with pytest.raises(kt.DataStoreError, match="would leave its folder"):
             await got(key)
@@ -147,6 +149,20 @@ async def test_a_key_that_is_removed_during_a_read_is_still_read_whole(got, monk
     assert await got("k", contents=True) == OUT
 
 
+async def test_a_put_and_a_get_go_on_when_the_gateway_is_killed(machine, got, monkeypatch):
+    def after_a_kill(work):
+        async def late(*arguments):
+            await machine.replace_gateway()
+            return await work(*arguments)
+
+        return late
+
+    monkeypatch.setattr(putting, "upload", after_a_kill(putting.upload))
+    await kt.put_async("k", "out", contents=True)
+    monkeypatch.setattr(getting, "open_object", after_a_kill(getting.open_object))
+    assert await got("k", contents=True) == OUT
+
+
 async def test_arrays_are_filled_in_place(got, monkeypatch):
     state = {"w": numpy.arange(6.0).reshape(2, 3), "step": 7}
     await kt.put_async(["k/policy", "k/file"], [state, "f.bin"])
@@ -187,6 +203,7 @@ async def test_in_a_window_each_reader_gets_each_version():
 
 async def test_a_long_transfer_shows_how_far_it_is(monkeypatch):
     lines, shown = [], asyncio.Event()
+    monkeypatch.setattr(transfers, "can_redraw", lambda: False)
     monkeypatch.setattr(transfers, "_LINE_EVERY", 0)
     monkeypatch.setattr(transfers, "notice", lambda line: lines.append(line) or shown.set())
     with transfers.TransferProgress("put k", verbose=False) as progress:

@@ -197,6 +197,8 @@ async def test_a_service_with_no_token_takes_and_gives_refs_but_makes_none(machi
     assert await sealed.echo(await sealed.echo.options(by_ref=True)(await kt.ref_async(7))) == 7
     with pytest.raises(kt.AuthError, match="token_scope"):
         await sealed.make_ref(10)
+    with pytest.raises(kt.AuthError, match="token_scope"):
+        await sealed.digest_files("any")
 
 
 async def test_a_target_in_this_process_gets_values_too(machine):

@@ -272,7 +272,10 @@ async def _alone_in(dest: str) -> AsyncIterator[None]:
 
 
 def _try_lock(dest: str, held: contextlib.ExitStack) -> bool:
-    os.makedirs(dest, exist_ok=True)
+    try:
+        os.makedirs(dest, exist_ok=True)
+    except FileExistsError:
+        raise NotADirectoryError(f"{dest} is not a folder. Name the folder to write into") from None
     with contextlib.ExitStack() as opened:
         descriptor = os.open(path := f"{dest}/{_LOCK}", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         opened.callback(os.close, descriptor)

@@ -20,6 +20,7 @@ from aiokt_gateway.data.store import DataStore
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store import data_tables, window_tables
 from aiokt_gateway.store.data_tables import PodCopy
+from aiokt_gateway.store.move import move_rows
 from aiokt_gateway.store.objects import catalog, open_objects
 from aiokt_gateway.store.window_tables import Quorum, WindowMember
 from support.sharers import digest, noise
@@ -274,4 +275,16 @@ async def test_a_small_put_lists_little_of_a_large_bucket_and_nothing_stays_on_d
     assert await site.read("one") == {"one": b"new"} and set(listed) == {(digest(b"new"),)}
     assert len(await site.read("many")) == len(files)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    await site.registry.aclose()
+
+
+@pytest.mark.shared
+async def test_keys_move_to_postgresql(shared_state, tmp_path):
+    alone = Site(GatewaySettings(tmp_path, None))
+    await alone.put("k/\udcff", {"a": b"1"})
+    parts = await alone.open("k")
+    await alone.registry.aclose()
+    await move_rows(tmp_path, shared_state, print)
+    site = Site(GatewaySettings(tmp_path / "cache", shared_state))
+    assert await site.open("k") == parts
     await site.registry.aclose()
