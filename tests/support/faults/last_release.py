@@ -8,8 +8,8 @@ import json
 import os
 import subprocess
 import sys
-import tarfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -60,9 +60,8 @@ class LastRelease:
         paths = "aiokt", "gateway", "pod_server", "pyproject.toml"
         if subprocess.run(["git", "cat-file", "-e", COMMIT], cwd=root, capture_output=True).returncode:
             pytest.skip(f"this checkout's history lacks {COMMIT}; `git fetch --unshallow` brings it")
-        archive = subprocess.check_output(["git", "archive", COMMIT, *paths], cwd=root)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(directory, filter="data")
+        archive = subprocess.check_output(["git", "archive", "--format=zip", "-0", COMMIT, *paths], cwd=root)
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(directory)
         _write_metadata(directory)
         self.directory = directory
         self._path = os.pathsep.join(map(str, [directory, directory / "gateway", directory / "pod_server"]))
