@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from aiokt._blocking import run
 from aiokt._client.client import AsyncClient, default_client
 from aiokt._client.options import Serialization, codec_name
 from aiokt._config import config
@@ -55,6 +57,7 @@ class gateway:
             stack.enter_context(_settings_for(home))
             stack.callback(stop_gateway, Path(home))
             client = default_client()
+            stack.callback(_end_leases, client)
             self._exits.append(stack.pop_all())
         return client
 
@@ -66,6 +69,12 @@ class gateway:
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.__exit__)
+
+
+def _end_leases(client: AsyncClient) -> None:
+    """Or they would be renewed for ever, and a renewal could start the gateway again as it stops."""
+    if (leases := sys.modules.get("aiokt._client.data.leases")) is not None:
+        run(leases.release(client))
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import pytest
 
 import aiokt as kt
 from aiokt._client.connection.local import gateway_status
+from aiokt._client.data.leases import client_of
 from support import odd_targets
 from support.pods import lives
 from support.web_apps import Calculator
@@ -236,6 +237,9 @@ async def test_a_private_gateway_hides_the_configured_one_and_leaves_nothing(mon
         assert [status.name for status in await client.services()] == [remote.service_name]
         with kt.testing.gateway() as inner:
             assert await inner.services() == []
+        owner = (await kt.ref_async(1))._state["owner"]
+        assert client_of(owner) is client
+    assert client_of(owner) is None
     assert (kt.config.home, kt.config.backend) == (usual, "kubernetes")
     assert not home.exists()
     assert not any(map(lives, pids))
