@@ -64,7 +64,12 @@ def displaced_by(new: PartPaths, olds: Iterable[PartPaths], *, force: bool) -> l
             )
         return clash is not None
 
-    return [set(filter(is_displaced, [*filter(old.has, above), *old.at_or_below(key)])) for old in olds]
+    def lost_by(old: PartPaths) -> set[str]:
+        if old.part.key == key and old.part.locale == new.part.locale == "local":
+            return set(old.starting(""))  # a pod's folder is no copy to merge into
+        return set(filter(is_displaced, [*filter(old.has, above), *old.at_or_below(key)]))
+
+    return list(map(lost_by, olds))
 
 
 def children(parts: Iterable[PartPaths], key: str) -> list[dict[str, object]]:

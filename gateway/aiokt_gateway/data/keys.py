@@ -72,29 +72,16 @@ class KeyStore:
         """Give a key to an object that was uploaded, or that a pod has made."""
         state = (await self._registry.find(namespace, id)).state
         require(state != "arriving", "the data has not been sent whole")
-        is_local = state in ("in pods", "fetched")
-        if not is_local and (missing := await self._data.commit(namespace, id, flush=True)):
-            raise DataLost(f"the store has lost {len(missing)} chunks of {key!r}; put it again")
-        part, packed = (
-            KeyPart(key, id, kind, "local" if is_local else "store"),
-            await self._registry.listing(namespace, id),
-        )
-        new = await asyncio.to_thread(lambda: _checked_paths(part, Listing.parse(packed)))
-
-        def removal(olds: Sequence[PartPaths]) -> list[set[str]]:
-            """A pod's folder is no copy to merge into, so it goes whole when it is published anew."""
-            return [
-                set(old.starting(""))
-                if is_local and (old.part.key, old.part.locale) == (key, "local")
-                else lost
-                for old, lost in zip(olds, displaced_by(new, olds, force=force), strict=True)
-            ]
-
-        went = await self._change(namespace, f"{key}/", removal, part)
+        packed, went = await self._registry.listing(namespace, id), {}
+        if await self._registry.read(key_tables.id_with_listing, namespace, key, packed) != id:
+            part = KeyPart(key, id, kind, "local" if state in ("in pods", "fetched") else "store")
+            if part.locale == "store" and (missing := await self._data.commit(namespace, id, flush=True)):
+                raise DataLost(f"the store has lost {len(missing)} chunks of {key!r}; put it again")
+            new = await asyncio.to_thread(lambda: _checked_paths(part, Listing.parse(packed)))
+            went = await self._change(namespace, f"{key}/", partial(displaced_by, new, force=force), part)
         if kind != "value":
-            await self._registry.release(
-                namespace, RESUMABLE, await asyncio.to_thread(_name_of_put, key, packed)
-            )
+            name = await asyncio.to_thread(_name_of_put, key, packed)
+            await self._registry.release(namespace, RESUMABLE, name)
         return went
 
     async def remove(self, namespace: str, key: str, *, recursive: bool, is_prefix: bool) -> Went | None:
