@@ -19,8 +19,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
-import numpy
-
 import aiokt as kt
 from aiokt._client.client import default_client
 from aiokt.wire.host.home import LocalHome
@@ -101,6 +99,7 @@ def _small(way: str, state: Variables | None, *, is_quick: bool) -> Figures:
 
 async def _replaced(way: str, rounds: int, size: int, _: Variables | None) -> Figures:
     """Every chunk is new each time."""
+    import numpy  # which the other rows' memory is not to include
 
     def on_disk() -> int:
         total = 0
