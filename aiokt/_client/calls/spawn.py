@@ -47,7 +47,7 @@ def job_settings(options: CallOptions, wire: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value} | {"timeout": options.timeout}
 
 
-class _Group:
+class _SpawnGroup:
     def __init__(self, key: object, plan: CallPlan, settings: dict[str, Any], refs: list[str]) -> None:
         self._key, self._plan, self._settings, self._refs = key, plan, settings, refs
         self._jobs: list[tuple[str, bytes, str | None]] = []
@@ -111,7 +111,7 @@ class _Group:
                 answer.set_result(task.result()[place])
 
 
-_forming: dict[object, _Group] = {}
+_forming: dict[object, _SpawnGroup] = {}
 
 
 async def spawn(
@@ -125,7 +125,7 @@ async def spawn(
         sealed = job_values.seal("arguments", {None: body})
         place = plan.client, info.namespace, info.name, plan.method, asyncio.get_running_loop()
         key = *place, plain.pack(settings), *refs
-        group = _forming.get(key) or _Group(key, plan, settings, refs)
+        group = _forming.get(key) or _SpawnGroup(key, plan, settings, refs)
         return await group.add(given_id or os.urandom(16).hex(), sealed, digest)
 
     if job_values.is_too_large([body]):

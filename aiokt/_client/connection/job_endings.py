@@ -20,12 +20,12 @@ _MERGED_FROM = 512  # open groups
 class _Wait:
     __slots__ = ("answer", "group")
 
-    def __init__(self, group: "_Group") -> None:
+    def __init__(self, group: "_WaitGroup") -> None:
         self.answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self.group = group
 
 
-class _Group:
+class _WaitGroup:
     """The waits on one service that began in one tick of the loop, and those of groups that it took over."""
 
     def __init__(self, client: SessionSource, namespace: str, service: str) -> None:
@@ -98,14 +98,14 @@ class _Group:
         self._answer(dict.fromkeys(self.waits))
 
 
-_forming: dict[tuple[SessionSource, str, str, asyncio.AbstractEventLoop], _Group] = {}
-_open: set[_Group] = set()
+_forming: dict[tuple[SessionSource, str, str, asyncio.AbstractEventLoop], _WaitGroup] = {}
+_open: set[_WaitGroup] = set()
 
 
 async def ending_of(client: SessionSource, namespace: str, service: str, id: str) -> Answer:
     group = _forming.get((client, namespace, service, asyncio.get_running_loop()))
     if group is None or len(group.waits) >= _GROUP_LIMIT:
-        group = _Group(client, namespace, service)
+        group = _WaitGroup(client, namespace, service)
     wait = _Wait(group)
     group.waits.setdefault(id, set()).add(wait)
     try:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Watch:
+class JobWatch:
     def __init__(self, ids: Collection[str]) -> None:
         self.changed = set(ids)
         self.stirred = asyncio.Event()
@@ -26,12 +26,12 @@ class Watch:
 
 class Watches:
     def __init__(self) -> None:
-        self._watches = defaultdict[tuple[str, str], set[Watch]](set)
+        self._watches = defaultdict[tuple[str, str], set[JobWatch]](set)
         self._unsure: set[tuple[str, str]] = set()
 
     @contextlib.contextmanager
-    def watching(self, namespace: str, ids: Collection[str]) -> Iterator[Watch]:
-        watch, names = Watch(ids), {(namespace, id) for id in ids}
+    def watching(self, namespace: str, ids: Collection[str]) -> Iterator[JobWatch]:
+        watch, names = JobWatch(ids), {(namespace, id) for id in ids}
         for name in names:
             self._watches[name].add(watch)
         try:

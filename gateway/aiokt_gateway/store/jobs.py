@@ -23,7 +23,7 @@ from aiokt_gateway.store import job_backups, job_tables
 from aiokt_gateway.store.database import FORGETTING_JOBS, RESTORING_JOBS, Database, Fence, Row, Transaction
 from aiokt_gateway.store.job_backups import IN_DOUBT
 from aiokt_gateway.store.job_tables import AT_A_TIME, DELAYED, LOG_LIMIT, OF_SERVICE, Ending, Upcoming
-from aiokt_gateway.store.job_watches import Watch, Watches
+from aiokt_gateway.store.job_watches import JobWatch, Watches
 from aiokt_gateway.store.schedules import ScheduleStore
 from aiokt_gateway.store.stored_job import JobSettings, StoredJob
 
@@ -60,7 +60,7 @@ class JobStore:
     async def aclose(self) -> None:
         await self._database.aclose()
 
-    def watching(self, namespace: str, ids: Collection[str]) -> contextlib.AbstractContextManager[Watch]:
+    def watching(self, namespace: str, ids: Collection[str]) -> contextlib.AbstractContextManager[JobWatch]:
         return self._watches.watching(namespace, ids)
 
     def add(
