@@ -62,10 +62,5 @@ def test_the_commands_take_a_volume_from_creation_to_deletion(command, tmp_path)
     command("volumes", "upload", "by-hand", write_tree(tmp_path, {"note": "kept"}) / "note")
     command("volumes", "download", "by-hand", "note", tmp_path / "copy")
     assert (tmp_path / "copy").read_text() == "kept"
-    note = {"name": "note", "is_directory": False, "size": 4}
-    assert note in json.loads(command("volumes", "ls", "by-hand", "--json"))
-    command("volumes", "rm", "by-hand", "note")
-    with pytest.raises(FileNotFoundError, match="has no file or folder 'note'"):
-        kt.Volume("by-hand").ls("note")
     command("volumes", "delete", "by-hand", "--yes")
     assert not kt.Volume("by-hand").exists()

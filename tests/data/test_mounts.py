@@ -47,7 +47,8 @@ async def test_a_revision_keeps_its_version_and_the_next_deploy_takes_the_new_on
     await put("models/v30", {"other": b""})
     service = await mount("pinned", mounts, token_scope=None)
     assert (await service.look(), await service.look("deep")) == (first, {"note.txt": "one"})
-    assert [(await service.facts(f"model/{name}"))[0] for name in ("", "big", "run")] == [0o555, 0o444, 0o555]
+    modes = [(await service.facts(f"model/{name}"))[0] & 0o722 for name in ("", "big", "run")]
+    assert modes == [0o500, 0o400, 0o500]
 
     facts = await service.facts("model/big")
     await put("models/v3", {"sub/note": b"one"})

@@ -6,10 +6,13 @@ import os
 import random
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
 import aiokt as kt
 from aiokt._client import volumes
 from aiokt._resources.transfer import VolumeFiles
+from aiokt.cli import volumes as commands
 from aiokt.wire.data import file_reading
 from aiokt.wire.storage import listing
 from aiokt.wire.storage.listing import CHUNK_BYTES
@@ -175,3 +178,19 @@ async def test_listing_and_removing_stay_inside_the_volume(root, tmp_path):
     for path in "folder", "leak/":
         await VOLUME.rm_async(path, recursive=True)
     assert (contents(root), contents(tmp_path / "private")) == ({"a": b"12"}, {"secret": b"s"})
+
+
+def test_the_commands_list_and_remove(root, monkeypatch):
+    def command(*words):
+        result = CliRunner().invoke(app, ["volumes", *words], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    monkeypatch.setattr(commands, "_existing", kt.Volume)
+    commands.register(app := typer.Typer())
+    make(root, {"a": b"12", "folder/b": b""})
+    assert [line.split()[0] for line in command("ls", VOLUME.name).splitlines()] == ["NAME", "a", "folder/"]
+    command("rm", VOLUME.name, "folder", "-r")
+    assert json.loads(command("ls", VOLUME.name, "--json")) == [
+        {"name": "a", "is_directory": False, "size": 2}
+    ]
