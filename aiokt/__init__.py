@@ -1,6 +1,7 @@
 """Run ordinary Python functions and classes on Kubernetes, or on this machine, and await them.
 
-Each name is loaded when it is first used, so that importing aiokt costs next to nothing.
+Each name is loaded when it is first used, so that importing aiokt costs next to nothing. A program that
+has asyncio gets the handles at once, since their first use would otherwise hold up its event loop.
 """
 
 import importlib
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
     from aiokt._client.handles.app import App, app, asgi
     from aiokt._client.handles.cls import Cls, cls
     from aiokt._client.handles.fn import Fn, fn
+    from aiokt._client.handles.pool import Pool, pool
     from aiokt._client.jobs import Job
     from aiokt._client.keys.api import get, get_async, ls, ls_async, put, put_async, rm, rm_async
     from aiokt._client.keys.window import BroadcastWindow
@@ -73,6 +75,7 @@ if TYPE_CHECKING:
     from aiokt._decorators import async_, autoscale, compute, distribute
     from aiokt._resources.compute import Compute
     from aiokt._resources.image import Image
+    from aiokt._resources.logging_config import LoggingConfig
     from aiokt._resources.secret import Secret, secret
     from aiokt._resources.volume import Volume
     from aiokt._serving import batched, multiplexed
@@ -104,11 +107,13 @@ __all__ = [
     "KubernetesCredentialsError",
     "LimitExceeded",
     "LogLine",
+    "LoggingConfig",
     "MethodNotFound",
     "NotebookError",
     "Overloaded",
     "PodContainerError",
     "PodTerminatedError",
+    "Pool",
     "ProtocolError",
     "QueueUnschedulableError",
     "Ref",
@@ -151,6 +156,7 @@ __all__ = [
     "ls",
     "ls_async",
     "multiplexed",
+    "pool",
     "put",
     "put_async",
     "ref",
@@ -172,6 +178,7 @@ _HOMES = {
         "_client.data.refs": ("Ref", "ref", "ref_async"),
         "_client.handles.cls": ("Cls", "cls"),
         "_client.handles.fn": ("Fn", "fn"),
+        "_client.handles.pool": ("Pool", "pool"),
         "_client.jobs": ("Job",),
         "_client.keys.api": ("get", "get_async", "ls", "ls_async", "put", "put_async", "rm", "rm_async"),
         "_client.keys.window": ("BroadcastWindow",),
@@ -180,6 +187,7 @@ _HOMES = {
         "_decorators": ("async_", "autoscale", "compute", "distribute"),
         "_resources.compute": ("Compute",),
         "_resources.image": ("Image",),
+        "_resources.logging_config": ("LoggingConfig",),
         "_resources.secret": ("Secret", "secret"),
         "_resources.volume": ("Volume",),
         "_serving": ("batched", "multiplexed"),
@@ -227,3 +235,7 @@ _hooks.set_ref_maker(_make_ref)
 _access.set_actions_loader(_load_resource_actions)
 
 _former_names.install()
+
+if "asyncio" in _sys.modules and _sys.modules.keys().isdisjoint(("aiokt_gateway", "aiokt_pod")):
+    for _name in "fn", "Compute":
+        importlib.import_module(f"aiokt.{_HOMES[_name]}")

@@ -12,6 +12,7 @@ from aiokt._client.client import AsyncClient, default_client, load_connection
 from aiokt._client.data.refs import load_data_path
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names, service_name
+from aiokt._resources.logging_config import LoggingConfig
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import VersionMismatchError
 from aiokt.wire.schema.spec import ServiceSpec
@@ -19,6 +20,7 @@ from aiokt.wire.schema.status import Interface, MethodInfo, ServiceInfo
 from aiokt.wire.signatures import signature_of
 
 if TYPE_CHECKING:
+    from aiokt._client.data.snapshots import Snapshot
     from aiokt._code.omissions import Omissions
     from aiokt._resources.compute import Compute
 
@@ -47,6 +49,11 @@ class CommandTarget:
     directory: str
 
 
+@dataclass(frozen=True)
+class NoTarget:
+    """What a pool is deployed with."""
+
+
 @dataclass(eq=False)
 class ServiceRef:
     kind: str
@@ -66,6 +73,7 @@ class ServiceRef:
     client: AsyncClient | None = None
     stream_logs: bool = True
     stream_metrics: bool = True
+    shown: LoggingConfig = field(default_factory=LoggingConfig)  # that of its last deploy from here
     resolved: bool = False  # whether `info` and `client` are set, and the call path is loaded
     expected: Interface | None = None  # stands in for the service's own interface until the lookup
     _lookups: dict[asyncio.AbstractEventLoop, asyncio.Lock] = field(default_factory=dict)
@@ -73,6 +81,7 @@ class ServiceRef:
     origin: tuple[object, str | None] | None = None  # which target and init_args it was deployed with
     displaced: str | None = None  # the warning that is due, since another target has taken its name
     left_out: "Omissions | None" = None  # what the last deploy from here did not send
+    snapshot: "Snapshot | None" = None  # the code that its calls bring, for a function on a pool
 
     def __post_init__(self) -> None:
         self.is_name_derived = self.given_name is None

@@ -53,6 +53,12 @@ def source_of_script(file: str) -> Source:
     return Source(path, path.parent, None, is_script=True)
 
 
+def caller_directory() -> Path:
+    """Where the running program imports from."""
+    script = _source_of("__main__")
+    return script.import_root if script else Path.cwd()
+
+
 def importable_script() -> tuple[Source, set[str]] | None:
     """The running script and what importing it defines, if it has a guard that makes that safe."""
     script = _source_of("__main__")

@@ -14,7 +14,7 @@ from aiokt._code.arguments import pack_arguments
 from aiokt._code.by_path import modules_by_path
 from aiokt._code.hashes import hash_files
 from aiokt._code.imports import add_imported
-from aiokt._code.locate import Source, importable_script, locate, real_name
+from aiokt._code.locate import Source, caller_directory, importable_script, locate, real_name
 from aiokt._code.omissions import Omissions
 from aiokt._code.outer_rules import outer_warnings
 from aiokt._code.project import find_root, import_paths, is_shared, is_within, modules_loaded_from
@@ -112,6 +112,12 @@ def package_command(
     name = (scripts[0] if scripts else Path(command[0])).stem
     target = Target("app", name, command=tuple(command), port=port, health_check=health_check)
     return _package(target, scan, paths, {})
+
+
+def package_pool() -> Package:
+    """No files. The root keeps its maker's project off the path of a local pool's functions."""
+    start = caller_directory()
+    return Package(Code(Target("pool", "pool")), root=find_root(start) or start)
 
 
 def package_path(source: str | Path, filter_options: str | None = None) -> tuple[str, Blobs]:

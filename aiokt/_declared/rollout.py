@@ -13,6 +13,7 @@ from aiokt._client.deploy.mounts import foreseen_mounts
 from aiokt._declared.difference import Change, changes
 from aiokt._declared.schedules import apply_schedules, schedule_changes
 from aiokt._declared.service import Packaged
+from aiokt._resources.logging_config import LevelFilter
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
 from aiokt._tasks import task_group
@@ -47,10 +48,14 @@ async def launch(
     """Deploy, and give the events of the `deploy` operation."""
     for warning in service.package.warnings:
         yield {"warning": warning}
+    level = LevelFilter((shown := service.compute.logging_config).level)
     _, events = await service.submit(client, ephemeral=ephemeral, follow=follow)
     async with contextlib.aclosing(events):
         async for event in events:
-            yield event
+            if not shown.include_events:
+                event.pop("progress", None)
+            lines = [each for each in event.pop("lines", ()) if level.passes(each["replica"], each["text"])]
+            yield event | {"lines": lines} if lines and shown.stream_logs is not False else event
 
 
 async def compare(client: AsyncClient, service: Packaged, *, always: bool) -> Outcome:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from aiokt._declared.document import Mistake, YamlEntry
+from aiokt._declared.document import Mistake, YamlEntry, parse
 from aiokt._resources.compute import Compute
 from aiokt._resources.image import Image
 from aiokt._resources.secret import Secret
@@ -106,3 +106,9 @@ def _image(entry: YamlEntry) -> Image:
                 add = getattr(image, key)
                 _call(add, item) if item.is_mapping else checked(item, add, item.text())
     return image
+
+
+def from_flags(base: Compute | None = None, /, **given: str | None) -> Compute:
+    """Each flag is a section, as text."""
+    flags = {key: parse(text, f"--{key}") for key, text in given.items() if text is not None}
+    return configure(base or Compute(), flags)

@@ -11,7 +11,7 @@ from typing import Any
 from aiokt._client.handles import handle_on
 from aiokt._client.handles.app import App
 from aiokt._client.options import codec_name
-from aiokt._client.service import ServiceRef
+from aiokt._client.service import NoTarget, ServiceRef
 from aiokt._code import Package
 from aiokt._code.project import find_root
 from aiokt._config import config
@@ -28,10 +28,10 @@ from aiokt.wire.storage.manifest import pack_manifest, parse_manifest
 
 FORMAT_VERSION = "1"
 
-_KINDS = ("fn", "cls", "asgi", "app")
+_KINDS = ("fn", "cls", "asgi", "app", "pool")
 _ONLY_FOR = {
     "init_args": ("cls",),
-    "serialization": ("fn", "cls"),
+    "serialization": ("fn", "cls", "pool"),
     "schedules": ("fn", "cls"),
     "port": ("app",),
     "health_check": ("app",),
@@ -163,6 +163,10 @@ def _target(declared: _Declaration, imports: contextlib.ExitStack) -> Any:
     kind = declared.kind
     if kind == "app":
         return _command(declared.options)
+    if kind == "pool":
+        if declared.options[kind].value() is not True:
+            raise ValueError("must be true: a pool has no target of its own")
+        return NoTarget()
     where, name = targets.split(declared.options[kind].text())
     if not (where and name):
         raise ValueError(f"must be a file or module and a name, as in {where or 'models.py'}:NAME")

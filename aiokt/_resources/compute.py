@@ -12,6 +12,7 @@ from aiokt._kubeconfig import kubeconfig_files
 from aiokt._resources import values
 from aiokt._resources.access import Client
 from aiokt._resources.image import Blobs, Image
+from aiokt._resources.logging_config import LoggingConfig
 from aiokt._resources.pods import Deployment, Pods
 from aiokt._resources.secret import Secret
 from aiokt._resources.settings import PARSERS, Settings
@@ -82,6 +83,7 @@ class Compute(Pods):
     service_template = _Option[dict[str, Any]](default={})
     kubeconfig_path = _Option[str | None]()
     freeze = _Option[bool](default=False)
+    logging_config = _Option[LoggingConfig](default=LoggingConfig())
     inactivity_ttl = _Option[Duration | None]()
     launch_timeout = _Option[float](lambda settings: settings.spec().launch_timeout)
     allowed_serialization = _Option[list[str]](lambda settings: list(settings.spec().allowed_serialization))
@@ -117,6 +119,7 @@ class Compute(Pods):
         service_template: Mapping[str, Any] | None = None,
         kubeconfig_path: str | os.PathLike[str] | None = None,
         freeze: bool = False,
+        logging_config: LoggingConfig | None = None,
         inactivity_ttl: Duration | None = None,
         launch_timeout: Duration | None = None,
         allowed_serialization: Iterable[str] | None = None,

@@ -8,6 +8,7 @@ from typing import Any
 from aiokt._config import config
 from aiokt._resources import values
 from aiokt._resources.image import Image
+from aiokt._resources.logging_config import parse_logging_config
 from aiokt._resources.secret import Secret
 from aiokt._resources.volume import Volume
 from aiokt.wire.schema.checks import check_spec
@@ -94,6 +95,7 @@ PARSERS: dict[str, Callable[[object, str], Any]] = _POD_PARSERS | {
     "namespace": _namespace,
     "kubeconfig_path": values.text,
     "freeze": values.flag,
+    "logging_config": parse_logging_config,
     "inactivity_ttl": _duration,
     "launch_timeout": values.seconds,
     "allowed_serialization": values.texts,

@@ -16,6 +16,8 @@ _MODULES = (
     "demo",
     "deploy",
     "run",
+    "pools",
+    "notebook",
     "call",
     "reports",
     "stacks",

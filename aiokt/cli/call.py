@@ -90,6 +90,8 @@ async def callable_named(target: str) -> Any:
     info = handle._service.info
     if info.kind in ("asgi", "app"):
         raise ValueError(f"{info.name} is an app, and takes requests at {handle.endpoint()}")
+    if info.kind == "pool":
+        return await _on_pool(handle, name, method)
     if info.kind == "fn":
         if method:
             raise MethodNotFound(f"{info.name} is a function and has no methods; use `kt call {name}`")
@@ -115,3 +117,15 @@ def _document(flag: str, text: str, kind: type, example: str) -> Any:
     if not isinstance(value := _value(text), kind):
         raise ValueError(f"{flag} must be JSON such as '{example}', not {text!r}")
     return value
+
+
+async def _on_pool(pool: Any, name: str, reference: str) -> Any:
+    from aiokt._declared import targets
+
+    where, attribute = targets.split(reference)
+    if not (where and attribute):
+        raise ValueError(f"{name} is a pool, so name a function too, as in {name}.train.py:train")
+    with targets.imported(where) as module:
+        function = pool.fn(targets.find(module, attribute, where))
+        await function._resolve()
+    return function

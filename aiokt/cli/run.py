@@ -44,10 +44,9 @@ def run(
     """
     from aiokt import _blocking
     from aiokt._client.handles.app import App
-    from aiokt._declared import document, python_file
-    from aiokt._declared.sections import configure
+    from aiokt._declared import python_file
+    from aiokt._declared.sections import from_flags
     from aiokt._declared.service import Packaged
-    from aiokt._resources.compute import Compute
 
     script = file or next((Path(w) for w in command if w.endswith(".py") and os.path.isfile(w)), None)
     declared = python_file.declared_app(script, command) if script else None
@@ -58,9 +57,7 @@ def run(
     if not name and not detach:
         name = f"{said.name}-{os.urandom(3).hex()}"  # so that a script can run several times at once
     app = App(command, name, port or said.target.port, health_check or said.target.health_check)
-    given = {"compute": compute, "image": image}
-    flags = {key: document.parse(text, f"--{key}") for key, text in given.items() if text is not None}
-    service = Packaged.of(app._service, configure(said.compute or Compute(), flags))
+    service = Packaged.of(app._service, from_flags(said.compute, compute=compute, image=image))
     raise typer.Exit(_blocking.run(_start(service) if detach else _attend(service)))
 
 

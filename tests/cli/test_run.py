@@ -86,6 +86,14 @@ def test_async_takes_a_service_over_from_the_run_that_attends_it(kt):
     assert kt.json("teardown", "--all", "--yes") == {"removed": ["shared"]}
 
 
+def test_async_does_not_wait_for_the_command_that_another_run_attends(kt):
+    with kt.started("run", "--name", "shared", "sh", "-c", "echo first; sleep 6000") as attending:
+        assert attending.stdout.readline() == "first\n"
+        kt("run", "--async", "--name", "shared", "sleep", "6000")  # into the same pod
+        assert "Traceback" not in attending.communicate()[1]
+    assert kt.json("teardown", "--all", "--yes") == {"removed": ["shared"]}
+
+
 def test_a_name_that_is_given_stays_even_if_it_is_the_scripts_own(kt):
     show = "import os\nprint(os.environ['KT_SERVICE_NAME'])\n"
     write_tree(kt.directory, {"plain.py": show, "named.py": "import aiokt\naiokt.app(name='named')\n" + show})

@@ -17,7 +17,6 @@ from aiokt._client.calls.tracing import trace_attempt
 from aiokt._client.connection.attempt import Attempt, Unsent
 from aiokt._client.connection.session import session_for
 from aiokt._client.connection.waits import AttemptWait
-from aiokt._client.console.output import print_lines
 from aiokt._client.data.arguments import routing_hint
 from aiokt._context import current, place
 from aiokt.wire import hooks
@@ -149,7 +148,7 @@ class CallState:
         attempt.options = self.options
         attempt.body = self.body
         attempt.deadline = deadline
-        attempt.on_log = print_lines
+        attempt.on_log = plan.print_lines
         attempt.undo = None if deadline is None and not place.runs_calls else self._watch(attempt, loop)
         if SDK in sys.modules or (self.parent is not None and self.parent.trace):
             trace_attempt(attempt, plan.info.name, self.parent)
@@ -171,7 +170,7 @@ class CallState:
             )
             # As the parent's own. Lines of no call's go to every caller, and round a circle for ever.
             context = contextvars.copy_context()
-            attempt.on_log = lambda source, lines: context.run(print_lines, source, lines)
+            attempt.on_log = lambda source, lines: context.run(self.plan.print_lines, source, lines)
         if place.runs_calls:
             info = self.plan.info
             wait = AttemptWait(

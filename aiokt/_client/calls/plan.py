@@ -5,13 +5,15 @@ import os
 from typing import TYPE_CHECKING, Protocol
 
 from aiokt._client.client import AsyncClient
-from aiokt._client.console.output import notice
+from aiokt._client.console.output import notice, printer_for
 from aiokt._client.console.terminal import has_terminal
 from aiokt._client.options import CallOptions
+from aiokt._resources.logging_config import LoggingConfig
 from aiokt.wire.protocol.frames import Options
 from aiokt.wire.schema.status import MethodInfo, ServiceInfo
 
 if TYPE_CHECKING:
+    from aiokt._client.data.snapshots import Snapshot
     from aiokt._code.omissions import Omissions
 
 _LISTENER = int.from_bytes(os.urandom(6)) + 1
@@ -22,7 +24,9 @@ class CalledService(Protocol):
     client: AsyncClient | None
     stream_logs: bool
     stream_metrics: bool
+    shown: LoggingConfig
     left_out: "Omissions | None"
+    snapshot: "Snapshot | None"
 
     def signature(self, method: str) -> MethodInfo: ...
 
@@ -43,6 +47,7 @@ class CallPlan:
         self.info = info = service.info
         self.client = service.client
         self.left_out = service.left_out
+        self.snapshot = snapshot = service.snapshot  # which lasts while a call has its plan
         self.method = method
         self.label = f"{info.name}.{method}" if method else info.name
         self.streams = service.signature(method).streams
@@ -57,7 +62,11 @@ class CallPlan:
                 "see Compute.distribute"
             )
         _check_addressing(options, broadcast=broadcast)
-        logs = service.stream_logs if options.stream_logs is None else options.stream_logs
+        if snapshot and (options.pdb or options.replay):
+            raise ValueError("a pool's processes come and go, so it has no pdb=True or replay=True")
+        wishes = options.stream_logs, service.shown.stream_logs, service.stream_logs
+        logs = next(wish for wish in wishes if wish is not None)
+        self.print_lines = printer_for(service.shown)
         self.metered = service.stream_metrics if options.stream_metrics is None else options.stream_metrics
         chosen = {
             "codec": self.codec != "msgpack" and self.codec,
@@ -71,6 +80,7 @@ class CallPlan:
             "replica": options.replica,
             "session": options.session,
             "by_ref": options.by_ref and self.owner_of_results(),
+            "code": snapshot and str(snapshot.name),
         }
         self.wire: Options = {name: value for name, value in chosen.items() if value}
         if info.distribution and options.restart_procs is not None:  # False overrides the service's own

@@ -3,13 +3,31 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from typing import TextIO
+
+from aiokt._resources.logging_config import LevelFilter, LoggingConfig
+
+Printer = Callable[[str, bytes | str], None]
 
 
 def print_lines(source: str, lines: bytes | str) -> None:
     text = lines.decode(errors="replace") if isinstance(lines, bytes) else lines
     prefix = f"({source}) "
     _write(sys.stdout, prefix + text.replace("\n", "\n" + prefix) + "\n")
+
+
+def printer_for(config: LoggingConfig) -> Printer:
+    if config.include_name and config.level in ("debug", "info"):
+        return print_lines
+    level = LevelFilter(config.level)
+
+    def print_some(source: str, lines: bytes | str) -> None:
+        text = lines.decode(errors="replace") if isinstance(lines, bytes) else lines
+        prefix = f"({source}) " if config.include_name else ""
+        show("".join(f"{prefix}{line}\n" for line in text.split("\n") if level.passes(source, line)))
+
+    return print_some
 
 
 def show(text: str) -> None:

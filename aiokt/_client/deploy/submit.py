@@ -15,9 +15,9 @@ from aiokt._client.console.output import notice
 from aiokt._client.deploy.displaced import note_deploy, note_reuse
 from aiokt._client.deploy.mounts import provide_mounts
 from aiokt._client.options import if_set
-from aiokt._client.service import CommandTarget, ServiceRef, load_call_path
+from aiokt._client.service import CommandTarget, NoTarget, ServiceRef, load_call_path
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError
+from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError, VersionMismatchError
 from aiokt.wire.host.servers import essentials
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.spec import Host, ServiceSpec
@@ -38,6 +38,7 @@ class DeployOptions(NamedTuple):
     dryrun: bool = False
     client: AsyncClient | None = None
     if_changed: bool = False
+    verbosity: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class DeployBundle:
             package = _code.package_command(
                 target.words, port=target.port, health_check=target.health_check, directory=target.directory
             )
+        elif isinstance(target, NoTarget):
+            package = _code.package_pool()
         else:
             kind: Any = service.kind
             package = _code.package(target, kind, freeze=order.compute.freeze)
@@ -89,6 +92,10 @@ class DeployBundle:
         spec = self._completed(replace(spec, mounts=mounts))
         await client._upload(self.package.blobs | blobs, self.namespace)
         session = await client._session(self.namespace)
+        if spec.code.target.kind == "pool" and "pools" not in session.welcome:
+            raise VersionMismatchError(
+                "this gateway is of an earlier release, which has no pools; `kt install` upgrades it"
+            )
         if "epoch" not in session.welcome:  # a gateway of the first release, which would refuse the field
             spec = replace(spec, code=replace(spec.code, argv=None))
         arguments = {
@@ -158,10 +165,13 @@ async def deploy(service: ServiceRef, order: DeployOptions) -> None:
     for warning in bundle.package.warnings:
         notice(f"warning: {name}: {warning}")
     spec, events = await bundle.submit(client, ephemeral=service.ephemeral, if_changed=order.if_changed)
-    logs = service.stream_logs if order.stream_logs is None else order.stream_logs
+    service.shown = shown = order.compute.logging_config
+    logs = next(wish for wish in (order.stream_logs, shown.stream_logs, service.stream_logs) if wish is not None)
+    if order.verbosity is not None:
+        logs, shown = logs and order.verbosity != "critical", replace(shown, level=order.verbosity)
     if not service.resolved:  # even a launch that fails may leave something to tear down
         service.client, service.namespace, service.deployed = client, namespace, name
-    service.settle(client, await launch(events, name, logs=logs))
+    service.settle(client, await launch(events, name, logs=logs, shown=shown))
     service.compute = order.compute._bound(client, namespace, name)
     service.spec, service.init_args, service.deployed = spec, order.init_args, name
     service.left_out = bundle.package.left_out

@@ -1,4 +1,4 @@
-"""What `kt.fn`, `kt.cls`, `kt.asgi` and `kt.app` give.
+"""What `kt.fn`, `kt.cls`, `kt.asgi`, `kt.app` and `kt.pool` give.
 
 The kinds are imported together, so that a result that holds a handle imports nothing on the loop.
 """
@@ -10,18 +10,20 @@ from aiokt._client.handles.app import App
 from aiokt._client.handles.cls import Cls, Method
 from aiokt._client.handles.fn import Fn
 from aiokt._client.handles.handle import NO_OPTIONS, Handle, Prefixes, prefixes_of
+from aiokt._client.handles.pool import Pool
 from aiokt._client.options import CallOptions
 from aiokt._client.service import ServiceRef
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema.status import Interface, ServiceInfo
+
+_BY_KIND: dict[str, type[Handle[Any]]] = {"fn": Fn, "cls": Cls, "pool": Pool}
 
 
 def handle_on(
     service: ServiceRef, awaitable: bool, options: CallOptions = NO_OPTIONS, method: str = ""
 ) -> Handle[Any]:
     """Of the class that suits the service's kind."""
-    kind = service.kind
-    suited: type[Handle[Any]] = Method if method else Fn if kind == "fn" else Cls if kind == "cls" else App
+    suited: type[Handle[Any]] = Method if method else _BY_KIND.get(service.kind, App)
     return suited._of(service, awaitable, options, method)
 
 

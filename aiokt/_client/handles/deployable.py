@@ -17,6 +17,7 @@ from aiokt._client.options import codec_name
 from aiokt._client.service import ServiceRef
 from aiokt._config import config
 from aiokt._names import MAX_LENGTH, service_name
+from aiokt._resources.logging_config import level_named
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import ServiceNotFound, TransientError
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 A = TypeVar("A", covariant=True)
 B = TypeVar("B", covariant=True)
 
-_FACTORIES = {"fn": "kt.Fn", "cls": "kt.Cls", "asgi": "kt.App", "app": "kt.App"}
+_FACTORIES = {"fn": "kt.Fn", "cls": "kt.Cls", "asgi": "kt.App", "app": "kt.App", "pool": "kt.Pool"}
 
 
 class Deployable(Handle[Mode], Generic[Mode, A, B]):
@@ -99,9 +100,9 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
         if_changed: bool = False,
     ) -> B:
         """Deploy, or redeploy, and give a blocking handle once the service is ready."""
-        logs, prefixes = _shows_logs(stream_logs, verbosity), prefixes_of(reload_prefixes)
+        logs, prefixes = stream_logs, prefixes_of(reload_prefixes)
         order = DeployOptions(compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed)
-        handle: B = run(self._deploy(order, False))
+        handle: B = run(self._deploy(_with_verbosity(order, verbosity), False))
         return handle
 
     async def to_async(
@@ -118,10 +119,9 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
         if_changed: bool = False,
     ) -> A:
         """Deploy, or redeploy, and give an awaitable handle once the service is ready."""
-        logs, prefixes = _shows_logs(stream_logs, verbosity), prefixes_of(reload_prefixes)
-        handle: A = await self._deploy(
-            DeployOptions(compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed), True
-        )
+        logs, prefixes = stream_logs, prefixes_of(reload_prefixes)
+        order = DeployOptions(compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed)
+        handle: A = await self._deploy(_with_verbosity(order, verbosity), True)
         return handle
 
     def deploy(self, *, if_changed: bool = False) -> B:
@@ -249,11 +249,8 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
         return "/".join([base, *(quote(part, safe="") for part in (info.callable, method_name) if part)])
 
 
-def _shows_logs(stream_logs: bool | None, verbosity: str | None) -> bool | None:
-    level = getattr(verbosity, "value", verbosity)
-    if level not in (None, "debug", "info", "critical"):
-        raise ValueError(f"verbosity must be 'debug', 'info' or 'critical', not {verbosity!r}")
-    return False if level == "critical" else stream_logs
+def _with_verbosity(order: DeployOptions, verbosity: str | None) -> DeployOptions:
+    return order if verbosity is None else order._replace(verbosity=level_named(verbosity, "verbosity"))
 
 
 class Ephemeral(Generic[A, B]):

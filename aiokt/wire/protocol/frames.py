@@ -95,6 +95,7 @@ _OPTION_TYPES: Final = {
     "session": str,  # the life of the one worker that may run the call
     "refs": str,  # joined by commas: the id of its largest ref, and the replica that made that
     "by_ref": str,  # the result stays in its pod, for this owner
+    "code": str,  # for a pool: the snapshot to run, as a `SnapshotName`
     "probe": bool,  # the gateway answers it, once a replica could have taken it
     "workers": str,
     "restart_procs": bool,

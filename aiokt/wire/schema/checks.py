@@ -44,7 +44,10 @@ def check_spec(spec: ServiceSpec) -> None:
             spec.serving.balance == "least_load",
             "balance cannot go with distribute: every pod gets each call",
         )
-        require(spec.code.target.kind in ("fn", "cls"), "distribute is for kt.fn and kt.cls, not for apps")
+        require(
+            spec.code.target.kind in ("fn", "cls"),
+            "distribute is for kt.fn and kt.cls, not for apps or pools",
+        )
         _check_distribution(spec.distribution)
     if spec.autoscaling:
         _check_autoscaling(spec.autoscaling, spec.pod)

@@ -6,9 +6,12 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Target:
-    """What a worker loads: by `module`, from a `script`, from a `pickled` blob, or as a `command`."""
+    """What a worker loads: by `module`, from a `script`, from a `pickled` blob, or as a `command`.
 
-    kind: Literal["fn", "cls", "asgi", "app"]
+    A pool has none: each call brings its own.
+    """
+
+    kind: Literal["fn", "cls", "asgi", "app", "pool"]
     name: str  # as it appears in the HTTP route
     module: str | None = None
     script: str | None = None  # a path in the manifest; `module` then names it if it ran with -m

@@ -11,6 +11,7 @@ from typing import Any
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.calls.suspicion import shared
+from aiokt.wire.calls.relay import Relay
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, ProtocolError, ServiceTimeoutError
 from aiokt.wire.protocol.endpoints import ignore
@@ -182,6 +183,10 @@ class Replica:
             return max(destination.in_flight, 1)
         waited = now - max(self._busy_at, self.draining_since or now)
         return int(destination.undelivered > 0 and waited < _RECEIPT_TIMEOUT)
+
+    def web_requests(self) -> int:
+        handlers = self.destination.caller.calls.values()
+        return sum(isinstance(each, Relay) and "asgi" in each.frame[5] for each in handlers)
 
     def busy_for(self, key: str) -> bool:
         """Whether a step is under way, or workers with this key failed too recently to try again."""

@@ -34,6 +34,10 @@ class Principal:
         return self.scope == "deploy" or self.token.startswith(SERVICE_TOKEN_PREFIX)
 
 
+def pool_refusal() -> AuthError:
+    return AuthError("a pool runs any code, so using one needs a token of scope deploy", status_code=403)
+
+
 def _fingerprint(token: str) -> bytes:
     # Looking up a hash takes no longer for a nearly right token than for a wrong one.
     return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -26,6 +26,8 @@ from aiokt_gateway.tasks import Tasks
 # A client's loop may stand still for long, in a notebook or a debugger. Its kernel's keep-alives
 # vouch for it meanwhile.
 _SILENCE_TIMEOUT = 3600.0
+# What the first release lacks. A client looks for the name in its welcome before it relies on one.
+_FEATURES = "data", "job_control", "mounts", "pinning", "pools", "queueing", "schedules"
 
 
 class Clients:
@@ -90,9 +92,9 @@ class Clients:
         elif self._ingresses[known.name].context.principal != principal:
             raise AuthError("a session can be resumed only with the token that opened it", status_code=403)
         extras = {"backend": backend.name, "scope": principal.scope, "same_host": same_host}
-        extras |= {"pinning": True, "queueing": True, "job_control": True, "mounts": True, "schedules": True}
+        extras |= dict.fromkeys(_FEATURES, True)
         extras |= {"epoch": shard.epoch, "stamp": shard.origins.stamp, "shards": controller.shard_count}
-        return known, extras | {"data": True, "window": self._gateway.settings.resume_window}
+        return known, extras | {"window": self._gateway.settings.resume_window}
 
     def _shard_of(self, session: AcceptedSession) -> Shard:
         if session.name not in self._ingresses:  # it ended while the token was checked

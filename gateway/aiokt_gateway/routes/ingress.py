@@ -9,7 +9,7 @@ from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, ProtocolE
 from aiokt.wire.protocol.endpoints import Caller, join
 from aiokt.wire.protocol.frames import Frame, Options
 from aiokt_gateway.control.shard import Shard
-from aiokt_gateway.routes.auth import Principal
+from aiokt_gateway.routes.auth import Principal, pool_refusal
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.performing import perform
 from aiokt_gateway.routes.state import GatewayState
@@ -30,6 +30,8 @@ class CallIngress:
         self.callee.on_note = self.on_note
         self._gateway = context.gateway
         self._may_debug = context.principal.scope == "deploy"  # a debugger runs any code
+        # The gateway's own calls have code only if they are jobs or batches, whose makers were checked.
+        self._may_only_call = not self._may_debug and context.session is not None
         self._routers = self.shard.routers(context.namespace)
         self._operation_runner = OperationRunner(partial(perform, context))
 
@@ -42,6 +44,8 @@ class CallIngress:
             callee.fail(frame[1], ProtocolError("only the gateway sets the option 'job'; use jobs.spawn"))
         elif not self._may_debug and frame[5].pop("terminal", False) and "pdb" in frame[5]:
             callee.fail(frame[1], AuthError("pdb=True needs a token of scope deploy", status_code=403))
+        elif self._may_only_call and "code" in frame[5]:
+            callee.fail(frame[1], pool_refusal())
         elif router is not None:
             if "spans" in frame[5]:
                 callee.spans = callee.spans or Spans(callee)

@@ -11,7 +11,7 @@ from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.control.report import service_state
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard, counted_in
-from aiokt_gateway.routes.auth import credentials
+from aiokt_gateway.routes.auth import credentials, pool_refusal
 from aiokt_gateway.routes.calls import HttpCall
 from aiokt_gateway.routes.http_relay import HttpRelay
 from aiokt_gateway.routes.ingress import own_caller
@@ -92,6 +92,8 @@ class ServiceRoutes:
         service = self._gateway.controller.running(key)
         if service is None or (spec := service.spec).distribution or not (shard := self.held(key)):
             return None
+        if spec.code.target.kind == "pool":
+            return None
         if spec.serving.auth and not self._gateway.auth.recognise(credentials(headers)[0], key.namespace):
             return None
         return HttpCall(self._caller_in(shard, key.namespace), key.name, route, method, headers)
@@ -124,6 +126,11 @@ class ServiceRoutes:
             raise ServiceNotFound(f"{key.name} has no such route")
         if route in ("", "health") and scope["method"] in ("GET", "HEAD"):
             await _report_health(service, send)
+        elif spec.code.target.kind == "pool":
+            principal = self._gateway.auth.recognise(credentials(scope["headers"])[0], key.namespace)
+            if principal is None or principal.scope != "deploy":
+                raise pool_refusal()
+            raise MethodNotFound(f"{key.name} is a pool, and has no function of its own; use pool.fn(...)")
         elif scope["method"] != "POST" or not route:
             message = f"call it with POST /{key}/{spec.code.target.name}"
             raise MethodNotFound(message, status_code=405 if route == spec.code.target.name else 404)

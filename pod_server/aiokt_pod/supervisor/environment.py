@@ -109,6 +109,7 @@ class EnvironmentBuilder:
             distribution=load.spec.distribution,
             argv=code.argv and str(self._blobs.path(code.argv)),
             allows_pickle="pickle" in load.spec.allowed_serialization,
+            has_gpus=bool(load.spec.pod.gpus),
         )
         return WorkerEnvironment(
             built.python, env, checkout, [_for_process(shared, own) for own in load.processes]

@@ -39,3 +39,4 @@ class Assignment:
     world_size: int = 1
     argv: str | None = None  # a file
     allows_pickle: bool = False
+    has_gpus: bool = False

@@ -57,8 +57,8 @@ def _command_line(assignment: Assignment) -> list[str]:
 
 
 def import_target(assignment: Assignment) -> Any:
-    """The user's function, class or ASGI app. None for a command."""
-    if assignment.target.kind == "app":
+    """The user's function, class or ASGI app. None for a command or a pool."""
+    if assignment.target.kind in ("app", "pool"):
         return None
     os.environ[_IMPORTING] = "1"
     try:

@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 import traceback
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiokt._context import place
 from aiokt._serving import multiplexing
@@ -37,6 +37,9 @@ from aiokt_pod.worker.main_thread import MainThread
 from aiokt_pod.worker.methods import batch_sizes
 from aiokt_pod.worker.stacks import serve_stacks
 from aiokt_pod.worker.starting import start, step
+
+if TYPE_CHECKING:
+    from aiokt_pod.worker.pool.host import PoolHost
 
 _EXIT_TIMEOUT = 2.0
 
@@ -109,6 +112,7 @@ class Worker:
         self._link: Link
         self._descriptor: int
         self._calls: Calls | None = None
+        self._pool: PoolHost | None = None
         self.stop = asyncio.Event()
 
     async def await_assignment(self, descriptor: int) -> tuple[Assignment, Response]:
@@ -133,6 +137,8 @@ class Worker:
         loop.run_until_complete(self._open_link())
 
     async def serve(self, assignment: Assignment, target: Any, answer: Response, main: MainThread) -> None:
+        if assignment.target.kind == "pool":
+            return await self._serve_pool(assignment, answer)
         stack = contextlib.AsyncExitStack()
         try:
             started = await start(assignment, target, stack)
@@ -159,12 +165,22 @@ class Worker:
                 traceback.print_exc()
             self._channel.flush()
 
+    async def _serve_pool(self, assignment: Assignment, answer: Response) -> None:
+        from aiokt_pod.worker.pool.host import hosting
+
+        async with hosting(assignment) as self._pool:
+            answer.finish(plain.pack(dataclass_codec.dump(Interface())))
+            await self.stop.wait()
+        self._channel.flush()
+
     def report_models(self, models: tuple[str, ...]) -> None:
         self._loop.call_soon_threadsafe(self._callee.note, "models", list(models))
 
     def _take_call(self, callee: Callee, frame: Frame) -> None:
         if self._calls is not None:
             self._calls.start(callee, frame)
+        elif self._pool is not None:
+            self._pool.start(callee, frame)
         else:
             self._assigned.set_result(Response(callee, frame))
 
@@ -173,8 +189,11 @@ class Worker:
             self._callee.note("pong", None)
         elif topic == "draining":
             place.draining = data
-        elif topic == "hand_back" and self._calls is not None:
-            self._calls.hand_back(set(data))
+            if self._pool is not None:
+                self._pool.set_draining(data)
+        elif topic == "hand_back":
+            if self._calls is not None:
+                self._calls.hand_back(set(data))
             self._callee.note("handed_back", None)
         elif topic == "stop":
             self._callee.note("stopping", None)

@@ -15,10 +15,11 @@ from aiokt.wire.protocol.frames import CALL, REQUESTS, fault
 from aiokt.wire.schema.batches import RUN_ITEMS, VALUE_LIMIT, BatchSettings, check_batch_name
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.data import keep_refs
+from aiokt_gateway.routes.operations.pools import admit_code
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.batches import InputRun, StoredBatch
 
-_OPTIONS = frozenset({"codec", "affinity", "model_id", "priority", "run_timeout"})
+_OPTIONS = frozenset({"codec", "affinity", "model_id", "priority", "run_timeout", "code"})
 _LIST_LIMIT = 10_000
 _WAIT = 1.0  # then whoever waits is told how it stands, and asks again
 _SHOWN = ("id", "name", "service", "method", "created")
@@ -30,12 +31,15 @@ async def open_batch(
 ) -> Any:
     check_batch_name(batch)
     _check_settings(name, batch, method, settings)
+    code = admit_code(context, name, settings.options)
     batches, key = context.gateway.batches, context.key(name)
     service = batches.service(key)
     if service.spec.distribution:
         raise ValueError(f"a batch is for replicas, but {name} is distributed; spawn a job for each input")
     created = service.record.created
-    return _row(await batches.change(key, lambda store: store.open(key, created, batch, method, settings)))
+    opened = await batches.change(key, lambda store: store.open(key, created, batch, method, settings))
+    await keep_refs(context, code, "batch", f"{name}/{opened.id}")
+    return _row(opened)
 
 
 def _check_settings(name: str, batch: str, method: str, settings: BatchSettings) -> None:
@@ -67,6 +71,7 @@ async def add(
         raise ProtocolError(f"a run holds up to {RUN_ITEMS} values of up to {VALUE_LIMIT >> 20} MiB")
     batches, key = context.gateway.batches, context.key(name)
     batches.service(key)
+    admit_code(context, name, {})
     if refs:
         await batches.store.get(key, id)
         await keep_refs(context, refs, "batch", f"{name}/{id}")
@@ -138,6 +143,7 @@ async def _watch(context: OperationContext, id: str, look: Callable[[], Awaitabl
 async def retry(context: OperationContext, name: str, id: str, step: int) -> None:
     """Of the items that had failed by `step`, so that to ask twice is not to run them twice."""
     batches, key = context.gateway.batches, context.key(name)
+    admit_code(context, name, {})
     created = batches.service(key).record.created
     await batches.change(key, lambda store: store.retry(key, id, created, step))
 

@@ -14,6 +14,7 @@ from aiokt.wire.protocol.frames import CALL, REQUESTS, TEXT_LIMIT, fault
 from aiokt.wire.schema.rules import require
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.data import keep_refs
+from aiokt_gateway.routes.operations.pools import admit_code
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.routes.operations.running_work import ask
 from aiokt_gateway.store.jobs import JobSettings, StoredJob
@@ -25,7 +26,7 @@ _ADD_LIMIT = 1000
 _WAITS_LIMIT = 5000
 _FINGERPRINT_LIMIT = 64
 _OPTIONS = frozenset(
-    {"codec", "affinity", "model_id", "workers", "restart_procs", "trace", "priority", "by_ref"}
+    {"codec", "affinity", "model_id", "workers", "restart_procs", "trace", "priority", "by_ref", "code"}
 )
 
 
@@ -41,6 +42,7 @@ async def spawn(
     check_value("arguments", len(arguments))
     check_job(name, method, settings)
     check_id(id)
+    await keep_refs(context, admit_code(context, name, settings.options), "job", id)
     (job,) = await context.gateway.jobs.spawn(context.key(name), method, settings, [(id, arguments, None)])
     if isinstance(job, Exception):
         raise job
@@ -58,6 +60,7 @@ async def add(
 ) -> Any:
     """Spawns several that need the same `refs`. Gives each one's row, or its refusal."""
     check_job(name, method, settings)
+    refs += admit_code(context, name, settings.options)
     require(type(jobs) is list and len(jobs) <= _ADD_LIMIT, f"jobs must be a list of up to {_ADD_LIMIT}")
     refusals = list(map(_refusal, jobs))
     sound = [job for job, refusal in zip(jobs, refusals, strict=True) if refusal is None]
@@ -139,6 +142,7 @@ async def totals(context: OperationContext, name: str | None = None) -> Any:
 async def retry(context: OperationContext, id: str, created: float) -> Any:
     """`created` tells the job from a later one with its id, which makes this safe to repeat."""
     job = await context.gateway.jobs.store.get(context.namespace, id)
+    admit_code(context, job.service, job.settings.options)
     if job.created != created or job.ended is None:
         return _row(job)
     require(job.state != "succeeded", f"the job {id} succeeded; to run it again, delete it and spawn it")

@@ -5,6 +5,7 @@ from typing import Any
 from aiokt.wire.schema.loading import ReplayedCall
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.data import keep_refs
+from aiokt_gateway.routes.operations.pools import admit_code
 from aiokt_gateway.routes.operations.registry import operation
 
 
@@ -25,6 +26,7 @@ async def write(context: OperationContext, name: str, upload: str, pieces: Any) 
 async def keep(context: OperationContext, name: str, call: ReplayedCall) -> None:
     service = await context.adopted_service(name)
     service.require_state("replay=True")
+    admit_code(context, name, {})
     await service.replays.check(call)
     await keep_refs(context, call.refs, "service", name)
     await service.replay(call.method, call)

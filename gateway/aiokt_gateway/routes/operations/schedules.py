@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from dataclasses import replace
 from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
@@ -11,6 +12,7 @@ from aiokt.wire.schema.timetable import Timetable
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.data import keep_refs
 from aiokt_gateway.routes.operations.jobs import check_job
+from aiokt_gateway.routes.operations.pools import admit_code
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.jobs import JobSettings
 from aiokt_gateway.store.schedules import StoredSchedule
@@ -21,6 +23,8 @@ _RUNS_SHOWN = 3
 @operation("schedules.put", scope="deploy")
 async def put(context: OperationContext, name: str, schedule: ScheduleSpec) -> Any:
     check_schedule(name, schedule)
+    code = admit_code(context, name, schedule.settings.get("options", {}))
+    schedule = replace(schedule, refs=(*schedule.refs, *code))
     await keep_refs(context, schedule.refs, "schedule", name)
     return await asyncio.to_thread(
         _row, await context.gateway.jobs.scheduler.put(context.key(name), schedule)

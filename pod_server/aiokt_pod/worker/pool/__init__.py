@@ -1,0 +1,1 @@
+"""A pool's worker. It runs no code of anyone's: each call goes on to a process that has its snapshot."""
