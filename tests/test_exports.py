@@ -20,6 +20,21 @@ def test_every_public_name_is_there_and_seen_by_type_checkers():
     assert not hasattr(kt, "Computer")
 
 
+def test_the_first_handle_imports_nothing_on_the_event_loop(tmp_path):
+    source = """
+        import asyncio, sys
+        import aiokt as kt
+
+        async def main():
+            before = set(sys.modules)
+            kt.fn(main), kt.cls(dict), kt.pool("p"), kt.Compute(cpus=1, image=kt.Image())
+            print(sorted(set(sys.modules) - before))
+
+        asyncio.run(main())
+        """
+    assert python(tmp_path, source).stdout == "[]\n"
+
+
 def test_importing_decorating_and_making_handles_load_no_library(tmp_path):
     source = """
         import sys

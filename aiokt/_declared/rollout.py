@@ -11,6 +11,7 @@ import anyio
 from aiokt._client.client import AsyncClient
 from aiokt._client.deploy.mounts import foreseen_mounts
 from aiokt._declared.difference import Change, changes
+from aiokt._declared.documents import only_documents
 from aiokt._declared.schedules import apply_schedules, schedule_changes
 from aiokt._declared.service import Packaged
 from aiokt._resources.logging_config import LevelFilter
@@ -37,6 +38,7 @@ class Outcome:
     detail: str | None = None
     revision: int | None = None
     endpoint: str | None = None
+    unsent: list[str] = field(default_factory=list)  # documents, in which alone it differs
 
 
 Listener = Callable[[Outcome, dict[str, Any]], None]  # told of each change, and of each event of a launch
@@ -76,8 +78,12 @@ async def compare(client: AsyncClient, service: Packaged, *, always: bool) -> Ou
         differences.append(Change("state", status.state, "ready"))
     if status.lost_files:
         differences.append(Change("files", "lost by the gateway", "sent again"))
+    unsent = []
+    if not always and [each.key for each in differences] == ["code.manifest"]:
+        unsent = await only_documents(client, service, spec)
+        differences = [] if unsent else differences
     action = "update" if differences or always else "reschedule" if rescheduled else "keep"
-    return Outcome(service.name, service.namespace, action, differences + rescheduled)
+    return Outcome(service.name, service.namespace, action, differences + rescheduled, unsent=unsent)
 
 
 async def orphans(client: AsyncClient, owner: str, declared: Sequence[str]) -> list[Outcome]:

@@ -11,7 +11,9 @@ from aiokt.wire.schema.rules import check_choice, require
 LEVELS = ("debug", "info", "warning", "error", "critical")
 
 _HEAD = 100  # characters, in which a format has put the level
-_MARK = re.compile(r"\b(DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b|^(Traceback) \(most recent call last\)")
+_MARK = re.compile(
+    r"\b(DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b|^(Traceback) \(most recent call last\)"
+)
 _RANKS = {level.upper(): rank for rank, level in enumerate(LEVELS)} | {"WARN": 2, "FATAL": 4, "Traceback": 3}
 _PLAIN = LEVELS.index("info")
 

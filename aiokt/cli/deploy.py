@@ -80,6 +80,9 @@ def deploy(
         output.note(f"{target} no longer declares {_names(orphans)}; --prune would tear that down.")
         orphans = []
     outcomes = [run(rollout.compare(client(), service, always=force)) for service in services]
+    if behind := [outcome for outcome in outcomes if outcome.unsent]:
+        files = ", ".join(sorted({file for outcome in behind for file in outcome.unsent}))
+        output.note(f"Only {files} changed for {_names(behind)}, and no code names that; --force sends it.")
     if dry_run:
         _print_plan(outcomes + orphans, as_json)
         return

@@ -50,12 +50,12 @@ async def notebook(
     app: Any = App(_notebook.COMMAND, name, _notebook.PORT)
     if await _runs(app.service_name) and not restart:
         output.note(f"{app.service_name} runs already, and stays as it is; --restart would replace it.")
-        app = await App.from_name_async(app.service_name, client=client())
     else:
         with contextlib.redirect_stdout(sys.stderr):
             app = await app.to_async(_for_jupyter(chosen), client=client())
         output.note(f"It runs as {app.service_name} until `kt teardown`. Download what you want to keep.")
-    [(_, secret, _)] = await app.compute.run_bash_async("printenv AIOKT_TOKEN")
+    pods = chosen._bound(client(), app.namespace, app.service_name)
+    [(_, secret, _)] = await pods.run_bash_async("printenv AIOKT_TOKEN")
     path = f"/{app.namespace}/{app.service_name}/http/lab?token={_notebook.token_for(secret.strip())}"
     await browser.show(path, port, no_browser=no_browser, as_json=as_json)
 

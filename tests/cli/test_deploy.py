@@ -130,3 +130,17 @@ def test_a_dry_run_speaks_in_the_terms_of_a_services_file(kt):
         "autoscale.max_scale": "3",
     }
     assert wanted.items() <= shown.items()
+
+
+def test_a_readme_changes_only_the_services_that_may_read_it(kt):
+    files = {"s.yaml": "services:\n  one: {fn: 'a.py:f'}\n", "a.py": "def f(): ...\n", "pyproject.toml": ""}
+    write_tree(kt.directory, files)
+    kt("deploy", "s.yaml")
+    write_tree(kt.directory, {"README.md": "Hello"})
+    planned = kt("deploy", "s.yaml", "--dry-run")
+    assert planned.stdout == "= one: keep\n" and "Only README.md changed" in planned.stderr
+    write_tree(kt.directory, {"a.py": "import glob\ndef f(): return glob.glob('*.md')\n"})
+    kt("deploy", "s.yaml")
+    write_tree(kt.directory, {"README.md": "Hello again"})
+    assert [each["action"] for each in kt.json("deploy", "s.yaml", "--dry-run")] == ["update"]
+    kt("teardown", "one", "--yes")

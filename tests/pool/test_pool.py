@@ -159,15 +159,22 @@ async def test_a_token_that_may_only_call_can_neither_run_nor_read_code(pool, ow
             for attempt in theirs(1), theirs.spawn(1), theirs.spawn_map([1]):
                 with pytest.raises(kt.AuthError, match="scope deploy"):
                     await attempt
+            options = {"code": str(scaled._service.snapshot.name)}
+            opening = {"name": "later-a-pool", "batch": "b", "method": "", "settings": {"options": options}}
+            with pytest.raises(kt.AuthError, match="scope deploy"):
+                await caller._operate("batches.open", opening)
             told = [await caller._operate("jobs.get", {"id": job.id})]
             told.append(await caller._operate("batches.get", {"batch": batch.name}))
             assert scaled._service.snapshot.name.id not in repr(told)
     async with httpx.AsyncClient(headers={"authorization": f"Bearer {token}"}) as http:
         assert (await http.post(pool.endpoint(), json={})).status_code == 403
-        settings = {"options": {"code": str(scaled._service.snapshot.name)}}
-        opening = {"name": "later-a-pool", "batch": "b", "method": "", "settings": settings}
-        answer = await http.post(f"{owner._public_url}/_/APIPATH", json=opening)
-        assert answer.status_code == 403
+
+
+async def test_logging_config_filters_the_lines_of_calls(pool, tmp_path, capsys):
+    shown = kt.LoggingConfig(level="warning", include_name=False)
+    quiet = await kt.pool("quiet").to_async(kt.Compute(logging_config=shown), verbosity="error")
+    await quiet.fn(print)("plain\nWARNING: shown")
+    assert capsys.readouterr().out == "WARNING: shown\n"
 
 
 async def test_a_services_file_and_kt(pool, tmp_path):

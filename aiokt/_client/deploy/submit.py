@@ -166,7 +166,9 @@ async def deploy(service: ServiceRef, order: DeployOptions) -> None:
         notice(f"warning: {name}: {warning}")
     spec, events = await bundle.submit(client, ephemeral=service.ephemeral, if_changed=order.if_changed)
     service.shown = shown = order.compute.logging_config
-    logs = next(wish for wish in (order.stream_logs, shown.stream_logs, service.stream_logs) if wish is not None)
+    logs = next(
+        wish for wish in (order.stream_logs, shown.stream_logs, service.stream_logs) if wish is not None
+    )
     if order.verbosity is not None:
         logs, shown = logs and order.verbosity != "critical", replace(shown, level=order.verbosity)
     if not service.resolved:  # even a launch that fails may leave something to tear down

@@ -107,7 +107,9 @@ class Fleet:
             return 0
         revision, calls = self.revision_on(replica), replica.open_calls(now)
         if calls and revision is not None and revision.spec.code.target.kind == "app":
-            calls = replica.web_requests()  # to wait for a command's exit code is no reason to keep it running
+            calls = (
+                replica.web_requests()
+            )  # to wait for a command's exit code is no reason to keep it running
         if self._service.is_settled_on(replica):
             calls += replica.destination.open_sessions  # a deploy ends them anyway
         with_jobs = [] if replica.dismissed else self._with_jobs(replica, revision)

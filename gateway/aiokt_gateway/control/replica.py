@@ -10,8 +10,8 @@ from typing import Any
 
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import operate
-from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.calls.relay import Relay
+from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, ProtocolError, ServiceTimeoutError
 from aiokt.wire.protocol.endpoints import ignore
