@@ -18,7 +18,7 @@ _SEARCHED_BYTES = 1 << 20
 
 
 async def only_documents(client: AsyncClient, service: Packaged, old: ServiceSpec) -> list[str]:
-    """The files that differ, if nothing suggests that the service reads any. What a command reads is unknown."""
+    """The files that differ, if nothing suggests that the service reads any. A command may read all."""
     code, digest = service.package.code, old.code.manifest
     if code.target.kind == "app" or not (code.manifest and digest):
         return []

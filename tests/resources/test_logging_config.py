@@ -3,7 +3,18 @@ import pytest
 import aiokt as kt
 from aiokt._resources.logging_config import LevelFilter
 
-LINES = ["printed", "2026-01-02 03:04:05,678 | INFO | no ERROR here", "WARNING:root:low on memory", "  by 3 GiB", "printed again", "Traceback (most recent call last):", '  File "a.py", line 1', "ValueError: bad", "after", "[CRITICAL] down"]
+LINES = [
+    "printed",
+    "2026-01-02 03:04:05,678 | INFO | no ERROR here",
+    "WARNING:root:low on memory",
+    "  by 3 GiB",
+    "printed again",
+    "Traceback (most recent call last):",
+    '  File "a.py", line 1',
+    "ValueError: bad",
+    "after",
+    "[CRITICAL] down",
+]
 
 
 @pytest.mark.parametrize(
