@@ -18,6 +18,7 @@ from aiokt.wire.storage.manifest import Entry
 
 FORMAT_VERSION = 1
 _MAX_CACHED_ROOTS = 64
+_BYTES_PER_OPEN, _BYTES_PER_ROW = 20_000, 100  # costs, as the bytes that could be hashed for them
 _SECOND = 1_000_000_000
 
 
@@ -31,6 +32,7 @@ class HashCache:
         self._asked: set[str] = set()
         self._settled: set[str] = set()
         self._learned: dict[str, str] = {}
+        self._cost_of_learning = 0
 
     def get(self, path: str, status: os.stat_result) -> bytes | None:
         self._asked.add(path)
@@ -46,10 +48,12 @@ class HashCache:
         """Of a file that was read after `get` had failed."""
         if path in self._settled:
             self._learned[path] = f"{stamp_of(status)}={digests.hex()}"
+            self._cost_of_learning += status.st_size + _BYTES_PER_OPEN
 
     def save(self) -> None:
-        if self._learned:
-            self._known.update(self._learned)
+        """The next process finds what is not saved again, until that costs more than to save."""
+        self._known.update(self._learned)
+        if self._cost_of_learning > _BYTES_PER_ROW * len(self._known):
             _save(self._file, self._known.copy(), self._asked)
 
 

@@ -53,6 +53,8 @@ class Patterns:
 
     def excludes(self, path: str, name: str) -> bool | None:
         """None if no pattern matches."""
+        if not (self._by_name.match(name) or self._by_path.match(path)):  # as for most files
+            return None
         rank = max(self._by_name.highest(name), self._by_path.highest(path))
         return self._excludes[rank] if rank >= 0 else None
 
@@ -69,10 +71,10 @@ class Patterns:
 class _Alternatives:
     def __init__(self, ranked: dict[int, str]) -> None:
         self._ranks = sorted(ranked, reverse=True)
-        self._match = re.compile("|".join(f"{ranked[rank]}()" for rank in self._ranks) or "(?!)").fullmatch
+        self.match = re.compile("|".join(f"{ranked[rank]}()" for rank in self._ranks) or "(?!)").fullmatch
 
     def highest(self, text: str) -> int:
-        match = self._match(text)
+        match = self.match(text)
         return self._ranks[match.lastindex - 1] if match and match.lastindex else -1
 
 

@@ -23,13 +23,13 @@ from aiokt._targets import target_of
 from aiokt.wire.errors import SerializationError
 from aiokt.wire.hooks import MODULES_FILE
 from aiokt.wire.schema.spec import Code, Target
-from aiokt.wire.storage.blobs import digest_of
+from aiokt.wire.storage.blobs import FileSource, digest_of
 from aiokt.wire.storage.manifest import Entry, pack_manifest
 
 BIG_PROJECT_BYTES = 100 << 20
 BIG_PROJECT_FILES = 20_000
 
-Blobs = dict[str, Path | bytes]
+Blobs = dict[str, FileSource | bytes]
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,8 @@ def _package(target: Target, scan: Scan, paths: list[str], blobs: Blobs, argv: s
 
 def _add_snapshot(blobs: Blobs, scan: Scan) -> str:
     entries = hash_files(scan.root, scan.files)
-    blobs.update({entry.digest: scan.root / entry.path for entry in entries})
+    prefix = os.path.join(scan.root, "")
+    blobs.update({entry.digest: FileSource(prefix + entry.path) for entry in entries})
     entries += [Entry(path, _add(blobs, data), len(data)) for path, data in scan.made.items()]
     return _add(blobs, pack_manifest(entries))
 

@@ -22,6 +22,7 @@ class Scan:
 
     def __init__(self, root: Path, filter_options: str | None = None) -> None:
         self.root = root
+        self._prefix = os.path.join(root, "")
         self.files: Files = {}
         self.made: dict[str, bytes] = {}  # files that are in the snapshot only
         self.ignored: dict[str, Rules] = {}  # what was met and left out, with the rules in force there
@@ -52,7 +53,7 @@ class Scan:
     def add_file(self, path: str) -> None:
         """Add a file even if it is ignored."""
         try:
-            status = os.stat(f"{self.root}/{path}")
+            status = os.stat(self._prefix + path)
         except PermissionError as error:
             raise unreadable(error) from error
         except OSError:

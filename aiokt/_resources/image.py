@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from aiokt._resources import values
 from aiokt._resources.requirements import pip_arguments
@@ -16,7 +16,10 @@ from aiokt.wire.schema.checks import check_image
 from aiokt.wire.schema.rules import require
 from aiokt.wire.schema.spec import ImageSpec, ImageStep
 
-Blobs = dict[str, Path | bytes]
+if TYPE_CHECKING:
+    from aiokt.wire.storage.blobs import FileSource
+
+Blobs = dict[str, "FileSource | bytes"]
 
 _NO_MANIFEST = "0" * 64  # until a deploy reads the files
 

@@ -4,6 +4,7 @@ import math
 import posixpath
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from aiokt.wire.errors import LimitExceeded
 from aiokt.wire.schema.quantities import parse_quantity
@@ -63,6 +64,13 @@ def check_digest(digest: object) -> str:
     if not isinstance(digest, str) or not _DIGEST.fullmatch(digest):
         raise ValueError(f"{digest!r:.100} is not a digest: expected SHA-256 as 64 lower-case hex digits")
     return digest
+
+
+def are_digests(values: Collection[Any]) -> bool:
+    """For thousands at once."""
+    if set(map(type, values)) != {str} or set(map(len, values)) != {64}:
+        return False
+    return not "".join(values).encode(errors="replace").translate(None, b"0123456789abcdef")
 
 
 def check_choice(value: object, what: str, choices: Collection[object]) -> None:

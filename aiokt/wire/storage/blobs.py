@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import IO, Any, Literal, Protocol
 
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
-from aiokt.wire.schema.rules import check_digest
+from aiokt.wire.schema.rules import are_digests, check_digest
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.storage.atomic import flush_to_disk
 from aiokt.wire.storage.manifest import MAX_MANIFEST_BYTES, MAX_TOTAL_BYTES, Entry, parse_manifest
@@ -46,6 +46,18 @@ class UploadGap(ValueError):
 
 class Openable(Protocol):
     def open(self, mode: Literal["rb"], /) -> IO[bytes]: ...
+
+
+class FileSource(str):
+    """A file's path. Making a `Path` for each would take a third of the time to package a project."""
+
+    __slots__ = ()
+
+    def open(self, mode: Literal["rb"], /) -> IO[bytes]:
+        return open(self, mode)
+
+    def read_bytes(self) -> bytes:
+        return Path(self).read_bytes()
 
 
 def digest_of(data: bytes) -> str:
@@ -122,11 +134,11 @@ class BlobStore:
 
     def missing(self, digests: Iterable[str]) -> list[str]:
         """Those not stored. The others count as new again, so that `collect` spares them."""
-        absent = []
-        with self._locked(fcntl.LOCK_SH):
-            for digest in dict.fromkeys(map(check_digest, digests)):
+        absent, asked = [], list(digests)
+        with self._locked(fcntl.LOCK_SH), open_directory(self._whole) as whole:
+            for digest in dict.fromkeys(asked if are_digests(asked) else map(check_digest, asked)):
                 try:
-                    os.utime(f"{self._whole}/{digest}")
+                    os.utime(digest, dir_fd=whole)
                 except FileNotFoundError:
                     absent.append(digest)
         return absent
@@ -243,6 +255,16 @@ class BlobStore:
             yield
 
 
+@contextlib.contextmanager
+def open_directory(path: str | Path) -> Iterator[int]:
+    """Names are found sooner from a descriptor than by a long path."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def _flush_all(paths: list[str]) -> None:
     """A journal commits concurrent flushes together, where serial ones each wait for the disk."""
     shares = filter(None, (paths[number::_FLUSHING_THREADS] for number in range(_FLUSHING_THREADS)))
@@ -320,7 +342,7 @@ def _next_batch(pieces: Iterator[list[Any]]) -> list[list[Any]]:
 
 
 def _pieces(digest: str, source: Openable | bytes) -> Iterator[list[Any]]:
-    name = source if isinstance(source, Path) else f"blob {digest}"
+    name = source if isinstance(source, Path | FileSource) else f"blob {digest}"
     seen, offset, last = hashlib.sha256(), 0, False
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:

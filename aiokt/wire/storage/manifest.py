@@ -4,12 +4,13 @@ The format is ASCII JSON: `{"version": 1, "files": [[path, digest, size, executa
 Bytes of a name that are not UTF-8 are written as lone surrogates, as `os.fsdecode` gives them.
 """
 
+import functools
 import json
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from aiokt.wire.errors import LimitExceeded
-from aiokt.wire.schema.rules import check_digest
+from aiokt.wire.schema.rules import are_digests, check_digest
 
 FORMAT_VERSION = 1
 MAX_FILES = 200_000
@@ -27,6 +28,9 @@ class Entry(NamedTuple):
     executable: bool = False
 
 
+_new_entry: Callable[[Any], Entry] = functools.partial(tuple.__new__, Entry)
+
+
 def pack_manifest(entries: Iterable[Entry]) -> bytes:
     """The same files give the same bytes, in whatever order they come."""
     files = sorted(entries)
@@ -38,7 +42,7 @@ def parse_manifest(data: bytes) -> list[Entry]:
     """Entries that are safe to create under one directory, or a `ValueError` that says why not."""
     rows = _rows(data)
     check_limits(len(rows), 0)
-    entries = [_entry(row) for row in rows]
+    entries = list(map(_new_entry if _are_sound(rows) else _entry, rows))
     check_limits(len(entries), sum(entry.size for entry in entries))
     check_tree([entry.path for entry in entries])
     return entries
@@ -70,6 +74,15 @@ def _rows(data: bytes) -> list[object]:
     raise ValueError("the manifest must be an object with 'version' and a list of 'files'")
 
 
+def _are_sound(rows: list[Any]) -> bool:
+    """As `_entry` would find, but by columns, which is several times as fast."""
+    if set(map(type, rows)) != {list} or set(map(len, rows)) != {4}:
+        return False
+    _, digests, sizes, _ = columns = list(zip(*rows, strict=True))
+    types = [set(map(type, column)) for column in columns]
+    return types == [{str}, {str}, {int}, {bool}] and min(sizes) >= 0 and are_digests(digests)
+
+
 def _entry(row: object) -> Entry:
     if type(row) is list and len(row) == 4:
         path, digest, size, executable = row
@@ -81,8 +94,9 @@ def _entry(row: object) -> Entry:
 def check_tree(paths: list[str]) -> None:
     files: set[str] = set()
     directories: set[str] = set()
+    are_plain = _are_plain(paths)
     for path in paths:
-        if problem := "is listed twice" if path in files else _problem_with(path):
+        if problem := "is listed twice" if path in files else not are_plain and _problem_with(path):
             raise ValueError(f"the manifest path {path!r:.200} {problem}")
         files.add(path)
         while (path := path.rpartition("/")[0]) and path not in directories:
@@ -91,6 +105,13 @@ def check_tree(paths: list[str]) -> None:
             raise LimitExceeded(f"more than {MAX_FILES:,} directories cannot be sent at once")
     if clashes := files & directories:
         raise ValueError(f"the manifest path {min(clashes)!r:.200} is both a file and a directory")
+
+
+def _are_plain(paths: list[str]) -> bool:
+    """Whether it is clear, from all at once, that there is no problem with any."""
+    joined = f"/{'/'.join(paths)}/"
+    is_odd = any(each in joined for each in ("\0", "//", "/./", "/../"))
+    return joined.isascii() and not is_odd and max(map(len, paths)) <= MAX_PATH_LENGTH
 
 
 def _problem_with(path: str) -> str | None:

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from aiokt.wire.storage.atomic import replacing
-from aiokt.wire.storage.blobs import BlobStore
+from aiokt.wire.storage.blobs import BlobStore, open_directory
 from aiokt.wire.storage.manifest import Entry
 from aiokt.wire.storage.removal import remove_tree
 
 # Files are dated this far back, so that a write shows however coarse the file system's clock is.
 _BACKDATE_SECONDS = 2
+
+_LINK_AHEAD_FROM = 500  # files
 
 _Stamp = tuple[int, ...]
 
@@ -36,6 +38,8 @@ class Checkouts:
         self._directory = Path(directory)
         self._blobs = blobs
         self._made: dict[str, _Checkout] = {}  # oldest first
+        self._ahead: dict[Entry, _Stamp] = {}  # what `link_ahead` has put in its directory
+        self._ahead_path = self._directory / ".ahead"
         self._lock = threading.Lock()
 
     def create(self, name: str, manifest_digest: str | None) -> Path:
@@ -64,15 +68,45 @@ class Checkouts:
             raise ValueError(f"{name!r} cannot name a checkout: it must be a plain directory name")
         return self._directory / name
 
+    def link_ahead(self) -> None:
+        """Link the latest files into a directory that no one uses, so that the next revision need not."""
+        with self._lock, contextlib.suppress(OSError):
+            latest = next(reversed(self._made.values()), None)
+            if latest and len(latest.stamps) >= _LINK_AHEAD_FROM and not self._ahead:
+                remove_tree(self._ahead_path)
+                _make_directories(self._ahead_path, entries := list(latest.stamps))
+                linked = _link_untouched(latest, self._ahead_path, entries)
+                for entry in latest.stamps.keys() - linked.keys():
+                    _remove_empty_parents(self._ahead_path, entry)
+                self._ahead = linked
+
+    def _take_ahead(self, path: Path, entries: list[Entry]) -> dict[Entry, _Stamp]:
+        """The files are still links to those in use, so each is looked at again."""
+        ahead, self._ahead, wanted = self._ahead, {}, set(entries)
+        if not ahead:
+            return {}
+        try:
+            os.rename(self._ahead_path, path)
+            with open_directory(path) as root:
+                stale = [e for e, stamp in ahead.items() if e not in wanted or _stamp(e.path, root) != stamp]
+            for entry in stale:
+                del ahead[entry]
+                (path / entry.path).unlink()
+                _remove_empty_parents(path, entry)
+        except OSError:
+            remove_tree(path)
+            return {}
+        return ahead
+
     def _fill(self, path: Path, entries: list[Entry]) -> dict[Entry, _Stamp]:
-        _make_directories(path, entries)
-        previous = next(reversed(self._made.values()), None)
-        stamps = {}
-        if previous:
-            stamps = _link_untouched(previous, path, entries)
-            _link_bytecode(previous.path, path, {entry.path for entry in stamps})
+        stamps = self._take_ahead(path, entries)
+        lacking = [entry for entry in entries if entry not in stamps]
+        _make_directories(path, lacking)
+        if previous := next(reversed(self._made.values()), None):
+            stamps |= _link_untouched(previous, path, lacking)
+            _link_bytecode(previous.path, path, {e.path for e in stamps if e in previous.stamps})
         date = time.time() - _BACKDATE_SECONDS
-        for entry in entries:
+        for entry in lacking:
             if entry not in stamps:
                 with open(target := f"{path}/{entry.path}", "xb") as file:
                     os.fchmod(file.fileno(), _mode(entry))
@@ -96,6 +130,13 @@ def _make_directories(root: Path, entries: list[Entry]) -> None:
         os.makedirs(root / directory, exist_ok=True)
 
 
+def _remove_empty_parents(root: Path, entry: Entry) -> None:
+    """An empty directory could still be imported."""
+    with contextlib.suppress(OSError):
+        for directory in Path(entry.path).parents[:-1]:
+            (root / directory).rmdir()
+
+
 def _mode(entry: Entry) -> int:
     return 0o755 if entry.executable else 0o644
 
@@ -108,8 +149,8 @@ def _copy(blobs: BlobStore, entry: Entry, file: BinaryIO) -> None:
         shutil.copyfileobj(blob, file)
 
 
-def _stamp(path: str) -> _Stamp:
-    status = os.lstat(path)  # without ctime, which linking changes
+def _stamp(path: str, directory: int | None = None) -> _Stamp:
+    status = os.lstat(path, dir_fd=directory)  # without ctime, which linking changes
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode
 
 

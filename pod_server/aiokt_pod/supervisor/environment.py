@@ -61,6 +61,8 @@ class EnvironmentBuilder:
         try:
             await asyncio.to_thread(self._checkouts.remove, name)
             await self._mounts.release(name)
+            # No load waits for this, and the next `remove` does, by the lock.
+            asyncio.get_running_loop().run_in_executor(None, self._checkouts.link_ahead)
         finally:
             await self._blob_cache.release(name)
 

@@ -56,6 +56,19 @@ def test_what_user_code_does_reaches_neither_blobs_nor_the_next_revision(blobs, 
     assert not old.exists()
 
 
+def test_what_was_linked_ahead_gives_way_to_every_edit_and_every_write(blobs, checkouts):
+    same = {f"many/{number}.py": "" for number in range(500)}
+    before = {"edited": "1", "written": "1", "gone/deep/a": "", "turns/a": "", "early/written": "1"}
+    old = write_tree(checkouts.create("1", upload(blobs, same | before)), {"early/written": "X"})
+    checkouts.link_ahead()
+    ahead = (old.parent / ".ahead").stat().st_ino
+    write_tree(old, {"written": "X", "made": ""})
+    files = same | {"edited": "2", "written": "1", "turns": "a file", "new/a": ""}
+    new = checkouts.create("2", upload(blobs, files))
+    assert new.stat().st_ino == ahead and read_tree(new) == files
+    assert {each.name for each in new.iterdir() if each.is_dir()} == {"many", "new"}
+
+
 def test_a_failure_leaves_nothing(blobs, checkouts, tmp_path):
     manifest = upload(blobs, {"a": "1", "b": "2"})
     blobs.path(digest_of(b"2")).unlink()
