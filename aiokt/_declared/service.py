@@ -1,7 +1,7 @@
 """A service that is checked and packaged, however it was declared. Nothing here asks the gateway."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from aiokt._client.deploy.submit import DeployBundle, DeployOptions, destination
@@ -23,6 +23,10 @@ class Packaged(DeployBundle):
         order = DeployOptions(compute, init_args)
         _, namespace = destination(service, order)
         return cls.pack(service, order, namespace)
+
+    def keeping_state(self) -> "Packaged":
+        """If it is a class, and so has any."""
+        return replace(self, keep_state=self.package.code.target.kind == "cls")
 
 
 def check_init_args(target: type, init_args: dict[str, Any] | None) -> None:

@@ -21,6 +21,7 @@ from aiokt._declared.schedules import declared_schedules
 from aiokt._declared.sections import SECTIONS, checked, configure
 from aiokt._declared.service import Packaged, check_init_args, occurrences, substitute
 from aiokt._names import service_name
+from aiokt._resources import values
 from aiokt._resources.compute import Compute
 from aiokt._targets import target_of
 from aiokt.wire.storage.blobs import digest_of
@@ -31,6 +32,7 @@ FORMAT_VERSION = "1"
 _KINDS = ("fn", "cls", "asgi", "app", "pool")
 _ONLY_FOR = {
     "init_args": ("cls",),
+    "keep_state": ("cls",),
     "serialization": ("fn", "cls", "pool"),
     "schedules": ("fn", "cls"),
     "port": ("app",),
@@ -129,6 +131,8 @@ class ServicesFile:
             packaged = checked(declared.entry, Packaged.of, service, compute, init_args)
             schedules = declared_schedules(declared.options.get("schedules"), target, codec)
         package = self._without_this_file(packaged.package)
+        if entry := declared.options.get("keep_state"):
+            packaged = replace(packaged, keep_state=checked(entry, values.flag, entry.value(), "keep_state"))
         return replace(
             packaged, package=package, needs=self._needs[name], owner=self.owner, schedules=schedules
         )

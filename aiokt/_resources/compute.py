@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -148,6 +148,7 @@ class Compute(Pods):
         token_scope: Literal["call", "deploy"] | None = "call",
         cancel_grace: Duration | None = None,
         rate_limit: str | None = None,
+        preload: str | Sequence[str] = (),
     ) -> Self:
         """Say how calls are admitted and balanced, and how updates go. Replaces an earlier `serving`."""
         drain, auth = values.seconds(drain_timeout, "drain_timeout"), values.flag(auth, "auth")
@@ -155,7 +156,8 @@ class Compute(Pods):
         serving = Serving(
             concurrency, num_proc, max_queued, balance, update, drain, auth, token_scope, grace, rate_limit
         )
-        self._settings = self._settings.changed(serving=serving)
+        libraries = tuple(dict.fromkeys(values.texts(preload, "preload")))
+        self._settings = self._settings.changed(serving=replace(serving, preload=libraries))
         return self
 
     def autoscale(

@@ -15,6 +15,7 @@ __all__ = ["main"]
 _MODULES = (
     "demo",
     "deploy",
+    "dev",
     "run",
     "pools",
     "notebook",

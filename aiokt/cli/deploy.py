@@ -52,6 +52,9 @@ def deploy(
     if_changed: Annotated[
         bool, typer.Option("--if-changed", help="Leave a Python file's unchanged services alone.")
     ] = False,
+    keep_state: Annotated[
+        bool, typer.Option("--keep-state", help="Give the new code to the live instances of classes.")
+    ] = False,
     yes: Yes = False,
     namespace: Namespace = None,
     as_json: Json = False,
@@ -76,6 +79,8 @@ def deploy(
         raise ValueError("--prune needs a services file, such as services.yaml")
     else:
         services, force = python_file.services(target, flags, name), not if_changed
+    if keep_state:
+        services = [service.keeping_state() for service in services]
     if orphans and not prune:
         output.note(f"{target} no longer declares {_names(orphans)}; --prune would tear that down.")
         orphans = []

@@ -27,7 +27,8 @@ from aiokt_pod.code.blob_cache import BlobCache
 from aiokt_pod.data.mounts import PodMounts
 from aiokt_pod.data.serving import PodData
 from aiokt_pod.settings import PodSettings
-from aiokt_pod.supervisor.environment import EnvironmentBuilder
+from aiokt_pod.supervisor import editing
+from aiokt_pod.supervisor.environment import EnvironmentBuilder, WorkerEnvironment
 from aiokt_pod.supervisor.running_work import RunningWork
 from aiokt_pod.supervisor.worker_group import WorkerGroup
 from aiokt_pod.supervisor.worker_supervisor import PodContext
@@ -48,7 +49,9 @@ class Pod:
         self._calls_stirred = asyncio.Event()
         self.active: WorkerGroup | None = None
         self._staged: WorkerGroup | None = None
-        self._loading: asyncio.Task[None] | None = None
+        self._edit: editing.StagedEdit | None = None  # in place of staged workers
+        self._committing: asyncio.Task[None] | None = None
+        self._loading: asyncio.Task[str | None] | None = None
         self._leaving: dict[asyncio.Task[None], WorkerGroup] = {}
         self._starting: WorkerGroup | None = None
         self._closing = False
@@ -89,12 +92,17 @@ class Pod:
         active, staged = self.active, self._staged
         supervisors = active.supervisors if active else []
         causes = [supervisor.cause for supervisor in supervisors if supervisor.cause]
-        described = staged or active
+        described, edit = staged or active, self._edit
         return PodState(
             active=active.load.key if active else None,
-            staged=staged.load.key if staged else None,
+            staged=edit.load.key if edit else staged.load.key if staged else None,
+            edited=edit is not None,
             leaving=bool(self._leaving),
-            interface=described.supervisors[0].interface if described else None,
+            interface=edit.interfaces[0]
+            if edit
+            else described.supervisors[0].interface
+            if described
+            else None,
             workers=0 if self._closing else len(supervisors) - len(causes),
             cause="The pod is shutting down" if self._closing else next(iter(causes), None),
             crashed=not self._closing and any(supervisor.crashed for supervisor in supervisors),
@@ -215,23 +223,77 @@ class Pod:
             raise self._terminated()
         return self.operations[name](**arguments)
 
-    async def _load(self, load: Any) -> None:
+    async def _load(self, load: Any) -> dict[str, Any]:
         wanted = dataclass_codec.load(Load, load, strict=False)
+        await self._wait_for_commit()
         previous, self._data.cache.spec = self._loading, wanted.spec.pod
         self._drop_candidate()
         self._loading = loading = asyncio.create_task(self._stage(wanted, previous))
         try:
-            await loading
+            afresh = await loading
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             if self._closing:
                 raise self._terminated() from None
             raise DeploySuperseded("The load was discarded, or a later one took its place") from None
+        if afresh:
+            return {"afresh": afresh}
+        trouble, self.spawner.trouble = self.spawner.trouble, None
+        advice = self._staged.take_advice() if self._staged else []
+        if wanted.spec.serving.preload:  # they have had that advice, and a first worker is never ahead
+            advice = [trouble] if trouble else []
+        if self._edit and any(each.worker and each.worker.calls for each in self._edit.group.supervisors):
+            advice.append(
+                "keep_state: calls or jobs are running, and will meet new code in what they call next"
+            )
+        return {"warnings": advice}
 
-    async def _stage(self, load: Load, previous: "asyncio.Task[None] | None") -> None:
+    async def _stage_edit(self, load: Load) -> str | None:
+        """Gives why the active workers cannot take it, if so."""
+        if (group := self.active) is None:
+            return "no worker is running"
+        if why := editing.obstacle(group, load):
+            return why
+        load = replace(load, processes=group.load.processes)  # a gang keeps its ports
+        environment = await self._environments.prepare(load)
+        try:
+            changed = await self._environments.changed_files(group.environment, environment)
+            staged = await editing.stage(group, load, environment, changed)
+        except BaseException:
+            self._abandon_edit(group, environment)
+            raise
+        if isinstance(staged, str):
+            self._abandon_edit(group, environment)
+            return staged
+        self._edit = staged
+        self._on_change()
+        return None
+
+    def _abandon_edit(self, group: WorkerGroup, environment: WorkerEnvironment) -> None:
+        editing.discard(group)
+        self._context.tasks.create_task(self._environments.clear(environment))
+
+    async def _commit_edit(self, edit: editing.StagedEdit) -> None:
+        group = edit.group
+        await self._environments.merge(group.environment, edit.environment)
+        group.environment = edit.environment
+        parts = zip(group.supervisors, edit.environment.assignments, edit.interfaces, strict=True)
+        await asyncio.gather(*(each.commit_edit(own, edit.load.spec, found) for each, own, found in parts))
+        group.load, self._edit = edit.load, None
+        group.keep_spares()
+        self._on_change()
+
+    async def _wait_for_commit(self) -> None:
+        """Once begun it goes on to the end, also if the gateway that asked for it has gone."""
+        if self._committing is not None:
+            await asyncio.wait([self._committing])
+
+    async def _stage(self, load: Load, previous: "asyncio.Task[str | None] | None") -> str | None:
         if previous is not None:
             await asyncio.wait([previous])
+        if load.in_place:
+            return await self._stage_edit(load)
         group = WorkerGroup(self._context, load, await self._environments.prepare(load))
         if self.active is None and load.spec.pod.image.steps:
             self.spawner.drop_spare()  # it started before the steps had run
@@ -248,17 +310,25 @@ class Pod:
             self._replays_changed()  # they may have, while its last workers were starting
         finally:
             self._starting = None
-            if not self._closing:
-                self.spawner.keep_spare(group.supervisors[0].interpreter)
+            group.keep_spares()
+        return None
 
-    async def _activate(self, key: str) -> None:
+    async def _activate(self, key: str) -> list[str]:
+        """Gives warnings for the deployer."""
+        await self._wait_for_commit()
+        if (edit := self._edit) is not None and edit.load.key == key:
+            self._committing = asyncio.create_task(self._commit_edit(edit))
+            await asyncio.shield(self._committing)
+            return edit.group.take_advice()
         if (staged := self._staged) is not None and staged.load.key == key:
             self._staged = None
             self._replace_active(staged)
         elif self.active is None or self.active.load.key != key:
             raise ValueError(f"no workers with the key {key!r} are staged in {self._name}")
+        return []
 
     async def _discard(self) -> None:
+        await self._wait_for_commit()
         self._drop_candidate()
         if self._loading is not None:
             await asyncio.wait([self._loading])
@@ -295,6 +365,9 @@ class Pod:
     def _drop_candidate(self) -> None:
         if self._loading is not None:
             self._loading.cancel()
+        if self._edit is not None:
+            self._abandon_edit(self._edit.group, self._edit.environment)
+            self._edit = None
         if self._staged is not None:
             self._see_out(self._staged)
             self._staged = None

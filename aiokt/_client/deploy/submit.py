@@ -38,6 +38,7 @@ class DeployOptions(NamedTuple):
     dryrun: bool = False
     client: AsyncClient | None = None
     if_changed: bool = False
+    keep_state: bool = False
     verbosity: str | None = None
 
 
@@ -52,6 +53,7 @@ class DeployBundle:
     package: "Package"
     host: Host
     owner: str | None = None  # the services file that declares it
+    keep_state: bool = False
 
     @classmethod
     def pack(cls, service: ServiceRef, order: DeployOptions, namespace: str) -> Self:
@@ -74,7 +76,8 @@ class DeployBundle:
         if service.serialization == "pickle":
             encode(None, "pickle")  # imports the codec
         name = service.own_name(order.reload_prefixes)
-        return cls(name, namespace, order.compute, service.serialization, package, _code.host(package.root))
+        host, codec = _code.host(package.root), service.serialization
+        return cls(name, namespace, order.compute, codec, package, host, keep_state=order.keep_state)
 
     def draft(self) -> ServiceSpec:
         """The spec, with secrets and volumes as this process knows them. Blocks."""
@@ -95,6 +98,11 @@ class DeployBundle:
         if spec.code.target.kind == "pool" and "pools" not in session.welcome:
             raise VersionMismatchError(
                 "this gateway is of an earlier release, which has no pools; `kt install` upgrades it"
+            )
+        if (spec.keep_state or spec.serving.preload) and "editing" not in session.welcome:
+            raise VersionMismatchError(
+                "this gateway is of an earlier release, which has no keep_state or preload. "
+                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
             )
         if "epoch" not in session.welcome:  # a gateway of the first release, which would refuse the field
             spec = replace(spec, code=replace(spec.code, argv=None))
@@ -127,6 +135,7 @@ class DeployBundle:
         codec = self.serialization
         allowed = tuple(dict.fromkeys([*spec.allowed_serialization, codec]))
         spec = replace(spec, serialization=codec, allowed_serialization=allowed, owner=self.owner)
+        spec = replace(spec, keep_state=self.keep_state)
         check_spec(spec)
         return spec
 
@@ -207,6 +216,8 @@ def _check(service: ServiceRef, order: DeployOptions) -> None:
         )
     if not hasattr(order.compute, "_prepare"):
         raise TypeError(f"a deploy needs a kt.Compute, as in .to(kt.Compute(cpus=1)), not {order.compute!r}")
+    if not isinstance(order.keep_state, bool):
+        raise TypeError(f"keep_state must be True or False, not {order.keep_state!r}")
     if order.init_args is None:
         return
     if not isinstance(order.init_args, dict) or not all(isinstance(key, str) for key in order.init_args):

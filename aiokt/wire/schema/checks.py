@@ -35,6 +35,14 @@ def check_spec(spec: ServiceSpec) -> None:
     _check_contents(spec.pod)
     _check_serving(spec.serving)
     _check_mounts(spec)
+    require(
+        not spec.keep_state or spec.code.target.kind == "cls",
+        "keep_state keeps the instance of a class, so only kt.cls takes it. Try serving(preload=...)",
+    )
+    require(
+        not spec.serving.preload or spec.code.target.kind != "app",
+        "preload cannot go with a command, which runs in a process of its own",
+    )
     if spec.distribution:
         require(
             not spec.autoscaling, "autoscale cannot go with distribute: a gang has a fixed number of workers"
@@ -232,6 +240,9 @@ def _check_serving(serving: Serving) -> None:
     check_amount(serving.cancel_grace, "cancel_grace", zero=True)
     if serving.rate_limit is not None:
         parse_rate(serving.rate_limit)
+    for name in serving.preload:
+        is_module = all(part.isidentifier() for part in name.split("."))
+        require(is_module, f"preload takes modules as `import` names them, such as 'torch', not {name!r}")
     _check_options(serving, "balance", "update", "token_scope")
 
 

@@ -23,6 +23,7 @@ class Load:
     processes: tuple[dict[str, str], ...] = ({},)  # one worker for each, with these variables on top
     threads: int = 32  # per worker, for sync targets
     exclusive: bool = False  # stop the active workers first
+    in_place: bool = False  # stage the code in the active workers, or answer why that cannot be
 
 
 @dataclass(frozen=True)
@@ -102,3 +103,4 @@ class PodState:
     abandoned: Abandoned | None = None  # None: a pod of an earlier release, which cannot look into its work
     refs: tuple[str, ...] | None = None  # the latest that its workers have had. None: it knows of none
     mounting: MountProgress | None = None  # None: a pod of an earlier release, which would ignore mounts
+    edited: bool | None = None  # whether `staged` is code in the active workers. None: it cannot be

@@ -123,6 +123,7 @@ class Serving:
     token_scope: Literal["call", "deploy"] | None = "call"
     cancel_grace: float | None = None  # None: an abandoned call may hold its worker for ever
     rate_limit: str | None = None  # of starts, such as "100/s"
+    preload: tuple[str, ...] = ()  # libraries that the next worker imports before it is needed
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,7 @@ class ServiceSpec:
     inactivity_ttl: float | None = None
     owner: str | None = None  # the file of services that declared it, for pruning
     mounts: tuple[Mount, ...] = ()
+    keep_state: bool = False  # the instances of the revision before take this code, if they can
 
     def manifests(self) -> set[str]:
         named = {self.code.manifest, *(step.manifest for step in self.pod.image.steps)}

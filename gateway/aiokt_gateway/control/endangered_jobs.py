@@ -33,6 +33,7 @@ class EndangeredJobs:
     def __init__(self, service: ServiceState) -> None:
         self.surplus: Collection[str] = ()  # the replicas that are to go in any case, and so load nothing
         self.since: dict[Replica, float] = {}  # when the deploy was found to need each one's room
+        self.afresh: str | None = None  # the uid of a revision that could not have its `keep_state`
         self._service = service
 
     def in_the_way_of(self, spec: ServiceSpec) -> set[str]:
@@ -56,6 +57,7 @@ class EndangeredJobs:
     def _reasons(self, serving: Revision, candidate: Revision) -> dict[Replica, str]:
         replicas = self._service.replicas.values()
         swaps = is_exclusive(candidate.spec, replicas) and candidate.spec != serving.spec
+        swaps = swaps and (not candidate.spec.keep_state or candidate.uid == self.afresh)
         lacks_room = any(
             isinstance(replica.info.waiting, ResourceNotAvailableError | QueueUnschedulableError)
             for replica in replicas

@@ -27,6 +27,8 @@ class Fleet:
         replays: Replays,
     ) -> None:
         self.endangered_jobs = EndangeredJobs(service)
+        self._pending: PendingDeploy | None = None
+        self._in_place: Revision | None = None  # the candidate, if the running workers are to take it
         self._service = service
         self._gangs = gangs
         self._loader = loader
@@ -62,6 +64,10 @@ class Fleet:
     def plan(self, pending: PendingDeploy | None, now: float) -> RolloutPlan:
         record = self._service.record
         serving, candidate = record.revision(record.serving), record.revision(record.candidate)
+        self._pending = pending
+        self._in_place = (
+            candidate if serving and candidate and self._keeps_state(serving, candidate) else None
+        )
         numbers = {self.key_of(revision): revision.number for revision in record.current()}
         newest = {revision.group: self.key_of(revision) for revision in record.current()}
         return plan(
@@ -76,9 +82,37 @@ class Fleet:
             ],
         )
 
+    def _keeps_state(self, serving: Revision, candidate: Revision) -> bool:
+        """All replicas do, or none: a gang's ranks start together, and others should not differ either."""
+        if not candidate.spec.keep_state or self._pending is None or self._pending.is_afresh:
+            return False
+        states = [
+            r.state for r in self._service.replicas.values() if r.state and r.info.group == serving.group
+        ]
+        if candidate.group != serving.group:
+            is_image = candidate.spec.pod.image != serving.spec.pod.image
+            self._start_afresh(f"the {'image' if is_image else 'compute'} changed, which takes new pods")
+        elif any(state.edited is None for state in states):
+            self._start_afresh("its pods are of an earlier release; tear the service down once")
+        elif serving.spec.distribution and any(state.active != self.key_of(serving) for state in states):
+            self._start_afresh("not all of the gang is running")
+        return not self._pending.is_afresh
+
+    def _start_afresh(self, why: str) -> None:
+        if self._pending is not None and not self._pending.is_afresh:
+            self._pending.is_afresh, self._in_place = True, None
+            self.endangered_jobs.afresh = self._pending.revision.uid
+            self._pending.warn(warning := f"keep_state: starting afresh, since {why}")
+            self._service.log_buffer.event(warning)
+
+    def _warn(self, revision: Revision, warnings: Sequence[str] | None) -> None:
+        if self._pending is not None and self._pending.revision.uid == revision.uid:
+            for warning in warnings or ():
+                self._pending.warn(warning)
+
     def _goal(self, revision: Revision, size: int, added: int = 0) -> Goal:
         spec, membership = revision.spec, self._gangs.memberships.get(revision.group)
-        exclusive = is_exclusive(spec, self._service.replicas.values())
+        exclusive = revision is not self._in_place and is_exclusive(spec, self._service.replicas.values())
         quorum = None if membership is None else len(membership.members) or size
         return Goal(revision.number, revision.group, size, spec.serving.update, exclusive, quorum, added)
 
@@ -88,6 +122,8 @@ class Fleet:
             None if key is None else numbers.get(key, UNKNOWN)
             for key in ((state.active, state.staged) if state else (None, None))
         )
+        if state and state.edited and self._pending and self._pending.is_afresh:
+            staged = UNKNOWN
         return Slot(
             name=replica.name,
             group=replica.info.group,
@@ -159,9 +195,12 @@ class Fleet:
             replica.has_served = False
         if step in ("load", "swap"):
             members = list(membership.members) if membership else []
+            in_place = revision is self._in_place and bool(replica.revision_uid)
             # New ranks would meet old ones at the same port, so all of those go before any of these starts.
-            if not any(member.has_workers_besides(key) for member in members):
-                load = partial(self._load, replica, revision, key, members, exclusive=step == "swap")
+            if in_place or not any(member.has_workers_besides(key) for member in members):
+                load = partial(
+                    self._load, replica, revision, key, members, exclusive=step == "swap", in_place=in_place
+                )
                 replica.begin(
                     key, partial(self._files.explaining, revision, load), revision.spec.launch_timeout
                 )
@@ -169,14 +208,33 @@ class Fleet:
                 self._calls_to_wait_for(m, now) for m in members
             ):
                 replica.begin(key, partial(replica.operate, "unload", {}))
+        elif step == "activate":
+            replica.begin(key, partial(self._activate, replica, revision, key))
         else:
-            replica.begin(key, partial(replica.operate, step, {"key": key} if step == "activate" else {}))
+            replica.begin(key, partial(replica.operate, step, {}))
+
+    async def _activate(self, replica: Replica, revision: Revision, key: str) -> None:
+        self._warn(revision, await replica.operate("activate", {"key": key}))
 
     async def _load(
-        self, replica: Replica, revision: Revision, key: str, members: Sequence[Replica], *, exclusive: bool
+        self,
+        replica: Replica,
+        revision: Revision,
+        key: str,
+        members: Sequence[Replica],
+        *,
+        exclusive: bool,
+        in_place: bool,
     ) -> None:
         await self._replays.tell(replica)
-        await self._loader.load(replica, revision, key, members, exclusive=exclusive)
+        if revision.spec.serving.preload and replica.state and replica.state.edited is None:
+            self._warn(revision, ["preload needs pods of a later release; tear the service down once"])
+        answer = await self._loader.load(
+            replica, revision, key, members, exclusive=exclusive, in_place=in_place
+        )
+        self._warn(revision, answer.get("warnings"))
+        if "afresh" in answer and self._pending and self._pending.revision.uid == revision.uid:
+            self._start_afresh(answer["afresh"])
 
     def route(self, plan: RolloutPlan, stored_lives: Collection[str]) -> None:
         destinations, others = [], []

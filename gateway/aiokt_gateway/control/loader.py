@@ -3,6 +3,7 @@
 import hmac
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import VersionMismatchError
@@ -57,8 +58,16 @@ class Loader:
         self._credential = credential
 
     async def load(
-        self, replica: Replica, revision: Revision, key: str, members: Sequence[Replica], *, exclusive: bool
-    ) -> None:
+        self,
+        replica: Replica,
+        revision: Revision,
+        key: str,
+        members: Sequence[Replica],
+        *,
+        exclusive: bool,
+        in_place: bool,
+    ) -> dict[str, Any]:
+        """Gives the pod's `warnings`, or why it must start `afresh`."""
         spec = revision.spec
         if spec.mounts and replica.state is not None and replica.state.mounting is None:
             raise VersionMismatchError(
@@ -82,8 +91,9 @@ class Loader:
             processes=processes,
             threads=concurrency_of(spec, None),
             exclusive=exclusive,
+            in_place=in_place,
         )
-        await replica.operate("load", {"load": dataclass_codec.dump(load)})
+        return await replica.operate("load", {"load": dataclass_codec.dump(load)}) or {}
 
     def _processes(
         self, replica: Replica, revision: Revision, members: Sequence[Replica]

@@ -19,6 +19,7 @@ class PendingDeploy:
         self.error: Exception | None = None
         self.done = asyncio.Event()
         self.warnings: list[str] = []
+        self.is_afresh = False  # it asked for `keep_state`, and cannot have it
         self.doomed_jobs: set[str] = set()  # those that the warnings name
         self._old_size = old_size
         self._told: set[str] = set()
@@ -29,6 +30,11 @@ class PendingDeploy:
         if not self.done.is_set():
             self.error = error
             self.done.set()
+
+    def warn(self, warning: str) -> None:
+        """Once, however many replicas say so."""
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
     def added(self, record: Record) -> int:
         """How many replicas the autoscaler has given the serving revision meanwhile."""

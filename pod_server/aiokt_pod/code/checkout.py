@@ -1,6 +1,7 @@
 """Turning manifests back into files: one directory per revision, and copies into an image."""
 
 import contextlib
+import glob
 import os
 import shutil
 import threading
@@ -25,6 +26,7 @@ class _Checkout(NamedTuple):
     path: Path
     manifest: str | None
     stamps: dict[Entry, _Stamp]
+    merged: tuple[Path, ...] = ()  # the directory that `path` is a link to, and then earlier links
 
 
 class Checkouts:
@@ -60,8 +62,32 @@ class Checkouts:
 
     def remove(self, name: str) -> None:
         with self._lock:
-            self._made.pop(name, None)
-            remove_tree(self._path(name))
+            made = self._made.pop(name, None)
+            for path in self._path(name), *(made.merged if made else ()):
+                path.unlink() if path.is_symlink() else remove_tree(path)
+
+    def differences(self, old: str, new: str) -> list[str]:
+        with self._lock:
+            return _differences(self._made[old], self._made[new])
+
+    def merge(self, old: str, new: str) -> None:
+        """Bring the directory of `old` up to `new`, which becomes a link to it.
+
+        A live instance may hold paths into it, and have written files there.
+        """
+        with self._lock:
+            before, after = self._made[old], self._made[new]
+            merged = (*before.merged, before.path)
+            for name in _differences(before, after):
+                _remove_with_bytecode(merged[0], name)
+            for entry in after.stamps.keys() - before.stamps.keys():
+                (place := merged[0] / entry.path).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(after.path / entry.path, place)
+            remove_tree(after.path)
+            after.path.symlink_to(merged[0])
+            del self._made[old]
+            kept = {entry: before.stamps.get(entry, stamp) for entry, stamp in after.stamps.items()}
+            self._made[new] = after._replace(stamps=kept, merged=merged)
 
     def _path(self, name: str) -> Path:
         if name in ("", ".", "..") or "/" in name:
@@ -123,6 +149,23 @@ def unpack(blobs: BlobStore, manifest_digest: str, destination: str | os.PathLik
     for entry in entries:
         with replacing(os.path.join(destination, entry.path), mode=_mode(entry), durable=False) as file:
             _copy(blobs, entry, file)
+
+
+def _differences(old: _Checkout, new: _Checkout) -> list[str]:
+    return sorted({entry.path for entry in old.stamps.keys() ^ new.stamps.keys()})
+
+
+def _remove_with_bytecode(root: Path, name: str) -> None:
+    """And the directories that this leaves empty, which could still be imported."""
+    path = root / name
+    with contextlib.suppress(OSError):
+        path.unlink()
+        for compiled in path.parent.glob(f"__pycache__/{glob.escape(path.stem)}.*.pyc"):
+            compiled.unlink()
+        with contextlib.suppress(OSError):
+            (path.parent / "__pycache__").rmdir()
+        for directory in Path(name).parents[:-1]:
+            (root / directory).rmdir()
 
 
 def _make_directories(root: Path, entries: list[Entry]) -> None:

@@ -35,7 +35,7 @@ class CallWatch:
         self.overdue: list[int] = []  # those that have outlasted the grace
         self.is_blocked = False  # they hold every thread
         self._worker = worker
-        self._sync_methods = {name for name, method in interface.methods.items() if not method.is_async}
+        self.take_interface(interface)
         self._threads = threads
         self._grace = math.inf if grace is None else grace
         self._tasks = tasks
@@ -46,6 +46,9 @@ class CallWatch:
         self._review_due = False
         self._reclaiming: asyncio.Task[None] | None = None
         self._stack = ""
+
+    def take_interface(self, interface: Interface) -> None:
+        self._sync_methods = {name for name, method in interface.methods.items() if not method.is_async}
 
     def frame_of(self, number: int) -> Frame | None:
         return call_behind(self._worker.calls.get(number))

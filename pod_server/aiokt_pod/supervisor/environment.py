@@ -57,6 +57,15 @@ class EnvironmentBuilder:
     async def clear(self, environment: WorkerEnvironment) -> None:
         await self._clear(environment.checkout.name)
 
+    async def changed_files(self, old: WorkerEnvironment, new: WorkerEnvironment) -> list[str]:
+        return await asyncio.to_thread(self._checkouts.differences, old.checkout.name, new.checkout.name)
+
+    async def merge(self, old: WorkerEnvironment, new: WorkerEnvironment) -> None:
+        """Give the workers of `old` the files of `new`. Clearing that then clears both."""
+        with _writing_to(old.checkout):
+            await asyncio.to_thread(self._checkouts.merge, old.checkout.name, new.checkout.name)
+        await self._blob_cache.release(old.checkout.name)
+
     async def _clear(self, name: str) -> None:
         try:
             await asyncio.to_thread(self._checkouts.remove, name)
@@ -112,6 +121,7 @@ class EnvironmentBuilder:
             argv=code.argv and str(self._blobs.path(code.argv)),
             allows_pickle="pickle" in load.spec.allowed_serialization,
             has_gpus=bool(load.spec.pod.gpus),
+            checkout=str(checkout),
         )
         return WorkerEnvironment(
             built.python, env, checkout, [_for_process(shared, own) for own in load.processes]

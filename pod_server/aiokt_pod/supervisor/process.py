@@ -15,7 +15,9 @@ import msgpack
 
 import aiokt
 from aiokt.wire.calls.fanout import Branch
+from aiokt.wire.calls.operations import operate
 from aiokt.wire.calls.suspicion import shared
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.codecs.parts import Buffer
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
@@ -29,9 +31,11 @@ from aiokt_pod.logs.output import Output, awaited_call
 from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.supervisor.consoles import Consoles
 from aiokt_pod.supervisor.stacks import StackReader
+from aiokt_pod.worker.assignment import Preload
 
 _HERE = Path(__file__).parents[1]
 _BOOT = (_HERE / "worker" / "boot.py", Path(aiokt.__file__).parent, _HERE, Path(msgpack.__file__).parent)
+_REFUSALS_KEPT = 64
 _EXIT_TIMEOUT = 3.0  # between the end of a process and the end of its link, whichever is first
 
 # What the loader, the C library or Python reads before our code runs. Any other can be set later.
@@ -42,6 +46,7 @@ _READ_AT_START = ("PYTHON", "__PYVENV", "LD_", "DYLD_", "MALLOC", "GLIBC_", "LC_
 class Interpreter:
     python: str
     env: dict[str, str]
+    preload: Preload | None = None
 
     def starts_like(self, other: "Interpreter") -> bool:
         names = (name for name in self.env | other.env if name.startswith(_READ_AT_START))
@@ -81,6 +86,7 @@ class WorkerProcess(Caller):
     ) -> None:
         super().__init__()
         self.interpreter = interpreter
+        self.preloading: asyncio.Task[None] | None = None  # if it was told to import libraries ahead
         self.life = secrets.token_hex(8)
         self.connected = True
         self.stopping = False
@@ -107,6 +113,10 @@ class WorkerProcess(Caller):
     def title(self) -> str:
         rank = self.output.rank
         return f"The worker{'' if rank is None else f' of rank {rank}'} in {self._pod_name}"
+
+    @property
+    def was_killed(self) -> bool:
+        return self._verdict is not None
 
     def kill(self, verdict: Error | None = None) -> None:
         """End it and all that it started. Its calls fail with `verdict`."""
@@ -219,21 +229,30 @@ def _spawn(interpreter: Interpreter) -> tuple[Child, socket.socket, int, int, so
 
 
 class WorkerSpawner:
-    """Starts worker processes, and keeps one started ahead so that the next load need not wait for it."""
+    """Starts worker processes, and keeps some started ahead so that the next load need not wait for them."""
 
     def __init__(self, logs: LogPublisher, pod_name: str, tasks: asyncio.TaskGroup) -> None:
         self._logs = logs
         self._pod_name = pod_name
         self._tasks = tasks
-        self._spare: WorkerProcess | None = None
+        self._spares: list[WorkerProcess] = []
+        self._refused: list[Preload] = []
+        self.trouble: str | None = None  # why a preload was of no use, until a deployer has been told
         self.processes: set[WorkerProcess] = set()
 
     def take(self, interpreter: Interpreter) -> WorkerProcess:
-        spare = self._spare
-        if spare is not None and spare.connected and spare.interpreter.starts_like(interpreter):
-            self._spare = None
-            return spare
-        self.drop_spare()
+        return self._take_spare(interpreter) or self.start(interpreter)
+
+    def _take_spare(self, wanted: Interpreter) -> WorkerProcess | None:
+        for spare in self._spares:
+            has = spare.interpreter.preload if spare.preloading else None
+            fits = has is None or (wanted.preload is not None and has.serves(wanted.preload))
+            if fits and spare.connected and spare.interpreter.starts_like(wanted):
+                self._spares.remove(spare)
+                return spare
+        return None
+
+    def start(self, interpreter: Interpreter) -> WorkerProcess:
         try:
             process = WorkerProcess(interpreter, self._logs, self._pod_name, self._tasks)
         except (OSError, ValueError) as error:
@@ -242,14 +261,38 @@ class WorkerSpawner:
         process.ended.add_done_callback(lambda _: self.processes.discard(process))
         return process
 
-    def keep_spare(self, interpreter: Interpreter) -> None:
+    def keep_spare(self, *interpreters: Interpreter) -> None:
+        """One for each that preloads, since a library may read its rank. Otherwise one in all."""
+        kept = []
         with contextlib.suppress(StartupError):  # the load that needs it will say why
-            self._spare = self.take(interpreter)
+            for interpreter in interpreters if interpreters[0].preload else interpreters[:1]:
+                kept.append(spare := self.take(interpreter))
+                preload = interpreter.preload
+                if preload and not spare.preloading and not any(map(preload.serves, self._refused)):
+                    spare.interpreter = interpreter
+                    spare.preloading = self._tasks.create_task(self._preload(spare, preload))
+        self.drop_spare()
+        self._spares = kept
+
+    async def _preload(self, spare: WorkerProcess, preload: Preload) -> None:
+        try:
+            why = (await operate(spare, "preload", dataclass_codec.dump(preload))).get("unfit")
+        except Error as error:
+            why = None if spare.was_killed else str(error)
+        if why:
+            self.refuse(spare, why, lasting=True)
+
+    def refuse(self, spare: WorkerProcess, why: str, *, lasting: bool) -> None:
+        """If `lasting`, that list is not tried again in that environment."""
+        spare.kill()
+        self.trouble = f"preload was not used: {why}"
+        self._logs.say(self.trouble)
+        if lasting and spare.interpreter.preload:
+            self._refused = [*self._refused[-_REFUSALS_KEPT:], spare.interpreter.preload]
 
     def drop_spare(self) -> None:
-        if self._spare is not None:
-            self._spare.kill()
-            self._spare = None
+        while self._spares:
+            self._spares.pop().kill()
 
     async def aclose(self) -> None:
         for process in list(self.processes):

@@ -21,6 +21,9 @@ class WorkerGroup:
         self.supervisors = [
             WorkerSupervisor(context, environment.python, each, load.spec) for each in environment.assignments
         ]
+        self._context = context
+        for supervisor in self.supervisors:
+            supervisor.keep_spares = self.keep_spares
         self._codecs = set(load.spec.allowed_serialization)
         if "pickle" in self._codecs:
             self._codecs.add("pickle+json")
@@ -36,6 +39,17 @@ class WorkerGroup:
             done, starting = await asyncio.wait(starting, return_when=asyncio.FIRST_COMPLETED)
             for error in filter(None, (each.result() for each in done)):
                 raise error
+
+    def keep_spares(self) -> None:
+        if not self._context.closing.is_set():
+            self._context.spawner.keep_spare(*(supervisor.interpreter for supervisor in self.supervisors))
+
+    def take_advice(self) -> list[str]:
+        """What the deployer has not been told yet."""
+        advice = next(filter(None, (each.advice for each in self.supervisors)), None)
+        for supervisor in self.supervisors:
+            supervisor.advice = None
+        return [advice] if advice else []
 
     async def halt(self) -> None:
         await asyncio.gather(*(supervisor.halt() for supervisor in self.supervisors))

@@ -22,7 +22,7 @@ from aiokt_pod.supervisor import lanes
 from aiokt_pod.supervisor.call_watch import CallWatch
 from aiokt_pod.supervisor.process import Interpreter, WorkerProcess, WorkerSpawner
 from aiokt_pod.supervisor.replays import ReplayStore, WorkerReplays
-from aiokt_pod.worker.assignment import Assignment
+from aiokt_pod.worker.assignment import Assignment, Preload
 
 BEAT = 1.0
 # Counted in beats, not by the clock: a stall of our own loop says nothing of the worker's.
@@ -62,9 +62,23 @@ class PodContext:
     closing: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+def _interpreter(python: str, assignment: Assignment, spec: ServiceSpec) -> Interpreter:
+    if not spec.serving.preload:
+        return Interpreter(python, assignment.env)
+    of_image = tuple(
+        path for path in assignment.project_path if not path.startswith(str(assignment.checkout))
+    )
+    preload = Preload(
+        spec.serving.preload, assignment.env, of_image, assignment.library_path, assignment.runtime
+    )
+    return Interpreter(python, assignment.env, preload)
+
+
 class WorkerSupervisor:
     def __init__(self, context: PodContext, python: str, assignment: Assignment, spec: ServiceSpec) -> None:
-        self.interpreter = Interpreter(python, assignment.env)
+        self.interpreter = _interpreter(python, assignment, spec)
+        self.keep_spares: Callable[[], None] = ignore
+        self.advice: str | None = None  # for the deployer
         self.interface: Interface | None = None  # once it has loaded for the first time
         self.worker: WorkerProcess | None = None  # while one is loaded and alive
         self.calls: CallWatch | None = None  # that worker's
@@ -209,15 +223,14 @@ class WorkerSupervisor:
     async def _load(self) -> WorkerProcess:
         if self._process is not None:
             await self._process.wait()  # it may hold a GPU or a port
-        self._process = process = self._context.spawner.take(self.interpreter)
-        process.output.rank = self._assignment.rank
-        process.output.runs_a_command = self._assignment.target.kind == "app"
-        process.on_note = self._take_note
+        process = self._adopt(self._context.spawner.take(self.interpreter))
         self.models = ()
         is_restart = self.interface is not None
         try:
             async with asyncio.timeout(self._launch_timeout if is_restart else None):
-                answer = await operate(process, "load", dataclass_codec.dump(self._assignment))
+                if (answer := await self._assign(process)) is None:
+                    process = self._adopt(self._context.spawner.start(self.interpreter))
+                    answer = await self._assign(process)
                 interface = dataclass_codec.load(Interface, answer)
                 self.replays = WorkerReplays(self._context.replays, process, self._spec, interface)
                 await self.replays.catch_up()
@@ -237,8 +250,43 @@ class WorkerSupervisor:
         self._review()
         lanes.resend(self._returned, process)
         if is_restart:
-            self._context.spawner.keep_spare(self.interpreter)
+            self.keep_spares()
         return process
+
+    def _adopt(self, process: WorkerProcess) -> WorkerProcess:
+        self._process = process
+        process.output.rank = self._assignment.rank
+        process.output.runs_a_command = self._assignment.target.kind == "app"
+        process.on_note = self._take_note
+        return process
+
+    async def _assign(self, process: WorkerProcess) -> Any:
+        """Gives its Interface, or None if what it preloaded is of no use."""
+        if process.preloading is not None:
+            await asyncio.wait([process.preloading])
+            if not process.connected:
+                return None
+        answer = await operate(process, "load", dataclass_codec.dump(self._assignment))
+        if why := answer.get("unfit"):
+            self._context.spawner.refuse(process, why, lasting=False)
+        return None if why else answer
+
+    async def commit_edit(self, assignment: Assignment, spec: ServiceSpec, interface: Interface) -> None:
+        """The worker takes the code that it has staged. Failing that, the next one starts with it."""
+        self._assignment, self._spec, self.interface, self.faults = assignment, spec, interface, 0
+        self.interpreter = _interpreter(self.interpreter.python, assignment, spec)
+        self._launch_timeout = spec.launch_timeout
+        why = "the worker was replaced during the deploy"
+        if (worker := self.worker) is not None:
+            with contextlib.suppress(Error):
+                why = (await operate(worker, "edit.commit", {})).get("unfit")
+        if why:
+            self.advice = f"keep_state: a worker starts afresh, since {why}"
+            self._context.logs.say(self.advice)
+            self.start()
+            self.crashed = True  # the other ranks of a gang cannot go on without it
+        elif self.calls is not None:
+            self.calls.take_interface(interface)
 
     def _watch_calls(self, worker: WorkerProcess, interface: Interface) -> CallWatch:
         def changed() -> None:
@@ -316,6 +364,8 @@ class WorkerSupervisor:
             self.calls.end_if_unwanted()
             if self.worker is not None:  # it has been given other work meanwhile
                 lanes.resend(lanes.take_from(self.worker), self.worker)
+        elif topic == "advice":
+            self.advice = data
         elif topic == "stopping" and self.worker is not None:
             self.worker.stopping = True
         elif topic == "health" and self.worker is not None and not self._leaving:

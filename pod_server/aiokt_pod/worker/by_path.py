@@ -32,6 +32,10 @@ class _ParentFinder:
         return ModuleSpec(name, None, is_package=True) if name in self._parents else None
 
 
+def without_ours(finders: Iterable[object]) -> list[object]:
+    return [finder for finder in finders if not isinstance(finder, _FileFinder | _ParentFinder)]
+
+
 def load_by_path(project_path: Iterable[str]) -> ModuleType | None:
     """Make the project's listed modules importable, and give the target's if it is one of them."""
     listing = next((file for place in project_path if (file := Path(place, MODULES_FILE)).is_file()), None)

@@ -52,7 +52,7 @@ class Calls:
     ) -> None:
         self._assignment = assignment
         self.threads = assignment.threads
-        self._offers = offers
+        self.offers = offers
         self._serve_web = serve_web
         self._loop = asyncio.get_running_loop()
         self._threads = threads or Threads(assignment.threads)
@@ -65,7 +65,7 @@ class Calls:
     def start(self, callee: Callee, frame: Frame) -> None:
         call, response = WorkerCall(frame), Response(callee, frame)
         response.on_cancel = call.cancel
-        offer, context = self._offers.get(frame[3]), self._new_context()
+        offer, context = self.offers.get(frame[3]), self._new_context()
         if offer and not offer.is_async and frame[6] is not None and _NEED_A_TASK.isdisjoint(call.options):
             arguments = call, offer, frame[6], response
             job = self._threads.start(self._invoke_in_thread, arguments, self._take_from_thread, context)
@@ -175,14 +175,12 @@ class Calls:
         name = self._assignment.target.name
         if call.options.get("asgi"):
             raise MethodNotFound(f"{name} is not a web app. Deploy one with kt.asgi or kt.app")
-        if (offer := self._offers.get(method)) is not None:
+        if (offer := self.offers.get(method)) is not None:
             return stopping_at_first_line(offer, call) if "pdb" in call.options else offer
         if self._assignment.target.kind == "fn":
             raise MethodNotFound(f"{name} is a function, and has no method {method!r}")
         fault = f"has no public method {method!r}" if method else "cannot be called without naming a method"
-        raise MethodNotFound(
-            f"{name} {fault}. Its methods: {', '.join(filter(None, self._offers)) or 'none'}"
-        )
+        raise MethodNotFound(f"{name} {fault}. Its methods: {', '.join(filter(None, self.offers)) or 'none'}")
 
     async def _invoke(self, call: WorkerCall, offer: TargetMethods, response: Response) -> Payload:
         arguments = response.body if response.body is not None else await response.arguments()

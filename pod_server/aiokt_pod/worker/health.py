@@ -17,7 +17,7 @@ _TIMEOUT = 30.0
 
 class Health:
     def __init__(self, check: TargetMethods) -> None:
-        self._check = check
+        self.check = check
         self._thread = Threads(1)  # its own, so that it never waits behind calls
         self._began = math.inf
 
@@ -34,11 +34,11 @@ class Health:
 
     def _begin(self) -> object:
         self._began = time.monotonic()
-        return self._check.function()
+        return self.check.function()
 
     async def _run(self) -> None:
         self._began = math.inf
-        outcome = self._begin() if self._check.is_async else await self._thread.run(self._begin)
+        outcome = self._begin() if self.check.is_async else await self._thread.run(self._begin)
         if inspect.isawaitable(outcome):
             await outcome
 

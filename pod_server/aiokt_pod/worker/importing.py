@@ -32,7 +32,7 @@ def move_in(assignment: Assignment, own_path: list[str]) -> None:
     libraries = own_path if assignment.library_path is None else assignment.library_path
     runtime = [assignment.runtime] if assignment.runtime else []
     sys.path[:] = dict.fromkeys([*assignment.project_path, *libraries, *runtime, _FOR_CHILDREN])
-    sys.argv[:] = _command_line(assignment)
+    sys.argv[:] = command_line(assignment)
     sys.orig_argv[1:] = sys.argv
     sys.modules["__main__"] = ModuleType("__main__")  # else multiprocessing's children would run boot.py
     importlib.invalidate_caches()
@@ -47,7 +47,7 @@ def move_in(assignment: Assignment, own_path: list[str]) -> None:
     place.rank, place.world_size = assignment.rank or 0, assignment.world_size
 
 
-def _command_line(assignment: Assignment) -> list[str]:
+def command_line(assignment: Assignment) -> list[str]:
     program = assignment.target.script or assignment.target.name
     if assignment.script and not os.path.exists(program):  # the working directory is not the project's
         program = assignment.script

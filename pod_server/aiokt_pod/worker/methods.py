@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiokt.wire.codecs import declared
-from aiokt.wire.schema.status import MethodInfo
+from aiokt.wire.schema.status import Interface, MethodInfo
 from aiokt.wire.signatures import signature_of
 
 
@@ -47,15 +47,26 @@ def body_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return type(function).__call__
 
 
-def offers_of(instance: object) -> dict[str, TargetMethods]:
-    """The public methods of its class. No property is evaluated."""
-    cls = type(instance)
-    offers = {"": TargetMethods(instance)} if callable(instance) else {}
+def offers_of(instance: object, next_class: type | None = None) -> dict[str, TargetMethods]:
+    """The public methods of its class, or of the one that it is about to have. No property is evaluated."""
+    cls = next_class or type(instance)
+
+    def bind(name: str) -> Any:
+        if next_class is None:
+            return getattr(instance, name) if name != "__call__" else instance
+        member = inspect.getattr_static(cls, name)
+        return member.__get__(instance, cls) if hasattr(type(member), "__get__") else member
+
+    offers = {"": TargetMethods(bind("__call__"))} if "__call__" in dir(cls) else {}
     for name in dir(cls):
         member = inspect.getattr_static(cls, name, None)
-        if not name.startswith("_") and _is_method(member) and callable(bound := getattr(instance, name)):
+        if not name.startswith("_") and _is_method(member) and callable(bound := bind(name)):
             offers[name] = TargetMethods(bound)
     return offers
+
+
+def interface_of(offers: dict[str, TargetMethods], target: object) -> Interface:
+    return Interface({name: offer.describe() for name, offer in offers.items()}, batch_sizes(target))
 
 
 def batch_sizes(target: object) -> dict[str, int]:

@@ -21,6 +21,7 @@ class Started:
     check_health: TargetMethods | None = None
     serve_web: Callable[[Response], Awaitable[None]] | None = None
     is_sync: bool = False  # none of what we call in it runs on the loop
+    instance: object = None
 
 
 @contextlib.contextmanager
@@ -67,15 +68,18 @@ async def start(assignment: Assignment, target: Any, stack: contextlib.AsyncExit
     with step(f"Constructing {name}", assignment):
         instance = target(**await _init_args(assignment))
     with step(f"Entering {name}", assignment):
+        # How to leave is looked up at the end, since `keep_state` may have changed the class by then.
         if isinstance(instance, contextlib.AbstractAsyncContextManager):
-            await stack.enter_async_context(instance)
+            await type(instance).__aenter__(instance)
+            stack.push_async_exit(lambda *error: type(instance).__aexit__(instance, *error))
         elif isinstance(instance, contextlib.AbstractContextManager):
-            stack.enter_context(instance)
+            type(instance).__enter__(instance)
+            stack.push(lambda *error: type(instance).__exit__(instance, *error))
         offers = offers_of(instance)
         needs_loop = isinstance(instance, contextlib.AbstractAsyncContextManager) or any(
             offer.needs_loop for offer in offers.values()
         )
-    return Started(offers, offers.get("check_health"), is_sync=not needs_loop)
+    return Started(offers, offers.get("check_health"), is_sync=not needs_loop, instance=instance)
 
 
 async def _init_args(assignment: Assignment) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Giving a live instance new code, for a deploy with `keep_state`."""

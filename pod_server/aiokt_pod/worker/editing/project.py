@@ -1,0 +1,143 @@
+"""The project's modules in this process, and what their variables were when each had been imported."""
+
+import enum
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from importlib import machinery
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, range)
+_DEPTH, _WIDTH = 4, 200
+
+
+class CannotKeep(Exception):
+    """Says why the live instance cannot take the new code."""
+
+
+class Variable(NamedTuple):
+    identity: int
+    outline: object
+
+
+_imported: WeakKeyDictionary[ModuleType, dict[str, Variable]] = WeakKeyDictionary()
+_root = "\0"  # holds every checkout
+
+
+class _Loader(machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        as_imported(module)
+
+
+def watch(checkout: str) -> None:
+    """From now on, note the variables of each of the project's modules as its import ends."""
+    global _root
+    _root = os.path.dirname(checkout) + os.sep
+    finder_for = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_Loader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+
+    def hook(path: str) -> Any:
+        if not is_own(path):
+            raise ImportError(path)
+        return finder_for(path)
+
+    sys.path_hooks.insert(0, hook)
+    forget_finders()
+
+
+def forget_finders() -> None:
+    for path in list(filter(is_own, sys.path_importer_cache)):
+        del sys.path_importer_cache[path]
+
+
+def is_own(path: object) -> bool:
+    return isinstance(path, str) and path.startswith(_root)
+
+
+def loaded() -> dict[str, ModuleType]:
+    """Without asking any module for an attribute, at which a lazy one would import."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")
+            is_namespace = isinstance(names.get("__loader__"), machinery.NamespaceLoader)
+            if is_own(names.get("__file__")) or (is_namespace and any(map(is_own, names["__path__"]._path))):
+                found[name] = module
+    return found
+
+
+def defines(cls: type) -> bool:
+    module = sys.modules.get(str(cls.__module__))
+    return module is not None and is_own(object.__getattribute__(module, "__dict__").get("__file__"))
+
+
+def members(holder: Any, module: str, prefix: str = "") -> Iterator[tuple[str, Any, str, Any]]:
+    """The path, holder, name and value of all that a module and its own classes hold."""
+    for name, value in list(vars(holder).items()):
+        yield f"{prefix}{name}", holder, name, value
+        if issubclass(type(value), type) and (value.__module__, value.__qualname__) == (
+            module,
+            prefix + name,
+        ):
+            yield from members(value, module, f"{prefix}{name}.")
+
+
+def variables(module: ModuleType) -> dict[str, tuple[Any, str, Any]]:
+    """By path: the holder, name and value of its data. What Python and metaclasses keep there is left out."""
+    return {
+        path: (holder, name, value)
+        for path, holder, name, value in members(module, module.__name__)
+        if not name.startswith(("__", "_abc_"))
+        and not isinstance(holder, enum.EnumType)
+        and not issubclass(type(value), type | ModuleType)
+        and not hasattr(type(value), "__get__")
+    }
+
+
+def as_imported(module: ModuleType) -> dict[str, Variable]:
+    if module not in _imported:
+        found = variables(module).items()
+        _imported[module] = {path: Variable(id(value), outline(value)) for path, (_, _, value) in found}
+    return _imported[module]
+
+
+def is_scalar(value: object) -> bool:
+    return type(value) in _SCALARS
+
+
+def outline(value: Any, depth: int = _DEPTH) -> object:
+    """Plain data that is equal for two values if they look alike, whichever version's classes they have."""
+    kind = type(value)
+    if kind is str and is_own(value):  # each version has a checkout of its own
+        return value.removeprefix(_root).partition(os.sep)[2]
+    if kind in _SCALARS:
+        return value if kind in (str, bytes) else (kind.__name__, hex(value) if kind is int else repr(value))
+    if issubclass(kind, type | FunctionType):
+        return (value.__qualname__,)
+    if issubclass(kind, enum.Enum):
+        return kind.__qualname__, value._name_
+    if issubclass(kind, os.PathLike) and kind.__module__.startswith("pathlib"):
+        return outline(str(value))
+    if kind.__module__ == "re" and hasattr(value, "pattern"):
+        return value.pattern, value.flags
+    parts: Any = ()
+    if issubclass(kind, dict):
+        parts = dict.items(value)
+    elif issubclass(kind, list | tuple | set | frozenset) or kind.__name__ == "deque":
+        parts = value
+    elif defines(kind) or kind.__module__ in ("argparse", "types"):
+        parts = getattr(value, "__dict__", {}).items()
+    first = list(itertools.islice(parts, _WIDTH if depth else 0))
+    inner = [outline(part, depth - 1) for part in first]
+    return (
+        kind.__qualname__,
+        len(parts),
+        sorted(inner, key=repr) if issubclass(kind, set | frozenset) else inner,
+    )

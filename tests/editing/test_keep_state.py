@@ -1,0 +1,158 @@
+"""A live instance takes new code, or starts afresh and says why."""
+
+import asyncio
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import aiokt as kt
+from aiokt.wire.host.home import LocalHome
+
+PARTS = """
+import dataclasses, enum
+
+SIZE = 3
+SEEN = []
+
+class Mode(enum.Enum):
+    FAST = 1
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    x: int
+    def show(self):
+        return "v1"
+
+class Base:
+    def name(self):
+        return "v1"
+
+def helper():
+    return "v1"
+
+def build():
+    return [0] * SIZE
+"""
+MODEL = """
+import functools, os, pathlib, time, uuid
+import aiokt as kt
+import parts
+from parts import SEEN, Base, Mode, Point, build, helper
+
+class Model(Base):
+    def __init__(self, size=1):
+        self.id, self.weights, self.here = uuid.uuid4().hex, build(), pathlib.Path(__file__).parent
+        self.points, self.modes = [Point(1)], {Mode.FAST: (Mode.FAST, Point)}
+        self.callbacks = [self.name, helper, functools.partial(helper), lambda: parts.helper()]
+        self.config = (self.here / "config.json").exists()
+
+    def name(self):
+        return super().name()
+
+    def who(self):
+        return self.id
+
+    def versions(self):
+        assert isinstance(self.points[0], Point) and self.points == [Point(1)]
+        assert self.modes[Mode.FAST] == (Mode.FAST, Point) and SEEN is parts.SEEN
+        assert (self.here / "parts.py").read_text().count(helper()) == 3
+        return sorted({self.points[0].show(), *(each() for each in self.callbacks)})
+
+    def note(self):
+        SEEN.append(1)
+        return len(SEEN)
+
+    @kt.batched
+    def batch(self, items):
+        return [helper() for _ in items]
+
+    def wait(self, folder):
+        pathlib.Path(folder, "begun").touch()
+        while not pathlib.Path(folder, "go").exists():
+            time.sleep(0.01)
+        return super().name(), isinstance(self.points[0], Point)
+
+    def die(self):
+        os._exit(1)
+"""
+
+
+def test_the_instance_takes_new_code(project, tmp_path):
+    project.write(edited=MODEL, parts=PARTS)
+    model = project.deploy()
+    who = model.who()
+    for number in 2, 3:
+        assert model.note() == number - 1
+        project.edit("parts", f"v{number - 1}", f"v{number}")
+        project.edit("edited", "    def die", f"    def new{number}(self): return 1\n    def die")
+        model = project.deploy(keep_state=True)
+        assert (model.who(), model.versions(), model.batch(0)) == (who, [f"v{number}"], f"v{number}")
+        assert model.method(f"new{number}")() == 1
+
+    project.edit("parts", "v3", "v4")
+    project.edit("parts", "SIZE = 3", "SIZE = 3\nimport aiokt\nassert not aiokt.context().service, 'broken'")
+    with pytest.raises(kt.StartupError, match="broken"):
+        project.deploy(keep_state=True)
+    assert (model.who(), model.versions()) == (who, ["v3"])
+
+    project.edit("parts", "assert not", "assert 1 or")
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(model.wait, str(tmp_path))
+        try:
+            while not (tmp_path / "begun").exists() and not running.done():
+                model.who()
+            project.deploy(keep_state=True)
+        finally:
+            (tmp_path / "go").touch()
+        assert tuple(running.result()) == ("v4", True)
+    assert model.who() == who
+
+    with pytest.raises(kt.WorkerCrashed):
+        model.die()
+    assert model.versions() == ["v4"] and model.who() != who
+
+
+def test_it_starts_afresh_and_says_why(project, capsys):
+    project.write(edited=MODEL, parts=PARTS)
+    seen = {project.deploy().who()}
+
+    def check(why, **options):
+        capsys.readouterr()
+        who = project.deploy(keep_state=True, **options).who()
+        assert why in capsys.readouterr().err and who not in seen
+        seen.add(who)
+
+    project.edit("edited", "[Point(1)], {", "[Point(2)], {")
+    check("edited.Model.__init__")
+    project.edit("parts", "SIZE = 3", "SIZE = 4")
+    check("parts.SIZE")
+    project.edit("parts", "x: int", "x: int\n    y: int = 0")
+    check("fields of parts.Point")
+    (project.root / "config.json").write_text("{}")
+    check("config.json has changed")
+    check("init_args changed", init_args={"size": 2})
+    check("the compute changed", compute=kt.Compute(env_vars={"A": "b"}))
+
+
+def test_a_gang_keeps_its_ranks_through_a_change_of_gateway(project, capsys):
+    def deploy():
+        return project.deploy(kt.Compute().distribute(workers=2, num_proc=1), keep_state=True)
+
+    project.write(edited=MODEL, parts=PARTS)
+    who = deploy().who()
+    gateway = LocalHome(kt.config.home).gateway().process
+    gateway.signal(signal.SIGKILL)
+    asyncio.run(gateway.exited())
+    project.edit("parts", "v1", "v2")
+    model = deploy()
+    assert (model.who(), model.versions()) == (who, [["v2"], ["v2"]])
+
+    project.edit("parts", "SIZE = 3", "SIZE = 4")
+    assert not set(deploy().who()) & set(who)
+    assert "parts.SIZE" in capsys.readouterr().err
+
+
+def test_only_a_class_has_state():
+    with pytest.raises(ValueError, match=r"only kt\.cls"):
+        kt.fn(print).to(kt.Compute(), keep_state=True, dryrun=True)
