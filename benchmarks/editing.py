@@ -58,12 +58,17 @@ def project(name: str, source: str, libraries: list[str]) -> Iterator[tuple[Any,
         file.write_text(text)
         sys.path.insert(0, root)
         try:
-            yield importlib.import_module(name), lambda n: file.write_text(text.replace("0  # edited", str(n)))
+            yield (
+                importlib.import_module(name),
+                lambda n: file.write_text(text.replace("0  # edited", str(n))),
+            )
         finally:
             sys.path.remove(root)
 
 
-def edits(count: int, save: Callable[[int], object], answer: Callable[[], object], pause: float) -> list[float]:
+def edits(
+    count: int, save: Callable[[int], object], answer: Callable[[], object], pause: float
+) -> list[float]:
     seconds = []
     for _ in range(count):
         time.sleep(pause)
@@ -76,7 +81,9 @@ def edits(count: int, save: Callable[[int], object], answer: Callable[[], object
 
 
 def import_seconds(libraries: list[str]) -> float:
-    code = f"import time; t = time.perf_counter(); import {','.join(libraries)}; print(time.perf_counter() - t)"
+    code = (
+        f"import time; t = time.perf_counter(); import {','.join(libraries)}; print(time.perf_counter() - t)"
+    )
     return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(2))
 
 
@@ -99,7 +106,10 @@ def measure_preload(libraries: list[str], repeats: int) -> None:
 
 def measure_keep_state(count: int, on_cluster: bool) -> None:
     hub = importlib.import_module("huggingface_hub")
-    source, compute = hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]), kt.Compute()
+    source, compute = (
+        hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]),
+        kt.Compute(),
+    )
     if on_cluster:
         image = kt.Image().pip_install(BOTH).copy(source, "model", contents=True)
         source, compute = "model", kt.Compute(image=image)

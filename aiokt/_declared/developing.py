@@ -4,6 +4,7 @@ import ast
 import asyncio
 import contextlib
 import functools
+import os
 import sys
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -17,6 +18,7 @@ from anyio.abc import TaskGroup
 
 from aiokt._client.client import AsyncClient
 from aiokt._code.project import find_root, is_within
+from aiokt._config import config
 from aiokt._declared import python_file, targets
 from aiokt._declared.document import YamlEntry
 from aiokt._declared.rollout import launch
@@ -26,6 +28,7 @@ from aiokt.wire.errors import Error, StartupError
 
 _SETTLING_MS = 20  # an editor may save in several steps
 _FIRST_LOOK_MS = 100
+_usual_filter = watchfiles.DefaultFilter()
 
 
 class Developer:
@@ -55,6 +58,7 @@ class Developer:
         sys.dont_write_bytecode = True  # two saves in one second would look the same to it
         saves = watchfiles.awatch(
             self._root,
+            watch_filter=_is_a_save,
             step=_SETTLING_MS,
             rust_timeout=_FIRST_LOOK_MS,
             yield_on_timeout=True,  # so that the first deploy begins once no save can be missed
@@ -128,6 +132,14 @@ class Developer:
             and name.partition(".")[0] not in (*sys.stdlib_module_names, "aiokt")
             and ("-packages" in file or not is_within(file, str(self._root)))
         )
+
+
+def _is_a_save(change: watchfiles.Change, path: str) -> bool:
+    """Not if it is our own output, or the local gateway's, which each deploy would change again."""
+    with contextlib.suppress(OSError):
+        if any(os.path.samestat(os.stat(path), os.fstat(stream)) for stream in (1, 2)):
+            return False
+    return _usual_filter(change, path) and not is_within(path, str(config.home))
 
 
 @functools.lru_cache(maxsize=50_000)

@@ -10,10 +10,12 @@ import aiokt as kt
 from aiokt.wire.host.home import LocalHome
 
 PARTS = """
-import dataclasses, enum
+import dataclasses, decimal, enum
 
 SIZE = 3
 SEEN = []
+UNSET = object()
+SCALE = decimal.Decimal(1)
 
 class Mode(enum.Enum):
     FAST = 1
@@ -24,6 +26,9 @@ class Point:
     def show(self):
         return "v1"
 
+class Slotted:
+    __slots__ = ("callback",)
+
 class Base:
     def name(self):
         return "v1"
@@ -32,7 +37,7 @@ def helper():
     return "v1"
 
 def build():
-    return [0] * SIZE
+    return [SCALE] * SIZE
 """
 MODEL = """
 import functools, os, pathlib, time, uuid
@@ -45,6 +50,9 @@ class Model(Base):
         self.id, self.weights, self.here = uuid.uuid4().hex, build(), pathlib.Path(__file__).parent
         self.points, self.modes = [Point(1)], {Mode.FAST: (Mode.FAST, Point)}
         self.callbacks = [self.name, helper, functools.partial(helper), lambda: parts.helper()]
+        self.slotted = parts.Slotted()
+        self.slotted.callback = helper
+        self.marks = {"a": parts.UNSET}
         self.config = (self.here / "config.json").exists()
 
     def name(self):
@@ -57,10 +65,11 @@ class Model(Base):
         assert isinstance(self.points[0], Point) and self.points == [Point(1)]
         assert self.modes[Mode.FAST] == (Mode.FAST, Point) and SEEN is parts.SEEN
         assert (self.here / "parts.py").read_text().count(helper()) == 3
-        return sorted({self.points[0].show(), *(each() for each in self.callbacks)})
+        return sorted({self.points[0].show(), self.slotted.callback(), *(each() for each in self.callbacks)})
 
-    def note(self):
-        SEEN.append(1)
+    def note(self, seen=SEEN, unset=parts.UNSET):
+        assert self.marks["a"] is unset is parts.UNSET
+        seen.append(1)
         return len(SEEN)
 
     @kt.batched
@@ -129,6 +138,8 @@ def test_it_starts_afresh_and_says_why(project, capsys):
     check("parts.SIZE")
     project.edit("parts", "x: int", "x: int\n    y: int = 0")
     check("fields of parts.Point")
+    project.edit("parts", "Decimal(1)", "Decimal(2)")
+    check("parts.SCALE")
     (project.root / "config.json").write_text("{}")
     check("config.json has changed")
     check("init_args changed", init_args={"size": 2})
@@ -140,17 +151,17 @@ def test_a_gang_keeps_its_ranks_through_a_change_of_gateway(project, capsys):
         return project.deploy(kt.Compute().distribute(workers=2, num_proc=1), keep_state=True)
 
     project.write(edited=MODEL, parts=PARTS)
-    who = deploy().who()
+    first = deploy().who()
+    project.edit("parts", "SIZE = 3", "SIZE = 4")
+    assert not set(who := deploy().who()) & set(first)
+    assert "parts.SIZE" in capsys.readouterr().err
+
     gateway = LocalHome(kt.config.home).gateway().process
     gateway.signal(signal.SIGKILL)
     asyncio.run(gateway.exited())
     project.edit("parts", "v1", "v2")
     model = deploy()
     assert (model.who(), model.versions()) == (who, [["v2"], ["v2"]])
-
-    project.edit("parts", "SIZE = 3", "SIZE = 4")
-    assert not set(deploy().who()) & set(who)
-    assert "parts.SIZE" in capsys.readouterr().err
 
 
 def test_only_a_class_has_state():

@@ -31,7 +31,10 @@ class Construction:
     The version that `classes` belong to must be the one in `sys.modules`.
     """
 
-    def __init__(self, classes: Iterable[type], methods: Iterable[str]) -> None:
+    def __init__(
+        self, classes: Iterable[type], methods: Iterable[str], modules: Iterable[ModuleType]
+    ) -> None:
+        self._modules = list(modules)
         self.parts: dict[str, object] = {}
         self.words: set[str] = set()  # in its strings, and so perhaps in the names of files that it reads
         self._classes: set[type] = set()
@@ -137,16 +140,33 @@ class Construction:
         return is_own and not any(hasattr(cls, getattr(called, "attr", "")) for cls in self._classes)
 
     def _take_value(self, module: ModuleType, path: str, value: Any, is_run: bool) -> None:
+        if issubclass(type(value), type | ModuleType) or (is_run and inspect.isroutine(value)):
+            self.parts[f"the name {path} in {module.__name__}"] = (
+                getattr(value, "__module__", None),
+                getattr(value, "__name__", None),
+            )
         if issubclass(type(value), type):
             self._take_class(value)
         elif variable := project.as_imported(module).get(path):
             self.parts[f"{module.__name__}.{path}"] = variable.outline
             self.words |= words_of(" ".join(_texts(variable.outline)))
             self._take_class(type(value))
+            if not project.is_scalar(value) and id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._take_assignments(value)
             for item in list(value.values()) if type(value) is dict else ():  # a registry of what to build
                 self._take_class(item) if issubclass(type(item), type) else self._take_function(item)
         elif is_run:
             self._take_function(value)
+
+    def _take_assignments(self, value: object) -> None:
+        """In every module that has it, since one of them made it."""
+        for module in self._modules:
+            for path, (_, _, other) in project.variables(module).items():
+                if other is value and (nodes := project.assignments(module, path)):
+                    self.parts[f"what makes {module.__name__}.{path}"] = list(map(ast.dump, nodes))
+                    for node in nodes:
+                        self._take_uses(node, vars(module))
 
     def _nodes(self, file: str) -> list[ast.AST]:
         if file not in self._trees:
@@ -181,7 +201,9 @@ def _without_docstring(node: Any) -> str:
 def _only_stored(nodes: list[ast.AST]) -> Iterator[ast.AST]:
     """The parts of what is put in an attribute for later, as in `self.callbacks = [self.notify]`."""
     called = {getattr(node.func, "attr", None) for node in nodes if isinstance(node, ast.Call)}
-    called |= {getattr(node.iter, "attr", None) for node in nodes if isinstance(node, ast.For | ast.comprehension)}
+    called |= {
+        getattr(node.iter, "attr", None) for node in nodes if isinstance(node, ast.For | ast.comprehension)
+    }
     for node in nodes:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]

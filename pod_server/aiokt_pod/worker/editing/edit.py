@@ -1,5 +1,6 @@
 """One edit: the project is imported anew beside the old modules, checked, and later put in their place."""
 
+import ast
 import asyncio
 import contextlib
 import functools
@@ -7,10 +8,10 @@ import importlib
 import linecache
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from aiokt._context import place
@@ -132,11 +133,13 @@ class Edit:
                     project.is_scalar(value) or type(value) in (tuple, frozenset),
                 )
                 is_changed = first is None or first.outline != project.outline(value)
-                is_shared = id(value) in migration.reached or type(value) is object
+                is_shared = id(value) in migration.reached and type(value) is not object
                 is_rebound = first is not None and first.identity != id(value)
                 if not (is_changed or (not is_constant and (is_shared or is_rebound))):
                     continue
-                if path in now and now[path].outline != (first and first.outline):
+                if path in now and (
+                    now[path].outline != (first and first.outline) or _source(old, path) != _source(new, path)
+                ):
                     raise CannotKeep(
                         f"{old.__name__}.{path} is in use, and the new code gives it another value"
                     )
@@ -147,13 +150,19 @@ class Edit:
         return migration, carried
 
     def _carry(self, carried: list[tuple[ModuleType, str, object]], successors: Successors) -> None:
+        displaced: dict[int, tuple[object, object]] = {}
         for module, path, value in carried:
             *outer, name = path.split(".")
             holder: object = module
             for part in outer:
                 holder = getattr(holder, part, None)
             if holder is not None:
+                fresh = vars(holder).get(name)
+                if not project.is_scalar(fresh) and type(fresh) not in (tuple, frozenset, object):
+                    displaced[id(fresh)] = fresh, successors.of(value)
                 setattr(holder, name, successors.of(value))
+        for module in self._after.modules.values() if displaced else ():
+            _rebind(module, lambda each: displaced.get(id(each), (each, each))[1])
 
     def _compare_construction(self, migration: Migration, changed_files: list[str]) -> None:
         # An attribute that is named after a method is what that gave: a cached property's, or a loader's.
@@ -165,10 +174,10 @@ class Edit:
             for name in names
             if isinstance(getattr(cls, str(name), None), functools.cached_property)
         }
-        old = Construction(migration.classes, loaders | cached)
+        old = Construction(migration.classes, loaders | cached, self._before.modules.values())
         try:
             self._after.install()
-            new = Construction(migration.classes.values(), loaders | cached)
+            new = Construction(migration.classes.values(), loaders | cached, self._after.modules.values())
         finally:
             self._before.install()
         if different := [
@@ -181,6 +190,19 @@ class Edit:
         for file in changed_files:
             if file.endswith((".so", ".pyd")) or (not file.endswith(".py") and words_of(file) & new.words):
                 raise CannotKeep(f"{file} has changed, which a constructor may have read")
+
+
+def _source(module: ModuleType, path: str) -> list[str]:
+    return list(map(ast.dump, project.assignments(module, path)))
+
+
+def _rebind(module: ModuleType, kept: Callable[[object], object]) -> None:
+    """As it was imported, it may have taken hold of a variable's fresh value, in place of the one that stays."""
+    for _, holder, name, value in project.members(module, module.__name__):
+        if kept(value) is not value:
+            setattr(holder, name, kept(value))
+        elif type(value) is FunctionType and value.__globals__ is vars(module) and value.__defaults__:
+            value.__defaults__ = tuple(map(kept, value.__defaults__))
 
 
 def _import_if_there(name: str) -> None:

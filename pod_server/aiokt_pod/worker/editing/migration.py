@@ -40,6 +40,7 @@ class Migration:
         self.attributes: set[str] = set()  # of those instances
         self.reached: dict[int, object] = {}
         self._successors = successors
+        self._instances: list[object] = []
         self._changes: list[Callable[[], object]] = []
 
     def include(self, roots: Iterable[object]) -> None:
@@ -49,12 +50,14 @@ class Migration:
             value = waiting.pop()
             if id(value) not in self.reached:
                 self.reached[id(value)] = value
-                if gc.is_tracked(value) and not issubclass(type(value), _BOUNDARY):
+                if not issubclass(type(value), _BOUNDARY):
                     waiting += self._visit(value)
 
     def apply(self) -> None:
         for change in self._changes:
             change()
+        for instance in self._instances:  # last, since a slot belongs to the old class
+            _set_class(instance, self.classes[type(instance)])
 
     def _visit(self, value: Any) -> list[object]:
         kind, successor = type(value), self._successors.of
@@ -74,7 +77,7 @@ class Migration:
         if (new := successor(kind)) is not kind:
             self.classes[kind] = new
             self.attributes.update(getattr(value, "__dict__", ()))
-            self._changes.append(functools.partial(_set_class, value, new))
+            self._instances.append(value)
         if stale := {id(each) for each in held if successor(each) is not each}:
             self._replace_in(value, stale)
         return held

@@ -1,16 +1,20 @@
 """The project's modules in this process, and what their variables were when each had been imported."""
 
+import ast
 import enum
+import functools
 import itertools
 import os
 import sys
 from collections.abc import Iterator
 from importlib import machinery
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _DEPTH, _WIDTH = 4, 200
 
 
@@ -27,7 +31,7 @@ _imported: WeakKeyDictionary[ModuleType, dict[str, Variable]] = WeakKeyDictionar
 _root = "\0"  # holds every checkout
 
 
-class _Loader(machinery.SourceFileLoader):
+class _NotingLoader(machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         as_imported(module)
@@ -39,7 +43,7 @@ def watch(checkout: str) -> None:
     _root = os.path.dirname(checkout) + os.sep
     finder_for = machinery.FileFinder.path_hook(
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-        (_Loader, machinery.SOURCE_SUFFIXES),
+        (_NotingLoader, machinery.SOURCE_SUFFIXES),
         (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
     )
 
@@ -106,6 +110,33 @@ def as_imported(module: ModuleType) -> dict[str, Variable]:
         found = variables(module).items()
         _imported[module] = {path: Variable(id(value), outline(value)) for path, (_, _, value) in found}
     return _imported[module]
+
+
+def assignments(module: ModuleType, path: str) -> list[ast.expr]:
+    """What its source gives a variable. An outline tells little of a library's object, such as a dtype."""
+    *classes, name = path.split(".")
+    body = (
+        _parse(Path(file).read_bytes()).body
+        if (file := vars(module).get("__file__", "") or "").endswith(".py")
+        else []
+    )
+    for cls in classes:
+        body = [
+            part for node in body if isinstance(node, ast.ClassDef) and node.name == cls for part in node.body
+        ]
+    nodes = (part for node in body if not isinstance(node, _SCOPES) for part in ast.walk(node))
+    return [
+        node.value
+        for node in nodes
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None
+        for target in getattr(node, "targets", None) or [getattr(node, "target")]  # noqa: B009
+        if any(getattr(part, "id", None) == name for part in ast.walk(target))
+    ]
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(source: bytes) -> ast.Module:
+    return ast.parse(source)
 
 
 def is_scalar(value: object) -> bool:

@@ -60,6 +60,8 @@ class Successors:
             if path in after and issubclass(type(value), type):
                 if (value.__module__, value.__qualname__) == (old.__name__, path):
                     self._known[id(value)] = value, after[path]
+            elif type(value) is object and type(after.get(path)) is object:  # a sentinel
+                self._known[id(value)] = value, after[path]
             elif path in after:
                 for before, now in zip(_layers(value), _layers(after[path]), strict=False):
                     if before is not now and getattr(before, "__qualname__", None) == path:
