@@ -122,8 +122,10 @@ class Developer:
 
     def _libraries(self, service: Packaged) -> tuple[str, ...]:
         """Those that the project's files name at their top, and that importing the target has loaded."""
-        files = [(digest, blob) for digest, blob in service.package.blobs.items() if isinstance(blob, Path)]
-        named = {name for digest, file in files if file.suffix == ".py" for name in _imports(digest, file)}
+        files = [
+            (key, str(blob)) for key, blob in service.package.blobs.items() if not isinstance(blob, bytes)
+        ]
+        named = {name for digest, file in files if file.endswith(".py") for name in _imports(digest, file)}
         loaded = {name: getattr(sys.modules.get(name), "__file__", None) for name in sorted(named)}
         return tuple(
             name
@@ -143,9 +145,9 @@ def _is_a_save(change: watchfiles.Change, path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=50_000)
-def _imports(digest: str, file: Path) -> list[str]:
+def _imports(digest: str, file: str) -> list[str]:
     try:
-        body = ast.parse(file.read_bytes()).body
+        body = ast.parse(Path(file).read_bytes()).body
     except (OSError, SyntaxError, ValueError):
         return []
     plain = [alias.name for node in body if isinstance(node, ast.Import) for alias in node.names]

@@ -65,6 +65,19 @@ def test_preload(project, tmp_path, monkeypatch, capsys):
     assert deploy().look()[1] == "own"
 
 
+def look():
+    import heavy
+
+    return heavy.AHEAD
+
+
+def test_a_pool_preloads(client, tmp_path, monkeypatch):
+    (tmp_path / "heavy.py").write_text("import aiokt\nAHEAD = aiokt.context().service is None")
+    monkeypatch.syspath_prepend(tmp_path)
+    for libraries, is_ahead in (["heavy"], True), (["absent"], False):
+        assert kt.pool("ahead").to(kt.Compute().serving(preload=libraries)).fn(look)() is is_ahead
+
+
 def test_slow_imports_are_named(project, tmp_path, monkeypatch, capsys):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "heavy.py").write_text("import time\ntime.sleep(1.5)")

@@ -102,7 +102,9 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
     ) -> B:
         """Deploy, or redeploy, and give a blocking handle once the service is ready."""
         logs, prefixes = stream_logs, prefixes_of(reload_prefixes)
-        order = DeployOptions(compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed, keep_state)
+        order = DeployOptions(
+            compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed, keep_state
+        )
         handle: B = run(self._deploy(_with_verbosity(order, verbosity), False))
         return handle
 
@@ -122,7 +124,9 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
     ) -> A:
         """Deploy, or redeploy, and give an awaitable handle once the service is ready."""
         logs, prefixes = stream_logs, prefixes_of(reload_prefixes)
-        order = DeployOptions(compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed, keep_state)
+        order = DeployOptions(
+            compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed, keep_state
+        )
         handle: A = await self._deploy(_with_verbosity(order, verbosity), True)
         return handle
 

@@ -64,6 +64,7 @@ class EnvironmentBuilder:
         """Give the workers of `old` the files of `new`. Clearing that then clears both."""
         with _writing_to(old.checkout):
             await asyncio.to_thread(self._checkouts.merge, old.checkout.name, new.checkout.name)
+        asyncio.get_running_loop().run_in_executor(None, self._checkouts.link_ahead)
         await self._blob_cache.release(old.checkout.name)
 
     async def _clear(self, name: str) -> None:
@@ -122,6 +123,7 @@ class EnvironmentBuilder:
             allows_pickle="pickle" in load.spec.allowed_serialization,
             has_gpus=bool(load.spec.pod.gpus),
             checkout=str(checkout),
+            preload=load.spec.serving.preload,
         )
         return WorkerEnvironment(
             built.python, env, checkout, [_for_process(shared, own) for own in load.processes]

@@ -22,7 +22,7 @@ from aiokt_pod.supervisor import lanes
 from aiokt_pod.supervisor.call_watch import CallWatch
 from aiokt_pod.supervisor.process import Interpreter, WorkerProcess, WorkerSpawner
 from aiokt_pod.supervisor.replays import ReplayStore, WorkerReplays
-from aiokt_pod.worker.assignment import Assignment, Preload
+from aiokt_pod.worker.assignment import Assignment
 
 BEAT = 1.0
 # Counted in beats, not by the clock: a stall of our own loop says nothing of the worker's.
@@ -62,21 +62,14 @@ class PodContext:
     closing: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-def _interpreter(python: str, assignment: Assignment, spec: ServiceSpec) -> Interpreter:
-    if not spec.serving.preload:
-        return Interpreter(python, assignment.env)
-    of_image = tuple(
-        path for path in assignment.project_path if not path.startswith(str(assignment.checkout))
-    )
-    preload = Preload(
-        spec.serving.preload, assignment.env, of_image, assignment.library_path, assignment.runtime
-    )
-    return Interpreter(python, assignment.env, preload)
+def _interpreter(python: str, assignment: Assignment) -> Interpreter:
+    is_pool = assignment.target.kind == "pool"  # its worker has spares of its own
+    return Interpreter(python, assignment.env, None if is_pool else assignment.to_preload())
 
 
 class WorkerSupervisor:
     def __init__(self, context: PodContext, python: str, assignment: Assignment, spec: ServiceSpec) -> None:
-        self.interpreter = _interpreter(python, assignment, spec)
+        self.interpreter = _interpreter(python, assignment)
         self.keep_spares: Callable[[], None] = ignore
         self.advice: str | None = None  # for the deployer
         self.interface: Interface | None = None  # once it has loaded for the first time
@@ -274,7 +267,7 @@ class WorkerSupervisor:
     async def commit_edit(self, assignment: Assignment, spec: ServiceSpec, interface: Interface) -> None:
         """The worker takes the code that it has staged. Failing that, the next one starts with it."""
         self._assignment, self._spec, self.interface, self.faults = assignment, spec, interface, 0
-        self.interpreter = _interpreter(self.interpreter.python, assignment, spec)
+        self.interpreter = _interpreter(self.interpreter.python, assignment)
         self._launch_timeout = spec.launch_timeout
         why = "the worker was replaced during the deploy"
         if (worker := self.worker) is not None:

@@ -47,6 +47,16 @@ class Assignment:
     allows_pickle: bool = False
     has_gpus: bool = False
     checkout: str | None = None
+    preload: tuple[str, ...] = ()
+
+    def to_preload(self) -> "Preload | None":
+        """What a spare needs in order to take an assignment like this one."""
+        of_image = tuple(path for path in self.project_path if not path.startswith(str(self.checkout)))
+        return (
+            Preload(self.preload, self.env, of_image, self.library_path, self.runtime)
+            if self.preload
+            else None
+        )
 
 
 @dataclass(frozen=True)

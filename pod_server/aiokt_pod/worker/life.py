@@ -44,8 +44,8 @@ from aiokt_pod.worker.stacks import serve_stacks
 from aiokt_pod.worker.starting import start, step
 
 if TYPE_CHECKING:
-    from aiokt_pod.worker.pool.host import PoolHost
     from aiokt_pod.worker.editing.editor import Editor
+    from aiokt_pod.worker.pool.host import PoolHost
 
 _EXIT_TIMEOUT = 2.0
 _EDITS = ("edit.stage", "edit.commit")

@@ -197,7 +197,7 @@ def _source(module: ModuleType, path: str) -> list[str]:
 
 
 def _rebind(module: ModuleType, kept: Callable[[object], object]) -> None:
-    """As it was imported, it may have taken hold of a variable's fresh value, in place of the one that stays."""
+    """Its import may have taken hold of a variable's fresh value, in place of the one that stays."""
     for _, holder, name, value in project.members(module, module.__name__):
         if kept(value) is not value:
             setattr(holder, name, kept(value))

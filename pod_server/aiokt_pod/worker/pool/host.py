@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
@@ -14,7 +15,7 @@ from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
 from aiokt.wire.schema.pools import SnapshotName
 from aiokt.wire.storage.removal import remove_tree
-from aiokt_pod.worker.assignment import Assignment
+from aiokt_pod.worker.assignment import Assignment, Preload
 from aiokt_pod.worker.pool import snapshots
 from aiokt_pod.worker.pool.process import FunctionProcess, PoolCall, function_process
 
@@ -103,12 +104,24 @@ class PoolHost:
         slot.task.add_done_callback(self._leaving.discard)
 
     async def _keep(self, slot: _Slot) -> None:
-        directory, replica = self._directory / os.urandom(6).hex(), self._assignment.replica
         try:
-            async with function_process(self._assignment.env, replica) as process:
-                loading = self._tasks.create_task(self._load(slot, process, directory))
-                endings: list[asyncio.Future[None]] = [slot.dismissed, process.ended]
+            if why := await self._run(slot, self._assignment.to_preload()):
+                print(f"preload was not used: {why}")
+                await self._run(slot, None)
+        except OSError as error:
+            self._fail(slot, StartupError(f"Cannot start a process in {self._assignment.replica}: {error}"))
+
+    async def _run(self, slot: _Slot, preload: Preload | None) -> str | None:
+        """One process's life. Gives why, if what it preloaded is of no use and the slot needs another."""
+        directory = self._directory / os.urandom(6).hex()
+        unfit: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        try:
+            async with function_process(self._assignment.env, self._assignment.replica) as process:
+                loading = self._tasks.create_task(self._load(slot, process, directory, preload, unfit))
+                endings: list[asyncio.Future[Any]] = [slot.dismissed, process.ended, unfit]
                 await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+                if unfit.done():
+                    return unfit.result()
                 self._dismiss(slot)
                 loading.cancel()
                 await asyncio.wait([loading])
@@ -116,18 +129,28 @@ class PoolHost:
                     process.note("stop", None)
                     await asyncio.wait([process.ended], timeout=_STOP_TIMEOUT)
             self._fail(slot, StartupError(f"{process.closed} while it was loading"))
-        except OSError as error:
-            self._fail(slot, StartupError(f"Cannot start a process in {replica}: {error}"))
-        with contextlib.suppress(OSError):
-            await asyncio.to_thread(remove_tree, directory)
+            return None
+        finally:
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(remove_tree, directory)
 
-    async def _load(self, slot: _Slot, process: FunctionProcess, directory: Path) -> None:
-        name = await slot.snapshot
+    async def _load(
+        self,
+        slot: _Slot,
+        process: FunctionProcess,
+        directory: Path,
+        preload: Preload | None,
+        unfit: "asyncio.Future[str]",
+    ) -> None:
         try:
-            assignment = await snapshots.fetch(name.id, directory, self._assignment)
-            if self._assignment.has_gpus and self._leaving:
-                await asyncio.wait(self._leaving)
-            await operate(process, "load", dataclass_codec.dump(assignment))
+            answer = await operate(process, "preload", dataclass_codec.dump(preload)) if preload else {}
+            if "unfit" not in answer:
+                assignment = await snapshots.fetch((await slot.snapshot).id, directory, self._assignment)
+                if self._assignment.has_gpus and self._leaving:
+                    await asyncio.wait(self._leaving)
+                answer = await operate(process, "load", dataclass_codec.dump(assignment))
+            if "unfit" in answer:
+                return unfit.set_result(answer["unfit"])
         except Error as error:
             self._fail(slot, error)
         except (OSError, ValueError) as error:
