@@ -14,6 +14,7 @@ from aiokt._client.console.launch import launch
 from aiokt._client.console.output import notice
 from aiokt._client.deploy.displaced import note_deploy, note_reuse
 from aiokt._client.deploy.mounts import provide_mounts
+from aiokt._client.deploy.uploads import BlobUpload
 from aiokt._client.options import if_set
 from aiokt._client.service import CommandTarget, NoTarget, ServiceRef, load_call_path
 from aiokt.wire.codecs import dataclass_codec
@@ -93,7 +94,8 @@ class DeployBundle:
         spec, blobs = await self.compute._prepare(client, self.namespace, self.package.code)
         mounts = await provide_mounts(client, self.namespace, self.name, spec.mounts)
         spec = self._completed(replace(spec, mounts=mounts))
-        await client._upload(self.package.blobs | blobs, self.namespace)
+        upload = BlobUpload(client, self.namespace, self.package.blobs | blobs)
+        await upload.send(spec.code.manifest)
         session = await client._session(self.namespace)
         if spec.code.target.kind == "pool" and "pools" not in session.welcome:
             raise VersionMismatchError(
@@ -114,7 +116,9 @@ class DeployBundle:
             **if_set(if_changed=if_changed),
         }
         arguments |= await host_argument(client, self.namespace, self.host)
-        return spec, self._explained(client._follow("deploy", arguments, self.namespace))
+        return spec, self._explained(
+            upload.follow(lambda: client._follow("deploy", arguments, self.namespace))
+        )
 
     async def _explained(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         """Say why the service lacks a module or a file, if that is because it was not sent."""
