@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 _PACKAGES = "aiokt", "aiokt_gateway", "aiokt_pod"
-_TERMINAL_ONLY = "rich", "typer"
+_TERMINAL_ONLY = "rich", "typer", "watchfiles"
 # `kubectl apply` copies an object into an annotation, and those hold 256 KiB, here of base64.
 PART_SIZE = 180_000
 
