@@ -86,6 +86,19 @@ async def test_parts_of_a_folder_are_listed_got_merged_and_removed(got, tmp_path
         await got("k/1/b.txt")
 
 
+async def test_a_file_is_not_taken_for_a_folder_that_holds_only_it(got):
+    await kt.put_async("k", "f.bin")
+    with pytest.raises(kt.DataStoreError, match="not a folder"):
+        await kt.put_async("k", ["f.bin"])
+    await kt.put_async("k", ["f.bin"], force=True)
+    assert await got("k") == {"k/f.bin": b"f"}
+
+
+async def test_what_an_unfinished_get_has_left_is_never_put(got, tmp_path):
+    await kt.put_async("k", [make(tmp_path / "half", {"a": b"a", ".lock.aiokt-part": b""})], contents=True)
+    assert await got("k") == {"k/a": b"a"}
+
+
 async def test_a_key_is_never_a_path(got):
     await kt.put_async("k/../../f", "f.bin")
     assert await got("k/../../f") == await got("k/../..", contents=True) == {"f": b"f"}

@@ -43,7 +43,7 @@ async def test_a_revision_keeps_its_version_and_the_next_deploy_takes_the_new_on
     client, mounts = default_client(), {"model": "models/v3", "./deep/note.txt": "/models/v3/sub/note"}
     first = {"big": digest(BIG), "sub": {"note": "one"}, "alias": "one", "run": "ls"}
     await put("models/v3", {"big": BIG, "sub/note": b"one", "alias": "sub/note"})
-    await put("models/v3", {"run*": b"ls"})
+    await put("models/v3", {"run*": b"ls", "sub": None})  # an empty folder merges with the full one
     await put("models/v30", {"other": b""})
     service = await mount("pinned", mounts, token_scope=None)
     assert (await service.look(), await service.look("deep")) == (first, {"note.txt": "one"})

@@ -19,7 +19,7 @@ from aiokt.wire.schema.data import new_object_id
 from aiokt.wire.schema.keys import KeyKind, check_key_size, normal_key
 from aiokt.wire.schema.rules import require
 from aiokt.wire.storage.blobs import digest_of
-from aiokt.wire.storage.listing import Listing
+from aiokt.wire.storage.listing import DRAFT_SUFFIX, Listing
 
 
 class _Target(NamedTuple):
@@ -75,10 +75,14 @@ def _side_by_side(paths: list[str], *, contents: bool) -> dict[str, str]:
     sources: dict[str, str] = {}
     for path in paths:
         is_opened = contents and os.path.isdir(path)
-        for each in [os.path.join(path, name) for name in os.listdir(path)] if is_opened else [path]:
+        for each in _entries_of(path) if is_opened else [path]:
             other = sources.setdefault(os.path.basename(each), each)
             require(other == each, f"{other} and {each} would have one name; put them under different keys")
     return sources
+
+
+def _entries_of(folder: str) -> list[str]:
+    return [os.path.join(folder, name) for name in os.listdir(folder) if not name.endswith(DRAFT_SUFFIX)]
 
 
 async def _files(

@@ -54,7 +54,7 @@ class KeyStore:
         self, namespace: str, key: str, kind: KeyKind, packed: bytes, lease: Hold, *, force: bool
     ) -> str:
         """Gives the id under which to upload: that of an earlier put of the same, finished or not."""
-        if id := await self._registry.read(key_tables.id_with_listing, namespace, key, packed):
+        if id := await self._registry.read(key_tables.id_with_listing, namespace, key, kind, packed):
             return id
         name = await asyncio.to_thread(_name_of_put, key, packed)
         earlier = await self._registry.read(data_tables.held_by, namespace, RESUMABLE, name, 1)
@@ -73,7 +73,7 @@ class KeyStore:
         state = (await self._registry.find(namespace, id)).state
         require(state != "arriving", "the data has not been sent whole")
         packed, went = await self._registry.listing(namespace, id), {}
-        if await self._registry.read(key_tables.id_with_listing, namespace, key, packed) != id:
+        if await self._registry.read(key_tables.id_with_listing, namespace, key, kind, packed) != id:
             part = KeyPart(key, id, kind, "local" if state in ("in pods", "fetched") else "store")
             if part.locale == "store" and (missing := await self._data.commit(namespace, id, flush=True)):
                 raise DataLost(f"the store has lost {len(missing)} chunks of {key!r}; put it again")

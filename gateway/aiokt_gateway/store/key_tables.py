@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aiokt.wire.schema.keys import MAX_KEY_BYTES, KeyPart, folders_above, key_bytes
+from aiokt.wire.schema.keys import MAX_KEY_BYTES, KeyKind, KeyPart, folders_above, key_bytes
 from aiokt_gateway.store import data_tables
 from aiokt_gateway.store.data_tables import FOR_EVER, NO_QUOTA, DueHold, Hold
 from aiokt_gateway.store.database import Row, Transaction
@@ -57,9 +57,12 @@ async def hold_parts(db: Transaction, namespace: str, prefix: str, hold: Hold) -
     return parts
 
 
-async def id_with_listing(db: Transaction, namespace: str, key: str, packed: bytes) -> str | None:
-    query = f"{_PARTS} AND k.key = ? AND o.state = 'flushed' AND o.listing = ?"
-    return next((row[1] for row in await db.fetch(query, namespace, key_bytes(key), packed)), None)
+async def id_with_listing(
+    db: Transaction, namespace: str, key: str, kind: KeyKind, packed: bytes
+) -> str | None:
+    """A file has the same listing as a folder that holds only it."""
+    query = f"{_PARTS} AND k.key = ? AND k.kind = ? AND o.state = 'flushed' AND o.listing = ?"
+    return next((row[1] for row in await db.fetch(query, namespace, key_bytes(key), kind, packed)), None)
 
 
 async def exist(db: Transaction, namespace: str) -> bool:

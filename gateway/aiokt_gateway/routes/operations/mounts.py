@@ -13,7 +13,7 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.data.selection import items_of
 from aiokt.wire.errors import DataLost, DataStoreError
 from aiokt.wire.schema.data import check_object_id, new_object_id
-from aiokt.wire.schema.keys import KeyPart, normal_key
+from aiokt.wire.schema.keys import KeyPart, folders_above, normal_key
 from aiokt.wire.schema.spec import Mount, ServiceSpec
 from aiokt.wire.storage.blobs import digest_of
 from aiokt.wire.storage.listing import Listing
@@ -92,7 +92,8 @@ def _files_of(key: str, parts: Sequence[KeyPart], listings: Sequence[bytes]) -> 
         items += [item._replace(modified=0) for item in items_of(part, listing, key, contents=True)]
         own = (item for item in listing.items if part.kind == "file" or item.kind != "folder")
         is_file |= key in (part.key if part.kind == "file" else f"{part.key}/{item.path}" for item in own)
-    listing = Listing(sorted(items))
+    filled = {folder for item in items for folder in folders_above(item.path)}  # one put may have it empty
+    listing = Listing(sorted(item for item in items if item.path not in filled))
     return _KeyFiles(parts, listing, digest_of(bytes([is_file]) + listing.pack()), is_file)
 
 
