@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 
 from aiokt._client.client import AsyncClient
 from aiokt._declared.service import Packaged
+from aiokt.wire.errors import ProtocolError
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.storage.blobs import pull
 from aiokt.wire.storage.manifest import MAX_MANIFEST_BYTES, parse_manifest
@@ -23,8 +24,9 @@ async def only_documents(client: AsyncClient, service: Packaged, old: ServiceSpe
     if code.target.kind == "app" or not (code.manifest and digest):
         return []
     operate = functools.partial(client._operate, namespace=service.namespace)
-    pieces = [piece[2] async for batch in pull(operate, {digest: MAX_MANIFEST_BYTES}) for piece in batch]
-    with contextlib.suppress(OSError, ValueError):  # the deploy mends a lost manifest, or says what is wrong
+    # A gateway of the first release gives no blobs. The deploy mends a lost manifest, or says what is wrong.
+    with contextlib.suppress(ProtocolError, OSError, ValueError):
+        pieces = [piece[2] async for batch in pull(operate, {digest: MAX_MANIFEST_BYTES}) for piece in batch]
         return await asyncio.to_thread(_unread, service, b"".join(pieces), repr(old.pod.env).encode())
     return []
 
