@@ -149,6 +149,36 @@ async def test_stored_work_keeps_its_code_after_its_client_and_nothing_else_does
                 await asyncio.sleep(0.02)
 
 
+async def test_code_that_the_store_has_lost_is_sent_again_or_taken_from_another_caller(pool, owner, tmp_path):
+    with project(tmp_path, 11) as work:
+        async with kt.AsyncClient() as sleeper:
+            theirs = await kt.Pool.from_name_async("shared", client=sleeper)
+            lost = [theirs.fn(work.scaled), theirs.fn(work.look)]
+            for function in lost:
+                await function._resolve()
+                await owner._operate("data.delete", {"id": function._service.snapshot.name.id})
+            with pytest.raises(kt.DataLost, match="sends it again"):
+                await lost[0](1)
+            assert await theirs.fn(work.scaled)(1) == await lost[0](1) == 11
+
+            await (ours := pool.fn(work.look))._resolve()
+            _, seen = await asyncio.gather(lost[1](), ours(), return_exceptions=True)
+            assert seen[0] == 11
+
+
+async def test_mounts_hide_what_a_project_has_there(owner, tmp_path):
+    await kt.put_async("weights", write_tree(tmp_path / "key", {"w": "four"}), contents=True)
+    mounts = {"model": "weights", "data/train": "weights", "one": "weights/w"}
+    mounted = await kt.pool("mounted").to_async(kt.Compute(mounts=mounts))
+    own = dict.fromkeys(["model/w", "model/hidden", "data/own", "one"], "1")
+    with project(tmp_path / "project", 1, **own) as work:
+        size_of = mounted.fn(work.size_of)
+        assert await size_of.map(["model/w", "data/train/w", "one", "data/own"]) == [4, 4, 4, 1]
+        with pytest.raises(FileNotFoundError):
+            await size_of("model/hidden")
+    await mounted.teardown()
+
+
 async def test_a_token_that_may_only_call_can_neither_run_nor_read_code(pool, owner, tmp_path):
     token = await owner._operate("tokens.create", {"name": "caller", "scope": "call"})
     with project(tmp_path, 1) as work:

@@ -19,7 +19,7 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.data.file_reading import LocalFiles
 from aiokt.wire.data.hashing import read_at
 from aiokt.wire.data.upload import upload
-from aiokt.wire.errors import Error
+from aiokt.wire.errors import DataLost, Error
 from aiokt.wire.schema import pools
 from aiokt.wire.schema.data import new_object_id
 from aiokt.wire.storage.blobs import digest_of
@@ -43,11 +43,15 @@ async def send(package: Package, client: SessionSource, namespace: str) -> Snaps
     files = await asyncio.to_thread(_Files, package)
     access, owner = DataAccess(namespace, client), owner_for(client, namespace)
     if (snapshot := _sent.get((owner, files.digest))) is None:
-        snapshot = Snapshot(pools.SnapshotName(id := new_object_id(), files.digest))
-        weakref.finalize(snapshot, _delete_soon, access, id, os.getpid()).atexit = False
-        await upload(access.gateway, id, files.listing, files.read_chunk, {"owner": owner})
-        _sent[owner, files.digest] = snapshot
+        snapshot = Snapshot(pools.SnapshotName(new_object_id(), files.digest))
+        weakref.finalize(snapshot, _delete_soon, access, snapshot.name.id, os.getpid()).atexit = False
         _latest.append(snapshot)
+    else:
+        with contextlib.suppress(DataLost):  # as after a laptop's sleep, which its lease does not outlast
+            if not await access.gateway("data.commit", {"id": snapshot.name.id, "owner": owner}):
+                return snapshot
+    await upload(access.gateway, snapshot.name.id, files.listing, files.read_chunk, {"owner": owner})
+    _sent[owner, files.digest] = snapshot
     return snapshot
 
 

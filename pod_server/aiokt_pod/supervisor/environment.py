@@ -124,6 +124,7 @@ class EnvironmentBuilder:
             has_gpus=bool(load.spec.pod.gpus),
             checkout=str(checkout),
             preload=load.spec.serving.preload,
+            mounts=tuple(mount.path for mount in load.spec.mounts),
         )
         return WorkerEnvironment(
             built.python, env, checkout, [_for_process(shared, own) for own in load.processes]

@@ -48,6 +48,7 @@ class Assignment:
     has_gpus: bool = False
     checkout: str | None = None
     preload: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()  # links in `directory`
 
     def to_preload(self) -> "Preload | None":
         """What a spare needs in order to take an assignment like this one."""

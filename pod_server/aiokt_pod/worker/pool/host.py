@@ -28,9 +28,9 @@ class _Slot:
     """A process, from before it is given a snapshot until it is dismissed."""
 
     def __init__(self) -> None:
-        loop = asyncio.get_running_loop()
-        self.snapshot: asyncio.Future[SnapshotName] = loop.create_future()
-        self.dismissed: asyncio.Future[None] = loop.create_future()
+        self.taken = asyncio.Event()
+        self.snapshot_ids: set[str] = set()  # those of the calls that came before it had loaded
+        self.dismissed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.process: FunctionProcess | None = None  # once it has loaded
         self.calls: dict[PoolCall, None] = {}  # in their order
         self.idle_timer: asyncio.TimerHandle | None = None
@@ -53,12 +53,14 @@ class PoolHost:
             callee.fail(frame[1], MethodNotFound(why))
             return
         name = SnapshotName.parse(frame[5]["code"])
-        slot = self._slots.pop(name.digest) if name.digest in self._slots else self._take_spare(name)
+        slot = self._slots.pop(name.digest) if name.digest in self._slots else self._take_spare()
         self._slots[name.digest] = slot
         if slot.idle_timer is not None:
             slot.idle_timer.cancel()
         slot.calls[call := PoolCall(callee, frame, lambda call: self._forget(slot, call))] = None
-        if slot.process is not None:
+        if slot.process is None:
+            slot.snapshot_ids.add(name.id)
+        else:
             _forward(call, slot.process)
 
     def set_draining(self, draining: bool) -> None:
@@ -75,9 +77,9 @@ class PoolHost:
         slot.task = self._tasks.create_task(self._keep(slot))
         return slot
 
-    def _take_spare(self, name: SnapshotName) -> _Slot:
+    def _take_spare(self) -> _Slot:
         slot, self._spare = self._spare or self._new_slot(), None
-        slot.snapshot.set_result(name)
+        slot.taken.set()
         self._limit_idle(0 if self._assignment.has_gpus else _IDLE_PROCESSES)  # they hold the GPUs' memory
         return slot
 
@@ -145,7 +147,8 @@ class PoolHost:
         try:
             answer = await operate(process, "preload", dataclass_codec.dump(preload)) if preload else {}
             if "unfit" not in answer:
-                assignment = await snapshots.fetch((await slot.snapshot).id, directory, self._assignment)
+                await slot.taken.wait()
+                assignment = await snapshots.fetch(slot.snapshot_ids, directory, self._assignment)
                 if self._assignment.has_gpus and self._leaving:
                     await asyncio.wait(self._leaving)
                 answer = await operate(process, "load", dataclass_codec.dump(assignment))
