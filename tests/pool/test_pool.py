@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 import aiokt as kt
-from aiokt._client.data import snapshots
+from aiokt._client.data import leases, snapshots
 from support.command import Kt
 from support.trees import write_tree
 
@@ -164,6 +164,14 @@ async def test_code_that_the_store_has_lost_is_sent_again_or_taken_from_another_
             await (ours := pool.fn(work.look))._resolve()
             _, seen = await asyncio.gather(lost[1](), ours(), return_exceptions=True)
             assert seen[0] == 11
+
+
+async def test_dropping_code_does_not_wake_its_closed_client(pool, monkeypatch):
+    async with kt.AsyncClient() as brief:
+        await (function := (await kt.Pool.from_name_async("shared", client=brief)).fn(abs))._resolve()
+        lease = leases.owner_for(brief, brief.namespace)
+    monkeypatch.setattr(brief, "_session", lambda *_, **__: pytest.fail("which could start a gateway"))
+    await leases.delete_early(lease, function._service.snapshot.name.id)
 
 
 async def test_mounts_hide_what_a_project_has_there(owner, tmp_path):

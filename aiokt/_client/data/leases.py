@@ -31,17 +31,18 @@ class Lease:
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(_RENEW_EVERY)
-            await self._tell("data.renew", _RENEW_EVERY)
+            await self._tell("data.renew", _RENEW_EVERY, owner=self.owner)
 
     async def release(self) -> None:
         self._renewing.cancel()
-        await self._tell("data.release", _RELEASE_TIMEOUT)
+        await self._tell("data.release", _RELEASE_TIMEOUT, owner=self.owner)
 
-    async def _tell(self, operation: str, timeout: float) -> None:
+    async def _tell(self, operation: str, timeout: float, **arguments: str) -> None:
+        """It never starts a local gateway."""
         with contextlib.suppress(Error, OSError, ValueError):
             async with asyncio.timeout(timeout):
                 if not await is_not_running(self.client._locator):
-                    await DataAccess(self.namespace, self.client).gateway(operation, {"owner": self.owner})
+                    await DataAccess(self.namespace, self.client).gateway(operation, arguments)
 
 
 _leases: dict[tuple[SessionSource, str], Lease] = {}
@@ -54,6 +55,12 @@ def owner_for(client: SessionSource, namespace: str) -> str:
         atexit.unregister(_release_all)
         atexit.register(_release_all)  # anew, so that it runs before the sessions end
     return lease.owner
+
+
+async def delete_early(owner: str, id: str) -> None:
+    """Of an object that is no longer needed. It goes with its lease at the latest, and may have already."""
+    for lease in [lease for lease in list(_leases.values()) if lease.owner == owner]:
+        await lease._tell("data.delete", _RENEW_EVERY, id=id)
 
 
 def client_of(owner_tag: object) -> SessionSource | None:

@@ -13,13 +13,13 @@ from pathlib import Path
 from aiokt import _blocking
 from aiokt._client.connection.repeating import SessionSource
 from aiokt._client.data.access import DataAccess
-from aiokt._client.data.leases import owner_for
+from aiokt._client.data.leases import delete_early, owner_for
 from aiokt._code import Package
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.data.file_reading import LocalFiles
 from aiokt.wire.data.hashing import read_at
 from aiokt.wire.data.upload import upload
-from aiokt.wire.errors import DataLost, Error
+from aiokt.wire.errors import DataLost
 from aiokt.wire.schema import pools
 from aiokt.wire.schema.data import new_object_id
 from aiokt.wire.storage.blobs import digest_of
@@ -44,7 +44,7 @@ async def send(package: Package, client: SessionSource, namespace: str) -> Snaps
     access, owner = DataAccess(namespace, client), owner_for(client, namespace)
     if (snapshot := _sent.get((owner, files.digest))) is None:
         snapshot = Snapshot(pools.SnapshotName(new_object_id(), files.digest))
-        weakref.finalize(snapshot, _delete_soon, access, snapshot.name.id, os.getpid()).atexit = False
+        weakref.finalize(snapshot, _delete_soon, owner, snapshot.name.id, os.getpid()).atexit = False
         _latest.append(snapshot)
     else:
         with contextlib.suppress(DataLost):  # as after a laptop's sleep, which its lease does not outlast
@@ -55,13 +55,10 @@ async def send(package: Package, client: SessionSource, namespace: str) -> Snaps
     return snapshot
 
 
-def _delete_soon(access: DataAccess, id: str, sender: int) -> None:
-    async def delete() -> None:
-        with contextlib.suppress(Error, OSError):  # it goes with the client at the latest
-            await access.gateway("data.delete", {"id": id})
-
+def _delete_soon(owner: str, id: str, sender: int) -> None:
     if os.getpid() == sender:
-        contextvars.Context().run(asyncio.run_coroutine_threadsafe, delete(), _blocking.background_loop())
+        loop = _blocking.background_loop()
+        contextvars.Context().run(asyncio.run_coroutine_threadsafe, delete_early(owner, id), loop)
 
 
 class _Files:
