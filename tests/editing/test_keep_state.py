@@ -152,6 +152,7 @@ def test_a_gang_keeps_its_ranks_through_a_change_of_gateway(project, capsys):
 
     project.write(edited=MODEL, parts=PARTS)
     first = deploy().who()
+    # Before the kill, after which pods keep a result that has no receipt yet, and so hold up a swap.
     project.edit("parts", "SIZE = 3", "SIZE = 4")
     assert not set(who := deploy().who()) & set(first)
     assert "parts.SIZE" in capsys.readouterr().err
@@ -167,3 +168,60 @@ def test_a_gang_keeps_its_ranks_through_a_change_of_gateway(project, capsys):
 def test_only_a_class_has_state():
     with pytest.raises(ValueError, match=r"only kt\.cls"):
         kt.fn(print).to(kt.Compute(), keep_state=True, dryrun=True)
+
+
+SETTABLE = """
+import os, pathlib, time, uuid
+
+def version():
+    return "v1"
+
+class Model:
+    def __init__(self):
+        self.id, self.values = uuid.uuid4().hex, []
+
+    def set(self, value):
+        self.values.append(value)
+
+    def look(self):
+        return [self.id, version(), self.values]
+
+    def wait(self, folder):
+        pathlib.Path(folder, "begun").touch()
+        while not pathlib.Path(folder, "go").exists():
+            time.sleep(0.01)
+        return version()
+"""
+
+
+def test_replicas_sessions_jobs_and_replays_go_through_an_edit_and_its_rollback(project, client, tmp_path):
+    def deploy():
+        return project.deploy(kt.Compute(replicas=2), keep_state=True)
+
+    def everywhere():
+        return sorted(model.look.broadcast().values())
+
+    project.write(edited=SETTABLE)
+    model = deploy()
+    model.set.options(replay=True).broadcast(1)
+    ids = [id for id, _, _ in everywhere()]
+    job = model.wait.spawn(str(tmp_path))
+    with model.session() as pinned:
+        who = pinned.look()[0]
+        try:
+            while not (tmp_path / "begun").exists():
+                model.look()
+            project.edit("edited", "v1", "v2")
+            deploy()
+        finally:
+            (tmp_path / "go").touch()
+        assert (job.result(), pinned.look()) == ("v2", [who, "v2", [1]])
+    assert len(ids) == 2 and everywhere() == [[id, "v2", [1]] for id in ids]
+    asyncio.run(client.rollback(project.name))
+    assert everywhere() == [[id, "v1", [1]] for id in ids]
+
+    project.edit("edited", "def set", "def away")
+    project.deploy()
+    who = model.look()[0]
+    project.edit("edited", "def away", "def set")
+    assert project.deploy(keep_state=True).look() == [who, "v1", [1]]  # as a new worker would be told

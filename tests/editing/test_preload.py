@@ -43,6 +43,8 @@ def test_preload(project, tmp_path, monkeypatch, capsys):
             time.sleep(0.01)
 
     assert deploy().look() == [False, 1, None]
+    wait_for_imports(2)
+    (library.parent / "notes.log").touch()
     model = deploy()
     assert model.look() == [True, 1, None]
     with pytest.raises(kt.WorkerCrashed):
@@ -60,6 +62,12 @@ def test_preload(project, tmp_path, monkeypatch, capsys):
     project.edit("edited", "import heavy", f"{in_workers}\nimport heavy")
     assert deploy().look() == [False, 22, "own"]
     assert "the project sets FLAVOUR" in capsys.readouterr().err
+
+    (project.root / "vendor").mkdir()
+    project.write(edited=MODEL, **{"vendor/heavy": "AHEAD, VERSION, FLAVOUR = False, 'vendored', None"})
+    in_workers = "import aiokt, sys\nif aiokt.context().service: sys.path.insert(0, 'vendor')"
+    project.edit("edited", "import heavy", f"{in_workers}\nimport heavy")
+    assert deploy().look()[1] == "vendored"
 
     project.write(edited=MODEL, heavy="AHEAD, VERSION, FLAVOUR = False, 'own', None")
     assert deploy().look()[1] == "own"

@@ -130,6 +130,8 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
     assert [item async for item in new.stream("stream", 2)] == ["item 0.", "item 1."]
     assert await new.in_thread.map("ab") == ["a", "b"]
     await new.teardown()
+    with pytest.raises(kt.VersionMismatchError, match="has no keep_state or preload"):
+        await kt.fn(print).to_async(kt.Compute().serving(preload=["decimal"]))
     assert [line async for line in default_client().logs("old", tail=0)] == []
     for option in {"since": "1h"}, {"request_id": "id"}, {"events": True}:
         with pytest.raises(kt.Error, match=f"earlier release, whose logs have no {next(iter(option))}"):

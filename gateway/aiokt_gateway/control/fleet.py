@@ -89,12 +89,14 @@ class Fleet:
         states = [
             r.state for r in self._service.replicas.values() if r.state and r.info.group == serving.group
         ]
+        # A gateway that has just taken over knows a gang's key only once all its pods have answered.
+        is_formed = (membership := self._gangs.memberships.get(serving.group)) and membership.members
         if candidate.group != serving.group:
             is_image = candidate.spec.pod.image != serving.spec.pod.image
             self._start_afresh(f"the {'image' if is_image else 'compute'} changed, which takes new pods")
         elif any(state.edited is None for state in states):
             self._start_afresh("its pods are of an earlier release; tear the service down once")
-        elif serving.spec.distribution and any(state.active != self.key_of(serving) for state in states):
+        elif is_formed and any(state.active != self.key_of(serving) for state in states):
             self._start_afresh("not all of the gang is running")
         return not self._pending.is_afresh
 

@@ -78,11 +78,13 @@ class Checkouts:
         with self._lock:
             before, after = self._made[old], self._made[new]
             merged = (*before.merged, before.path)
-            for name in _differences(before, after):
+            changed = _differences(before, after)
+            for name in changed:
                 _remove_with_bytecode(merged[0], name)
-            for entry in after.stamps.keys() - before.stamps.keys():
-                (place := merged[0] / entry.path).parent.mkdir(parents=True, exist_ok=True)
-                os.replace(after.path / entry.path, place)
+            for name in {entry.path for entry in after.stamps}.intersection(changed):
+                _make_way(merged[0], name)
+                os.replace(after.path / name, merged[0] / name)
+            _move_what_is_lacking(after.path, merged[0])
             remove_tree(after.path)
             after.path.symlink_to(merged[0])
             del self._made[old]
@@ -152,7 +154,34 @@ def unpack(blobs: BlobStore, manifest_digest: str, destination: str | os.PathLik
 
 
 def _differences(old: _Checkout, new: _Checkout) -> list[str]:
-    return sorted({entry.path for entry in old.stamps.keys() ^ new.stamps.keys()})
+    names = {entry.path for entry in old.stamps.keys() ^ new.stamps.keys()}
+    return sorted(name for name in names if not _is_hidden(new.path, name))
+
+
+def _is_hidden(root: Path, name: str) -> bool:
+    """Behind a link, such as a mount, whose files are not the checkout's to change."""
+    return any((root / part).is_symlink() for part in (name, *Path(name).parents[:-1]))
+
+
+def _move_what_is_lacking(source: Path, destination: Path) -> None:
+    """Such as a folder for output, which importing the new code has made."""
+    present = set(os.listdir(destination))
+    for entry in list(os.scandir(source)):
+        if entry.name not in present:
+            os.rename(entry, destination / entry.name)
+        elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
+            if (inner := destination / entry.name).is_dir() and not inner.is_symlink():
+                _move_what_is_lacking(Path(entry), inner)
+
+
+def _make_way(root: Path, name: str) -> None:
+    """The service may have written a file where the project now has a directory, or the reverse."""
+    for parent in reversed(Path(name).parents[:-1]):
+        if not (root / parent).is_dir():
+            (root / parent).unlink(missing_ok=True)
+            (root / parent).mkdir()
+    if (root / name).is_dir():
+        remove_tree(root / name)
 
 
 def _remove_with_bytecode(root: Path, name: str) -> None:

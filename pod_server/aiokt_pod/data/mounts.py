@@ -55,6 +55,11 @@ class PodMounts:
         self._held.pop(name, None)
         await self._collect()
 
+    async def hand_over(self, old: str, new: str) -> None:
+        """The workers of `old` go on under the name `new`, with the very folders that they have."""
+        self._held[new] = self._held.pop(old)
+        await self._collect()
+
     async def _folder_for(self, mount: Mount) -> MountedFolder:
         for folder in [each for each in self._folders if each.version == mount.version]:
             if not folder.is_whole and self._folders[folder].id == mount.id:

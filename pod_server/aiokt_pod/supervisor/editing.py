@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema.loading import Load
+from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
 from aiokt_pod.supervisor.environment import WorkerEnvironment
 from aiokt_pod.supervisor.worker_group import WorkerGroup
@@ -32,6 +33,7 @@ def obstacle(group: WorkerGroup, load: Load) -> str | None:
     compared = {
         "the target": (old.code.target, new.code.target),
         "init_args": (old.code.init_args, new.code.init_args),
+        "a mount": (_mounted(old), _mounted(new)),
         "distribute": (old.distribution, new.distribution),
         "num_proc": (old.serving.num_proc, new.serving.num_proc),
         "concurrency": (group.load.threads, load.threads),
@@ -41,6 +43,10 @@ def obstacle(group: WorkerGroup, load: Load) -> str | None:
     if changed := [name for name, (before, after) in compared.items() if before != after]:
         return f"{' and '.join(changed)} changed"
     return None if all(each.worker for each in group.supervisors) else "a worker is not running"
+
+
+def _mounted(spec: ServiceSpec) -> set[tuple[str, str, bool]]:
+    return {(mount.path, mount.version, mount.is_file) for mount in spec.mounts}
 
 
 async def stage(

@@ -65,6 +65,7 @@ class EnvironmentBuilder:
         with _writing_to(old.checkout):
             await asyncio.to_thread(self._checkouts.merge, old.checkout.name, new.checkout.name)
         asyncio.get_running_loop().run_in_executor(None, self._checkouts.link_ahead)
+        await self._mounts.hand_over(old.checkout.name, new.checkout.name)
         await self._blob_cache.release(old.checkout.name)
 
     async def _clear(self, name: str) -> None:

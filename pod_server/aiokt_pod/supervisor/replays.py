@@ -55,7 +55,8 @@ class WorkerReplays:
         self._store = store
         self._worker = worker
         self._codecs = spec.allowed_serialization
-        self._methods = {} if spec.distribution else found.methods
+        self._is_gang = spec.distribution is not None
+        self.interface = found  # an edit may change it
         self._last_run: dict[str, str] = {}  # by method: the digest, where it is known which ran last
         self._settled: dict[str, str] = {}  # likewise. A broadcast that is not kept yet may have followed it
         self._running: Counter[str] = Counter()
@@ -65,7 +66,8 @@ class WorkerReplays:
         join(self._caller, Callee(lambda callee, frame: Relay(callee, frame).forward(worker)))
 
     def due(self) -> list[ReplayedCall]:
-        calls = [call for call in self._store.calls if call.method in self._methods]
+        methods = {} if self._is_gang else self.interface.methods
+        calls = [call for call in self._store.calls if call.method in methods]
         self._settled |= {call.method: call.digest for call in calls if self._has_run(call)}
         return [call for call in calls if self._settled.get(call.method) != call.digest]
 

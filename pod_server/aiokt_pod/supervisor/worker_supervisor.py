@@ -280,6 +280,8 @@ class WorkerSupervisor:
             self.crashed = True  # the other ranks of a gang cannot go on without it
         elif self.calls is not None:
             self.calls.take_interface(interface)
+            self.replays.interface = interface
+            self.replay_what_is_due()
 
     def _watch_calls(self, worker: WorkerProcess, interface: Interface) -> CallWatch:
         def changed() -> None:

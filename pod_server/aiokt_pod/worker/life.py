@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import threading
+import time
 import traceback
 from typing import TYPE_CHECKING, Any
 
@@ -110,7 +111,10 @@ def _prepare(assignment: Assignment, own_path: list[str], preloaded: Preloaded |
         return _import(assignment, own_path, None)
     preloaded.check(assignment)
     with preloaded.guarding_environment(assignment):
-        return _import(assignment, own_path, preloaded)
+        try:
+            return _import(assignment, own_path, preloaded)
+        finally:  # it may have put a directory of its own first, such as one of vendored libraries
+            preloaded.check_for_namesakes(entry for entry in sys.path if isinstance(entry, str))
 
 
 def _import(assignment: Assignment, own_path: list[str], preloaded: Preloaded | None) -> Any:
@@ -153,7 +157,7 @@ class Worker:
         self._calls: Calls | None = None
         self._pool: PoolHost | None = None
         self._health: Health | None = None
-        self._editable: tuple[object, Assignment]
+        self._editable: tuple[object, Assignment, float]
         self._editor: Editor | None = None
         self._edit: asyncio.Task[None] | None = None
         self.stop = asyncio.Event()
@@ -186,10 +190,10 @@ class Worker:
     ) -> None:
         if assignment.target.kind == "pool":
             return await self._serve_pool(assignment, answer)
-        stack = contextlib.AsyncExitStack()
+        stack, began_at = contextlib.AsyncExitStack(), time.time()
         try:
-            for module in project.loaded().values() if assignment.target.kind == "cls" else ():
-                project.as_imported(module)  # a script, or one that was loaded from a path
+            if assignment.target.kind == "cls":
+                project.note(*project.loaded().values())
             started = await start(assignment, target, stack)
             place.variables = contextvars.copy_context()
             one_thread = assignment.threads == 1 and started.is_sync
@@ -203,7 +207,7 @@ class Worker:
             self._calls = Calls(assignment, started.offers, started.serve_web, threads, place.variables.copy)
             watcher = DeadlockWatcher(self._calls, assignment.service, assignment.replica)
             place.watch, place.note_poll = watcher.watch, watcher.note_poll
-            self._editable = started.instance, assignment
+            self._editable = started.instance, assignment, began_at
             if advice := times.advice():
                 self._callee.note("advice", advice)
             answer.finish(plain.pack(dataclass_codec.dump(interface_of(started.offers, target))))

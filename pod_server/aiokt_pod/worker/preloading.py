@@ -6,11 +6,14 @@ import importlib.machinery
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from aiokt_pod.worker.assignment import Assignment, Preload
 from aiokt_pod.worker.starting import describe
+
+
+_IMPORTABLE = ("", ".py", ".pyc", ".so", ".pth", ".dist-info", ".egg-info", ".egg-link", ".egg")
 
 
 class Unfit(Exception):
@@ -27,7 +30,8 @@ class Preloaded:
         sys.path[:] = path = [*preload.image_path, *libraries, *filter(None, [preload.runtime])]
         importlib.invalidate_caches()
         before, began = set(sys.modules), time.time_ns()
-        self._stamps = {directory: _stamp(directory) for directory in path}
+        self._listings = {directory: _importable_in(directory) for directory in path}
+        self._stamps = {archive: _stamp(archive) for archive in filter(os.path.isfile, path)}
         self.failure = next(filter(None, map(_import, preload.modules)), None)
         self.env = {name: value for name, value in os.environ.items() if preload.env.get(name) != value}
         self.path = [entry for entry in sys.path if entry not in path]
@@ -38,19 +42,22 @@ class Preloaded:
                 file = object.__getattribute__(module, "__dict__")["__file__"]
                 stamp = _stamp(file)
                 self._stamps[file] = None if stamp and stamp[1] >= began else stamp  # changed as it was read
-        for directory in filter(os.path.isdir, path):  # a first import makes `__pycache__` there
-            self._stamps[directory] = _stamp(directory)
 
     def check(self, assignment: Assignment) -> None:
-        for directory in filter(os.path.isdir, assignment.project_path):
-            if directory not in sys.path:
+        self.check_for_namesakes(assignment.project_path)
+        changed = [file for file, stamp in self._stamps.items() if _stamp(file) != stamp]
+        changed += [each for each, listing in self._listings.items() if _importable_in(each) != listing]
+        if changed:
+            raise Unfit(f"{changed[0]} has changed since")
+
+    def check_for_namesakes(self, path: Iterable[str]) -> None:
+        for directory in filter(os.path.isdir, path):
+            if directory not in (*self._listings, *self.path):
                 for name in self._names.intersection(
                     each.partition(".")[0] for each in os.listdir(directory)
                 ):
                     if (spec := importlib.machinery.PathFinder.find_spec(name, [directory])) and spec.origin:
                         raise Unfit(f"the project has a module {name} of its own")
-        if changed := next((file for file, stamp in self._stamps.items() if _stamp(file) != stamp), None):
-            raise Unfit(f"{changed} has changed since")
 
     @contextlib.contextmanager
     def guarding_environment(self, assignment: Assignment) -> Iterator[None]:
@@ -93,6 +100,15 @@ def _has_started_cuda() -> bool:
     with contextlib.suppress(OSError):
         return any("/dev/nvidia-uvm" in os.path.realpath(each) for each in os.scandir("/proc/self/fd"))
     return False
+
+
+def _importable_in(directory: str) -> set[str]:
+    """Not the directory's date, which every log, cache and editor's swap file changes."""
+    try:
+        names = os.listdir(directory)
+    except OSError:
+        return set()
+    return {n for n in names if os.path.splitext(n)[1] in _IMPORTABLE and not n.startswith((".", "__pycache__"))}
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -86,3 +86,12 @@ def test_unpack_merges_into_a_directory(blobs, tmp_path):
     write_tree(tmp_path / "out", {"kept": "old", "d/replaced": "old"})
     unpack(blobs, upload(blobs, {"d/replaced": "new", "e/added": "new"}), tmp_path / "out")
     assert read_tree(tmp_path / "out") == {"kept": "old", "d/replaced": "new", "e/added": "new"}
+
+
+def test_a_merge_keeps_what_either_version_wrote_unless_it_is_in_the_way(blobs, checkouts):
+    old = checkouts.create("1", upload(blobs, {"a.py": "1"}))
+    write_tree(old, {"was_file": "", "was_folder/inner": "", "other": "stays"})
+    files = {"a.py": "2", "was_file/inner": "2", "was_folder": "2"}
+    write_tree(checkouts.create("2", upload(blobs, files)), {"was_file/made": "new", "other": "goes"})
+    checkouts.merge("1", "2")
+    assert read_tree(old) == files | {"other": "stays", "was_file/made": "new"}

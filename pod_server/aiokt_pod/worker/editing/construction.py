@@ -21,6 +21,8 @@ from typing import Any
 from aiokt_pod.worker.editing import project
 
 _MAKERS = ("__new__", "__init__", "__post_init__", "model_post_init", "__enter__", "__aenter__")
+# Syntax and builtins call the other special methods, without naming them.
+_NOT_IMPLIED = ("__call__", "__repr__", "__exit__", "__aexit__", "__del__", "__annotate__", "__annotate_func__")
 _ONLY_STORE = ("partial", "append", "add", "setdefault")  # these do not call what they are given
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -39,22 +41,26 @@ class Construction:
         self.words: set[str] = set()  # in its strings, and so perhaps in the names of files that it reads
         self._classes: set[type] = set()
         self._called, self._read = {*_MAKERS, *methods}, set(methods)
+        self._written: set[str] = set()
         self._seen: set[object] = set()
         self._trees: dict[str, list[ast.AST]] = {}
         for cls in classes:
             self._take_class(cls)
-        size = None
-        while size != (size := (len(self._classes), len(self._called), len(self._read), len(self._seen))):
+        size, met = None, (self._classes, self._called, self._read, self._written, self._seen)
+        while size != (size := sum(map(len, met))):
             for cls in list(self._classes):
                 self._take_members(cls)
 
     def _take_class(self, cls: type) -> None:
         for base in filter(project.defines, cls.__mro__):
-            if base not in self._classes and not issubclass(base, enum.Enum):
+            if base not in self._classes:
                 self._classes.add(base)
                 bases = [each.__qualname__ for each in base.__mro__]
                 shape = bases, project.outline(vars(base).get("__slots__")), self._fields(base)
                 self.parts[f"the bases or fields of {base.__module__}.{base.__qualname__}"] = shape
+                if issubclass(base, enum.Enum):
+                    values = {name: project.outline(each._value_) for name, each in base.__members__.items()}
+                    self.parts[f"the members of {base.__module__}.{base.__qualname__}"] = values
 
     def _fields(self, cls: type) -> list[str]:
         """Of a class such as a dataclass, whose constructor is made from them."""
@@ -76,8 +82,10 @@ class Construction:
             if isinstance(member, property | functools.cached_property):
                 if name in self._read:
                     self._take_function(member.fget if isinstance(member, property) else member.func)
+                if name in self._written and isinstance(member, property):
+                    self._take_function(member.fset)
             elif hasattr(type(member), "__get__"):
-                if name in self._called:
+                if name in self._called or (name.endswith("__") and name not in _NOT_IMPLIED):
                     self._take_function(member)
             elif name in self._read:
                 self._take_value(sys.modules[cls.__module__], f"{cls.__qualname__}.{name}", member, True)
@@ -123,6 +131,8 @@ class Construction:
             elif isinstance(node, ast.Call) and id(node) not in stored:
                 if self._may_be_an_object(node.func, namespace, imported):
                     self._called |= {"__call__", "forward"}
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                self._written.add(node.attr)
             elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
                 holder, name = resolve(node)
                 if holder and name in vars(holder) and project.is_own(vars(holder).get("__file__")):
@@ -140,7 +150,7 @@ class Construction:
         return is_own and not any(hasattr(cls, getattr(called, "attr", "")) for cls in self._classes)
 
     def _take_value(self, module: ModuleType, path: str, value: Any, is_run: bool) -> None:
-        if issubclass(type(value), type | ModuleType) or (is_run and inspect.isroutine(value)):
+        if issubclass(type(value), type | ModuleType) or inspect.isroutine(value):
             self.parts[f"the name {path} in {module.__name__}"] = (
                 getattr(value, "__module__", None),
                 getattr(value, "__name__", None),
@@ -151,18 +161,22 @@ class Construction:
             self.parts[f"{module.__name__}.{path}"] = variable.outline
             self.words |= words_of(" ".join(_texts(variable.outline)))
             self._take_class(type(value))
-            if not project.is_scalar(value) and id(value) not in self._seen:
-                self._seen.add(id(value))
+            if not project.is_scalar(value):
                 self._take_assignments(value)
             for item in list(value.values()) if type(value) is dict else ():  # a registry of what to build
                 self._take_class(item) if issubclass(type(item), type) else self._take_function(item)
-        elif is_run:
+        elif is_run and not issubclass(type(value), ModuleType | enum.Enum):
             self._take_function(value)
+            if not _is_defined_as(value, path):  # as in `scale = scaler(2)`
+                self._take_assignments(value)
 
     def _take_assignments(self, value: object) -> None:
         """In every module that has it, since one of them made it."""
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
         for module in self._modules:
-            for path, (_, _, other) in project.variables(module).items():
+            for path, other in project.bindings(module).items():
                 if other is value and (nodes := project.assignments(module, path)):
                     self.parts[f"what makes {module.__name__}.{path}"] = list(map(ast.dump, nodes))
                     for node in nodes:
@@ -177,6 +191,10 @@ class Construction:
 
 def words_of(text: str) -> set[str]:
     return set(re.findall(r"[\w-]+", text))
+
+
+def _is_defined_as(value: object, path: str) -> bool:
+    return type(value) is FunctionType and value.__code__.co_qualname == path
 
 
 def _texts(outline: object) -> Iterator[str]:

@@ -20,6 +20,7 @@ from aiokt_pod.worker import by_path
 from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.editing import project
 from aiokt_pod.worker.editing.construction import Construction, words_of
+from aiokt_pod.worker.editing.kept_variables import KeptVariables
 from aiokt_pod.worker.editing.migration import Migration
 from aiokt_pod.worker.editing.project import CannotKeep
 from aiokt_pod.worker.editing.successors import Successors
@@ -80,14 +81,14 @@ class Edit:
         """Calls have run since the check, so this too may raise CannotKeep."""
         self._before = _Version.present()
         successors = Successors(self._before.modules, self._after.modules)
-        migration, carried = self._plan(successors)
+        migration, variables = self._plan(successors)
         frames = [frame for frame in _running_frames() if successors.namespace_for(frame.f_globals)]
         for frame in frames:
             with contextlib.suppress(CannotKeep):  # they are that call's own, and end with it
                 migration.include(list(frame.f_locals.values()))
         self._after.install()
         migration.apply()
-        self._carry(carried, successors)
+        variables.carry_over()
         for frame in frames:
             _bring_along(frame, successors)
         for file in list(filter(project.is_own, linecache.cache)):
@@ -106,8 +107,7 @@ class Edit:
                 for name in before.modules:  # those that were imported later, by a function
                     _import_if_there(name)
             after = _Version.present()
-            for module in after.modules.values():
-                project.as_imported(module)
+            project.note(*after.modules.values())
             after.directory = before.directory
             return target, after
         finally:
@@ -119,50 +119,10 @@ class Edit:
         except StartupError as error:
             raise CannotKeep(f"the project cannot be imported twice in one process. {error}") from None
 
-    def _plan(self, successors: Successors) -> tuple[Migration, list[tuple[ModuleType, str, object]]]:
-        """Also gives the variables of modules and classes that are state: changed since import, or shared."""
-        migration, carried = Migration(successors), []
+    def _plan(self, successors: Successors) -> tuple[Migration, KeptVariables]:
+        migration = Migration(successors)
         migration.include([self._instance])
-        for name, old in self._before.modules.items():
-            if (new := self._after.modules.get(name)) is None:
-                continue
-            was, now = project.as_imported(old), project.as_imported(new)
-            for path, (_, _, value) in project.variables(old).items():
-                first, is_constant = (
-                    was.get(path),
-                    project.is_scalar(value) or type(value) in (tuple, frozenset),
-                )
-                is_changed = first is None or first.outline != project.outline(value)
-                is_shared = id(value) in migration.reached and type(value) is not object
-                is_rebound = first is not None and first.identity != id(value)
-                if not (is_changed or (not is_constant and (is_shared or is_rebound))):
-                    continue
-                if path in now and (
-                    now[path].outline != (first and first.outline) or _source(old, path) != _source(new, path)
-                ):
-                    raise CannotKeep(
-                        f"{old.__name__}.{path} is in use, and the new code gives it another value"
-                    )
-                if path in now or first is None:
-                    successors.of(value)
-                    migration.include([value])
-                    carried.append((new, path, value))
-        return migration, carried
-
-    def _carry(self, carried: list[tuple[ModuleType, str, object]], successors: Successors) -> None:
-        displaced: dict[int, tuple[object, object]] = {}
-        for module, path, value in carried:
-            *outer, name = path.split(".")
-            holder: object = module
-            for part in outer:
-                holder = getattr(holder, part, None)
-            if holder is not None:
-                fresh = vars(holder).get(name)
-                if not project.is_scalar(fresh) and type(fresh) not in (tuple, frozenset, object):
-                    displaced[id(fresh)] = fresh, successors.of(value)
-                setattr(holder, name, successors.of(value))
-        for module in self._after.modules.values() if displaced else ():
-            _rebind(module, lambda each: displaced.get(id(each), (each, each))[1])
+        return migration, KeptVariables(self._before.modules, self._after.modules, migration, successors)
 
     def _compare_construction(self, migration: Migration, changed_files: list[str]) -> None:
         # An attribute that is named after a method is what that gave: a cached property's, or a loader's.
@@ -190,19 +150,6 @@ class Edit:
         for file in changed_files:
             if file.endswith((".so", ".pyd")) or (not file.endswith(".py") and words_of(file) & new.words):
                 raise CannotKeep(f"{file} has changed, which a constructor may have read")
-
-
-def _source(module: ModuleType, path: str) -> list[str]:
-    return list(map(ast.dump, project.assignments(module, path)))
-
-
-def _rebind(module: ModuleType, kept: Callable[[object], object]) -> None:
-    """Its import may have taken hold of a variable's fresh value, in place of the one that stays."""
-    for _, holder, name, value in project.members(module, module.__name__):
-        if kept(value) is not value:
-            setattr(holder, name, kept(value))
-        elif type(value) is FunctionType and value.__globals__ is vars(module) and value.__defaults__:
-            value.__defaults__ = tuple(map(kept, value.__defaults__))
 
 
 def _import_if_there(name: str) -> None:

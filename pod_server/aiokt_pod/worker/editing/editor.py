@@ -1,15 +1,21 @@
 """The worker's side of the operations "edit.stage" and "edit.commit"."""
 
 import asyncio
+import contextlib
 import gc
-from collections.abc import Callable
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error
 from aiokt_pod.worker.assignment import Assignment
+from aiokt_pod.worker.editing import project
 from aiokt_pod.worker.editing.edit import Edit
 from aiokt_pod.worker.editing.project import CannotKeep
+from aiokt_pod.worker.importing import command_line
 from aiokt_pod.worker.methods import TargetMethods, interface_of, offers_of
 from aiokt_pod.worker.starting import describe
 
@@ -18,8 +24,9 @@ _COLLECT_AFTER = 2.0  # so that the first calls after an edit need not wait for 
 
 class Editor:
     def __init__(
-        self, instance: object, assignment: Assignment, on_offers: Callable[[dict[str, TargetMethods]], None]
+        self, instance: object, assignment: Assignment, imported_at: float, on_offers: Callable[[dict[str, TargetMethods]], None]
     ) -> None:
+        self._imported_at = imported_at
         self._instance = instance
         self._assignment = assignment
         self._on_offers = on_offers
@@ -48,6 +55,10 @@ class Editor:
     def _stage(self, assignment: Any, changed_files: list[str]) -> dict[str, Any]:
         self.discard()
         new = dataclass_codec.load(Assignment, assignment)
+        if command_line(new)[1:] != command_line(self._assignment)[1:]:
+            raise CannotKeep("the script's arguments changed")
+        if file := _changed_library(new.library_path or (), self._imported_at):
+            raise CannotKeep(f"{file} has changed, which is not one of the project's files")
         edit = Edit(self._instance, self._assignment, new, changed_files)
         offers = offers_of(self._instance, edit.target)
         if ("check_health" in offers) != hasattr(type(self._instance), "check_health"):
@@ -63,3 +74,15 @@ class Editor:
         self._assignment = edit.assignment
         self._on_offers(offers_of(self._instance))
         return {}
+
+
+def _changed_library(library_path: Iterable[str], since: float) -> str | None:
+    """Only there, since libraries also write modules into caches as they run."""
+    directories = tuple(os.path.join(directory, "") for directory in library_path)
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(AttributeError, KeyError, OSError):
+            file: str = object.__getattribute__(module, "__dict__")["__file__"]
+            if file.startswith(directories) and not project.is_own(file):
+                if since < os.stat(file).st_mtime <= time.time():
+                    return file
+    return None

@@ -25,16 +25,22 @@ class CannotKeep(Exception):
 class Variable(NamedTuple):
     identity: int
     outline: object
+    stand_in: int | None = None  # the identity of the earlier version's object, if an edit kept that
 
 
-_imported: WeakKeyDictionary[ModuleType, dict[str, Variable]] = WeakKeyDictionary()
+class _Imported(NamedTuple):
+    variables: dict[str, Variable]
+    identities: dict[str, int]  # of its functions, classes and modules too
+
+
+_imported: WeakKeyDictionary[ModuleType, _Imported] = WeakKeyDictionary()
 _root = "\0"  # holds every checkout
 
 
 class _NotingLoader(machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        as_imported(module)
+        note(module)
 
 
 def watch(checkout: str) -> None:
@@ -93,23 +99,42 @@ def members(holder: Any, module: str, prefix: str = "") -> Iterator[tuple[str, A
             yield from members(value, module, f"{prefix}{name}.")
 
 
-def variables(module: ModuleType) -> dict[str, tuple[Any, str, Any]]:
-    """By path: the holder, name and value of its data. What Python and metaclasses keep there is left out."""
+def bindings(module: ModuleType) -> dict[str, Any]:
+    """Its members by path, without what Python and metaclasses keep there."""
     return {
-        path: (holder, name, value)
+        path: value
         for path, holder, name, value in members(module, module.__name__)
-        if not name.startswith(("__", "_abc_"))
-        and not isinstance(holder, enum.EnumType)
-        and not issubclass(type(value), type | ModuleType)
-        and not hasattr(type(value), "__get__")
+        if not name.startswith(("__", "_abc_")) and not isinstance(holder, enum.EnumType)
     }
 
 
-def as_imported(module: ModuleType) -> dict[str, Variable]:
+def is_data(value: object) -> bool:
+    return not issubclass(type(value), type | ModuleType) and not hasattr(type(value), "__get__")
+
+
+def note(*modules: ModuleType) -> None:
+    """Once more when the whole project is imported, since one module may fill or patch another."""
+    for module in modules:
+        found = bindings(module).items()
+        _imported[module] = _Imported(
+            {path: Variable(id(value), outline(value)) for path, value in found if is_data(value)},
+            {path: id(value) for path, value in found},
+        )
+
+
+def _noted(module: ModuleType) -> _Imported:
     if module not in _imported:
-        found = variables(module).items()
-        _imported[module] = {path: Variable(id(value), outline(value)) for path, (_, _, value) in found}
+        note(module)
     return _imported[module]
+
+
+def as_imported(module: ModuleType) -> dict[str, Variable]:
+    return _noted(module).variables
+
+
+def is_rebound(module: ModuleType, path: str, value: object) -> bool:
+    """Whether the name was given this value after the import."""
+    return _noted(module).identities.get(path) != id(value)
 
 
 def assignments(module: ModuleType, path: str) -> list[ast.expr]:

@@ -56,15 +56,16 @@ class Successors:
     def _pair(self, old: ModuleType, new: ModuleType) -> None:
         self._known[id(old)] = old, new
         after = {path: value for path, _, _, value in project.members(new, new.__name__)}
+        bound = project.bindings(old)
         for path, _, _, value in project.members(old, old.__name__):
             if path in after and issubclass(type(value), type):
                 if (value.__module__, value.__qualname__) == (old.__name__, path):
                     self._known[id(value)] = value, after[path]
             elif type(value) is object and type(after.get(path)) is object:  # a sentinel
                 self._known[id(value)] = value, after[path]
-            elif path in after:
+            elif path in after and not (path in bound and project.is_rebound(old, path, value)):
                 for before, now in zip(_layers(value), _layers(after[path]), strict=False):
-                    if before is not now and getattr(before, "__qualname__", None) == path:
+                    if before is not now and (getattr(before, "__qualname__", None) == path or _is_unnamed(before)):
                         self._known[id(before)] = before, now
 
     def _find(self, value: Any) -> Any:
@@ -130,6 +131,11 @@ class Successors:
 
 
 _REPLACED = (type, enum.Enum, FunctionType, MethodType, ModuleType, tuple, frozenset)
+
+
+def _is_unnamed(function: Any) -> bool:
+    """A lambda, or what a factory or a decorator gave. Only its place in the module says which it is."""
+    return type(function) is FunctionType and "<" in function.__qualname__ and project.is_own(function.__code__.co_filename)
 
 
 def _layers(value: Any) -> Iterator[Any]:
