@@ -221,7 +221,8 @@ def test_replicas_sessions_jobs_and_replays_go_through_an_edit_and_its_rollback(
     assert everywhere() == [[id, "v1", [1]] for id in ids]
 
     project.edit("edited", "def set", "def away")
-    project.deploy()
-    who = model.look()[0]
+    project.deploy(kt.Compute(replicas=2))
+    ids = [id for id, _, _ in everywhere()]
     project.edit("edited", "def away", "def set")
-    assert project.deploy(keep_state=True).look() == [who, "v1", [1]]  # as a new worker would be told
+    deploy()
+    assert everywhere() == [[id, "v2", [1]] for id in ids]  # as a new worker would be told

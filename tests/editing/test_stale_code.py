@@ -116,7 +116,16 @@ def test_names_that_a_call_has_rebound_stay_so_and_no_others_follow_them(project
     model = project.deploy()
     model.switch()
     for count in 1, 2, 3:
-        assert model.switched() == ["default", "other", "FAST", "SLOW", "low", f"high{'!' * (count - 1)}", "1", count]
+        assert model.switched() == [
+            "default",
+            "other",
+            "FAST",
+            "SLOW",
+            "low",
+            f"high{'!' * (count - 1)}",
+            "1",
+            count,
+        ]
         project.edit("parts", '"\nchosen', '!"\nchosen')
         model = project.deploy(keep_state=True)
 

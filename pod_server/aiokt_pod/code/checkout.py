@@ -160,7 +160,7 @@ def _differences(old: _Checkout, new: _Checkout) -> list[str]:
 
 def _is_hidden(root: Path, name: str) -> bool:
     """Behind a link, such as a mount, whose files are not the checkout's to change."""
-    return any((root / part).is_symlink() for part in (name, *Path(name).parents[:-1]))
+    return any((root / part).is_symlink() for part in [Path(name), *Path(name).parents[:-1]])
 
 
 def _move_what_is_lacking(source: Path, destination: Path) -> None:
@@ -170,7 +170,8 @@ def _move_what_is_lacking(source: Path, destination: Path) -> None:
         if entry.name not in present:
             os.rename(entry, destination / entry.name)
         elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
-            if (inner := destination / entry.name).is_dir() and not inner.is_symlink():
+            inner = destination / entry.name
+            if inner.is_dir() and not inner.is_symlink():
                 _move_what_is_lacking(Path(entry), inner)
 
 

@@ -12,7 +12,6 @@ from typing import Any
 from aiokt_pod.worker.assignment import Assignment, Preload
 from aiokt_pod.worker.starting import describe
 
-
 _IMPORTABLE = ("", ".py", ".pyc", ".so", ".pth", ".dist-info", ".egg-info", ".egg-link", ".egg")
 
 
@@ -108,7 +107,9 @@ def _importable_in(directory: str) -> set[str]:
         names = os.listdir(directory)
     except OSError:
         return set()
-    return {n for n in names if os.path.splitext(n)[1] in _IMPORTABLE and not n.startswith((".", "__pycache__"))}
+    return {
+        n for n in names if os.path.splitext(n)[1] in _IMPORTABLE and not n.startswith((".", "__pycache__"))
+    }
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

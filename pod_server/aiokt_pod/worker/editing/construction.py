@@ -22,7 +22,15 @@ from aiokt_pod.worker.editing import project
 
 _MAKERS = ("__new__", "__init__", "__post_init__", "model_post_init", "__enter__", "__aenter__")
 # Syntax and builtins call the other special methods, without naming them.
-_NOT_IMPLIED = ("__call__", "__repr__", "__exit__", "__aexit__", "__del__", "__annotate__", "__annotate_func__")
+_NOT_IMPLIED = (
+    "__call__",
+    "__repr__",
+    "__exit__",
+    "__aexit__",
+    "__del__",
+    "__annotate__",
+    "__annotate_func__",
+)
 _ONLY_STORE = ("partial", "append", "add", "setdefault")  # these do not call what they are given
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -46,7 +54,8 @@ class Construction:
         self._trees: dict[str, list[ast.AST]] = {}
         for cls in classes:
             self._take_class(cls)
-        size, met = None, (self._classes, self._called, self._read, self._written, self._seen)
+        met: list[set[Any]] = [self._classes, self._called, self._read, self._written, self._seen]
+        size = None
         while size != (size := sum(map(len, met))):
             for cls in list(self._classes):
                 self._take_members(cls)

@@ -1,6 +1,5 @@
 """One edit: the project is imported anew beside the old modules, checked, and later put in their place."""
 
-import ast
 import asyncio
 import contextlib
 import functools
@@ -8,10 +7,10 @@ import importlib
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from aiokt._context import place

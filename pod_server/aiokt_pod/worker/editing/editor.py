@@ -24,7 +24,11 @@ _COLLECT_AFTER = 2.0  # so that the first calls after an edit need not wait for 
 
 class Editor:
     def __init__(
-        self, instance: object, assignment: Assignment, imported_at: float, on_offers: Callable[[dict[str, TargetMethods]], None]
+        self,
+        instance: object,
+        assignment: Assignment,
+        imported_at: float,
+        on_offers: Callable[[dict[str, TargetMethods]], None],
     ) -> None:
         self._imported_at = imported_at
         self._instance = instance
@@ -82,7 +86,7 @@ def _changed_library(library_path: Iterable[str], since: float) -> str | None:
     for module in list(sys.modules.values()):
         with contextlib.suppress(AttributeError, KeyError, OSError):
             file: str = object.__getattribute__(module, "__dict__")["__file__"]
-            if file.startswith(directories) and not project.is_own(file):
-                if since < os.stat(file).st_mtime <= time.time():
-                    return file
+            is_library = file.startswith(directories) and not project.is_own(file)
+            if is_library and since < os.stat(file).st_mtime <= time.time():
+                return file
     return None

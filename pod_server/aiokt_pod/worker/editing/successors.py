@@ -65,7 +65,9 @@ class Successors:
                 self._known[id(value)] = value, after[path]
             elif path in after and not (path in bound and project.is_rebound(old, path, value)):
                 for before, now in zip(_layers(value), _layers(after[path]), strict=False):
-                    if before is not now and (getattr(before, "__qualname__", None) == path or _is_unnamed(before)):
+                    if before is not now and (
+                        getattr(before, "__qualname__", None) == path or _is_unnamed(before)
+                    ):
                         self._known[id(before)] = before, now
 
     def _find(self, value: Any) -> Any:
@@ -135,7 +137,11 @@ _REPLACED = (type, enum.Enum, FunctionType, MethodType, ModuleType, tuple, froze
 
 def _is_unnamed(function: Any) -> bool:
     """A lambda, or what a factory or a decorator gave. Only its place in the module says which it is."""
-    return type(function) is FunctionType and "<" in function.__qualname__ and project.is_own(function.__code__.co_filename)
+    return (
+        type(function) is FunctionType
+        and "<" in function.__qualname__
+        and project.is_own(function.__code__.co_filename)
+    )
 
 
 def _layers(value: Any) -> Iterator[Any]:
