@@ -40,4 +40,11 @@ def test_a_deploy_times_out_only_once_its_mounts_have_stopped_arriving():
 async def test_a_pod_that_would_ignore_mounts_is_not_loaded():
     loader = Loader(None, None, ServiceKey("default", "model"), "")
     with pytest.raises(VersionMismatchError, match="kt terminate-replica model pod"):
-        await loader.load(SimpleNamespace(name="pod", state=PodState()), REVISION, "key", [], exclusive=False)
+        await loader.load(
+            SimpleNamespace(name="pod", state=PodState()),
+            REVISION,
+            "key",
+            [],
+            exclusive=False,
+            in_place=False,
+        )
