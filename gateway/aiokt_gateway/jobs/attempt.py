@@ -115,9 +115,10 @@ class JobAttempt:
         self.reservation = reservation = Reservation(self._ingress, self.job, {"job": self.key, **apart})
         await reservation.decision()
         if reservation.failure is not None:
-            if failure_is(reservation.failure, ["builtins:ValueError"]):
+            is_torn_down = failure_is(reservation.failure, ["aiokt:ServiceNotFound"])
+            if failure_is(reservation.failure, ["builtins:ValueError"]) and not is_torn_down:
                 raise Failed(reservation.failure, False)
-            # The service is full or in trouble, and the job stays queued.
+            # The service is full or in trouble, and the job stays queued. A teardown cancels it there.
             await asyncio.sleep(backoff(1, _PAUSE, _LONGEST_PAUSE))
             return False
         self._hold(reservation.holders)

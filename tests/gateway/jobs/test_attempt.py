@@ -1,5 +1,6 @@
 """A job's attempt, in a gateway that runs in this process."""
 
+import asyncio
 import math
 from dataclasses import replace
 
@@ -43,6 +44,22 @@ async def test_a_job_whose_attempt_crashes_fails_and_frees_its_place(gateway, mo
     assert job.state == "failed"
     (replica,) = service.replicas.values()
     await service.until(lambda: not (replica.destination.jobs or replica.destination.in_flight))
+
+
+async def test_a_job_that_asks_for_a_place_during_a_teardown_is_cancelled(gateway, monkeypatch):
+    run, has_run = JobAttempt.run, asyncio.Event()
+
+    async def run_and_tell(attempt):
+        await run(attempt)
+        has_run.set()
+
+    monkeypatch.setattr(JobAttempt, "run", run_and_tell)
+    gateway.controller.on_teardown.insert(0, lambda _: has_run.wait())
+    _, pending, _ = await gateway.controller.deploy(KEY, SPEC, None)
+    await pending.done.wait()
+    await gateway.jobs.spawn(KEY, "total", JobSettings(), [("job", b"", None)])
+    await gateway.controller.teardown(KEY)
+    assert (await gateway.jobs.store.get(KEY.namespace, "job")).state == "cancelled"
 
 
 async def test_jobs_that_a_teardown_could_not_cancel_never_run_on_its_successor(gateway, monkeypatch):
