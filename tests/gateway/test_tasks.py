@@ -21,7 +21,7 @@ from aiokt_gateway.store.jobs import JobStore
 
 ticks = itertools.count()
 
-async def forget_old(store):
+async def forget_old(store, now):
     if next(ticks) < float(sys.argv[1]):
         raise RuntimeError("a fault in the clock")
     print("ticked", flush=True)

@@ -8,6 +8,7 @@ from aiokt.wire.errors import AuthError
 from aiokt.wire.transport.dial import CHANNEL_PATH, dial
 from aiokt.wire.transport.sessions import CHALLENGE_HEADER, proof
 from aiokt_gateway.control.loader import service_token
+from aiokt_pod.data.serving import PodData
 from aiokt_pod.pod import Pod
 from aiokt_pod.server import ROUTES
 from aiokt_pod.settings import PodSettings
@@ -53,6 +54,7 @@ async def operations(tmp_path_factory):
         PodContext(
             tasks=None, spawner=None, logs=None, replays=ReplayStore(settings.directory), on_change=None
         ),
+        PodData(settings, own_grant="x"),
     )
     return [*idle.operations, *idle.jobs.operations]
 
