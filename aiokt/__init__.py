@@ -73,6 +73,7 @@ if TYPE_CHECKING:
     from aiokt._config import config
     from aiokt._context import context
     from aiokt._decorators import async_, autoscale, compute, distribute
+    from aiokt._report import report
     from aiokt._resources.compute import Compute
     from aiokt._resources.image import Image
     from aiokt._resources.logging_config import LoggingConfig
@@ -161,6 +162,7 @@ __all__ = [
     "put_async",
     "ref",
     "ref_async",
+    "report",
     "rm",
     "rm_async",
     "secret",
@@ -185,6 +187,7 @@ _HOMES = {
         "_config": ("config",),
         "_context": ("context",),
         "_decorators": ("async_", "autoscale", "compute", "distribute"),
+        "_report": ("report",),
         "_resources.compute": ("Compute",),
         "_resources.image": ("Image",),
         "_resources.logging_config": ("LoggingConfig",),

@@ -70,6 +70,8 @@ class Place:
 
     def __init__(self) -> None:
         self.runs_calls = False
+        self.load: float | None = None  # the latest that `kt.report` was given
+        self.on_load: Callable[[], None] = lambda: None
         self.watch: Watch = lambda call, work: None
         self.note_poll: NotePoll = lambda namespace, wait, is_queued: None
 

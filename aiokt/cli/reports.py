@@ -204,6 +204,7 @@ def _replica_row(replica: "ReplicaStatus") -> list[object]:
     usage = replica.usage
     ranks = f"ranks {replica.ranks[0]}-{replica.ranks[-1]}" if replica.ranks else None
     abandoned = f"{replica.abandoned} abandoned" if replica.abandoned else None
+    load = None if replica.load is None else f"load {replica.load:.4g}"
     return [
         replica.name,
         replica.state,
@@ -212,7 +213,7 @@ def _replica_row(replica: "ReplicaStatus") -> list[object]:
         replica.restarts,
         usage and f"{usage.cpu:.2f}",
         usage and output.size(usage.memory),
-        "; ".join(filter(None, [replica.gpu_type, ranks, abandoned, replica.cause])),
+        "; ".join(filter(None, [replica.gpu_type, ranks, load, abandoned, replica.cause])),
     ]
 
 

@@ -18,6 +18,7 @@ from aiokt.wire.errors import (
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
 from aiokt.wire.schema.loading import Load, PodState, WorkerState
+from aiokt.wire.schema.reported_load import ReportedLoad
 from aiokt.wire.schema.resuming import Holdings
 from aiokt.wire.storage.blobs import BlobStore
 from aiokt_pod.calls.held import HeldCalls
@@ -29,6 +30,7 @@ from aiokt_pod.data.serving import PodData
 from aiokt_pod.settings import PodSettings
 from aiokt_pod.supervisor import editing
 from aiokt_pod.supervisor.environment import EnvironmentBuilder, WorkerEnvironment
+from aiokt_pod.supervisor.load_reports import replica_load
 from aiokt_pod.supervisor.running_work import RunningWork
 from aiokt_pod.supervisor.worker_group import WorkerGroup
 from aiokt_pod.supervisor.worker_supervisor import PodContext
@@ -118,7 +120,12 @@ class Pod:
             abandoned=self._work.abandoned(active),
             refs=self._data.objects.latest,
             mounting=self._mounts.progress,
+            reports_load=True,
         )
+
+    def reported_load(self) -> ReportedLoad | None:
+        supervisors = self.active.supervisors if self.active else []
+        return replica_load([each.load for each in supervisors if each.worker])
 
     def _holdings(self) -> Holdings:
         held, jobs = self.calls.holdings, len(self.jobs.orphans)

@@ -15,6 +15,7 @@ from websockets.server import ServerProtocol
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError, GatewayUnavailable
 from aiokt.wire.protocol.endpoints import Callee
+from aiokt.wire.schema import reported_load
 from aiokt.wire.schema.data import DATA_PATH, OWN_POD_VARIABLE
 from aiokt.wire.schema.loading import POD_PORT, PodState
 from aiokt.wire.schema.status import EVENT_LIMIT
@@ -30,6 +31,7 @@ from aiokt.wire.transport.sessions import (
     SessionServer,
     proof,
 )
+from aiokt_pod.coalescing import Coalescer
 from aiokt_pod.data.serving import PodData
 from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.pod import Pod
@@ -42,6 +44,7 @@ from aiokt_pod.usage import Meter
 ROUTES = (CHANNEL_PATH, "/health", "/ready")
 _GATEWAY_TIMEOUT = 30.0
 _USAGE_INTERVAL = 5.0
+_LOAD_INTERVAL = 0.05  # however many workers report
 _ORPHAN_BEAT = 1.0
 _FAREWELL_TIMEOUT = 2.0
 
@@ -59,7 +62,8 @@ class Server:
         settings = replace(settings, identity=settings.identity | {OWN_POD_VARIABLE: own_url})
         self._data = PodData(settings, own_grant)
         self._data.objects.on_change = self._report
-        context = PodContext(tasks, spawner, logs, replays, self._report, self._tell)
+        on_load = Coalescer(self._report_load, _LOAD_INTERVAL).request
+        context = PodContext(tasks, spawner, logs, replays, self._report, self._tell, on_load)
         self._pod = Pod(settings, context, self._data)
         self._tasks = tasks
         self._session_server = SessionServer(
@@ -67,6 +71,7 @@ class Server:
         )
         self._session: AcceptedSession | None = None
         self._reported: PodState | None = None
+        self._reported_load: reported_load.ReportedLoad | None = None
         self._stop = asyncio.Event()
         self._expiry: asyncio.TimerHandle | None = None
 
@@ -152,7 +157,7 @@ class Server:
         if self._pod.sessions:
             callee.note("sessions", self._pod.sessions)
         self._logs.send_to(session.channel)
-        self._reported = None
+        self._reported = self._reported_load = None
         self._report()
         self._data.gateway.attach(callee, session.linger)
         return session
@@ -180,7 +185,13 @@ class Server:
     def _report(self) -> None:
         if self._session is not None and (state := self._pod.state()) != self._reported:
             self._reported = state
+            self._report_load()  # the workers may be others now, and the state may bring them calls
             self._session.callee.note("state", dataclass_codec.dump(state))
+
+    def _report_load(self) -> None:
+        if self._session is not None and (load := self._pod.reported_load()) != self._reported_load:
+            self._reported_load = load
+            self._session.callee.note(reported_load.TOPIC, load and list(load))
 
     def _tell(self, event: str) -> None:
         if self._session is not None and self._has_gateway():

@@ -132,6 +132,8 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
     await new.teardown()
     with pytest.raises(kt.VersionMismatchError, match="has no keep_state or preload"):
         await kt.fn(print).to_async(kt.Compute().serving(preload=["decimal"]))
+    with pytest.raises(ValueError, match="not 'reported'"):
+        await kt.fn(print).to_async(kt.Compute().serving(balance="reported"))
     assert [line async for line in default_client().logs("old", tail=0)] == []
     for option in {"since": "1h"}, {"request_id": "id"}, {"events": True}:
         with pytest.raises(kt.Error, match=f"earlier release, whose logs have no {next(iter(option))}"):
@@ -160,6 +162,7 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
         partial(client.calls, "old"),
         partial(client.stacks, "old"),
         partial(kt.cls(targets.DistantInformant, name="old").to_async, small().serving(cancel_grace=1)),
+        partial(kt.cls(targets.DistantInformant, name="old").to_async, small().serving(balance="reported")),
     ):
         with pytest.raises(kt.VersionMismatchError, match=f"kt terminate-replica old {pod}"):
             await feature()

@@ -158,6 +158,7 @@ def test_a_bad_option_is_named(option, value):
         (lambda: Compute().autoscale(max_scale=2, initial_scale=3), "initial_scale"),
         (lambda: Compute().autoscale(window="1 fortnight"), "window"),
         (lambda: Compute().autoscale(metric="latency"), "metric"),
+        (lambda: Compute().autoscale(metric="reported"), "needs a target"),
         (lambda: Compute().autoscale(target=0), "target"),
         (lambda: Compute().autoscale(target_utilization=0.7), "percentage"),
         (lambda: Compute().autoscale(metric="rps", autoscaler_class="hpa.autoscaling.knative.dev"), "metric"),

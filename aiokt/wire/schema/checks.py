@@ -43,6 +43,11 @@ def check_spec(spec: ServiceSpec) -> None:
         not spec.serving.preload or spec.code.target.kind != "app",
         "preload cannot go with a command, which runs in a process of its own",
     )
+    require(
+        not spec.needs_reports or spec.code.target.kind not in ("app", "pool"),
+        "'reported' needs kt.report, which neither a command nor a pool's function can reach. "
+        "Use kt.fn, kt.cls or kt.asgi",
+    )
     if spec.distribution:
         require(
             not spec.autoscaling, "autoscale cannot go with distribute: a gang has a fixed number of workers"
@@ -258,6 +263,10 @@ def _check_autoscaling(scaling: Autoscaling, pod: PodSpec) -> None:
     check_amount(scaling.scale_to_zero_retention, "scale_to_zero_pod_retention_period", zero=True)
     check_amount(percent := scaling.target_utilization, "target_utilization")
     require(1 <= percent <= 100, f"target_utilization is a percentage from 1 to 100, not {percent}")
+    require(
+        scaling.metric != "reported" or scaling.target is not None,
+        "metric='reported' needs a target: the load that each replica should report, such as target=0.8",
+    )
     if not isinstance(scaling.target, dict):
         check_amount(scaling.target, "target")
         return

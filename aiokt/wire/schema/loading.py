@@ -104,3 +104,4 @@ class PodState:
     refs: tuple[str, ...] | None = None  # the latest that its workers have had. None: it knows of none
     mounting: MountProgress | None = None  # None: a pod of an earlier release, which would ignore mounts
     edited: bool | None = None  # whether `staged` is code in the active workers. None: it cannot be
+    reports_load: bool = False  # whether it has `kt.report`

@@ -116,7 +116,7 @@ class Serving:
     concurrency: int | None = None
     num_proc: int = 1
     max_queued: int | None = None
-    balance: Literal["least_load", "round_robin", "gpu_weighted"] = "least_load"
+    balance: Literal["least_load", "round_robin", "gpu_weighted", "reported"] = "least_load"
     update: Literal["rolling", "blue_green", "recreate"] = "rolling"
     drain_timeout: float = 300.0
     auth: bool = True
@@ -133,7 +133,7 @@ class Autoscaling:
     min_scale: int = 0
     max_scale: int | None = None
     initial_scale: int | None = None
-    metric: Literal["concurrency", "rps", "cpu", "memory"] = "concurrency"
+    metric: Literal["concurrency", "rps", "cpu", "memory", "reported"] = "concurrency"
     target: float | dict[str, float] | None = None
     target_utilization: float = 100.0
     window: float = 60.0
@@ -168,6 +168,10 @@ class ServiceSpec:
     owner: str | None = None  # the file of services that declared it, for pruning
     mounts: tuple[Mount, ...] = ()
     keep_state: bool = False  # the instances of the revision before take this code, if they can
+
+    @property
+    def needs_reports(self) -> bool:
+        return "reported" in (self.serving.balance, self.autoscaling and self.autoscaling.metric)
 
     def manifests(self) -> set[str]:
         named = {self.code.manifest, *(step.manifest for step in self.pod.image.steps)}

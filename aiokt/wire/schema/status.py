@@ -60,6 +60,7 @@ class ReplicaStatus:
     gpu_type: str | None = None
     usage: Usage | None = None
     abandoned: int = 0  # calls that still run, though no one waits for them
+    load: float | None = None  # by `kt.report`, while that is fresh
 
 
 @dataclass(frozen=True)

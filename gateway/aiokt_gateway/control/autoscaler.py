@@ -27,6 +27,7 @@ class Sample:
     memory: float | None
     weights: tuple[float, ...]  # `weight_of` each ready replica
     needed: int = 0  # replicas, with fewer than which its calls are deadlocked
+    reports: tuple[float | None, ...] = ()  # each ready replica's own measure of its load, if fresh
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,9 @@ def decide(
         state = replace(state, last_call=now)
     load: float | None = getattr(sample, policy.metric, None)
     inputs: dict[str, float | str] = {"metric": policy.metric}
+    if sample is not None and policy.metric == "reported":
+        state, load = _reported_load(policy, state, sample, now)
+        inputs["unreported"] = sample.reports.count(None)
     if sample is None or load is None:
         # Missing metrics are not a lull: it must be watched for a whole window once they are back.
         state = replace(state, watching_since=now)
@@ -98,6 +102,22 @@ def decide(
 
 def ceiling_of(policy: Autoscaling) -> int:
     return max(DEFAULT_MAX_SCALE, policy.min_scale) if policy.max_scale is None else policy.max_scale
+
+
+def _reported_load(
+    policy: Autoscaling, state: ScalerState, sample: Sample, now: float
+) -> tuple[ScalerState, float | None]:
+    """Replicas with no report count as at their target, unless that would ask for more replicas."""
+    known = [load for load in sample.reports if load is not None]
+    if any(known):  # it has work, whether or not calls brought that
+        state = replace(state, last_call=now)
+    if not known:
+        # Code that reports only in its calls must not keep its replicas for ever after the last one.
+        is_idle = now - state.last_call > max(policy.scale_to_zero_retention, policy.window)
+        return state, 0.0 if is_idle else None
+    total, each = sum(known), _new_replica_target(policy, sample)
+    assumed = total + each * sample.reports.count(None)
+    return state, max(total, min(assumed, each * len(sample.reports)))
 
 
 def _steady_wish(policy: Autoscaling, sample: Sample, average: float) -> tuple[int, str]:

@@ -134,6 +134,7 @@ class Fleet:
             staged=staged,
             healthy=replica.healthy,
             in_flight=self._calls_to_wait_for(replica, now),
+            load=replica.destination.load or 0.0,
             routed=replica.routed,
             stale=replica.destination.missed_broadcast and self._service.is_settled_on(replica),
             busy=replica.busy_for(to_load),

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import VersionMismatchError
-from aiokt.wire.schema.loading import Load
+from aiokt.wire.schema.loading import Load, PodState
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
 from aiokt_gateway.backends.base import Backend, Group
@@ -50,6 +50,13 @@ def batch_warnings(spec: ServiceSpec, interface: Interface) -> list[str]:
     ]
 
 
+def _beyond(pod: PodState, spec: ServiceSpec) -> str | None:
+    """What the spec asks for that a pod of an earlier release cannot do."""
+    if spec.mounts and pod.mounting is None:
+        return "mounts"
+    return "reported loads" if spec.needs_reports and not pod.reports_load else None
+
+
 class Loader:
     def __init__(self, backend: Backend, blobs: Blobs, key: ServiceKey, credential: str) -> None:
         self._backend = backend
@@ -69,9 +76,9 @@ class Loader:
     ) -> dict[str, Any]:
         """Gives the pod's `warnings`, or why it must start `afresh`."""
         spec = revision.spec
-        if spec.mounts and replica.state is not None and replica.state.mounting is None:
+        if replica.state is not None and (lacking := _beyond(replica.state, spec)):
             raise VersionMismatchError(
-                f"mounts need newer pods, and {replica.name} runs an earlier aiokt. "
+                f"{lacking} need newer pods, and {replica.name} runs an earlier aiokt. "
                 f"Replace it with `kt terminate-replica {self._key.name} {replica.name}`"
             )
         processes = self._processes(replica, revision, members)

@@ -15,6 +15,7 @@ from aiokt.wire.calls.suspicion import shared
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, ProtocolError, ServiceTimeoutError
 from aiokt.wire.protocol.endpoints import ignore
+from aiokt.wire.schema import reported_load
 from aiokt.wire.schema.loading import CANNOT_RESTART, Abandoned, PodState
 from aiokt.wire.schema.status import EVENT_LIMIT, Usage
 from aiokt_gateway.backends.base import ReplicaInfo
@@ -331,6 +332,8 @@ class Replica:
                 self.on_request(data)
             elif topic == "usage":
                 self.usage = dataclass_codec.load(Usage, data, strict=False)
+            elif topic == reported_load.TOPIC:
+                self.destination.reported = None if data is None else reported_load.ReportedLoad.parse(data)
             elif topic == "state":
                 self._take_state(dataclass_codec.load(PodState, data, strict=False))
             else:

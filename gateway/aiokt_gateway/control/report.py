@@ -39,6 +39,7 @@ def _replica_status(replica: Replica, service: Service) -> ReplicaStatus:
         gpu_type=replica.info.gpu_type,
         usage=replica.usage,
         abandoned=replica.abandoned.calls,
+        load=replica.destination.load if replica.connected else None,
     )
 
 

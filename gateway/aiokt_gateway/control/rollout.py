@@ -43,6 +43,7 @@ class Slot:
     staged: int | None = None
     healthy: bool = False
     in_flight: int = 0
+    load: float = 0.0  # as it reports
     routed: bool = False
     stale: bool = False  # it missed a broadcast as it drained, and so must go on to the end
     busy: bool = False  # a step is under way
@@ -82,7 +83,14 @@ def _resize(result: RolloutPlan, group: str, size: int, slots: Sequence[Slot]) -
     """Choose the replicas that stay, and drain the others. Idle and unready ones go first."""
     members = sorted(
         (slot for slot in slots if slot.group == group),
-        key=lambda slot: (not slot.routed, not slot.healthy, not slot.connected, -slot.in_flight, slot.name),
+        key=lambda slot: (
+            not slot.routed,
+            not slot.healthy,
+            not slot.connected,
+            -slot.in_flight,
+            -slot.load,
+            slot.name,
+        ),
     )
     kept = [slot for slot in members if not slot.stale][:size]
     names = {slot.name for slot in kept}

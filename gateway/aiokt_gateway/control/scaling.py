@@ -57,6 +57,7 @@ class Scaler:
             cpu=_percent([usage.cpu for usage in usages], spec.pod.cpus or "1"),
             memory=_percent([usage.memory for usage in usages], spec.pod.memory),
             weights=tuple(replica.destination.weight for replica in ready),
+            reports=tuple(replica.destination.load for replica in ready),
             needed=self._needed if now < self._needed_until else 0,
         )
         sample = within_rate_limit(sample, self._router)

@@ -92,6 +92,12 @@ class _Snapshot(Collector):
         for values, replica in replicas:
             family.add_metric(values, replica.in_flight)
         yield family
+        text = "The load that the replica gives kt.report, while that is fresh."
+        family = GaugeMetricFamily("aiokt_replica_reported_load", text, labels=labels)
+        for values, replica in replicas:
+            if replica.load is not None:
+                family.add_metric(values, replica.load)
+        yield family
         for field, name, text in _USAGE:
             family = GaugeMetricFamily(name, text, labels=labels)
             for values, replica in replicas:

@@ -2,9 +2,11 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
+from aiokt.wire.schema.reported_load import ReportedLoad
 from aiokt.wire.schema.spec import Autoscaling
 from aiokt_gateway.backends.gpu_types import is_gpu_type
 
@@ -27,6 +29,9 @@ class Loaded(Protocol):
     @property
     def refs(self) -> Sequence[str]: ...
 
+    @property
+    def reported(self) -> ReportedLoad | None: ...
+
 
 R = TypeVar("R", bound=Loaded)
 Balancer = Callable[[Sequence[R]], R | None]  # None when every replica is full
@@ -41,7 +46,11 @@ def balancer(policy: str) -> Balancer[R]:
         return _rotating(choices=1, weighted=False)
     if policy in ("least_load", "gpu_weighted"):
         return _rotating(choices=_CHOICES, weighted=policy == "gpu_weighted")
-    raise ValueError(f"balance must be 'least_load', 'round_robin' or 'gpu_weighted', not {policy!r}")
+    if policy == "reported":
+        return _by_report()
+    raise ValueError(
+        f"balance must be 'least_load', 'round_robin', 'gpu_weighted' or 'reported', not {policy!r}"
+    )
 
 
 def _rotating(*, choices: int, weighted: bool) -> Balancer[R]:
@@ -71,6 +80,43 @@ def _rotating(*, choices: int, weighted: bool) -> Balancer[R]:
         return best
 
     return pick
+
+
+def _by_report() -> Balancer[R]:
+    """The least reported load, brought up to date by the calls that have begun and ended since.
+
+    Without that, every call between two reports would go to the same replica.
+    """
+    turn = 0
+
+    def pick(replicas: Sequence[R]) -> R | None:
+        nonlocal turn
+        count = len(replicas)
+        start = turn % count - count if count else 0
+        free = (i for i in range(start, start + count) if replicas[i].in_flight < replicas[i].capacity)
+        if not (choices := list(itertools.islice(free, _CHOICES))):
+            return None
+        per_call = _load_per_call([report for i in choices if (report := replicas[i].reported)])
+
+        def expected(index: int) -> tuple[float, int]:
+            replica = replicas[index]
+            load, calls = replica.reported or (0.0, 0)  # with no report, its calls are all that is known
+            change = replica.in_flight - calls
+            if change < 0:
+                change += 1  # one may have made the report, of a load that outlasts it
+            return max(load + per_call * change, 0.0), replica.in_flight
+
+        best = min(choices, key=expected)
+        turn = best + 1
+        return replicas[best]
+
+    return pick
+
+
+def _load_per_call(reports: Sequence[ReportedLoad]) -> float:
+    """As if calls made all the load. That errs high, and so towards an even count of calls."""
+    calls = max(sum(each.calls for each in reports), len(reports), 1)
+    return sum(each.load for each in reports) / calls
 
 
 def near_data(replicas: Sequence[R], picked: R | None, hint: str) -> R | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt.wire.schema.loading import WorkerState
+from aiokt.wire.schema.reported_load import ReportedLoad
 from aiokt.wire.schema.resuming import Holdings
 from aiokt_gateway.routing.open_sessions import OpenSessions
 from aiokt_gateway.routing.queue import PinnedCalls
@@ -35,6 +36,7 @@ class Destination:
     capacity: int = 0  # none while it can take no call
     set_aside: int = 0  # its capacity, while only the suspects of a crash may use that
     weight: float = 1.0
+    reported: ReportedLoad | None = None  # its pod says when that lapses
     processes: int = 1
     models: tuple[str, ...] = ()
     refs: tuple[str, ...] = ()  # the latest that its workers have had
@@ -62,6 +64,10 @@ class Destination:
     @property
     def slots(self) -> int:
         return self.capacity or self.set_aside
+
+    @property
+    def load(self) -> float | None:
+        return self.reported.load if self.reported else None
 
     @property
     def is_needed(self) -> bool:
@@ -102,7 +108,7 @@ class Destination:
             self.on_drained()
 
     def begin_session(self, caller: Caller) -> None:
-        self.caller, self.has_answered, self._held = caller, False, []
+        self.caller, self.has_answered, self._held, self.reported = caller, False, [], None
 
     def take_note(self, topic: str, data: Any) -> None:
         """What a pod says of earlier sessions, ahead of its first state."""

@@ -13,6 +13,7 @@ from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
 from aiokt.wire.protocol.endpoints import ignore
+from aiokt.wire.schema import reported_load
 from aiokt.wire.schema.loading import CANNOT_RESTART, WorkerState
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
@@ -20,6 +21,7 @@ from aiokt_pod.logs.output import awaited_call
 from aiokt_pod.logs.publisher import LogPublisher
 from aiokt_pod.supervisor import lanes
 from aiokt_pod.supervisor.call_watch import CallWatch
+from aiokt_pod.supervisor.load_reports import WorkerLoad
 from aiokt_pod.supervisor.process import Interpreter, WorkerProcess, WorkerSpawner
 from aiokt_pod.supervisor.replays import ReplayStore, WorkerReplays
 from aiokt_pod.worker.assignment import Assignment
@@ -57,6 +59,7 @@ class PodContext:
     replays: ReplayStore
     on_change: Callable[[], None]
     on_event: Callable[[str], None] = ignore
+    on_load: Callable[[], None] = ignore  # a worker's report has come or lapsed
     restarts: int = 0
     ending: str | None = None  # why the pod is going, once it is
     closing: asyncio.Event = field(default_factory=asyncio.Event)
@@ -79,6 +82,7 @@ class WorkerSupervisor:
         self.faults = 0
         self.crashed = self.halted = False  # since `start`
         self.models: tuple[str, ...] = ()
+        self.load = WorkerLoad()
         self._context = context
         self._assignment = assignment
         self.replays: WorkerReplays  # of `worker`
@@ -217,7 +221,7 @@ class WorkerSupervisor:
         if self._process is not None:
             await self._process.wait()  # it may hold a GPU or a port
         process = self._adopt(self._context.spawner.take(self.interpreter))
-        self.models = ()
+        self.models, self.load = (), WorkerLoad()
         is_restart = self.interface is not None
         try:
             async with asyncio.timeout(self._launch_timeout if is_restart else None):
@@ -325,6 +329,8 @@ class WorkerSupervisor:
             self._review()
             if self.calls is not None:
                 self.calls.beat()
+            if self.load.beat(has_calls=bool(worker.calls)):
+                self._context.on_load()
             if self._leaving:
                 self._check_idle()
             if unattended >= (SILENT_BEATS if self._leaving and not self._stopping() else WEDGED_BEATS):
@@ -355,6 +361,10 @@ class WorkerSupervisor:
         if topic == "models":
             self.models = tuple(data)
             self._context.on_change()
+        elif topic == reported_load.TOPIC:
+            calls = len(self.worker.calls) if self.worker else 0
+            self.load = WorkerLoad(reported_load.ReportedLoad(data, calls))
+            self._context.on_load()
         elif topic == "handed_back" and self.calls is not None:
             self.calls.end_if_unwanted()
             if self.worker is not None:  # it has been given other work meanwhile
@@ -381,7 +391,7 @@ class WorkerSupervisor:
     def _lost(self) -> None:
         if self.worker is not None:
             self._returned += lanes.take_from(self.worker)
-        self.worker, self.calls, self.models = None, None, ()
+        self.worker, self.calls, self.models, self.load = None, None, (), WorkerLoad()
         if self._leaving:
             self._idle.set()
         self._set_cause("The worker is restarting")

@@ -23,8 +23,10 @@ from aiokt.wire.errors import Error, ServiceHealthError
 from aiokt.wire.protocol.channel import Channel
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
+from aiokt.wire.schema import reported_load
 from aiokt.wire.schema.status import Interface
 from aiokt.wire.transport.link import Link, link_over
+from aiokt_pod.coalescing import Coalescer
 from aiokt_pod.loops import new_loop
 from aiokt_pod.worker import breakpoints, lifeline, ray_node
 from aiokt_pod.worker.assignment import Assignment, Preload
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from aiokt_pod.worker.pool.host import PoolHost
 
 _EXIT_TIMEOUT = 2.0
+_LOAD_INTERVAL = 0.1
 _EDITS = ("edit.stage", "edit.commit")
 
 
@@ -208,6 +211,8 @@ class Worker:
             watcher = DeadlockWatcher(self._calls, assignment.service, assignment.replica)
             place.watch, place.note_poll = watcher.watch, watcher.note_poll
             self._editable = started.instance, assignment, began_at
+            place.on_load = Coalescer(self._report_load, _LOAD_INTERVAL).request
+            self._report_load()  # that of its import or its constructor
             if advice := times.advice():
                 self._callee.note("advice", advice)
             answer.finish(plain.pack(dataclass_codec.dump(interface_of(started.offers, target))))
@@ -230,6 +235,10 @@ class Worker:
 
     def report_models(self, models: tuple[str, ...]) -> None:
         self._loop.call_soon_threadsafe(self._callee.note, "models", list(models))
+
+    def _report_load(self) -> None:
+        if place.load is not None:
+            self._callee.note(reported_load.TOPIC, place.load)
 
     def _take_call(self, callee: Callee, frame: Frame) -> None:
         if self._calls is not None:

@@ -164,3 +164,57 @@ def test_the_state_stays_small_under_a_long_window():
     service.hold(25, 1500)
     assert service.decision.replicas == 3
     assert len(service.state.history) + len(service.state.wishes) < 130
+
+
+def reported(replicas, **policy):
+    return Simulation(replicas, metric="reported", target=0.5, **policy)
+
+
+def hold_reports(service, reports, seconds, calls=1):
+    """`reports` gives the loads of so many replicas."""
+    for _ in range(seconds):
+        count = service.state.replicas
+        service.step(Sample(calls, 0, None, None, (0.5,) * count, reports=tuple(reports(count))))
+    return service.state.replicas
+
+
+@pytest.mark.parametrize(("start", "total", "replicas"), [(1, 1.9, 4), (8, 1.0, 2), (3, 0.0, 1)])
+def test_reported_loads_add_up(start, total, replicas):
+    assert hold_reports(reported(start), lambda count: [total / count] * count, 300) == replicas
+
+
+def test_no_report_is_no_decision():
+    service = reported(4)
+    assert hold_reports(service, lambda count: [None] * count, 2000) == 4
+    assert (service.decision.reason, service.decision.inputs["unreported"]) == ("no metrics", 4)
+
+
+@pytest.mark.parametrize(
+    ("reports", "replicas"),
+    [
+        ([0.0, 0.0, None, None], 2),  # the silent ones may be busy
+        ([0.9, 0.9, None, None], 4),  # or idle
+        ([1.5, 1.5, None, None], 6),
+    ],
+)
+def test_a_silent_replica_is_no_reason_for_more_or_fewer(reports, replicas):
+    service = reported(4)
+    for _ in range(300):
+        service.step(Sample(1, 0, None, None, (0.5,) * 4, reports=tuple(reports)))
+    assert service.state.replicas == replicas
+
+
+def test_a_reported_load_keeps_the_last_replica_with_no_call_and_a_call_brings_it_back():
+    service = reported(1)
+    assert hold_reports(service, lambda count: [0.1] * count, 2000, calls=0) == 1
+    assert hold_reports(service, lambda count: [0.0] * count, 590, calls=0) == 1
+    assert hold_reports(service, lambda count: [0.0] * count, 700, calls=0) == 0
+    assert hold_reports(service, lambda count: [], 1) == 1
+    assert hold_reports(service, lambda count: [None] * count, 300) == 1
+
+
+def test_with_neither_reports_nor_calls_replicas_go_only_after_the_retention_period():
+    service = reported(4, min_scale=1)
+    assert hold_reports(service, lambda count: [0.5] * count, 2000, calls=0) == 4
+    assert hold_reports(service, lambda count: [None] * count, 600, calls=0) == 4
+    assert hold_reports(service, lambda count: [None] * count, 130, calls=0) == 1

@@ -177,3 +177,9 @@ def test_scaling_down_takes_the_idle_replica():
     assert plan(Goal(1, "a", 2), None, slots).remove == {"y"}
     wanted = plan(Goal(1, "a", 1), None, slots)
     assert (wanted.remove, wanted.drain, wanted.route, wanted.sizes) == ({"y"}, {"z"}, {"x"}, {"a": 2})
+
+
+def test_of_replicas_with_no_call_the_one_that_reports_least_goes_first():
+    loads = {"a": 0.0, "b": 0.9, "c": 0.2}
+    slots = [Slot(name, "g", True, 1, healthy=True, routed=True, load=load) for name, load in loads.items()]
+    assert plan(Goal(1, "g", 2), None, slots).remove == {"a"}

@@ -74,7 +74,7 @@ async def holding(method, count):
 
 
 def with_every_figure():
-    replica = ReplicaStatus("model-0", "ready", usage=WITH_GPU)
+    replica = ReplicaStatus("model-0", "ready", usage=WITH_GPU, load=0.8)
     counts = (1,) * (len(LATENCY_BOUNDS) + 1)
     return prometheus.render(
         [Figures("team", "model", 1, 1, 0, 0.001, counts, 0, 0, 1, 0, (replica,))], tasks=1

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import pytest
 
+from aiokt.wire.schema.reported_load import ReportedLoad
 from aiokt.wire.schema.spec import Autoscaling
 from aiokt_gateway.routing.balancers import balancer, by_affinity, weight_of
 
-POLICIES = ["least_load", "round_robin", "gpu_weighted"]
+POLICIES = ["least_load", "round_robin", "gpu_weighted", "reported"]
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Replica:
     in_flight: int = 0
     capacity: int = 1000
     weight: float = 1.0
+    reported: ReportedLoad | None = None
 
 
 def fleet(count, **fields):
@@ -84,6 +86,76 @@ def test_least_load_is_not_held_back_by_a_slow_replica():
         replicas[index].in_flight -= 1
         done += 1
     assert done / now > 0.95 * sum(1 / each for each in seconds)
+
+
+def reporting(*reports):
+    """Each is a load and the calls that were running then, which still are."""
+    return [
+        Replica(str(n), report[1], reported=ReportedLoad(*report)) if report else Replica(str(n))
+        for n, report in enumerate(reports)
+    ]
+
+
+def test_the_least_reported_load_wins_over_the_fewest_calls():
+    replicas, pick = reporting((0.9, 1), (0.2, 8), (0.5, 2)), balancer("reported")
+    assert {pick(replicas).name for _ in range(5)} == {"1"}
+
+
+@pytest.mark.parametrize("unit", [0.01, 1, 1e6])
+def test_a_burst_between_reports_levels_the_replicas_and_does_not_bury_one(unit):
+    replicas = reporting((10 * unit, 10), (20 * unit, 20), (30 * unit, 30))
+    assert send(balancer("reported"), replicas, 90) == [50, 50, 50]
+
+
+@pytest.mark.parametrize("reports", [[(0, 0)] * 3, [(0, 0), (0.1, 0), (0.2, 0)], [None, (0.5, 5), (0.5, 5)]])
+def test_a_replica_that_is_idle_or_silent_gets_only_its_share_of_a_burst(reports):
+    loads = send(balancer("reported"), reporting(*reports), 300)
+    assert max(loads) - min(loads) <= 2
+
+
+def test_calls_that_have_ended_since_a_report_no_longer_count():
+    replicas = reporting((0.9, 9), (0.3, 3))
+    replicas[0].in_flight = 0
+    assert balancer("reported")(replicas).name == "0"
+
+
+def test_a_report_outlasts_the_call_that_made_it():
+    replicas = reporting((0.9, 1), (0.5, 0))
+    replicas[0].in_flight = 0
+    assert balancer("reported")(replicas).name == "1"
+
+
+def spread_of_memory(pick, report_every):
+    return sum(spread_in_one_run(pick, report_every, seed) for seed in range(8)) / 8
+
+
+def spread_in_one_run(pick, report_every, seed):
+    """Calls hold very unequal memory, which replicas report. Gives the mean gap between most and least."""
+    chance, replicas, running, gaps = random.Random(seed), fleet(8), [], []
+    held = dict.fromkeys(range(8), 0)
+    for now in range(6000):
+        while running and running[0][0] <= now:
+            _, index, size = heapq.heappop(running)
+            replicas[index].in_flight -= 1
+            held[index] -= size
+        for index, replica in enumerate(replicas):
+            if (now + 7 * index) % report_every == 0:
+                replica.reported = ReportedLoad(held[index], replica.in_flight)
+        index, size = replicas.index(pick(replicas)), chance.choice([1, 1, 1, 20])
+        replicas[index].in_flight += 1
+        held[index] += size
+        heapq.heappush(running, (now + chance.expovariate(1 / 200), index, size))
+        gaps.append(max(held.values()) - min(held.values()))
+    return sum(gaps) / len(gaps)
+
+
+def test_reports_even_out_unequal_calls_and_do_no_harm_when_as_old_as_a_call():
+    def naive(replicas):
+        return min(replicas, key=lambda each: each.reported or (0, 0))
+
+    by_count = spread_of_memory(balancer("least_load"), 1)
+    assert spread_of_memory(balancer("reported"), 5) < by_count / 2
+    assert spread_of_memory(balancer("reported"), 200) < by_count < spread_of_memory(naive, 200) / 2
 
 
 def test_an_unknown_policy_is_refused():

@@ -76,7 +76,7 @@ def _shown(context: OperationContext, status: ServiceStatus) -> Any:
 
 def _health(status: ServiceStatus) -> ServiceStatus:
     """A status without the figures that move all the time."""
-    replicas = tuple(replace(replica, in_flight=0, usage=None) for replica in status.replicas)
+    replicas = tuple(replace(replica, in_flight=0, usage=None, load=None) for replica in status.replicas)
     return replace(status, replicas=replicas, queued=0, autoscaler=None)
 
 
