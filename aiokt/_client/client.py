@@ -19,10 +19,12 @@ from aiokt._client.jobs import Job, State
 from aiokt._client.log_search import USUAL_TAIL, Since, search_arguments
 from aiokt._client.modes import Awaited
 from aiokt._client.options import Serialization, if_set, whole_number
+from aiokt._client.rollouts import canary_of, settled
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import JobNotFound, ServiceNotFound, VersionMismatchError
+from aiokt.wire.schema.rules import check_amount, check_traffic
 from aiokt.wire.schema.status import CallStatus, Description, LogLine, ServiceStatus
 
 if TYPE_CHECKING:
@@ -100,7 +102,12 @@ class AsyncClient:
 
     async def watch(self, name: str) -> AsyncGenerator[ServiceStatus, None]:
         """The status now, and then at each change."""
-        async with contextlib.aclosing(self._follow("watch", {"name": await self._find(name)})) as changes:
+        async with contextlib.aclosing(self._watch(await self._find(name))) as changes:
+            async for status in changes:
+                yield status
+
+    async def _watch(self, exact_name: str) -> AsyncGenerator[ServiceStatus, None]:
+        async with contextlib.aclosing(self._follow("watch", {"name": exact_name})) as changes:
             async for data in changes:
                 yield self._status(data)
 
@@ -160,10 +167,34 @@ class AsyncClient:
         return dict(await self._operate("stacks", {"name": await self._find(name), "replica": replica}))
 
     async def rollback(self, name: str, revision: int | None = None) -> ServiceStatus:
-        """Serve an earlier revision again: by default, the one before this."""
+        """Withdraw a canary, or else serve an earlier revision again: by default, the one before this."""
         name = await self._find(name, own=True)
         await launch(self._follow("rollback", {"name": name, "revision": revision}), name, logs=False)
         return await self._first([name])
+
+    async def set_traffic(self, name: str, percent: float) -> ServiceStatus:
+        """Give the canary this share of the calls, and hold it there."""
+        check_traffic(percent)
+        return await self._change_canary("set_traffic", name, percent=percent)
+
+    async def promote(self, name: str) -> ServiceStatus:
+        """Make the canary the serving revision."""
+        return await self._change_canary("promote", name)
+
+    async def _change_canary(self, operation: str, name: str, **arguments: Any) -> ServiceStatus:
+        service = await self._first(await asyncio.to_thread(own_names, name))
+        await self._operate(
+            operation, {"name": service.name, "revision": canary_of(service).number, **arguments}
+        )
+        return await self._first([service.name])
+
+    async def wait(
+        self, name: str, *, revision: int | None = None, timeout: float | None = None
+    ) -> ServiceStatus:
+        """Wait for a deploy to end, an automatic canary's too, and raise if it has failed."""
+        check_amount(timeout, "timeout")
+        revision = None if revision is None else whole_number("revision", revision)
+        return await settled(self.watch(name), name, revision, timeout)
 
     async def teardown(self, name: str, purge: bool = False) -> None:
         """With `purge`, the service is forgotten even if cleaning up fails."""

@@ -25,6 +25,7 @@ from aiokt._declared.rollout import launch
 from aiokt._declared.service import Packaged
 from aiokt._tasks import task_group
 from aiokt.wire.errors import Error, StartupError
+from aiokt.wire.schema.spec import Serving
 
 _SETTLING_MS = 20  # an editor may save in several steps
 _FIRST_LOOK_MS = 100
@@ -115,9 +116,15 @@ class Developer:
         if others:
             raise ValueError(f"kt dev runs one service: choose it with {self._reference}:NAME")
         settings = service.compute._settings
-        if not settings.serving.preload:
-            serving = replace(settings.serving, preload=self._libraries(service))
-            service.compute._settings = settings.changed(serving=serving)
+        serving = replace(settings.serving, preload=settings.serving.preload or self._libraries(service))
+        if serving.update == "canary":  # each save is to take all calls
+            serving = replace(
+                serving,
+                update="rolling",
+                canary_interval=Serving.canary_interval,
+                canary_calls=Serving.canary_calls,
+            )
+        service.compute._settings = settings.changed(serving=serving)
         return service.keeping_state() if self._keep_state else service
 
     def _libraries(self, service: Packaged) -> tuple[str, ...]:

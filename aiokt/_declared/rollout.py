@@ -10,6 +10,7 @@ import anyio
 
 from aiokt._client.client import AsyncClient
 from aiokt._client.deploy.mounts import foreseen_mounts
+from aiokt._client.rollouts import candidate_of
 from aiokt._declared.difference import Change, changes
 from aiokt._declared.documents import only_documents
 from aiokt._declared.schedules import apply_schedules, schedule_changes
@@ -20,7 +21,7 @@ from aiokt._resources.volume import Volume
 from aiokt._tasks import task_group
 from aiokt.wire.errors import SecretNotFound, ServiceNotFound
 from aiokt.wire.schema.spec import SecretRef, ServiceSpec, VolumeRef
-from aiokt.wire.schema.status import Description
+from aiokt.wire.schema.status import Description, ServiceStatus
 
 _HOPELESS = ("unavailable", "stopping")
 _NO_DEPLOY = ("keep", "reschedule")
@@ -34,24 +35,26 @@ class Outcome:
     namespace: str
     action: str  # "create", "update", "reschedule", "keep" or "remove"
     changes: list[Change] = field(default_factory=list)
-    state: str = "pending"  # then "starting", and "deployed", "unchanged", "failed", "skipped" or "removed"
+    # Then "starting", and "deployed", "accepted", "canary", "unchanged", "failed", "skipped" or "removed".
+    state: str = "pending"
     detail: str | None = None
     revision: int | None = None
     endpoint: str | None = None
     unsent: list[str] = field(default_factory=list)  # documents, in which alone it differs
+    if_changed: bool = False  # a deploy may be under way that asks for the same, and need not start again
 
 
 Listener = Callable[[Outcome, dict[str, Any]], None]  # told of each change, and of each event of a launch
 
 
 async def launch(
-    client: AsyncClient, service: Packaged, *, ephemeral: bool = False, follow: bool = False
+    client: AsyncClient, service: Packaged, **manner: Any
 ) -> AsyncGenerator[dict[str, Any], None]:
-    """Deploy, and give the events of the `deploy` operation."""
+    """Deploy, and give the events of the `deploy` operation. `manner` is as for `submit`."""
     for warning in service.package.warnings:
         yield {"warning": warning}
     level = LevelFilter((shown := service.compute.logging_config).level)
-    _, events = await service.submit(client, ephemeral=ephemeral, follow=follow)
+    _, events = await service.submit(client, **manner)
     async with contextlib.aclosing(events):
         async for event in events:
             if not shown.include_events:
@@ -71,7 +74,7 @@ async def compare(client: AsyncClient, service: Packaged, *, always: bool) -> Ou
     if current is None:
         return Outcome(service.name, service.namespace, "create", changes(None, wanted) + rescheduled)
     spec, status = current.spec, current.status
-    if not spec.autoscaling:  # `kt scale` leaves the spec as it was
+    if status.revision and not spec.autoscaling:  # `kt scale` leaves the spec as it was
         spec = replace(spec, replicas=status.desired_replicas)
     differences = changes(spec, wanted)
     if status.state in _HOPELESS or status.revision is None:
@@ -82,8 +85,26 @@ async def compare(client: AsyncClient, service: Packaged, *, always: bool) -> Ou
     if not always and [each.key for each in differences] == ["code.manifest"]:
         unsent = await only_documents(client, service, spec)
         differences = [] if unsent else differences
+    other = _other_deploy(status)
+    if other and not differences:  # it must not come to serve, nor pass for this file's outcome
+        differences.append(Change("last deploy", other, "this one"))
     action = "update" if differences or always else "reschedule" if rescheduled else "keep"
-    return Outcome(service.name, service.namespace, action, differences + rescheduled, unsent=unsent)
+    may_stand = bool(other) and not always and status.state not in _HOPELESS and spec == current.spec
+    return Outcome(
+        service.name,
+        service.namespace,
+        action,
+        differences + rescheduled,
+        unsent=unsent,
+        if_changed=may_stand,
+    )
+
+
+def _other_deploy(status: ServiceStatus) -> str | None:
+    """The last deploy, if that is not the one that serves."""
+    if (candidate := candidate_of(status)) is not None:
+        return f"revision {candidate.number}, a {candidate.state}"
+    return status.failure and status.failure.partition(":")[0]
 
 
 async def orphans(client: AsyncClient, owner: str, declared: Sequence[str]) -> list[Outcome]:
@@ -98,7 +119,13 @@ async def orphans(client: AsyncClient, owner: str, declared: Sequence[str]) -> l
 class Rollout:
     """Deploys services at once, but each only after those that it needs. One that fails stops no other."""
 
-    def __init__(self, client: AsyncClient, listener: Listener) -> None:
+    def __init__(
+        self, client: AsyncClient, listener: Listener, *, traffic: float | None = None, wait: bool = True
+    ) -> None:
+        self._traffic = traffic
+        self._wait = wait
+        self._needed: set[str] = set()  # these are waited for in any case
+        self._unfinished = False  # an old revision still serves beside a new one
         self._client = client
         self._listener = listener
         self._settled: dict[str, anyio.Event] = {}
@@ -109,12 +136,15 @@ class Rollout:
         self, services: Sequence[Packaged], outcomes: Sequence[Outcome], orphans: Sequence[Outcome]
     ) -> None:
         self._settled = {service.name: anyio.Event() for service in services}
+        self._needed = {name for service in services for name in service.needs}
         async with task_group() as tasks:
             for service, outcome in zip(services, outcomes, strict=True):
                 tasks.start_soon(self._settle_and_signal, service, outcome)
         for orphan in orphans:
-            if self.errors:  # an old revision that still serves may need it
-                self._tell(orphan, "skipped", "kept, since a deploy failed")
+            if self.errors or self._unfinished:  # an old revision that still serves may need it
+                self._tell(
+                    orphan, "skipped", f"kept, since a deploy {'failed' if self.errors else 'goes on'}"
+                )
             else:
                 await self._client._remove(orphan.name, orphan.namespace)
                 self._tell(orphan, "removed", None)
@@ -132,9 +162,14 @@ class Rollout:
                 if not await self._needs_are_met(service, outcome):
                     return False
                 self._tell(outcome, "starting", "sending code")
-                async with contextlib.aclosing(launch(self._client, service)) as events:
+                wait = self._wait or service.name in self._needed
+                events = launch(
+                    self._client, service, if_changed=outcome.if_changed, traffic=self._traffic, wait=wait
+                )
+                async with contextlib.aclosing(events):
                     async for event in events:
                         self._tell(outcome, "starting", event.get("progress", outcome.detail), event)
+                outcome.revision = event["done"]["revision"]
             if outcome.action != "keep":
                 await apply_schedules(self._client, service)
             status = await self._client._first([outcome.name], outcome.namespace)
@@ -142,8 +177,12 @@ class Rollout:
             self.errors[service.name] = error
             self._tell(outcome, "failed", str(error))
             return False
-        outcome.revision, outcome.endpoint = status.revision, status.endpoint
-        self._tell(outcome, "unchanged" if outcome.action == "keep" else "deployed", None)
+        outcome.revision, outcome.endpoint = outcome.revision or status.revision, status.endpoint
+        state = "unchanged" if outcome.action == "keep" else "deployed"
+        if (outcome.revision or 0) > (status.revision or 0):
+            candidate, self._unfinished = candidate_of(status), True
+            state = "canary" if candidate and candidate.state == "canary" else "accepted"
+        self._tell(outcome, state, None)
         return True
 
     async def _notice_new_secrets(self, service: Packaged, outcome: Outcome) -> None:
@@ -151,7 +190,7 @@ class Rollout:
         for secret in service.compute.secrets:
             await secret._provide(self._client, service.namespace)
         again = await compare(self._client, service, always=False)
-        outcome.action, outcome.changes = again.action, again.changes
+        outcome.action, outcome.changes, outcome.if_changed = again.action, again.changes, again.if_changed
 
     async def _needs_are_met(self, service: Packaged, outcome: Outcome) -> bool:
         for name in sorted(service.needs & self._settled.keys()):

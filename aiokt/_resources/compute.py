@@ -142,13 +142,15 @@ class Compute(Pods):
         num_proc: int = 1,
         max_queued: int | None = None,
         balance: Literal["least_load", "round_robin", "gpu_weighted", "reported"] = "least_load",
-        update: Literal["rolling", "blue_green", "recreate"] = "rolling",
+        update: Literal["rolling", "blue_green", "recreate", "canary"] = "rolling",
         drain_timeout: Duration = 300,
         auth: bool = True,
         token_scope: Literal["call", "deploy"] | None = "call",
         cancel_grace: Duration | None = None,
         rate_limit: str | None = None,
         preload: str | Sequence[str] = (),
+        canary_interval: Duration = 60,
+        canary_calls: int = 100,
     ) -> Self:
         """Say how calls are admitted and balanced, and how updates go. Replaces an earlier `serving`."""
         drain, auth = values.seconds(drain_timeout, "drain_timeout"), values.flag(auth, "auth")
@@ -156,6 +158,8 @@ class Compute(Pods):
         serving = Serving(
             concurrency, num_proc, max_queued, balance, update, drain, auth, token_scope, grace, rate_limit
         )
+        interval = values.seconds(canary_interval, "canary_interval")
+        serving = replace(serving, canary_interval=interval, canary_calls=canary_calls)
         libraries = tuple(dict.fromkeys(values.texts(preload, "preload")))
         self._settings = self._settings.changed(serving=replace(serving, preload=libraries))
         return self

@@ -21,6 +21,7 @@ _MODULES = (
     "notebook",
     "call",
     "reports",
+    "rollouts",
     "stacks",
     "dashboard",
     "changes",

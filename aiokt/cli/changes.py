@@ -1,4 +1,4 @@
-"""Commands that change a running service: scale, rollback, terminate-replica and teardown."""
+"""Commands that change a running service, from its size and its revision to its teardown."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +13,8 @@ from aiokt.cli.options import Json, Namespace, OptionalService, Service, Yes, ad
 
 def register(app: typer.Typer) -> None:
     add_command(app, "scale", scale, "kt scale embed 4")
+    add_command(app, "traffic", traffic, "kt traffic embed 50")
+    add_command(app, "promote", promote, "kt promote embed")
     add_command(app, "rollback", rollback, "kt rollback embed", "kt rollback embed --revision 3")
     add_command(app, "terminate-replica", terminate_replica, "kt terminate-replica embed 0")
     shown = ("kt teardown embed", "kt teardown services.yaml", "kt teardown --prefix pr-123- --yes")
@@ -31,13 +33,32 @@ async def scale(
     await _report(name, f"{name} has {output.count(replicas, 'replica')}.", as_json)
 
 
+async def traffic(
+    name: Service,
+    percent: Annotated[float, typer.Argument(metavar="PERCENT", min=0, max=100, help="Of all calls.")],
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Set a canary's share of the calls, and hold it there."""
+    name = (await own_service(name)).name
+    await client().set_traffic(name, percent)
+    await _report(name, f"The canary of {name} takes {percent:g}% of its calls.", as_json)
+
+
+async def promote(name: Service, namespace: Namespace = None, as_json: Json = False) -> None:
+    """Make a canary the serving revision."""
+    name = (await own_service(name)).name
+    serving = (await client().promote(name)).revision
+    await _report(name, f"{name} serves revision {serving}.", as_json)
+
+
 async def rollback(
     name: Service,
     revision: Annotated[int | None, typer.Option(min=1, help="In place of the one before.")] = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
-    """Return a service to an earlier revision. `kt describe` lists them."""
+    """Withdraw a canary, or return to an earlier revision. `kt describe` lists them."""
     name = (await own_service(name)).name
     serving = (await client().rollback(name, revision)).revision
     await _report(name, f"{name} was rolled back, and serves revision {serving}.", as_json)

@@ -27,6 +27,7 @@ def register(app: typer.Typer) -> None:
         "kt deploy services.py",
         "kt deploy models.py:Embedder --compute '{\"cpus\": 2}' --init-args '{\"size\": 10}'",
         "kt deploy services.yaml --prune --dry-run",
+        "kt deploy models.py:Embedder --traffic 10",
     )
     add_command(app, "deploy", deploy, *shown)
 
@@ -55,6 +56,11 @@ def deploy(
     keep_state: Annotated[
         bool, typer.Option("--keep-state", help="Give the new code to the live instances of classes.")
     ] = False,
+    traffic: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", min=0, max=100, help="Run it as a canary, with this share of calls."),
+    ] = None,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Return once accepted; see `kt wait`.")] = False,
     yes: Yes = False,
     namespace: Namespace = None,
     as_json: Json = False,
@@ -93,20 +99,25 @@ def deploy(
         return
     if orphans:
         output.confirm(f"Tear down {_names(orphans)}, which {target} no longer declares?", yes)
-    errors = run(_apply(services, outcomes, orphans))
+    errors = run(_apply(services, outcomes, orphans, traffic, wait=not no_wait))
     _print_result(outcomes + orphans, as_json)
     if codes := [exits.report(error, about=name) for name, error in errors.items()]:
         raise typer.Exit(codes[0])
 
 
 async def _apply(
-    services: list["Packaged"], outcomes: list["Outcome"], orphans: list["Outcome"]
+    services: list["Packaged"],
+    outcomes: list["Outcome"],
+    orphans: list["Outcome"],
+    traffic: float | None,
+    *,
+    wait: bool,
 ) -> dict[str, Exception]:
     from aiokt._declared.rollout import Rollout
     from aiokt.cli.progress import showing
 
     with showing(outcomes) as listener:
-        rollout = Rollout(client(), listener)
+        rollout = Rollout(client(), listener, traffic=traffic, wait=wait)
         await rollout.run(services, outcomes, orphans)
     return rollout.errors
 

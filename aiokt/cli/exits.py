@@ -17,6 +17,7 @@ NOT_FOUND = 3
 NOT_ALLOWED = 4
 UNREACHABLE = 5
 TIMED_OUT = 6
+NOT_YET = 7
 
 _CODES: tuple[tuple[tuple[type[Exception], ...], int], ...] = (
     ((errors.ServiceNotFound, errors.MethodNotFound, errors.JobNotFound), NOT_FOUND),

@@ -11,14 +11,16 @@ import typer
 from aiokt.cli import output
 from aiokt.cli.lookup import choose_replica, client
 from aiokt.cli.options import Json, Namespace, OptionalService, Service, add_command
+from aiokt.cli.rollouts import declared_names, print_group
 from aiokt.wire.errors import Error
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from aiokt.wire.schema.status import CallStatus, LogLine, ReplicaStatus, ServiceStatus
+    from aiokt.wire.schema.status import CallStatus, LogLine, ReplicaStatus, RevisionStatus, ServiceStatus
 
 _REPLICA_HEADERS = ("replica", "state", "revision", "in flight", "restarts", "cpu", "memory", "note")
+_SIDE_HEADERS = ("revision", "state", "traffic", "replicas", "calls", "errors", "p50", "p95", "note")
 _CALL_HEADERS = ("call", "method", "replica", "running for", "note")
 _RECENT_EVENTS = 5
 _OLDEST_CALLS = 10
@@ -32,7 +34,9 @@ _LOGS_EXAMPLES = (
 
 def register(app: typer.Typer) -> None:
     add_command(app, "list", list_services, "kt list", "kt list --tag ada --pods")
-    add_command(app, "status", status, "kt status embed", "kt status embed --watch")
+    add_command(
+        app, "status", status, "kt status embed", "kt status embed --watch", "kt status services.yaml"
+    )
     add_command(app, "describe", describe, "kt describe embed")
     add_command(app, "logs", logs, *_LOGS_EXAMPLES)
 
@@ -62,7 +66,11 @@ async def status(
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
-    """Show a service's state, its replicas, and the calls that have run longest."""
+    """Show a service's state, replicas and oldest calls. NAME may also be a services file."""
+    if (declared := declared_names(name)) is not None:
+        if watch:
+            raise ValueError(f"--watch needs one service's name; `kt wait {name}` follows a file's deploys")
+        raise typer.Exit(await print_group(declared, as_json))
     if not watch:
         current = await client().status(name)
         _print_status(current, as_json, calls=() if as_json else await _running(current))
@@ -184,7 +192,8 @@ def _deployed(service: "ServiceStatus") -> float:
 
 
 def _ready(service: "ServiceStatus") -> str:
-    return f"{sum(replica.state == 'ready' for replica in service.replicas)}/{service.desired_replicas}"
+    desired = sum(each.desired_replicas or 0 for each in service.revisions) or service.desired_replicas
+    return f"{sum(replica.state == 'ready' for replica in service.replicas)}/{desired}"
 
 
 def _service_row(service: "ServiceStatus") -> list[object]:
@@ -217,6 +226,20 @@ def _replica_row(replica: "ReplicaStatus") -> list[object]:
     ]
 
 
+def _side_row(side: "RevisionStatus") -> list[object]:
+    latencies = [each and f"{each:.3g} s" for each in (side.p50, side.p95)]
+    return [
+        side.number,
+        side.state,
+        f"{side.traffic:g}%",
+        side.desired_replicas,
+        side.calls,
+        side.errors,
+        *latencies,
+        side.cause,
+    ]
+
+
 def _headline(service: "ServiceStatus") -> dict[str, object]:
     decision = ", ".join(f"{key}={value}" for key, value in (service.autoscaler or {}).items())
     return {
@@ -235,6 +258,7 @@ def _tables(
 ) -> list[tuple[tuple[str, ...], list[list[object]]]]:
     recent: list[list[object]] = [[output.age(e.time), _event_line(e.text)] for e in service.events[-events:]]
     tables = [
+        (_SIDE_HEADERS, [_side_row(each) for each in service.revisions if each.traffic is not None]),
         (_REPLICA_HEADERS, list(map(_replica_row, service.replicas))),
         (_CALL_HEADERS, _call_rows(calls)),
         (("age", "event"), recent),

@@ -25,7 +25,7 @@ _SAFE = frozenset(
         *("volumes.create", "volumes.get", "volumes.list", "volumes.delete", "jobs.get", "jobs.list"),
         *("jobs.totals", "schedules.put", "schedules.list", "schedules.delete"),
         *("blobs.read", "blobs.check", "backup.service", "backup.jobs", "backup.secret"),
-        *("batches.get", "batches.list", "keys.exist"),
+        *("batches.get", "batches.list", "keys.exist", "set_traffic", "promote"),
         *("restore.service", "restore.jobs", "calls", "stacks", "gateways", "data.pods"),
     }
 )

@@ -16,11 +16,12 @@ from aiokt._client.deploy.displaced import note_deploy, note_reuse
 from aiokt._client.deploy.mounts import provide_mounts
 from aiokt._client.deploy.uploads import BlobUpload
 from aiokt._client.options import if_set
-from aiokt._client.service import CommandTarget, NoTarget, ServiceRef, load_call_path
+from aiokt._client.service import CommandTarget, NoTarget, ServiceRef, interface_of, load_call_path
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError, VersionMismatchError
 from aiokt.wire.host.servers import essentials
 from aiokt.wire.schema.checks import check_spec
+from aiokt.wire.schema.rules import check_traffic
 from aiokt.wire.schema.spec import Host, ServiceSpec
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ class DeployOptions(NamedTuple):
     client: AsyncClient | None = None
     if_changed: bool = False
     keep_state: bool = False
+    traffic: float | None = None
+    wait: bool = True
     verbosity: str | None = None
 
 
@@ -85,7 +88,14 @@ class DeployBundle:
         return self._completed(self.compute._spec(self.package.code))
 
     async def submit(
-        self, client: AsyncClient, *, ephemeral: bool = False, follow: bool = False, if_changed: bool = False
+        self,
+        client: AsyncClient,
+        *,
+        ephemeral: bool = False,
+        follow: bool = False,
+        if_changed: bool = False,
+        traffic: float | None = None,
+        wait: bool = True,
     ) -> tuple[ServiceSpec, AsyncGenerator[Any, None]]:
         """Upload, and give the spec and the gateway's reports up to `{"done": ...}`. Reading them deploys.
 
@@ -106,6 +116,12 @@ class DeployBundle:
                 "this gateway is of an earlier release, which has no keep_state or preload. "
                 "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
             )
+        manner = ({} if traffic is None else {"traffic": traffic}) | ({} if wait else {"wait": False})
+        if (manner or spec.serving.update == "canary") and "canaries" not in session.welcome:
+            raise VersionMismatchError(
+                "this gateway is of an earlier release, which has no canaries, and no deploy without a wait. "
+                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
+            )
         if "epoch" not in session.welcome:  # a gateway of the first release, which would refuse the field
             spec = replace(spec, code=replace(spec.code, argv=None))
         arguments = {
@@ -114,6 +130,7 @@ class DeployBundle:
             "ephemeral": ephemeral,
             "follow": follow,
             **if_set(if_changed=if_changed),
+            **manner,
         }
         arguments |= await host_argument(client, self.namespace, self.host)
         return spec, self._explained(
@@ -177,7 +194,13 @@ async def deploy(service: ServiceRef, order: DeployOptions) -> None:
     name = bundle.name
     for warning in bundle.package.warnings:
         notice(f"warning: {name}: {warning}")
-    spec, events = await bundle.submit(client, ephemeral=service.ephemeral, if_changed=order.if_changed)
+    spec, events = await bundle.submit(
+        client,
+        ephemeral=service.ephemeral,
+        if_changed=order.if_changed,
+        traffic=order.traffic,
+        wait=order.wait,
+    )
     service.shown = shown = order.compute.logging_config
     logs = next(
         wish for wish in (order.stream_logs, shown.stream_logs, service.stream_logs) if wish is not None
@@ -186,7 +209,10 @@ async def deploy(service: ServiceRef, order: DeployOptions) -> None:
         logs, shown = logs and order.verbosity != "critical", replace(shown, level=order.verbosity)
     if not service.resolved:  # even a launch that fails may leave something to tear down
         service.client, service.namespace, service.deployed = client, namespace, name
-    service.settle(client, await launch(events, name, logs=logs, shown=shown))
+    info = await launch(events, name, logs=logs, shown=shown)
+    if not (order.wait or info.interface.methods):  # no worker has described it yet
+        info = replace(info, interface=interface_of(service.target, service.kind))
+    service.settle(client, info)
     service.compute = order.compute._bound(client, namespace, name)
     service.spec, service.init_args, service.deployed = spec, order.init_args, name
     service.left_out = bundle.package.left_out
@@ -220,8 +246,11 @@ def _check(service: ServiceRef, order: DeployOptions) -> None:
         )
     if not hasattr(order.compute, "_prepare"):
         raise TypeError(f"a deploy needs a kt.Compute, as in .to(kt.Compute(cpus=1)), not {order.compute!r}")
-    if not isinstance(order.keep_state, bool):
-        raise TypeError(f"keep_state must be True or False, not {order.keep_state!r}")
+    for flag, value in {"keep_state": order.keep_state, "wait": order.wait}.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{flag} must be True or False, not {value!r}")
+    if order.traffic is not None:
+        check_traffic(order.traffic)
     if order.init_args is None:
         return
     if not isinstance(order.init_args, dict) or not all(isinstance(key, str) for key in order.init_args):

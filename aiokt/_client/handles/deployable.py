@@ -99,11 +99,23 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
         client: AsyncClient | None = None,
         if_changed: bool = False,
         keep_state: bool = False,
+        traffic: float | None = None,
+        wait: bool = True,
     ) -> B:
         """Deploy, or redeploy, and give a blocking handle once the service is ready."""
         logs, prefixes = stream_logs, prefixes_of(reload_prefixes)
         order = DeployOptions(
-            compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed, keep_state
+            compute,
+            init_args,
+            logs,
+            get_if_exists,
+            prefixes,
+            dryrun,
+            client,
+            if_changed,
+            keep_state,
+            traffic,
+            wait,
         )
         handle: B = run(self._deploy(_with_verbosity(order, verbosity), False))
         return handle
@@ -121,24 +133,60 @@ class Deployable(Handle[Mode], Generic[Mode, A, B]):
         client: AsyncClient | None = None,
         if_changed: bool = False,
         keep_state: bool = False,
+        traffic: float | None = None,
+        wait: bool = True,
     ) -> A:
         """Deploy, or redeploy, and give an awaitable handle once the service is ready."""
         logs, prefixes = stream_logs, prefixes_of(reload_prefixes)
         order = DeployOptions(
-            compute, init_args, logs, get_if_exists, prefixes, dryrun, client, if_changed, keep_state
+            compute,
+            init_args,
+            logs,
+            get_if_exists,
+            prefixes,
+            dryrun,
+            client,
+            if_changed,
+            keep_state,
+            traffic,
+            wait,
         )
         handle: A = await self._deploy(_with_verbosity(order, verbosity), True)
         return handle
 
-    def deploy(self, *, if_changed: bool = False, keep_state: bool = False) -> B:
+    def deploy(
+        self,
+        *,
+        if_changed: bool = False,
+        keep_state: bool = False,
+        traffic: float | None = None,
+        wait: bool = True,
+    ) -> B:
         """`to`, with this handle's own `compute` and `init_args`."""
         return self.to(
-            self._own_compute(), self._service.init_args, if_changed=if_changed, keep_state=keep_state
+            self._own_compute(),
+            self._service.init_args,
+            if_changed=if_changed,
+            keep_state=keep_state,
+            traffic=traffic,
+            wait=wait,
         )
 
-    async def deploy_async(self, *, if_changed: bool = False, keep_state: bool = False) -> A:
+    async def deploy_async(
+        self,
+        *,
+        if_changed: bool = False,
+        keep_state: bool = False,
+        traffic: float | None = None,
+        wait: bool = True,
+    ) -> A:
         return await self.to_async(
-            self._own_compute(), self._service.init_args, if_changed=if_changed, keep_state=keep_state
+            self._own_compute(),
+            self._service.init_args,
+            if_changed=if_changed,
+            keep_state=keep_state,
+            traffic=traffic,
+            wait=wait,
         )
 
     def _own_compute(self) -> "Compute":

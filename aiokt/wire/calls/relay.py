@@ -2,7 +2,7 @@
 
 from aiokt.wire.calls.bounded_relay import BoundedRelay
 from aiokt.wire.protocol.endpoints import Callee, Caller
-from aiokt.wire.protocol.frames import CALL, CANCEL, CREDIT, ENDINGS, LOG, Frame
+from aiokt.wire.protocol.frames import CALL, CANCEL, CREDIT, ENDINGS, LOG, NOTE, Frame
 
 
 class Relay(BoundedRelay):
@@ -31,6 +31,9 @@ class Relay(BoundedRelay):
         """The next hop has ended the call with `frame`, which already has this hop's number."""
         self.upstream.finish(frame)
 
+    def on_note(self, frame: Frame) -> None:
+        self.upstream.send(frame)
+
     def on_abandoned(self) -> None:
         """The call was cancelled before it was forwarded."""
         raise NotImplementedError
@@ -47,6 +50,8 @@ class Relay(BoundedRelay):
             self._grant(frame[2])
         elif kind == LOG:
             self._pass_lines(frame)
+        elif kind == NOTE:
+            self.on_note(frame)
         else:
             self.upstream.send(frame)
 

@@ -7,7 +7,7 @@ The arguments are a `WebRequest`. The answer is a whole `WebResponse` as the res
 from collections.abc import Awaitable, Callable, Iterable, Iterator, MutableMapping
 from typing import Any, Final, NamedTuple
 
-from aiokt.wire.codecs import Payload
+from aiokt.wire.codecs import Payload, plain
 from aiokt.wire.protocol.frames import INLINE_LIMIT
 
 Message = MutableMapping[str, Any]
@@ -48,6 +48,11 @@ class WebResponse(NamedTuple):
     headers: Headers
     body: bytes = b""
     subprotocol: str | None = None
+
+
+def is_server_error(response: object) -> bool:
+    """Whether a packed `WebResponse` has a status of 5xx. Its body is not decoded."""
+    return isinstance(response, bytes) and plain.pack(500) <= response[1:4] <= plain.pack(599)
 
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]], without: frozenset[bytes] = frozenset()) -> Headers:

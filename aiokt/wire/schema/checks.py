@@ -52,6 +52,10 @@ def check_spec(spec: ServiceSpec) -> None:
         require(
             not spec.autoscaling, "autoscale cannot go with distribute: a gang has a fixed number of workers"
         )
+        require(
+            spec.serving.update != "canary",
+            'update="canary" cannot go with distribute: a gang changes as a whole',
+        )
         require(spec.serving.num_proc == 1, "with distribute, give num_proc there and not to serving")
         require(
             spec.serving.balance == "least_load",
@@ -243,6 +247,14 @@ def _check_serving(serving: Serving) -> None:
     check_count(serving.max_queued, "max_queued", 0, _MAX_CALLS)
     check_amount(serving.drain_timeout, "drain_timeout", zero=True)
     check_amount(serving.cancel_grace, "cancel_grace", zero=True)
+    check_amount(serving.canary_interval, "canary_interval", zero=True)
+    require(serving.canary_calls is not None, "canary_calls must be a whole number, not None")
+    check_count(serving.canary_calls, "canary_calls", 1, _MAX_CALLS)
+    steps = serving.canary_interval, serving.canary_calls
+    require(
+        serving.update == "canary" or steps == (Serving.canary_interval, Serving.canary_calls),
+        'canary_interval and canary_calls need update="canary"',
+    )
     if serving.rate_limit is not None:
         parse_rate(serving.rate_limit)
     for name in serving.preload:

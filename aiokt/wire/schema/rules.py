@@ -91,6 +91,11 @@ def check_amount(value: object, what: str, *, zero: bool = False) -> None:
         require(is_number and (zero or value), f"{what} must be a number {expected}, not {value!r:.100}")
 
 
+def check_traffic(value: object) -> None:
+    fits = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 100
+    require(fits, f"traffic must be a percentage from 0 to 100, such as 10, not {value!r:.100}")
+
+
 def check_cores(text: str, what: str) -> None:
     fits = 0.001 <= _quantity(text, what) <= 10_000 and not text.endswith(("i", "k"))
     require(fits, f"{what} must be a number of cores such as 2, 0.5 or '500m', not {text!r}")

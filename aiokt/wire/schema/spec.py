@@ -117,13 +117,15 @@ class Serving:
     num_proc: int = 1
     max_queued: int | None = None
     balance: Literal["least_load", "round_robin", "gpu_weighted", "reported"] = "least_load"
-    update: Literal["rolling", "blue_green", "recreate"] = "rolling"
+    update: Literal["rolling", "blue_green", "recreate", "canary"] = "rolling"
     drain_timeout: float = 300.0
     auth: bool = True
     token_scope: Literal["call", "deploy"] | None = "call"
     cancel_grace: float | None = None  # None: an abandoned call may hold its worker for ever
     rate_limit: str | None = None  # of starts, such as "100/s"
     preload: tuple[str, ...] = ()  # libraries that the next worker imports before it is needed
+    canary_interval: float = 60.0  # each step of update="canary" lasts at least this long,
+    canary_calls: int = 100  # and until each side has ended this many calls
 
 
 @dataclass(frozen=True)

@@ -74,10 +74,18 @@ class CallStatus:
 
 @dataclass(frozen=True)
 class RevisionStatus:
+    """The fields after `cause` are set for the two revisions that share the calls during a canary."""
+
     number: int
-    state: str  # "serving", "candidate", "retired" or "failed"
+    state: str  # "serving", "candidate", "canary", "retired" or "failed"
     created: float
-    cause: str | None = None
+    cause: str | None = None  # of its failure, or of a canary's staying as it is
+    traffic: float | None = None  # percent
+    desired_replicas: int | None = None
+    calls: int | None = None  # that have ended since the share last changed
+    errors: int | None = None
+    p50: float | None = None  # seconds
+    p95: float | None = None
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,7 @@ class Event:
 class ServiceStatus:
     name: str
     namespace: str
-    state: str  # "starting", "ready", "updating", "degraded", "unavailable", "idle" or "stopping"
+    state: str  # "starting", "ready", "updating", "degraded", "unavailable", "idle", "failed" or "stopping"
     revision: int | None = None
     endpoint: str = ""  # a path from the gateway; a whole URL from the client
     replicas: tuple[ReplicaStatus, ...] = ()
@@ -104,6 +112,7 @@ class ServiceStatus:
     events: tuple[Event, ...] = ()
     autoscaler: dict[str, Any] | None = None  # its inputs and its last decision
     lost_files: int = 0  # of the serving revision's, as far as known. No new pod can start without them
+    failure: str | None = None  # why the last deploy did not come to serve
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from aiokt.wire.errors import (
 )
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt_gateway.backends.base import Backend, Group
+from aiokt_gateway.control.canary.checks import Traffic, canary_for
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.reach import Reach
 from aiokt_gateway.control.records import Record, group_name, parse_record
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 SERVICES_PER_NAMESPACE = 1000
 _TICK = 1.0
+_FAILURE_KEPT = 24 * 3600.0  # of a first deploy that no one waited for
 _EARLIER_PODS = (
     "this deploy keeps pods that run an earlier aiokt, so a script there gets no flags, and calls end "
     "with the gateway. Replace each with `kt terminate-replica {name} REPLICA`, or tear the service down once"
@@ -107,6 +109,8 @@ class Controller(ServiceTable):
         *,
         ephemeral: bool | None = False,
         deploy_id: str | None = None,
+        traffic: Traffic = "all",
+        detached: bool = False,
     ) -> tuple[Service, PendingDeploy, list[str]]:
         """Begin a deploy. Gives the backend's warnings too, unless they were given before.
 
@@ -119,8 +123,11 @@ class Controller(ServiceTable):
                 Record.new(ephemeral=bool(ephemeral), stamp=self.shard_of(key).origins.next_stamp()),
                 stored=False,
             )
+        canary = canary_for(spec, service.serving, traffic)
+        if service.serving is None and isinstance(traffic, int | float):
+            warnings = [*warnings, "traffic= is ignored, since no other revision serves"]
         logger.info("deploying %s", key)
-        pending = service.deploys.begin(spec, host, deploy_id)
+        pending = service.deploys.begin(spec, host, deploy_id, canary, detached=detached)
         pending.lasting = ephemeral is False
         return service, pending, warnings
 
@@ -139,7 +146,8 @@ class Controller(ServiceTable):
         if key in self._unreadable:
             raise self.not_found(key)
         await self._objects.blobs(key.namespace).require(spec)
-        known, group, warnings = self.services.get(key), group_name(key.name, spec), []
+        known, warnings = self.services.get(key), []
+        group = known.record.group_for(key.name, spec) if known else group_name(key.name, spec)
         if known is None or known.serving is None or known.serving.group != group:
             credential = known.record.credential if known else "dry-run"
             warnings = await self._backend.check(Group(key, group, spec, credential))
@@ -250,6 +258,8 @@ class Controller(ServiceTable):
     def _has_expired(self, service: Service) -> bool:
         if service.deploying or (service.serving and service.router.demand):
             return False
+        if service.never_served is not None:
+            return time.time() - service.record.revisions[-1].created > _FAILURE_KEPT
         if service.serving and (service.has_delayed_jobs or service.has_schedules):
             return False
         ttl = service.spec.inactivity_ttl or self._settings.default_ttl

@@ -1,9 +1,12 @@
-"""The life of a service's deploys: each is begun, judged and promoted, and may yet give way to the last."""
+"""The life of a service's deploys: each is begun, judged and promoted, and may yet give way to the last.
+
+A canary is a candidate that waits to be promoted. Its deploy is pending only while its share changes.
+"""
 
 import time
 from dataclasses import replace
 
-from aiokt.wire.errors import DeploySuperseded, Error
+from aiokt.wire.errors import DeploySuperseded, Error, ServiceHealthError
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import EVENT_LIMIT
 from aiokt_gateway.control.endangered_jobs import naming
@@ -13,6 +16,7 @@ from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.scaling import Scaler, starting_size
 from aiokt_gateway.control.state import ServiceState
+from aiokt_gateway.control.traffic_share import Canary
 
 _PROBATION = 60.0  # a revision that keeps failing by itself this soon gives way to the one before
 _PROBATION_FAULTS = 2
@@ -26,15 +30,23 @@ class DeployLifecycle:
         self._gangs = gangs
         self._probation_ends = 0.0
         self._ended: PendingDeploy | None = None
-        if candidate := service.record.revision(service.record.candidate):
+        candidate, canary = service.record.revision(service.record.candidate), service.record.canary
+        if candidate and not (canary and canary.is_held):
             self._follow(candidate)
 
-    def begin(self, spec: ServiceSpec, host: Host | None, deploy_id: str | None = None) -> PendingDeploy:
+    def begin(
+        self,
+        spec: ServiceSpec,
+        host: Host | None,
+        deploy_id: str | None = None,
+        canary: Canary | None = None,
+        *,
+        detached: bool = False,
+    ) -> PendingDeploy:
         service, name = self._service, self._service.key.name
-        if self.pending is not None:
-            self.end(DeploySuperseded(f"a later deploy of {name} has replaced this one"))
-        service.record = service.record.with_candidate(name, spec, host, deploy_id)
-        service.fell_back, service.router.stats.last_active = False, time.monotonic()
+        self.end(DeploySuperseded(f"a later deploy of {name} has replaced this one"))
+        service.record = service.record.with_candidate(name, spec, host, deploy_id, canary, detached=detached)
+        service.router.stats.last_active = time.monotonic()
         candidate = service.record.revisions[-1]
         for replica in service.replicas.values():
             # This deploy may be the cure, and must not wait for one more try, or for a first that hangs.
@@ -43,13 +55,34 @@ class DeployLifecycle:
                 replica.abandon_step()
         return self._follow(candidate)
 
+    def change_share(self, canary: Canary, why: str) -> PendingDeploy:
+        service, revision = self._service, self._service.canary
+        assert revision is not None
+        service.record = replace(service.record, canary=canary)
+        goal = "is to be promoted" if canary.promoting else f"is to take {canary.wanted:g}% of calls"
+        service.log_buffer.event(f"revision {revision.number} {goal}: {why}")
+        service.router.stats.last_active = time.monotonic()
+        service.wake()
+        if self.pending is None:
+            self.pending = self._pending_for(revision)
+            self.pending.proven = {r for r in service.replicas.values() if r.revision_uid == revision.uid}
+        return self.pending
+
+    def keep_serving(self, why: Exception) -> None:
+        """The serving revision is asked for: a candidate is withdrawn, and no failure is news any more."""
+        service = self._service
+        if service.record.candidate is not None:
+            self.end(why)
+        if service.record.failure() is not None:
+            service.record = replace(service.record, asked_for=service.record.serving)
+
     def rejoin(self, revision: Revision, *, lasting: bool) -> PendingDeploy:
         """For a deployer who has come back. The deploy may have ended meanwhile."""
         service = self._service
         known = (d for d in (self.pending, self._ended) if d and d.revision.uid == revision.uid)
         if (deploy := next(known, None)) is None:
             deploy = PendingDeploy(revision, service.record.replicas)
-            if self.pending is None and revision.number == service.record.serving:
+            if self.pending is None and service.record.current() == [revision] and service.serving:
                 self.pending = deploy  # until no call can reach older code
             else:
                 failure = f"revision {revision.number} of {service.key.name} failed: {revision.failure}"
@@ -78,6 +111,7 @@ class DeployLifecycle:
 
     def judge(self, now: float) -> None:
         self._warn_of_jobs(now)
+        self._judge_canary(now)
         deploy, serving, replicas = self.pending, self._service.serving, self._service.replicas.values()
         if deploy is not None and self._service.record.candidate is not None:
             missed = self._gangs.missed_quorum(deploy.revision, replicas, now)
@@ -85,6 +119,19 @@ class DeployLifecycle:
                 self.end(error)
         elif serving is not None and deploy is None and now < self._probation_ends:
             self._fall_back_if_failing(serving)
+
+    def _judge_canary(self, now: float) -> None:
+        found = self._fleet.trial.judgement(now, is_rising=self.pending is not None)
+        if found is None or (canary := self._service.record.canary) is None:
+            return
+        if found.answer == "worse":
+            self.end(ServiceHealthError(f"the canary was withdrawn, since {found.reason}"))
+        elif found.answer == "passed":
+            self.change_share(canary.stepped_up(), found.reason)
+
+    def has_canary_taken_over(self) -> bool:
+        canary, split = self._service.record.canary, self._service.router.split
+        return bool(canary and canary.promoting and split and split.percent == 100)
 
     def keep_up_with(self, serving: Revision) -> None:
         """New pods must match the old ones that take calls, but not those that no node can hold."""
@@ -104,30 +151,41 @@ class DeployLifecycle:
         if deploy.lasting:
             service.record = replace(service.record, ephemeral=False, clients=())
         service.scaler = Scaler(service.router, size, now)
-        self._probation_ends = 0.0 if service.fell_back else now + _PROBATION
+        has_fallen_back = service.record.asked_for is not None
+        self._probation_ends = 0.0 if has_fallen_back else now + _PROBATION
         service.router.stats.last_active = now
         service.log_buffer.event(f"revision {service.record.serving} is serving")
 
     def finish(self, *, saved: bool) -> None:
-        """A deploy returns once its revision is stored, and no call can reach older code."""
-        promoted = self.pending is not None and self._service.record.candidate is None
-        if promoted and saved and self._fleet.has_switched_to(self._service.serving):
+        """A deploy returns once it is stored, and no call can reach older code, or a canary has its share."""
+        deploy, service, canary = self.pending, self._service, self._service.record.canary
+        if deploy is None or not saved:
+            return
+        if canary is not None and canary.is_held:
+            service.log_buffer.event(f"revision {deploy.revision.number} takes {canary.wanted:g}% of calls")
+            self.end(None)
+        elif service.record.candidate is None and self._fleet.has_switched_to(service.serving):
             self.end(None)
 
     def end(self, error: Exception | None) -> None:
+        """With an error the candidate fails, even a canary whose deploy has returned."""
         deploy, self.pending, service = self.pending, None, self._service
-        assert deploy is not None
-        if error is not None and service.record.candidate is not None:
-            service.record = service.record.with_failure(deploy.revision.number, str(error))
-            service.log_buffer.event(f"revision {deploy.revision.number} failed: {error}")
-        deploy.end(error)
-        self._ended = deploy
+        if error is not None and (number := service.record.candidate) is not None:
+            service.record = service.record.with_failure(number, str(error))
+            service.log_buffer.event(f"revision {number} failed: {error}")
+            self._ended = None
+        if deploy is not None:
+            deploy.end(error)
+            self._ended = deploy
         service.wake()
 
-    def _follow(self, revision: Revision) -> PendingDeploy:
+    def _pending_for(self, revision: Revision) -> PendingDeploy:
         record = self._service.record
         current = None if record.serving is None else record.replicas
-        self.pending = PendingDeploy(revision, starting_size(revision.spec, current), record.replicas)
+        return PendingDeploy(revision, starting_size(revision.spec, current), record.replicas)
+
+    def _follow(self, revision: Revision) -> PendingDeploy:
+        self.pending = self._pending_for(revision)
         self._service.log_buffer.event(f"deploying revision {revision.number}")
         self._fleet.endangered_jobs.since.clear()  # each deploy gives them their whole time
         self._warn_of_jobs(time.monotonic())
@@ -156,5 +214,5 @@ class DeployLifecycle:
                 service.log_buffer.event(f"revision {serving.number} gives way to {previous.number}: {cause}")
                 service.record = service.record.with_failure(serving.number, cause)
                 self.begin(previous.spec, previous.host)
-                service.fell_back, self._probation_ends = True, 0.0
+                service.record, self._probation_ends = replace(service.record, asked_for=serving.number), 0.0
                 return

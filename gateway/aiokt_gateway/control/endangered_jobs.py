@@ -73,7 +73,7 @@ class EndangeredJobs:
                 elif replica.is_earlier_release:
                     reasons[replica] = "a pod of an earlier aiokt does not keep old workers for jobs"
             elif candidate.group != serving.group:
-                if candidate.spec.serving.update == "recreate":
+                if candidate.spec.serving.update == "recreate" and not self._service.record.canary:
                     reasons[replica] = 'with update="recreate" the old pods go first'
                 elif lacks_room and replica.destination.draining:
                     reasons[replica] = "a new pod waits for the room that an old one takes"

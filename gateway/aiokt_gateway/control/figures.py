@@ -6,6 +6,20 @@ from dataclasses import dataclass
 from aiokt.wire.schema.status import ReplicaStatus
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.control.service import Service
+from aiokt_gateway.routing.split import TrafficSplit
+
+
+@dataclass(frozen=True)
+class SideFigures:
+    """Of the serving revision or the canary, from when this gateway began to share calls between them."""
+
+    revision: int
+    role: str
+    traffic: float  # 0 to 1
+    calls: int
+    errors: int
+    latency_sum: float
+    latency_counts: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -24,6 +38,7 @@ class Figures:
     desired_replicas: int
     restarts: int
     replicas: tuple[ReplicaStatus, ...]
+    sides: tuple[SideFigures, ...] = ()
 
 
 def figures_of(service: Service) -> Figures:
@@ -41,4 +56,21 @@ def figures_of(service: Service) -> Figures:
         desired_replicas=status.desired_replicas,
         restarts=service.restarts + sum(replica.restarts for replica in status.replicas),
         replicas=status.replicas,
+        sides=_sides(service.router.split) if service.router.split else (),
+    )
+
+
+def _sides(split: TrafficSplit) -> tuple[SideFigures, ...]:
+    shares = (split.serving, "serving", 100 - split.percent), (split.canary, "canary", split.percent)
+    return tuple(
+        SideFigures(
+            revision=side.revision,
+            role=role,
+            traffic=percent / 100,
+            calls=side.stats.ended,
+            errors=side.stats.failed,
+            latency_sum=side.stats.latency_sum,
+            latency_counts=tuple(itertools.accumulate(side.stats.latency_counts)),
+        )
+        for side, role, percent in shares
     )

@@ -1,9 +1,11 @@
 """A service's replicas: shown to the rollout planner, set to work on its plan, and offered to routing."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 from aiokt.wire.schema.status import Interface
+from aiokt_gateway.control.canary.trial import CanaryTrial
 from aiokt_gateway.control.endangered_jobs import EndangeredJobs, is_exclusive
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.loader import Loader, concurrency_of
@@ -15,6 +17,7 @@ from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.rollout import UNKNOWN, Goal, RolloutPlan, Slot, plan
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.balancers import weight_of
+from aiokt_gateway.routing.side import Side
 
 
 class Fleet:
@@ -27,6 +30,7 @@ class Fleet:
         replays: Replays,
     ) -> None:
         self.endangered_jobs = EndangeredJobs(service)
+        self.trial = CanaryTrial(service)
         self._pending: PendingDeploy | None = None
         self._in_place: Revision | None = None  # the candidate, if the running workers are to take it
         self._service = service
@@ -34,6 +38,16 @@ class Fleet:
         self._loader = loader
         self._files = files
         self._replays = replays
+
+    @property
+    def size(self) -> int:
+        """How many replicas should take calls."""
+        record = self._service.record
+        return sum(self.trial.sizes(self._pending)) if record.canary else record.replicas
+
+    @property
+    def routed(self) -> int:
+        return sum(replica.routed for replica in self._service.replicas.values())
 
     def key_of(self, revision: Revision) -> str:
         """The name that a pod knows this revision's workers by."""
@@ -71,10 +85,7 @@ class Fleet:
         numbers = {self.key_of(revision): revision.number for revision in record.current()}
         newest = {revision.group: self.key_of(revision) for revision in record.current()}
         return plan(
-            self._goal(serving, record.replicas, pending.added(record) if pending else 0)
-            if serving
-            else None,
-            self._goal(candidate, pending.size) if candidate and pending else None,
+            *self._goals(serving, candidate, pending),
             [
                 self._slot(replica, numbers, newest.get(replica.info.group, ""), now)
                 for replica in self._service.replicas.values()
@@ -111,6 +122,19 @@ class Fleet:
         if self._pending is not None and self._pending.revision.uid == revision.uid:
             for warning in warnings or ():
                 self._pending.warn(warning)
+
+    def _goals(
+        self, serving: Revision | None, candidate: Revision | None, pending: PendingDeploy | None
+    ) -> tuple[Goal | None, Goal | None]:
+        record = self._service.record
+        if serving and candidate and record.canary:
+            old, new = map(self._goal, (serving, candidate), self.trial.sizes(pending))
+            return old, replace(new, is_canary=True, is_rising=record.canary.reached != record.canary.wanted)
+        added = pending.added(record) if pending else 0
+        return (
+            self._goal(serving, record.replicas, added) if serving else None,
+            self._goal(candidate, pending.size) if candidate and pending else None,
+        )
 
     def _goal(self, revision: Revision, size: int, added: int = 0) -> Goal:
         spec, membership = revision.spec, self._gangs.memberships.get(revision.group)
@@ -240,7 +264,7 @@ class Fleet:
             self._start_afresh(answer["afresh"])
 
     def route(self, plan: RolloutPlan, stored_lives: Collection[str]) -> None:
-        destinations, others = [], []
+        destinations, others, split = [], [], self._service.router.split
         for name, replica in self._service.replicas.items():
             destination, is_planned = replica.destination, name in plan.route
             is_listed = is_planned or self._may_yet_serve(replica)
@@ -249,7 +273,9 @@ class Fleet:
             is_barred = replica.evicting or destination.missed_broadcast
             replica.routed = is_planned and destination.capacity > 0 and not is_barred
             self._describe(replica, is_reachable=is_reachable, is_planned=is_planned)
-            if replica.routed:
+            destination.side = side = self._side_of(replica)
+            has_no_share = split is not None and side is split.smaller and split.percent in (0, 100)
+            if replica.routed and not has_no_share:
                 destinations.append(destination)
             elif is_listed:
                 others.append(destination)
@@ -260,6 +286,12 @@ class Fleet:
             gang.threads = concurrency_of(serving.spec, None)
         spec = (serving or record.revisions[-1]).spec
         self._service.router.configure(spec.serving, destinations, gang, others)
+
+    def _side_of(self, replica: Replica) -> Side | None:
+        split, canary, serving = self._service.router.split, self._service.canary, self._service.serving
+        if split is None or canary is None or serving is None:
+            return None
+        return {canary.group: split.canary, serving.group: split.serving}.get(replica.info.group)
 
     def _may_yet_serve(self, replica: Replica) -> bool:
         """Whether it is neither going nor left with code that no call may see any more."""
@@ -292,7 +324,7 @@ class Fleet:
         if state is not None:
             destination.workers = state.processes
         if state is not None and state.active is not None and not (destination.draining and replica.step_key):
-            serves = is_planned or self.revision_on(replica) is self._service.serving
+            serves = is_planned or self._is_wanted(self.revision_on(replica))
             replica.has_served = serves and (replica.has_served or is_reachable)
         destination.is_member = replica.has_served or destination.workers is None
         destination.trouble = replica.trouble
@@ -304,6 +336,11 @@ class Fleet:
             destination.restarting = any(each.status in ("starting", "failed") for each in state.processes)
         else:  # it has none, or is of a release that does not tell busy from restarting
             destination.restarting = state.workers < destination.processes
+
+    def _is_wanted(self, revision: Revision | None) -> bool:
+        return revision is self._service.serving or (
+            revision is not None and revision is self._service.canary
+        )
 
     def _replaces_blocked_workers(self, replica: Replica) -> bool:
         """Whether it has a `cancel_grace`, and no method that could run without a thread."""

@@ -2,10 +2,11 @@
 
 import math
 
-from aiokt.wire.errors import ServiceTimeoutError
+from aiokt.wire.errors import ServiceHealthError, ServiceTimeoutError
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
 from aiokt_gateway.control.provisioner import Provisioner
 from aiokt_gateway.control.records import Revision
+from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.state import ServiceState
 
 _HOPELESS_AFTER = 3  # failed loads on every replica, before waiting calls are given the error
@@ -23,12 +24,15 @@ class HopelessCalls:
 
     def fail(self, now: float) -> None:
         service, since, self._blocked_since = self._service, self._blocked_since, None
-        router, serving, replicas = service.router, service.serving, service.replicas.values()
+        router, serving = service.router, service.serving
+        if router.waiting and (why := service.never_served):
+            router.fail_waiting(ServiceHealthError(why))
         if not router.waiting or serving is None:
             return
+        replicas = [each for each in service.replicas.values() if router.is_waited_for(each.destination)]
         if missed := self._gangs.missed_quorum(serving, replicas, now):
             router.fail_waiting(missed)
-        elif router.destinations and not self._gangs.is_short:
+        elif any(map(router.is_waited_for, router.destinations)) and not self._gangs.is_short:
             self._had_replica_at = now
         elif replicas and all(replica.failed_steps >= _HOPELESS_AFTER for replica in replicas):
             router.fail_waiting(next(error for r in replicas for error in r.failures.values()))
@@ -38,7 +42,7 @@ class HopelessCalls:
             # Until then, calls waited only for their turn, or for a mount that was on its way.
             if max([self._had_replica_at, *(replica.mounted_at for replica in replicas)]) < now - timeout:
                 self._fail_before(now - timeout, f"{name} had no ready replica for {timeout:g} s: {why}")
-            obstacle, cutoff = self._obstacle(serving, now)
+            obstacle, cutoff = self._obstacle(serving, replicas, now)
             if obstacle is not None:
                 self._blocked_since = since = since or now
                 if since < cutoff:
@@ -47,11 +51,13 @@ class HopelessCalls:
     def _fail_before(self, cutoff: float, why: str) -> None:
         self._service.router.fail_waiting(ServiceTimeoutError(why), only=lambda call: call.arrival < cutoff)
 
-    def _obstacle(self, serving: Revision, now: float) -> tuple[Exception | None, float]:
+    def _obstacle(
+        self, serving: Revision, replicas: list[Replica], now: float
+    ) -> tuple[Exception | None, float]:
         """What keeps the replicas that calls need from coming, and up to when calls have waited enough."""
         gang, stored = serving.spec.distribution, self._provisioner.stored
         needed = (gang.quorum_workers or gang.workers) if gang else 1
-        staying = [r for r in self._service.replicas.values() if not (r.leaving or r.info.terminating)]
+        staying = [r for r in replicas if not (r.leaving or r.info.terminating)]
         coming = [replica for replica in staying if replica.info.failure is None]
         if refusal := self._provisioner.refusal_for(serving.group):
             if refusal.group is None and stored is not None:  # no call goes to a pod that is not on record

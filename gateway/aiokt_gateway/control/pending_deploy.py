@@ -21,6 +21,7 @@ class PendingDeploy:
         self.warnings: list[str] = []
         self.is_afresh = False  # it asked for `keep_state`, and cannot have it
         self.doomed_jobs: set[str] = set()  # those that the warnings name
+        self.proven: set[Replica] = set()  # those of a canary that ran it before its share was to change
         self._old_size = old_size
         self._told: set[str] = set()
         self._deadline = time.monotonic() + revision.spec.launch_timeout
@@ -53,7 +54,7 @@ class PendingDeploy:
     def verdict(self, key: str, replicas: Collection[Replica], now: float) -> Exception | None:
         """Why the revision will not become ready, once that is clear. `key` names its workers."""
         own = [r for r in replicas if r.info.group == self.revision.group and not r.leaving]
-        for replica in own:
+        for replica in (each for each in own if each not in self.proven):
             error = replica.failures.get(key) or replica.info.failure
             if error is not None and (not isinstance(error, PodTerminatedError) or error.oom_killed):
                 return error

@@ -95,9 +95,11 @@ class Reconciler:
         deploys.judge(now)
         self._abandoned_calls.review()
         self._autoscale(now)
+        fleet.trial.review(deploys.pending, now)
         plan = fleet.plan(deploys.pending, now)
-        if plan.promote:
+        if plan.promote or deploys.has_canary_taken_over():
             deploys.promote(now)
+            fleet.trial.review(deploys.pending, now)
             plan = fleet.plan(deploys.pending, now)
         remove = None if self._awaits_replicas(now) else fleet.carry_out(plan, now)
         self._update_lives()  # the record is stored before any pod is removed
@@ -109,7 +111,7 @@ class Reconciler:
         fleet.route(plan, set(stored.lives if stored else ()) & set(service.record.lives))
         service.resumer.review(service.record.lives, service.record.lost_at, now)
         saved = self._provisioner.stored is service.record
-        if saved and len(service.router.destinations) >= service.record.replicas:
+        if saved and fleet.routed >= fleet.size:
             service.trouble = None
         deploys.finish(saved=saved)
         if deploys.pending is None:

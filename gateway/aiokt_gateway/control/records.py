@@ -13,6 +13,7 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema.loading import ReplayedCall
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface
+from aiokt_gateway.control.traffic_share import Canary
 from aiokt_gateway.store.objects.collector import Kept
 
 FORMAT = 1
@@ -31,6 +32,7 @@ class Revision:
     interface: Interface | None = None  # known once it has served
     failure: str | None = None
     deploy_id: str | None = None  # its deployer's own name for it
+    detached: bool = False  # its deployer did not wait, so that a failure must be kept for them
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Record:
     lives: tuple[str, ...] = ()  # the runs of pods that may have been sent calls
     lost_at: int = 0  # the stamp at which one last ended with calls in doubt, or the service began
     replays: tuple[ReplayedCall, ...] = ()  # the last of each method, in the order in which they were made
+    canary: Canary | None = None  # set if the candidate is one
+    asked_for: int | None = None  # the revision that the last deploy wanted, if that is not the newest
+    withdrawn_by: str | None = None  # the id of the last rollback that only withdrew a candidate
 
     @classmethod
     def new(cls, *, ephemeral: bool, stamp: int = 0) -> "Record":
@@ -66,32 +71,49 @@ class Record:
         earlier = (r for r in reversed(self.revisions) if r.number < (self.serving or 0))
         return next((r for r in earlier if r.interface is not None and r.failure is None), None)
 
+    def failure(self) -> str | None:
+        """Why the last deploy has not got what it asked for, and never will."""
+        last = self.revisions[-1] if self.asked_for is None else self.revision(self.asked_for)
+        return f"revision {last.number} failed: {last.failure}" if last and last.failure is not None else None
+
+    def group_for(self, name: str, spec: ServiceSpec, *, beside: bool = False) -> str:
+        """Each shape of pod has a second group, for a canary `beside` the serving revision's."""
+        groups = [group_name(name, spec), group_name(name, spec, second=True)]
+        if (serving := self.revision(self.serving)) and serving.group in groups:
+            return groups[groups.index(serving.group) ^ beside]
+        return groups[0]
+
     def with_candidate(
-        self, name: str, spec: ServiceSpec, host: Host | None, deploy_id: str | None = None
+        self,
+        name: str,
+        spec: ServiceSpec,
+        host: Host | None,
+        deploy_id: str | None = None,
+        canary: Canary | None = None,
+        *,
+        detached: bool = False,
     ) -> "Record":
         number = max((revision.number for revision in self.revisions), default=0) + 1
-        uid, group = secrets.token_hex(6), group_name(name, spec)
-        added = Revision(number, uid, group, spec, time.time(), host, deploy_id=deploy_id)
+        uid, group = secrets.token_hex(6), self.group_for(name, spec, beside=canary is not None)
+        added = Revision(number, uid, group, spec, time.time(), host, deploy_id=deploy_id, detached=detached)
         # Failed deploys must not push out what serves, nor what a rollback would return to.
         kept = {*(r.number for r in self.revisions[1 - KEPT_REVISIONS :]), self.serving}
         revisions = [r for r in self.revisions if r.number in kept or r is self.previous()]
-        return replace(self, revisions=(*revisions, added), candidate=number)
+        return replace(self, revisions=(*revisions, added), candidate=number, canary=canary, asked_for=None)
 
     def with_failure(self, number: int, cause: str) -> "Record":
         revisions = (
             replace(r, failure=cause[:_CAUSE_LIMIT]) if r.number == number else r for r in self.revisions
         )
-        return replace(
-            self, revisions=tuple(revisions), candidate=None if self.candidate == number else self.candidate
-        )
+        record = replace(self, revisions=tuple(revisions))
+        return replace(record, candidate=None, canary=None) if self.candidate == number else record
 
     def promoted(self, interface: Interface, replicas: int) -> "Record":
         revisions = (
             replace(r, interface=interface) if r.number == self.candidate else r for r in self.revisions
         )
-        return replace(
-            self, revisions=tuple(revisions), serving=self.candidate, candidate=None, replicas=replicas
-        )
+        record = replace(self, revisions=tuple(revisions), serving=self.candidate, replicas=replicas)
+        return replace(record, candidate=None, canary=None)
 
 
 def kept_by(records: Iterable[Record]) -> Kept:
@@ -106,10 +128,10 @@ def kept_by(records: Iterable[Record]) -> Kept:
     return kept
 
 
-def group_name(service: str, spec: ServiceSpec) -> str:
+def group_name(service: str, spec: ServiceSpec, *, second: bool = False) -> str:
     """Equal for two specs exactly when the same pods can run both."""
     gang_size = spec.distribution.workers if spec.distribution else None
-    shape = json.dumps([dataclass_codec.dump(spec.pod), gang_size], sort_keys=True)
+    shape = json.dumps([dataclass_codec.dump(spec.pod), gang_size, *[2] * second], sort_keys=True)
     return f"{service}-{hashlib.sha256(shape.encode()).hexdigest()[:8]}"
 
 

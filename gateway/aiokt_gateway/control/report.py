@@ -1,9 +1,10 @@
 """A service's state in words: what `status` and `watch` give."""
 
 import time
+from dataclasses import replace
 
 from aiokt.wire.schema.status import ReplicaStatus, RevisionStatus, ServiceStatus
-from aiokt_gateway.control.records import Record, Revision
+from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.service import Service
 
@@ -43,10 +44,30 @@ def _replica_status(replica: Replica, service: Service) -> ReplicaStatus:
     )
 
 
-def _revision_status(revision: Revision, record: Record) -> RevisionStatus:
-    current = {record.serving: "serving", record.candidate: "candidate"}
-    state = current.get(revision.number, "failed" if revision.failure else "retired")
-    return RevisionStatus(revision.number, state, revision.created, revision.failure)
+def _revision_status(revision: Revision, service: Service) -> RevisionStatus:
+    record, split, number = service.record, service.router.split, revision.number
+    current = {record.serving: "serving", record.candidate: "canary" if record.canary else "candidate"}
+    state = current.get(number, "failed" if revision.failure else "retired")
+    status = RevisionStatus(number, state, revision.created, revision.failure)
+    if (
+        number not in current
+        or record.canary is None
+        or split is None
+        or split.canary.revision != record.candidate
+    ):
+        return status
+    is_canary, trial = number == record.candidate, service.fleet.trial
+    outcomes = (split.canary if is_canary else split.serving).outcomes
+    return replace(
+        status,
+        cause=trial.note if is_canary else status.cause,
+        traffic=split.percent if is_canary else 100 - split.percent,
+        desired_replicas=trial.sizes(service.deploys.pending)[is_canary],
+        calls=outcomes.ended,
+        errors=outcomes.failed,
+        p50=outcomes.quantile(0.5),
+        p95=outcomes.quantile(0.95),
+    )
 
 
 def service_state(service: Service) -> str:
@@ -54,13 +75,16 @@ def service_state(service: Service) -> str:
     ready = sum(replica.routed and not replica.is_blocked for replica in service.replicas.values())
     if service.stopping:
         return "stopping"
+    if service.never_served is not None:
+        return "failed"
     if record.serving is None or (service.deploying and len(record.revisions) == 1):
         return "starting"
-    if service.deploying:  # also after the promotion, until no call can reach the old code
+    # Also after the promotion, until no call can reach the old code.
+    if service.deploying or (record.canary and record.canary.automatic):
         return "updating"
     if not record.replicas:
         return "idle"
-    if ready >= record.replicas:
+    if ready >= service.fleet.size:
         return "ready"
     return "degraded" if ready else "unavailable"
 
@@ -81,8 +105,9 @@ def status_of(service: Service) -> ServiceStatus:
         queued=service.router.waiting + sum(service.router.backlogs.values()),
         created=record.created,
         owner=spec.owner,
-        revisions=tuple(_revision_status(revision, record) for revision in record.revisions),
+        revisions=tuple(_revision_status(revision, service) for revision in record.revisions),
         events=tuple(service.log_buffer.events),
         autoscaler=service.scaler.report if spec.autoscaling else None,
         lost_files=service.lost_files,
+        failure=record.failure(),
     )

@@ -3,6 +3,7 @@
 Rules that hold in every plan:
 - A replica is removed, or has its workers swapped, only when no call is running on it.
 - With no candidate, calls go only to replicas that run, or are about to run, the serving revision.
+- A canary has a group of its own, and the planner only keeps both groups at their sizes.
 - Except for "recreate" and swaps in place, old replicas give way only to ready new ones.
 - Replicas that the autoscaler adds during a rollout run the serving revision, since the candidate may
   never be ready. Until they have loaded it, the rollout does not wait for them.
@@ -22,10 +23,12 @@ class Goal:
     revision: int
     group: str
     size: int
-    update: Literal["rolling", "blue_green", "recreate"] = "rolling"
+    update: Literal["rolling", "blue_green", "recreate", "canary"] = "rolling"
     exclusive: bool = False  # a pod cannot hold the old workers and the new ones at once
     quorum: int | None = None  # set for a gang, which changes as a whole
     added: int = 0  # how much of `size` the autoscaler has added since the rollout began
+    is_canary: bool = False
+    is_rising: bool = False  # a canary whose share waits for more replicas
 
     @property
     def needed(self) -> int:
@@ -66,12 +69,19 @@ class RolloutPlan:
 
 def plan(serving: Goal | None, candidate: Goal | None, slots: Sequence[Slot]) -> RolloutPlan:
     result = RolloutPlan()
-    if serving and candidate and serving.group == candidate.group:
+    if serving and candidate and candidate.is_canary:
+        _run_beside(result, serving, candidate, slots)
+    elif serving and candidate and serving.group == candidate.group:
         _keep_pods(result, serving, candidate, slots)
     elif candidate:
         _replace_pods(result, serving, candidate, slots)
     elif serving:
         _hold(result, serving, serving.size, slots)
+    if serving and candidate and serving.group != candidate.group:
+        # Its group may be left from an earlier candidate, whose workers no call may see any more.
+        result.route -= {
+            s.name for s in slots if s.group == candidate.group and s.active != candidate.revision
+        }
     for group in {slot.group for slot in slots} - result.sizes.keys():
         _resize(result, group, 0, slots)
         if not result.sizes[group]:
@@ -122,6 +132,14 @@ def _bring_to(result: RolloutPlan, goal: Goal, slot: Slot) -> None:
         result.drain.add(slot.name)
     if slot.connected and not slot.busy and not (step == "swap" and slot.in_flight):
         result.steps[slot.name] = (step, goal.revision)
+
+
+def _run_beside(result: RolloutPlan, serving: Goal, canary: Goal, slots: Sequence[Slot]) -> None:
+    """It grows a quarter at a time, so that the serving revision can make room as its share falls."""
+    ready = sum(slot.runs(canary) for slot in slots)
+    size = min(canary.size, ready + ceil(canary.size / 4)) if canary.is_rising else canary.size
+    _hold(result, serving, serving.size, slots)
+    _hold(result, canary, size, slots)
 
 
 def _keep_pods(result: RolloutPlan, serving: Goal, candidate: Goal, slots: Sequence[Slot]) -> None:

@@ -39,7 +39,6 @@ class ServiceState:
         self.stopping = False
         self.trouble: str | None = None
         self.lost: dict[str, int] = {}  # by revision's uid: how many of its files the gateway lacks
-        self.fell_back = False
         self.changed = asyncio.Event()  # set, and replaced, after every pass
         self.due = asyncio.Event()  # another pass is wanted
 
@@ -48,8 +47,20 @@ class ServiceState:
         return self.record.revision(self.record.serving)
 
     @property
+    def canary(self) -> Revision | None:
+        return self.record.revision(self.record.candidate) if self.record.canary else None
+
+    @property
     def spec(self) -> ServiceSpec:
         return (self.serving or self.record.revisions[-1]).spec
+
+    @property
+    def never_served(self) -> str | None:
+        """Why, if it is kept only to tell of a detached first deploy that failed."""
+        record = self.record
+        if record.current() or not (record.revisions and record.revisions[-1].detached):
+            return None
+        return f"{self.key.name} has never served, since {record.failure()}"
 
     @property
     def lost_files(self) -> int:
@@ -65,10 +76,7 @@ class ServiceState:
         for replica in self.replicas.values():
             if not replica.leaving and (cause := replica.cause):
                 return f"{replica.name}: {cause}"
-        failed = next((r for r in reversed(self.record.revisions[-2:]) if r.failure), None)
-        if failed and (failed is self.record.revisions[-1] or self.fell_back):
-            return f"revision {failed.number} failed: {failed.failure}"
-        return self.router.holdup
+        return self.record.failure() or self.router.holdup
 
     def replica(self, name: str) -> Replica:
         if name not in self.replicas:
@@ -77,9 +85,9 @@ class ServiceState:
         return self.replicas[name]
 
     def is_settled_on(self, replica: Replica) -> bool:
-        """Whether it runs the serving revision, and no deploy is about to give it new workers."""
-        serving = self.serving
-        return serving is not None and replica.revision_uid == serving.uid and not self.record.candidate
+        """Whether it runs the serving revision or the canary, and is not about to get new workers."""
+        is_changing = self.record.candidate and not self.record.canary
+        return not is_changing and any(replica.revision_uid == each.uid for each in self.record.current())
 
     def check_is_recent(self, replica: Replica, feature: str) -> None:
         if replica.is_earlier_release:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from aiokt.wire.errors import DeploySuperseded
 from aiokt.wire.schema.spec import Host, ServiceSpec
+from aiokt_gateway.control.canary.checks import Traffic, asked_for_again
 from aiokt_gateway.control.endangered_jobs import naming
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.service import Service
@@ -19,7 +20,13 @@ class Comparison(NamedTuple):
 
 
 async def compare(
-    service: Service, spec: ServiceSpec, host: Host | None, blobs: Blobs, *, if_changed: bool
+    service: Service,
+    spec: ServiceSpec,
+    host: Host | None,
+    blobs: Blobs,
+    traffic: Traffic,
+    *,
+    if_changed: bool,
 ) -> Comparison:
     """Without `if_changed` the same deploy makes fresh workers, but never at the cost of a job."""
     same = [each for each in service.record.current() if await _is_same(each, spec, host, blobs)]
@@ -28,13 +35,19 @@ async def compare(
     if service.lost:
         await service.files.look()  # the deployer has sent them again
     revision, record, deploys = same[-1], service.record, service.deploys
-    is_serving = revision.number == record.serving
-    jobs = service.fleet.endangered_jobs.in_the_way_of(spec) if is_serving else set()
-    if not (if_changed or jobs) or not (is_serving or revision.number == record.candidate):
+    if record.canary is not None and revision.number == record.candidate:
+        if (canary := asked_for_again(record.canary, spec, traffic)) != record.canary:
+            deploys.change_share(canary, "it was deployed again")
+        return Comparison(revision.spec, revision, [])
+    is_serving, wants_share = revision.number == record.serving, isinstance(traffic, int | float)
+    jobs = service.fleet.endangered_jobs.in_the_way_of(spec) if is_serving and not wants_share else set()
+    is_coming = revision.number == record.candidate and not wants_share
+    if not (if_changed or jobs) or not (is_serving or is_coming):
         return Comparison(revision.spec, None, [])
-    if is_serving and deploys.pending is not None:
-        later = DeploySuperseded(f"a later deploy of {service.key.name} asked for what it serves now")
-        deploys.abandon(deploys.pending, later)
+    if is_serving:
+        deploys.keep_serving(
+            DeploySuperseded(f"a later deploy of {service.key.name} asked for what it serves now")
+        )
     why = f"nothing has changed, and new workers would end the {naming(jobs)}, so the present ones stay"
     return Comparison(revision.spec, revision, [] if if_changed else [why])
 

@@ -52,10 +52,13 @@ class WaitBoard:
             each.name: each.slots if each.trouble else max(each.slots, full)
             for each in router.directory
             if each in router.destinations or (each.is_member and not (each.draining or each.trouble))
+            if router.is_waited_for(each)
         }
 
     def _draining_slots(self) -> dict[str, int]:
-        return {each.name: each.slots for each in self._service.router.directory if each.draining}
+        """The smaller side of a canary is like these, in that waiting calls cannot count on it."""
+        router = self._service.router
+        return {e.name: e.slots for e in router.directory if e.draining or not router.is_waited_for(e)}
 
     def post(self, worker: str, report: WaitReport) -> None:
         warned = self.warning(report.time)

@@ -27,6 +27,7 @@ from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.reservation import Reservation
+from aiokt_gateway.routing.side import Side
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobStore, StoredJob
 
@@ -39,6 +40,7 @@ _PAUSE, _LONGEST_PAUSE = 1.0, 10.0
 _STUCK_AFTER = 5.0
 _LOSS_SHOWS_WITHIN = 1.0  # of the errors that it causes in other ranks
 _TRANSIENT = "aiokt:TransientError"
+_CANCELLED = "aiokt:JobCancelled"
 _ADOPTION_TIMEOUT = 60.0
 _COLLECTION_GRACE = 10.0  # a job may have ended in time while no gateway was there to see it
 
@@ -61,6 +63,7 @@ class JobAttempt:
         self._verdict: bytes | None = None
         self._overrun: asyncio.TimerHandle | None = None
         self._was_brief = False
+        self._side: Side | None = None  # where it runs, if the service has a canary
         if self.adopted:
             self._hold(job.holders)
 
@@ -91,12 +94,21 @@ class JobAttempt:
             self._limit = None
             if self._overrun is not None:
                 self._overrun.cancel()
+        if self._side is not None:
+            self._count_on(self._side, failed)
         if failed is not None:
             await self._settle(failed)
         elif results is not None:
             self.suspicion = None
             await _insist(lambda: self._store.end(self.job, "succeeded", plain.pack(results)))
         await self._release(may_be_stuck=results is None)
+
+    def _count_on(self, side: Side, failed: Failed | None) -> None:
+        if failed is not None and failed.unstarted:
+            side.forget(self)
+        else:
+            is_cancelled = failed is not None and failure_is(failed.failure, [_CANCELLED])
+            side.end(self, failed=failed is not None and not is_cancelled, cancelled=is_cancelled)
 
     def _time_left(self, deadline: float | None) -> float | None:
         if deadline is None:
@@ -127,6 +139,9 @@ class JobAttempt:
             return False
         if reservation.failure is not None:
             raise Failed(reservation.failure, True)
+        self._side = next((replica.destination.side for replica in self._replicas.values()), None)
+        if self._side is not None:
+            self._side.begin(self)
         reservation.on_failure = self.abort
         reservation.start(self._time_left(self.job.deadline), arguments)
         return True

@@ -27,7 +27,17 @@ from aiokt_gateway.tasks import Tasks
 # vouch for it meanwhile.
 _SILENCE_TIMEOUT = 3600.0
 # What the first release lacks. A client looks for the name in its welcome before it relies on one.
-_FEATURES = "data", "editing", "job_control", "mounts", "pinning", "pools", "queueing", "schedules"
+_FEATURES = (
+    "canaries",
+    "data",
+    "editing",
+    "job_control",
+    "mounts",
+    "pinning",
+    "pools",
+    "queueing",
+    "schedules",
+)
 
 
 class Clients:

@@ -30,6 +30,21 @@ _GAUGES = (
     ("desired_replicas", "aiokt_replicas_desired", "Replicas that the service should have."),
     ("revision", "aiokt_revision", "The number of the revision that serves."),
 )
+_BY_REVISION = (
+    (
+        CounterMetricFamily,
+        "calls",
+        "aiokt_revision_calls_total",
+        "Calls that have ended on this side of a canary.",
+    ),
+    (
+        CounterMetricFamily,
+        "errors",
+        "aiokt_revision_call_errors_total",
+        "Those that failed, or answered 5xx.",
+    ),
+    (GaugeMetricFamily, "traffic", "aiokt_revision_traffic_ratio", "Its share of the calls, 0 to 1."),
+)
 _USAGE = (
     ("cpu", "aiokt_replica_cpu_cores", "CPU in use."),
     ("memory", "aiokt_replica_memory_bytes", "Resident memory of the replica's processes."),
@@ -59,6 +74,7 @@ class _Snapshot(Collector):
         yield self._latency()
         yield self._states()
         yield from self._replicas()
+        yield from self._revisions()
 
     def _totals(self) -> Iterator[Metric]:
         for kind, rows in (CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES):
@@ -84,6 +100,22 @@ class _Snapshot(Collector):
             for state in _STATES:
                 family.add_metric([service.namespace, service.name, state], counts[state])
         return family
+
+    def _revisions(self) -> Iterator[Metric]:
+        labels = [*_LABELS, "revision", "role"]
+        sides = [([s.namespace, s.name, str(e.revision), e.role], e) for s in self.services for e in s.sides]
+        for kind, field, name, text in _BY_REVISION:
+            family = kind(name, text, labels=labels)
+            for values, side in sides:
+                family.add_metric(values, getattr(side, field))
+            yield family
+        text = "Time from a call's being sent to a replica of this revision to its end."
+        durations = HistogramMetricFamily("aiokt_revision_call_duration_seconds", text, labels=labels)
+        for values, side in sides:
+            durations.add_metric(
+                values, list(zip(_BOUNDS, side.latency_counts, strict=True)), side.latency_sum
+            )
+        yield durations
 
     def _replicas(self) -> Iterator[Metric]:
         labels = [*_LABELS, "replica"]

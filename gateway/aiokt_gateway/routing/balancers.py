@@ -143,6 +143,11 @@ def by_affinity(replicas: Sequence[R], key: str) -> R:
     return max(replicas, key=lambda replica: _mix(seed ^ _name_hash(replica.name)))
 
 
+def percentile_of(key: str) -> float:
+    """From 0 to under 100, and unrelated to the replica that the key belongs to."""
+    return _hash(key) % 10**6 / 10**4
+
+
 def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
 

@@ -4,6 +4,7 @@ import math
 import time
 from typing import Protocol
 
+from aiokt.wire.calls import web
 from aiokt.wire.calls.relay import Relay
 from aiokt.wire.calls.response import CANCELLED
 from aiokt.wire.calls.retrying import STARTED
@@ -14,6 +15,7 @@ from aiokt.wire.protocol.frames import ERROR, ITEM, NOTE, Frame, Options
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.rate_limiter import RateLimiter
+from aiokt_gateway.routing.side import Side
 from aiokt_gateway.routing.stats import CallStats
 
 
@@ -64,6 +66,8 @@ class RoutedCall(Relay):
         never_started = frame[0] == ERROR and frame[2]
         if self.origin.name is not None and not never_started:
             self.origin.release_when_told(destination, self.call)
+        if destination.side is not None:
+            self._count_on(destination.side, frame)
         destination.release()
         if never_started:
             self.router.take_back(self, frame)
@@ -71,6 +75,19 @@ class RoutedCall(Relay):
             self.end(frame)
         if self.router.waiting:
             self.router.refill_soon(destination)
+
+    def on_note(self, frame: Frame) -> None:
+        if frame[2] == web.HEAD and self.destination and self.destination.side and "asgi" in self.options:
+            self.destination.side.note_response(self, frame[3])
+        self.upstream.send(frame)
+
+    def _count_on(self, side: Side, ending: Frame) -> None:
+        if ending[0] == ERROR and ending[2]:
+            side.forget(self)
+        elif ending[0] == ERROR:
+            side.end(self, failed=not self.cancelled, cancelled=self.cancelled)
+        else:
+            side.end(self, failed="asgi" in self.options and web.is_server_error(ending[2]))
 
     def tell_started(self, started: bool) -> None:
         """Its caller times `run_timeout` from this."""

@@ -11,6 +11,7 @@ from aiokt.wire.schema.reported_load import ReportedLoad
 from aiokt.wire.schema.resuming import Holdings
 from aiokt_gateway.routing.open_sessions import OpenSessions
 from aiokt_gateway.routing.queue import PinnedCalls
+from aiokt_gateway.routing.side import Side
 
 # A pod runs its owner's code, and the gateway is shared.
 _TOLD_LIMIT = 500_000
@@ -43,6 +44,7 @@ class Destination:
     pinned: PinnedCalls[Any] = field(default_factory=PinnedCalls)  # only the router looks into them
     draining: bool = False
     on_drained: Callable[[], None] = ignore
+    side: Side | None = None  # only while the service has a canary
 
     is_member: bool = True  # whether it has been ready, so that broadcasts and affinity keys count on it
     restarting: bool = False  # whether a worker of it is not there to be sent a call

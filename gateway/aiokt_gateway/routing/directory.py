@@ -10,6 +10,7 @@ from aiokt.wire.protocol.frames import Options
 from aiokt.wire.schema.loading import worker_for
 from aiokt_gateway.routing.balancers import by_affinity
 from aiokt_gateway.routing.destination import Destination
+from aiokt_gateway.routing.split import TrafficSplit
 
 ADDRESSING_OPTIONS = frozenset({"affinity", "broadcast", "replica", "session"})
 
@@ -23,12 +24,18 @@ class ReplicaDirectory:
         self._routed: set[Destination] = set()
         self._replicas: dict[str, Destination] = {}
         self._homes: list[Destination] = []  # of affinity keys
+        self._split: TrafficSplit | None = None
         self._seen: list[object] = []
 
     def __iter__(self) -> Iterator[Destination]:
         return iter(self._replicas.values())
 
-    def update(self, routed: Sequence[Destination], others: Iterable[Destination] | None) -> bool:
+    def update(
+        self,
+        routed: Sequence[Destination],
+        others: Iterable[Destination] | None,
+        split: TrafficSplit | None = None,
+    ) -> bool:
         """`others` are those that the balancer may not pick. Gives whether a call may now go elsewhere."""
         self._routed, self._is_known = set(routed), bool(routed) or others is not None
         self._replicas = {each.name: each for each in (*routed, *(others or ()))}
@@ -36,7 +43,8 @@ class ReplicaDirectory:
         self._homes = [
             each for each in members if not (each.draining or each.trouble or each.missed_broadcast)
         ]
-        seen: list[object] = [self._is_known, len(routed), *self._homes]
+        self._split = split
+        seen: list[object] = [self._is_known, len(routed), split, split and split.percent, *self._homes]
         seen += ((each, each.workers, each.trouble, each.restarting, not each.slots) for each in self)
         before, self._seen = self._seen, seen
         return seen != before
@@ -44,12 +52,13 @@ class ReplicaDirectory:
     @property
     def queue_may_stall(self) -> bool:
         """Whether the queue could stand still ahead of a call that need not wait."""
-        return not self._routed or any(each.draining for each in self)
+        return not self._routed or self._split is not None or any(each.draining for each in self)
 
     def needs_no_turn(self, options: Options) -> bool:
         """Whether the call wants no place that a queued call could have. Those may even wait for it."""
         if "replica" in options:
-            return self._replicas.get(options["replica"]) not in self._routed
+            replica = self._replicas.get(options["replica"])
+            return replica not in self._routed or bool(self._split and replica.side is self._split.smaller)
         return "broadcast" in options and not self._routed
 
     def named(self, name: str, worker: str | None = None) -> Destination:
@@ -71,7 +80,11 @@ class ReplicaDirectory:
             return None
         if "replica" in options or "session" in options:
             return self.named(options.get("replica", ""), options.get("session"))
-        return by_affinity(self._homes, options["affinity"]) if self._homes else None
+        key, homes = options["affinity"], self._homes
+        if self._split is not None:
+            side = self._split.side_of_key(key)
+            homes = [each for each in homes if each.side is side]
+        return by_affinity(homes, key) if homes else None
 
     def audience(self, options: Options) -> list[Destination] | None:
         """Those that a broadcast is to be sent to now. None while it must wait for one of them."""

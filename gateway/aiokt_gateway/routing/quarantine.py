@@ -43,6 +43,8 @@ class QuarantineOwner(Protocol[Sent]):
 
     def has_turn(self) -> bool: ...
 
+    def is_waited_for(self, destination: Destination) -> bool: ...
+
     def send(self, call: Sent, destination: Destination) -> None: ...
 
     def refill(self, freed: Destination) -> None: ...
@@ -155,7 +157,7 @@ class Quarantine(Generic[C]):
         if self._router.gang is not None or "broadcast" in options:
             return [everyone] if everyone else []
         if ADDRESSING_OPTIONS.isdisjoint(options):
-            return [[each] for each in everyone]
+            return [[each] for each in everyone if self._router.is_waited_for(each)]
         try:
             home = self._router.directory.home(options)
         except (Error, ValueError):

@@ -19,6 +19,7 @@ from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.quarantine import Quarantine
 from aiokt_gateway.routing.queue import FairQueue, priority_of
 from aiokt_gateway.routing.rate_limiter import RateLimiter
+from aiokt_gateway.routing.split import TrafficSplit
 from aiokt_gateway.routing.stats import CallStats
 
 _SPARE_CREDIT = 1024  # calls that a client may keep queued here, so that no replica waits on the network
@@ -52,6 +53,7 @@ class ServiceRouter:
         self.directory = ReplicaDirectory(name)
         self._nowhere = Destination("", Caller())  # calls are pinned to it until the directory changes
         self.gang: GangPlacer | None = None
+        self.split: TrafficSplit | None = None  # set ahead of `configure`, while the service has a canary
         self.gang_waits = False  # for a call that has reached only some ranks, which no other may overtake
         self.backlogs: dict[Callee, int] = {}  # by caller: what waits on its side
         self.on_starved: Callable[[], None] = ignore  # a call has begun to wait with no replica in sight
@@ -82,9 +84,13 @@ class ServiceRouter:
             return f"calls wait for rate_limit={self._serving.rate_limit}"
         return None
 
+    def is_waited_for(self, destination: Destination) -> bool:
+        """Whether the queue can count on its room."""
+        return self.split is None or destination.side is self.split.larger
+
     @property
     def has_room(self) -> bool:
-        return any(each.in_flight < each.capacity for each in self.destinations)
+        return any(each.in_flight < each.capacity and self.is_waited_for(each) for each in self.destinations)
 
     @property
     def _only_lacks_turn(self) -> bool:
@@ -113,8 +119,10 @@ class ServiceRouter:
         self._quarantine.keep_closed()
         if serving.rate_limit:
             self.rate_limiter.set_limit(serving.rate_limit)
+        if self.split is not None:
+            self.split.configure(serving.balance, destinations)
         before = list(self.directory)
-        if self.directory.update(destinations, others):
+        if self.directory.update(destinations, others, self.split):
             self._unpin([call for each in (*before, self._nowhere) for call in each.pinned.calls()])
             self._take_out_of_turn()
         room = sum(destination.slots for destination in destinations), serving.max_queued
@@ -355,7 +363,7 @@ class ServiceRouter:
             return False
         if self.gang is not None:
             return not (self.gang_waits or self._quarantine.is_due(call)) and self.gang.place(call)
-        if not _ROUTING_OPTIONS.isdisjoint(call.options):
+        if self.split is not None or not _ROUTING_OPTIONS.isdisjoint(call.options):
             return self._place_by_option(call)
         if (destination := self._pick(self.destinations)) is None:
             return False
@@ -363,7 +371,8 @@ class ServiceRouter:
         return True
 
     def _place_by_option(self, call: RoutedCall) -> bool:
-        options, everyone = call.options, self.destinations
+        options = call.options
+        everyone, pick = self.split.next_choice() if self.split else (self.destinations, self._pick)
         if self._quarantine.is_due(call):
             return False
         if "workers" not in options and not ADDRESSING_OPTIONS.isdisjoint(options):
@@ -378,12 +387,12 @@ class ServiceRouter:
         elif "probe" in options:
             call.end([RESULT, call.call, b""])
         elif "model_id" not in options:
-            return self._send_if(call, near_data(everyone, self._pick(everyone), options.get("refs", "")))
+            return self._send_if(call, near_data(everyone, pick(everyone), options.get("refs", "")))
         else:
             holders = [each for each in everyone if options["model_id"] in each.models]
             # Until one holds it, the hash sends a model's first calls to the same replica.
-            preferred = self._pick(holders or [by_affinity(everyone, options["model_id"])])
-            return self._send_if(call, preferred or self._pick(everyone))
+            preferred = pick(holders or [by_affinity(everyone, options["model_id"])])
+            return self._send_if(call, preferred or pick(everyone))
         return True
 
     def _place_broadcast(self, call: RoutedCall) -> bool:
@@ -394,8 +403,8 @@ class ServiceRouter:
         return bool(audience)
 
     def _place_at_home(self, call: RoutedCall) -> bool:
-        if (home := self.directory.home(call.options)) is None:
-            return False
+        if (home := self.directory.home(call.options)) is None:  # it must not hold up the other side
+            return self.split is not None and self._pin(call, self._nowhere)
         if "probe" in call.options and home.slots:
             call.end([RESULT, call.call, b""])
             return True
@@ -414,6 +423,8 @@ class ServiceRouter:
 
     def _send_if(self, call: RoutedCall, destination: Destination | None) -> bool:
         if destination is not None:
+            if self.split is not None:
+                self.split.count_call(destination)
             self.send(call, destination)
         return destination is not None
 
@@ -422,6 +433,8 @@ class ServiceRouter:
             call.options.pop("lanes", None)
             call.destination = destination
             destination.in_flight += 1
+            if destination.side is not None and "job" not in call.options:  # whose call hides its outcome
+                destination.side.begin(call)
             call.forward(destination.caller)
 
     def attach(self, call: RoutedCall, holder: Destination, progress: bytes) -> None:

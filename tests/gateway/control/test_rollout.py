@@ -183,3 +183,25 @@ def test_of_replicas_with_no_call_the_one_that_reports_least_goes_first():
     loads = {"a": 0.0, "b": 0.9, "c": 0.2}
     slots = [Slot(name, "g", True, 1, healthy=True, routed=True, load=load) for name, load in loads.items()]
     assert plan(Goal(1, "g", 2), None, slots).remove == {"a"}
+
+
+@pytest.mark.parametrize("size", [1, 3, 20])
+def test_a_canary_runs_beside_the_serving_revision_and_is_never_promoted_by_the_planner(size):
+    world, canary = World(Goal(1, "a", 4), seed=size), Goal(2, "b", size, is_canary=True, is_rising=True)
+    world.roll_out(canary)
+    assert world.candidate is canary
+    assert sorted(world.history[-1][0]) == [1] * 4 + [2] * size
+    assert all(routed.count(1) == 4 for routed, _ in world.history)
+    world.roll_out(None)
+    assert world.is_at_rest_on(world.serving)
+
+
+@pytest.mark.parametrize("is_canary", [True, False])
+def test_no_call_reaches_a_canary_whose_pods_a_later_deploy_takes_over(is_canary):
+    for seed in range(20):
+        world = World(Goal(1, "a", 2), seed)
+        world.roll_out(Goal(2, "b", 2, is_canary=True))
+        world.history.clear()
+        world.roll_out(Goal(3, "b", 2, is_canary=is_canary))
+        assert not any(2 in routed for routed, _ in world.history)
+        assert world.history[-1][0].count(3) == 2

@@ -120,7 +120,7 @@ async def test_a_long_wait_for_the_limit_does_not_count_as_time_without_a_replic
     service, now = RoutedService(replicas=1, capacity=1, rate_limit="1/h"), time.monotonic()
     service.call("first")
     service.call("second")
-    state = Mock(router=service.router, replicas={})
+    state = Mock(router=service.router, replicas={}, never_served=None)
     state.serving.spec = ServiceSpec(Code(Target("fn", "f")), launch_timeout=900)
     gangs, provisioner = Mock(is_short=False), Mock()
     gangs.missed_quorum.return_value = provisioner.refusal_for.return_value = None

@@ -43,7 +43,7 @@ export function table(headings, rows, ifEmpty) {
 
 const STATES = {
   green: ["ready", "serving", "succeeded", "live"],
-  blue: ["starting", "updating", "candidate", "running"],
+  blue: ["starting", "updating", "candidate", "canary", "running"],
   amber: ["degraded", "pending", "draining", "queued"],
   red: ["unavailable", "unhealthy", "failed", "offline"],
 };

@@ -7,8 +7,9 @@ const mono = (text) => html("span", { class: "mono", title: text }, text);
 const prose = (text) => html("span", { class: "prose" }, text ?? "");
 const when = (time, text) => html("span", { title: new Date(time * 1000).toLocaleString() }, text);
 
-function readiness({ replicas = [], desired_replicas = 0 }) {
-  return `${replicas.filter((replica) => replica.state === "ready").length}/${desired_replicas} ready`;
+function readiness({ replicas = [], revisions = [], desired_replicas = 0 }) {
+  const desired = revisions.reduce((sum, each) => sum + (each.desired_replicas ?? 0), 0) || desired_replicas;
+  return `${replicas.filter((replica) => replica.state === "ready").length}/${desired} ready`;
 }
 
 export function link(service, point, href, isCurrent) {
@@ -64,11 +65,11 @@ export function replicas({ replicas = [] }) {
 }
 
 export function revisions({ revisions = [] }, now) {
-  const rows = revisions.map(({ number, state, created, cause }) => [
+  const rows = revisions.map(({ number, state, created, cause, traffic }) => [
     number,
     pill(state),
     when(created, format.ago(created, now)),
-    prose(cause),
+    prose([traffic == null ? "" : `${+traffic.toFixed(1)}% of calls`, cause].filter(Boolean).join("; ")),
   ]);
   return table(["Number", "State", "Deployed", ""], rows.reverse(), "None yet.");
 }

@@ -1,30 +1,35 @@
 """Uploading code, deploying it and rolling back."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.schema.checks import check_name, check_spec
+from aiokt.wire.schema.rules import check_traffic
 from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface, ServiceInfo
+from aiokt_gateway.control.canary.checks import Traffic
 from aiokt_gateway.control.loader import batch_warnings
-from aiokt_gateway.control.log_readers import Feed, Line
-from aiokt_gateway.control.pending_deploy import PendingDeploy
-from aiokt_gateway.control.records import Revision, group_name
+from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.unchanged import compare
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.data import keep_refs
+from aiokt_gateway.routes.operations.deploy_reports import (
+    deploy_lines,
+    first_reports,
+    outcome_of,
+    reports_until_done,
+)
 from aiokt_gateway.routes.operations.mounts import pin_mounts
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import Position
 
 _NAME_LIMIT = 40
 _ID_LIMIT = 64
-_PROGRESS_EVERY = 1.0
 
 
 def info_of(service: Service, revision: Revision) -> Any:
@@ -69,12 +74,15 @@ async def deploy(
     id: str | None = None,
     after: Position | None = None,
     if_changed: bool = False,
+    traffic: Traffic = None,
+    wait: bool = True,
 ) -> AsyncGenerator[Any, None]:
     """If a revision was made under this `id`, that one is followed, with the lines `after` a position."""
     check_service_name(name)
-    if len(id or "") > _ID_LIMIT:
-        raise LimitExceeded(f"a deploy's id may have at most {_ID_LIMIT} characters")
+    _check_id(id)
     check_spec(spec)
+    if isinstance(traffic, int | float):
+        check_traffic(traffic)
     if ephemeral and context.session is None:
         raise ProtocolError("an ephemeral service needs a session")
     await keep_refs(context, spec.code.refs, "service", name)
@@ -87,48 +95,49 @@ async def deploy(
     made, same, warnings = None, None, list[str]()
     if service and not service.stopping and not (made := service.record.made_by(id)):
         _check_pods_can_run(service, spec)
-        spec, same, warnings = await compare(service, spec, host, context.blobs, if_changed=if_changed)
+        spec, same, warnings = await compare(
+            service, spec, host, context.blobs, traffic, if_changed=if_changed
+        )
     if service and not service.stopping and (followed := made or same):
         pending = service.deploys.rejoin(followed, lasting=ephemeral is False)
     else:
         same = None
         service, pending, warnings = await gateway.controller.deploy(
-            context.key(name), spec, host, ephemeral=ephemeral, deploy_id=id
+            context.key(name),
+            spec,
+            host,
+            ephemeral=ephemeral,
+            deploy_id=id,
+            traffic=traffic,
+            detached=not wait,
         )
     if ephemeral and context.session is not None and service.record.ephemeral:
         gateway.ephemeral.bind(context.session, service)
-    output = service.log_buffer.output
-    with output.following(after=after) as lines:
+    is_own = same is None  # one who only waits for another's deploy cannot cancel it
+    with service.log_buffer.output.following(after=after) as lines:
         try:
-            if after is not None:
-                await (missed := await output.history()).keep_after(after)
-                async for batch in missed.batches():
-                    if report := _deploy_lines(batch):
-                        yield report
-            elif id is not None:
-                yield {"position": dict(output.position)}
-            for warning in warnings:
-                yield {"warning": warning}
-            told = 0
-            while told < len(pending.warnings) or not pending.done.is_set():
-                if told < len(pending.warnings):
-                    if same is None:
-                        yield {"warning": pending.warnings[told]}
-                    told += 1
-                elif report := await _next_report(service, pending, lines):
+            async for report in first_reports(service, id, after, warnings):
+                yield report
+            if wait:
+                async for report in reports_until_done(service, pending, lines, with_warnings=is_own):
                     yield report
+            else:
+                await service.until(lambda: service.saved or pending.done.is_set())
+                for warning in pending.warnings if is_own else ():
+                    yield {"warning": warning}
         finally:
-            # The next gateway finishes the job, and one who only waits for another's deploy cannot cancel it.
-            if not (gateway.draining or service.stopping) and same is None:
+            if wait and is_own and not (gateway.draining or service.stopping):  # the next gateway finishes it
                 service.deploys.abandon(pending, Error("the deploy was cancelled"))
         # Only what is here now: a service may go on printing faster than this client reads.
-        for report in filter(None, map(_deploy_lines, lines.take_all())):
+        for report in filter(None, map(deploy_lines, lines.take_all())):
             yield report
         if pending.error is not None:
             if service.serving is None and not service.deploying and not service.stopping:
                 await gateway.controller.discard(service).wait()
             raise pending.error
         revision = service.record.revision(pending.revision.number) or pending.revision
+        if revision.interface is None:
+            revision = replace(revision, interface=service.fleet.interface_of(revision))
         for warning in batch_warnings(revision.spec, revision.interface or Interface()):
             yield {"warning": warning}
         yield {"done": info_of(service, revision)}
@@ -138,33 +147,16 @@ async def deploy(
             service.check_attended()
 
 
+def _check_id(id: str | None) -> None:
+    if len(id or "") > _ID_LIMIT:
+        raise LimitExceeded(f"a deploy's id may have at most {_ID_LIMIT} characters")
+
+
 def _check_pods_can_run(service: Service, spec: ServiceSpec) -> None:
-    group = group_name(service.key.name, spec)
+    group = service.record.group_for(service.key.name, spec)
     for replica in service.replicas.values() if spec.serving.cancel_grace is not None else ():
         if replica.info.group == group and not (replica.leaving or replica.info.terminating):
             service.check_is_recent(replica, "cancel_grace")
-
-
-def _deploy_lines(batch: list[Line]) -> dict[str, Any] | None:
-    # What the old revision prints for its callers meanwhile is no news of this deploy.
-    own = [line for line in batch if "request_id" not in line]
-    return {"lines": own} if own else None
-
-
-async def _next_report(service: Service, pending: PendingDeploy, lines: Feed) -> dict[str, Any] | None:
-    if not lines.pending:
-        waits = [asyncio.create_task(event.wait()) for event in (pending.done, lines)]
-        try:
-            await asyncio.wait(waits, timeout=_PROGRESS_EVERY, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
-    if lines.pending:
-        return _deploy_lines(lines.take())
-    if pending.done.is_set():
-        return None
-    causes = {cause for replica in service.replicas.values() if (cause := replica.cause)}
-    return {"progress": news} if (news := pending.news(causes)) else None
 
 
 @operation("rollback", scope="deploy")
@@ -175,14 +167,32 @@ async def rollback(
     id: str | None = None,
     after: Position | None = None,
 ) -> AsyncGenerator[Any, None]:
-    record = context.service(name).record
+    """A candidate that no deployer attends is only withdrawn."""
+    _check_id(id)
+    service = await context.adopted_service(name)
+    record, serving = service.record, service.serving
+    is_unattended = record.canary or any(
+        r.detached and r.number == record.candidate for r in record.revisions
+    )
+    is_repeat = id is not None and id == record.withdrawn_by
+    if (
+        serving
+        and not record.made_by(id)
+        and (is_repeat or (is_unattended and revision in (None, serving.number)))
+    ):
+        if not is_repeat:
+            service.deploys.end(Error(f"{context.principal.name} rolled it back"))
+            service.record = replace(service.record, withdrawn_by=id)
+        await outcome_of(service, service.deploys.rejoin(serving, lasting=False))
+        yield {"done": info_of(service, serving)}
+        return
     wanted = record.made_by(id) or (record.previous() if revision is None else record.revision(revision))
     if wanted is None:
         kept = ", ".join(str(kept.number) for kept in record.revisions)
         which = "earlier revision that served" if revision is None else f"revision {revision}"
         raise ValueError(f"{name} has no {which}; its kept revisions are {kept}")
     async with contextlib.aclosing(
-        deploy(context, name, wanted.spec, wanted.host, ephemeral=None, id=id, after=after)
+        deploy(context, name, wanted.spec, wanted.host, ephemeral=None, id=id, after=after, traffic="all")
     ) as reports:
         async for report in reports:
             yield report

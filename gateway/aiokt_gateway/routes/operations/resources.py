@@ -123,7 +123,14 @@ async def extend_image(
     pod = replace(pod, image=replace(pod.image, steps=pod.image.steps + steps))
     async with contextlib.aclosing(
         deploy(
-            context, name, replace(serving.spec, pod=pod), serving.host, ephemeral=None, id=id, after=after
+            context,
+            name,
+            replace(serving.spec, pod=pod),
+            serving.host,
+            ephemeral=None,
+            id=id,
+            after=after,
+            traffic="all",
         )
     ) as reports:
         async for report in reports:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import ServiceNotFound, ServiceTimeoutError, TransientError
+from aiokt.wire.errors import ServiceHealthError, ServiceNotFound, ServiceTimeoutError, TransientError
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.status import Description, ServiceStatus
 from aiokt_gateway.control.report import status_of
@@ -35,8 +35,9 @@ async def lookup(context: OperationContext, names: list[str]) -> Any:
 async def info(context: OperationContext, name: str) -> Any:
     if (service := context.gateway.controller.running(context.key(name))) is None:
         raise context.gateway.controller.not_found(context.key(name))
-    await service.until(lambda: service.serving is not None)
-    assert service.serving is not None
+    await service.until(lambda: service.serving is not None or service.never_served is not None)
+    if service.serving is None:
+        raise ServiceHealthError(service.never_served)
     return info_of(service, service.serving)
 
 
@@ -77,7 +78,13 @@ def _shown(context: OperationContext, status: ServiceStatus) -> Any:
 def _health(status: ServiceStatus) -> ServiceStatus:
     """A status without the figures that move all the time."""
     replicas = tuple(replace(replica, in_flight=0, usage=None, load=None) for replica in status.replicas)
-    return replace(status, replicas=replicas, queued=0, autoscaler=None)
+    revisions = tuple(
+        replace(each, calls=None, errors=None, p50=None, p95=None, cause=None)
+        if each.calls is not None
+        else each
+        for each in status.revisions
+    )
+    return replace(status, replicas=replicas, revisions=revisions, queued=0, autoscaler=None)
 
 
 @operation("describe", scope="deploy")
@@ -105,7 +112,7 @@ async def scale(context: OperationContext, name: str, replicas: int) -> None:
 
     def settled() -> bool:
         return service.record.replicas != replicas or (
-            service.saved and len(service.router.destinations) == replicas
+            service.saved and service.fleet.routed == service.fleet.size
         )
 
     with contextlib.suppress(TimeoutError):

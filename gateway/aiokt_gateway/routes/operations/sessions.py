@@ -40,16 +40,21 @@ async def _choose(service: Service, wanted: str | None) -> tuple[Replica, str]:
     """The ready worker with the fewest sessions."""
     while True:
         service.require_state("session()")
+        split = service.router.split if wanted is None else None
+        side = split and split.side_of_next_session()
         ready = [
             (replica, worker)
             for replica in service.replicas.values()
             if (replica.routed if wanted is None else replica.name == wanted and replica.destination.slots)
+            if side in (None, replica.destination.side)
             for worker in replica.destination.workers or ()
             if worker.status == "ready"
         ]
         if ready:
             random.shuffle(ready)
             replica, worker = min(ready, key=lambda pair: _load(*pair))
+            if split is not None:
+                split.count_session(replica.destination)
             return replica, str(worker.life)
         await _wait_for_a_place(service, wanted)
 
