@@ -40,7 +40,7 @@ async def test_a_deploy_that_is_not_waited_for_outlives_its_deployer_and_its_gat
         await kt.cls(Gated, name="slow").to_async(small(), init_args=init_args, wait=False, client=deployer)
     await book.until_waiting("start")
     await machine.replace_gateway()
-    with pytest.raises(kt.ServiceTimeoutError, match="has not ended in 0.2 s, and goes on"):
+    with pytest.raises(kt.ServiceTimeoutError, match=r"has not ended in 0\.2 s, and goes on"):
         await client.wait("slow", timeout=0.2)
     await book.open("start")
     assert (await client.wait("slow")).revision == 1
