@@ -1,7 +1,8 @@
 """`kt token`: the token in use, and those that a namespace has."""
 
 import enum
-from typing import Annotated
+import time
+from typing import Annotated, Any
 
 import typer
 
@@ -9,7 +10,7 @@ from aiokt._config import config
 from aiokt.cli import output
 from aiokt.cli.lookup import client
 from aiokt.cli.options import Json, Namespace, Yes, add_command, examples
-from aiokt.wire.errors import AuthError, CallLost
+from aiokt.wire.errors import AuthError, CallLost, ServiceNotFound, VersionMismatchError
 
 TokenName = Annotated[str, typer.Argument(metavar="NAME", help="What the token is known by.")]
 
@@ -24,7 +25,8 @@ def register(app: typer.Typer) -> None:
     tokens = typer.Typer(epilog=examples(usage, "kt token create web --scope call"), rich_markup_mode=None)
     tokens.callback(invoke_without_command=True)(token_in_use)
     app.add_typer(tokens, name="token")
-    add_command(tokens, "create", create_token, "kt token create ci --scope deploy")
+    api_key = "kt token create shop --service model --expires 90d --rate-limit 50/s"
+    add_command(tokens, "create", create_token, "kt token create ci --scope deploy", api_key)
     add_command(tokens, "list", list_tokens, "kt token list")
     add_command(tokens, "revoke", revoke_token, "kt token revoke ci")
 
@@ -40,20 +42,75 @@ def token_in_use(context: typer.Context, namespace: Namespace = None, as_json: J
 async def create_token(
     name: TokenName,
     scope: Annotated[Scope, typer.Option(help="deploy lets its holder run any code.")] = Scope.call,
+    services: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--service", metavar="NAME", help="Make it an API key, for this service only. Repeatable."
+        ),
+    ] = None,
+    expires: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="How long it works, as 90d.")
+    ] = None,
+    rate_limit: Annotated[
+        str | None, typer.Option(metavar="RATE", help="An API key's most calls, as 50/s, 600/m or 1000/h.")
+    ] = None,
     namespace: Namespace = None,
     as_json: Json = False,
 ) -> None:
     """Make a token for one namespace, and print it."""
-    _print_token(await client()._operate("tokens.create", {"name": name, "scope": scope.value}), as_json)
+    from aiokt._resources.values import seconds
+    from aiokt.wire.schema.tokens import TokenLimits
+
+    lifetime = (
+        None if expires is None else seconds(int(expires) if expires.isdecimal() else expires, "--expires")
+    )
+    exact = tuple([await _exact_name(service) for service in services or ()])
+    TokenLimits(exact, None, rate_limit).check(scope.value)
+    given = {"services": exact or None, "lifetime": lifetime, "rate_limit": rate_limit}
+    limits = {option: value for option, value in given.items() if value is not None}
+    if limits and "api_keys" not in (await client()._session()).welcome:
+        raise VersionMismatchError(
+            "this gateway is of an earlier release, whose tokens have no limits. "
+            "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
+        )
+    arguments = {"name": name, "scope": scope.value, **limits}
+    _print_token(await client()._operate("tokens.create", arguments), as_json)
+
+
+async def _exact_name(service: str) -> str:
+    import asyncio
+
+    from aiokt._names import service_name
+
+    try:
+        return (await client().status(service)).name
+    except ServiceNotFound:
+        name = await asyncio.to_thread(service_name, service)
+        output.warn(f"there is no service {name} yet; the key will work for it once there is")
+        return name
 
 
 async def list_tokens(namespace: Namespace = None, as_json: Json = False) -> None:
-    """List the tokens' names and scopes."""
+    """List the tokens' names, scopes and limits."""
     tokens = await client()._operate("tokens.list", {})
     if as_json:
         output.print_json(tokens)
+    elif any(token.keys() - {"name", "scope"} for token in tokens):
+        output.print_table(("name", "scope", "services", "rate limit", "expires"), map(_with_limits, tokens))
     else:
         output.print_table(("name", "scope"), [(token["name"], token["scope"]) for token in tokens])
+
+
+def _with_limits(token: dict[str, Any]) -> tuple[object, ...]:
+    if (expires := token.get("expires")) is not None:
+        expires = output.until(expires) if expires > time.time() else "expired"
+    return (
+        token["name"],
+        token["scope"],
+        ",".join(token.get("services", ())),
+        token.get("rate_limit"),
+        expires,
+    )
 
 
 def revoke_token(name: TokenName, yes: Yes = False, namespace: Namespace = None) -> None:

@@ -3,6 +3,7 @@
 Error
 ├── TransientError                    trying again may work; `retries` repeats after these
 │   ├── Overloaded
+│   │   └── RateLimited
 │   ├── WorkerCrashed
 │   ├── PodTerminatedError
 │   ├── WorkerMembershipChanged
@@ -58,6 +59,17 @@ class TransientError(Error):
 
 class Overloaded(TransientError):
     """The service's queue is full, or waiting in it would be a deadlock. The call never started."""
+
+
+class RateLimited(Overloaded):
+    """The API key is over its rate limit. The call never started; `retry_after` is in seconds."""
+
+    status_code = 429
+    retry_after: float = 1.0
+
+    def __init__(self, *args: object, retry_after: float = 1.0) -> None:
+        super().__init__(*args)
+        self.retry_after = retry_after
 
 
 def deadlock_error(cycle: Iterable[str]) -> Overloaded:

@@ -65,7 +65,7 @@ class Gateway:
         adopter.on_adopted.append(self.jobs.adopt)
         adopter.on_adopted.append(self.batches.adopt)
         adopter.on_adopted.append(partial(self.state.ephemeral.adopt, linger=settings.session_linger))
-        self.state.on_tokens_changed = self.clients.expel_revoked
+        self.state.on_tokens_changed.append(self.clients.expel_revoked)
         controller.on_teardown.append(self.batches.forget_service)
         controller.on_teardown.append(self.jobs.forget_service)
 
@@ -82,6 +82,7 @@ class Gateway:
             self._tasks.keep_running("the blob collector", self._collector.run)
             self._tasks.keep_running("the expiry of data", self._data_collector.keep_expiring)
             self._tasks.keep_running("the collector of chunks", self._data_collector.keep_sweeping)
+            self._tasks.keep_running("the expiry of tokens", self.state.keep_expiring_tokens, vital=True)
             self.state.auth.reload()
             yield
         finally:
@@ -144,6 +145,12 @@ class Gateway:
         for shard in shards:
             shard.on_pod_request = self._pod_requests.take
         return shards
+
+    def summary(self) -> dict[str, Any]:
+        return self.state.auth.ledger.summary()
+
+    def hear(self, news: dict[str, Any]) -> None:
+        self.state.auth.ledger.hear(news)
 
     async def catch_up(self) -> None:
         await self._adopter.catch_up()

@@ -228,7 +228,7 @@ class CallState:
             self.fail(error)
         elif self._waits_for_room(error):
             self.resends += 1
-            delay = backoff(self.resends, 0.05, 1.0)
+            delay = backoff(self.resends, 0.05, 1.0) + getattr(error, "retry_after", 0.0)
             info = self.plan.info
             session_for(self.plan.client, info.namespace, info.name).limiters[self.plan.line].slow_down()
         elif options.retries and (suspicion := suspicion_after(error, getattr(self, "suspicion", None))):

@@ -19,7 +19,7 @@ from aiokt._client.data.arguments import encode_noting_refs
 from aiokt._client.map.inputs import Ask, Inputs, Row
 from aiokt.wire.calls.batch_inputs import StoredInputs
 from aiokt.wire.codecs import dataclass_codec, decode_call, failures, plain
-from aiokt.wire.errors import JobCancelled, LimitExceeded, SerializationError
+from aiokt.wire.errors import JobCancelled, LimitExceeded, RateLimited, SerializationError
 from aiokt.wire.schema.batches import (
     ITEM_LIMIT,
     RUN_BYTES,
@@ -30,6 +30,7 @@ from aiokt.wire.schema.batches import (
 )
 
 _ROWS_AT_A_TIME = 500
+_SHORTEST_WAIT = 0.5  # for an API key's allowance, so that a run is not sent again for every item
 _REFUSED = {
     "timeout": "a batch has no timeout; run_timeout limits each attempt",
     "request_id": "each item has a request id of its own: the batch's name, a dash and its index",
@@ -146,9 +147,14 @@ class _Sender:
             if self._is_complete(run):
                 return
             refs, self._unkept = list(self._unkept), set()
-            self._row = await self._batch.ask(
-                "add", first=self._sent, run=plain.pack(run), last=last, refs=refs
-            )
+            try:
+                self._row = await self._batch.ask(
+                    "add", first=self._sent, run=plain.pack(run), last=last, refs=refs
+                )
+            except RateLimited as refusal:
+                self._unkept.update(refs)
+                await asyncio.sleep(max(refusal.retry_after, _SHORTEST_WAIT))
+                continue
             if self._row["taken"]:
                 self._sent += len(run)
                 return

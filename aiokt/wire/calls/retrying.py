@@ -31,6 +31,11 @@ def asked_pause(failure: bytes) -> float | None:
     return Retry.after if after is None else after  # a subclass may not have set it
 
 
+def rate_limit_wait(failure: bytes) -> float | None:
+    """The `retry_after` of a `RateLimited`, or None for any other failure."""
+    return failure_number(failure, "aiokt:RateLimited", "retry_after")
+
+
 def is_retriable(failure: bytes, retry_on: Iterable[str] = ()) -> bool:
     """`retry_on` holds the `kind_name` of each class."""
     return (
@@ -47,5 +52,6 @@ def rerun_after(
         return Rerun(pause, uses_retry=False)
     if retriable and used < retries:
         first, longest = pauses or DEFAULT_BACKOFF
-        return Rerun(backoff(used + 1, first, longest), uses_retry=True)
+        pause = backoff(used + 1, first, longest) + (rate_limit_wait(failure) or 0.0)
+        return Rerun(pause, uses_retry=True)
     return None

@@ -93,6 +93,21 @@ def failure_text(data: bytes) -> tuple[str, str]:
     return f"{record['type']}: {record['message']}", record["traceback"]
 
 
+def without_traceback(data: bytes, stand_in: str) -> bytes:
+    """Where there was one there is still some text, by which a client tells a target's error from ours."""
+
+    def strip(record: dict[str, Any]) -> None:
+        record["traceback"] = record["traceback"] and stand_in
+        for inner in (*record.get("members", ()), *record.get("held", {}).values()):
+            strip(inner)
+
+    try:
+        strip(record := packed.unpack(data))
+        return packed.pack(record)
+    except Exception:
+        return pack_failure(_malformed())
+
+
 def http_failure(data: bytes) -> tuple[int, bytes]:
     """Give the status code and the JSON body that tell an HTTP caller of the failure."""
     try:

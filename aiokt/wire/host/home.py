@@ -89,13 +89,18 @@ class LocalHome:
     def tokens(self) -> list[dict[str, Any]]:
         path = self.root / "tokens.json"
         stored = read_document(path)
-        tokens = [] if stored is None else stored.get("tokens")
-        if not isinstance(tokens, list) or not all(map(_is_token, tokens)):
+        tokens: Any
+        tokens, limited = ([], []) if stored is None else (stored.get("tokens"), stored.get("limited", []))
+        if not (_are_tokens(tokens, limited=False) and _are_tokens(limited, limited=True)):
             raise ValueError(f"{path} holds a malformed token; repair it, or delete it to revoke them all")
-        return tokens
+        return [*tokens, *limited]
 
     def save_tokens(self, tokens: list[dict[str, Any]]) -> None:
-        write_document(self.root / "tokens.json", {"tokens": tokens})
+        """Those with limits go in a list of their own, which the first release does not read."""
+        document = {"tokens": [token for token in tokens if "limits" not in token]}
+        if limited := [token for token in tokens if "limits" in token]:
+            document["limited"] = limited
+        write_document(self.root / "tokens.json", document)
 
     def owner_token(self) -> str | None:
         return next((token["value"] for token in self.tokens() if OWNER.items() <= token.items()), None)
@@ -122,12 +127,14 @@ class LocalHome:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing would leave it to a child forked meanwhile
 
 
-def _is_token(stored: Any) -> bool:
-    return (
-        isinstance(stored, dict)
-        and stored.keys() == {*OWNER, "value"}
-        and all(value and isinstance(value, str) for value in stored.values())
-        and stored["scope"] in ("deploy", "call")
+def _are_tokens(stored: Any, *, limited: bool) -> bool:
+    texts = {*OWNER, "value"}
+    return isinstance(stored, list) and all(
+        isinstance(token, dict)
+        and token.keys() == texts | ({"limits"} if limited else set())
+        and all(token[name] and isinstance(token[name], str) for name in texts)
+        and token["scope"] in ("deploy", "call")
+        for token in stored
     )
 
 

@@ -15,7 +15,7 @@ KIND_LABEL = "aiokt.dev/kind"
 SERVICE_LABEL = "aiokt.dev/service"
 GROUP_LABEL = "aiokt.dev/group"
 
-TOKEN_KIND = "token"  # a Secret with the keys "token" and "scope"
+TOKEN_KIND = "token"  # a Secret with the keys "token" and "scope", and perhaps "limits"
 RECORD_KIND = "record"  # a Secret that owns the service's other objects
 CREDENTIAL_KIND = "credential"  # a Secret that a service's pods read
 SECRET_KIND = "secret"  # a user's kt.Secret

@@ -9,6 +9,7 @@ from starlette.routing import BaseRoute
 from aiokt.wire.errors import PodTerminatedError
 from aiokt.wire.schema.loading import POD_PORT
 from aiokt.wire.schema.spec import ServiceSpec
+from aiokt.wire.schema.tokens import NO_LIMITS, TokenLimits
 from aiokt_gateway.service_key import ServiceKey
 
 EVERY_NAMESPACE = "*"
@@ -48,6 +49,7 @@ class Token:
     namespace: str  # EVERY_NAMESPACE for the owner of a local gateway
     scope: Literal["deploy", "call"]
     value: str = field(repr=False)
+    limits: TokenLimits = NO_LIMITS  # if it has any, it is stored where the first release does not find it
 
 
 @dataclass(frozen=True)

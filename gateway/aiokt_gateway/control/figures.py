@@ -7,6 +7,7 @@ from aiokt.wire.schema.status import ReplicaStatus
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routing.split import TrafficSplit
+from aiokt_gateway.routing.stats import ApiKeyStats
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,17 @@ class SideFigures:
     traffic: float  # 0 to 1
     calls: int
     errors: int
+    latency_sum: float
+    latency_counts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ApiKeyFigures:
+    name: str
+    calls: int
+    errors: int
+    jobs: int
+    rate_limited: int
     latency_sum: float
     latency_counts: tuple[int, ...]
 
@@ -39,6 +51,7 @@ class Figures:
     restarts: int
     replicas: tuple[ReplicaStatus, ...]
     sides: tuple[SideFigures, ...] = ()
+    api_keys: tuple[ApiKeyFigures, ...] = ()
 
 
 def figures_of(service: Service) -> Figures:
@@ -56,6 +69,7 @@ def figures_of(service: Service) -> Figures:
         desired_replicas=status.desired_replicas,
         restarts=service.restarts + sum(replica.restarts for replica in status.replicas),
         replicas=status.replicas,
+        api_keys=tuple(itertools.starmap(_of_api_key, sorted(service.api_keys.items()))),
         sides=_sides(service.router.split) if service.router.split else (),
     )
 
@@ -73,4 +87,12 @@ def _sides(split: TrafficSplit) -> tuple[SideFigures, ...]:
             latency_counts=tuple(itertools.accumulate(side.stats.latency_counts)),
         )
         for side, role, percent in shares
+    )
+
+
+def _of_api_key(name: str, stats: ApiKeyStats) -> ApiKeyFigures:
+    calls = stats.calls
+    counts = tuple(itertools.accumulate(calls.latency_counts))
+    return ApiKeyFigures(
+        name, calls.ended, calls.failed, stats.jobs, stats.rate_limited, calls.latency_sum, counts
     )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -30,6 +31,7 @@ from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.control.waits import WaitBoard
+from aiokt_gateway.routing.stats import ApiKeyStats
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.logs import LogStore
@@ -61,6 +63,7 @@ class Service(ServiceState):
         self._on_pod_request = partial(shard.on_pod_request, self)
         self.released = False  # by the owner of an ephemeral service
         self.has_delayed_jobs = self.has_schedules = stored  # until the store says otherwise
+        self.api_keys: defaultdict[str, ApiKeyStats] = defaultdict(ApiKeyStats)  # by name
         self.restarts = 0  # of replicas that are gone, so that the total never falls
         self._tasks = tasks = tasks.child()
         self._lost: Exception | None = None

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from aiokt_gateway.control.shard import Shard
-from aiokt_gateway.ownership.peers import Peer, PeerGroup
+from aiokt_gateway.ownership.peers import NewsReader, Peer, PeerGroup
 
 T = TypeVar("T")
 
@@ -14,7 +14,7 @@ class Owner(NamedTuple):
     epoch: int
 
 
-class ShardHost(Protocol):
+class ShardHost(NewsReader, Protocol):
     def take(self, epochs: Mapping[int, int]) -> list[Shard]: ...
 
     async def catch_up(self) -> None:

@@ -10,7 +10,7 @@ import secrets
 import ssl
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 from urllib.parse import urlsplit
 
 from websockets.http11 import Request, Response
@@ -32,6 +32,17 @@ _DIAL_TIMEOUT = 2.0
 _LAST_DIAL_TIMEOUT = 0.5  # for one that has closed its link: a deleted pod's address does not even refuse
 _PAUSE = 0.2
 _LAST_BYTES = 2.0  # how long what a gateway has sent before it left has to arrive
+_UNREAD_LIMIT = 1024**2  # a gateway that is this far behind with our news has frozen
+_BEAT_OF_A_LISTENER = b"+"  # an earlier gateway sends another, and would take news for epochs
+
+
+class NewsReader(Protocol):
+    """News is what gateways tell each other with no answer, and can do without."""
+
+    def hear(self, news: dict[str, Any]) -> None: ...
+
+    def summary(self) -> dict[str, Any]:
+        """For a gateway that begins to listen."""
 
 
 class PeerConnection(asyncio.Protocol):
@@ -100,8 +111,10 @@ class Peer:
             self.is_reachable = False
 
     def _hear(self, on_change: Callable[[], None], message: Buffer) -> None:
-        if (epochs := plain.unpack(bytes(message))) != self.epochs:
-            self.epochs = epochs
+        if isinstance(heard := plain.unpack(bytes(message)), dict):
+            self.group.reader.hear(heard)
+        elif heard != self.epochs:
+            self.epochs = heard
             on_change()
 
     async def _dial(self, timeout: float) -> Link:
@@ -120,7 +133,7 @@ async def _until_silent(link: Link) -> bool:
     try:
         while silent < _SILENT_BEATS:
             link.heard = False
-            link.write(b".")
+            link.write(_BEAT_OF_A_LISTENER)
             if (await asyncio.wait([link.closed], timeout=_BEAT))[0]:
                 return True
             silent = 0 if link.heard else silent + 1
@@ -141,9 +154,12 @@ class PeerGroup:
         tls: tuple[ssl.SSLContext, str] | None,
         tasks: Tasks,
         on_change: Callable[[], None],
+        reader: NewsReader,
     ) -> None:
         """`tls` checks the certificate that all gateways have, which is for the name given with it."""
         self.me = me
+        self.reader = reader
+        self._listeners: set[Link] = set()
         self.by_id: dict[str, Peer] = {}
         self.tls_options: dict[str, Any] = {"ssl": tls[0], "server_hostname": tls[1]} if tls else {}
         self._secret = secret
@@ -191,7 +207,23 @@ class PeerGroup:
             response.headers[PEER_HEADER] = self.prove("answer", self.me.id, challenge)
             return response
 
-        return Handshake(respond, lambda link, *_: link.deliver_to(lambda _: link.write(self._epochs)))
+        return Handshake(respond, lambda link, *_: self._be_watched(link))
+
+    def _be_watched(self, link: Link) -> None:
+        def on_beat(beat: Buffer) -> None:
+            link.write(self._epochs)
+            if bytes(beat) == _BEAT_OF_A_LISTENER and link not in self._listeners:
+                self._listeners.add(link)
+                link.write(plain.pack(self.reader.summary()))
+
+        link.closed.add_done_callback(lambda _: self._listeners.discard(link))
+        link.deliver_to(on_beat)
+
+    def tell(self, news: dict[str, Any]) -> None:
+        message = plain.pack(news)
+        for link in self._listeners:
+            if link.transport.get_write_buffer_size() < _UNREAD_LIMIT:
+                link.write(message)
 
     def vouch(self, text: str) -> str:
         """A header's value, which tells another gateway that `text` is a gateway's word."""

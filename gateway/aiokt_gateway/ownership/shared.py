@@ -57,7 +57,7 @@ class SharedOwnership:
 
     async def start(self) -> None:
         secret = await self._leases.peer_secret()
-        self.peers = PeerGroup(self._me, secret, self._tls, self._tasks, self._hear)
+        self.peers = PeerGroup(self._me, secret, self._tls, self._tasks, self._hear, self._host)
         await self._step()
         self._tasks.keep_running("the lease", self._keep_lease, vital=True)
 

@@ -35,7 +35,7 @@ async def operate(request: Request) -> Response:
     if not isinstance(work, AsyncGenerator):
         return Response(json.dumps(await work), media_type="application/json")
     first = await _first(work, request)  # so that a failure sets the status
-    lines = _lines(first, work, is_allowed=lambda: gateway.auth.recognise(token, namespace) == principal)
+    lines = _lines(first, work, is_allowed=lambda: gateway.auth.still_has(principal, namespace))
     return StreamingResponse(lines, media_type="application/x-ndjson")
 
 

@@ -6,13 +6,17 @@ import hashlib
 import hmac
 import time
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Literal
 
 from aiokt.wire.calls.web import Headers
 from aiokt.wire.errors import AuthError, Error
 from aiokt_gateway.backends.base import EVERY_NAMESPACE, Backend, Token
+from aiokt_gateway.clock import clock
 from aiokt_gateway.control.loader import SERVICE_TOKEN_PREFIX, service_token
 from aiokt_gateway.control.table import ServiceTable, unreadable
+from aiokt_gateway.routes.api_keys.key import ApiKey
+from aiokt_gateway.routes.api_keys.ledger import RateLedger
 from aiokt_gateway.service_key import ServiceKey
 
 _REFRESH_INTERVAL = 0.5  # so that wrong tokens cannot flood the backend with reads
@@ -24,10 +28,19 @@ class Principal:
     namespace: str
     scope: Literal["deploy", "call"]
     token: str = field(repr=False)
+    expires: float | None = None
+    api_key: ApiKey | None = None  # the same one for as long as its limits are
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires <= clock()
 
     @property
     def is_owner(self) -> bool:
         return self.namespace == EVERY_NAMESPACE
+
+    def may_call(self, service: str) -> bool:
+        return self.api_key is None or service in self.api_key.limits.services
 
     @property
     def may_use_keys(self) -> bool:
@@ -56,6 +69,7 @@ def credentials(headers: Headers) -> tuple[str, str | None]:
 
 class Auth:
     def __init__(self, backend: Backend, services: ServiceTable) -> None:
+        self.ledger = RateLedger()
         self._backend = backend
         self._services = services
         self._users: dict[bytes, list[Principal]] = {}
@@ -63,15 +77,38 @@ class Auth:
         self._refreshed_at = 0.0
 
     def reload(self) -> None:
-        self._users = {}
+        earlier, self._users = self.api_keys(), {}
         for token in self._backend.tokens():
             if token.value:
-                self._users.setdefault(_fingerprint(token.value), []).append(_principal(token))
+                key = self._api_key(token, earlier.get((token.namespace, token.name)))
+                principal = Principal(
+                    token.name, token.namespace, token.scope, token.value, token.limits.expires, key
+                )
+                self._users.setdefault(_fingerprint(token.value), []).append(principal)
+        self.ledger.forget_idle()
+
+    def _api_key(self, token: Token, earlier: ApiKey | None) -> ApiKey | None:
+        if not token.limits.services:
+            return None
+        id = _fingerprint(token.value).hex()[:12]
+        is_same = earlier is not None and (earlier.id, earlier.limits) == (id, token.limits)
+        return earlier if is_same else ApiKey(token.name, id, token.limits, self.ledger)
+
+    def api_keys(self) -> dict[tuple[str, str], ApiKey]:
+        """By namespace and name."""
+        principals = (principal for each in self._users.values() for principal in each)
+        return {(each.namespace, each.name): each.api_key for each in principals if each.api_key}
+
+    def expiries(self) -> list[float]:
+        return [each.expires for group in self._users.values() for each in group if each.expires is not None]
+
+    def still_has(self, principal: Principal, namespace: str) -> bool:
+        return self.recognise(principal.token, namespace) == principal
 
     def recognise(self, token: str, namespace: str) -> Principal | None:
         for principal in self._users.get(_fingerprint(token), ()):
             if principal.namespace in (namespace, EVERY_NAMESPACE):
-                return principal
+                return None if principal.expires is not None and principal.has_expired else principal
         if token.startswith(SERVICE_TOKEN_PREFIX):
             name = token.removeprefix(SERVICE_TOKEN_PREFIX).partition(".")[0]
             record = self._services.record_of(ServiceKey(namespace, name))
@@ -96,6 +133,10 @@ class Auth:
         lacks_record = token.startswith(SERVICE_TOKEN_PREFIX) and not self._services.has_read(namespace)
         if lacks_record or self._backend.is_awaited(namespace):
             raise unreadable(namespace)  # the token may well be right, so callers try again
+        for known in self._users.get(_fingerprint(token), ()):
+            if known.has_expired:
+                when = datetime.fromtimestamp(max(known.expires or 0, 0), UTC)
+                raise AuthError(f"the token expired at {when:%Y-%m-%d %H:%M:%S} UTC; ask for a new one")
         if _fingerprint(token) in self._users:
             raise AuthError(f"the token belongs to another namespace than {namespace!r:.70}", status_code=403)
         raise AuthError(
@@ -111,7 +152,3 @@ class Auth:
                         await self._backend.refresh_tokens(namespace)
                     self._refreshed_at = time.monotonic()
                     self.reload()
-
-
-def _principal(token: Token) -> Principal:
-    return Principal(token.name, token.namespace, token.scope, token.value)

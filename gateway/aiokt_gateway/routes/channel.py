@@ -28,6 +28,7 @@ from aiokt_gateway.tasks import Tasks
 _SILENCE_TIMEOUT = 3600.0
 # What the first release lacks. A client looks for the name in its welcome before it relies on one.
 _FEATURES = (
+    "api_keys",
     "canaries",
     "data",
     "editing",
@@ -73,10 +74,7 @@ class Clients:
 
     def expel_revoked(self) -> None:
         for name, ingress in list(self._ingresses.items()):
-            context = ingress.context
-            revoked = (
-                self._gateway.auth.recognise(context.principal.token, context.namespace) != context.principal
-            )
+            revoked = not self._gateway.auth.still_has(ingress.context.principal, ingress.context.namespace)
             if revoked and name in self.session_server.sessions:
                 self.session_server.end(self.session_server.sessions[name])
 

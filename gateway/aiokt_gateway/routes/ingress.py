@@ -9,6 +9,7 @@ from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, ProtocolE
 from aiokt.wire.protocol.endpoints import Caller, join
 from aiokt.wire.protocol.frames import Frame, Options
 from aiokt_gateway.control.shard import Shard
+from aiokt_gateway.routes.api_keys.gate import ApiKeyGate
 from aiokt_gateway.routes.auth import Principal, pool_refusal
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.performing import perform
@@ -25,7 +26,10 @@ class CallIngress:
         self._same_host = same_host
         self.context = context
         self.shard = context.shard
-        self.callee = Origin(self.shard.origins, self._on_call, name)
+        key = context.principal.api_key
+        self.callee = Origin(
+            self.shard.origins, self._on_call if key is None else self._on_limited_call, name
+        )
         context.onward.on_note = self._pass_back
         self.callee.on_note = self.on_note
         self._gateway = context.gateway
@@ -34,6 +38,15 @@ class CallIngress:
         self._may_only_call = not self._may_debug and context.session is not None
         self._routers = self.shard.routers(context.namespace)
         self._operation_runner = OperationRunner(partial(perform, context))
+        self._gate = None
+        if key is not None:
+            services, over_http = context.gateway.controller, context.session is None
+            self._gate = ApiKeyGate(key, self.callee, services, context.namespace, over_http=over_http)
+
+    def _on_limited_call(self, callee: Origin, frame: Frame) -> None:
+        assert self._gate is not None
+        if frame[2] == PEER or self._gate.admit(frame, is_here=frame[2] in self._routers):
+            self._on_call(callee, frame)
 
     def _on_call(self, callee: Origin, frame: Frame) -> None:
         router = self._routers.get(frame[2])
@@ -63,7 +76,7 @@ class CallIngress:
         elif (shard := self.context.elsewhere(frame[2])) is not None:
             Relay(callee, frame).forward(self.context.onward.for_calls(shard))
         else:
-            error = self._gateway.controller.not_found(self.context.key(frame[2]))
+            error = self.context.not_found(frame[2])
             callee.fail(frame[1], error, unstarted=isinstance(error, GatewayUnavailable))
 
     def _pass_back(self, topic: str, data: Any) -> None:
@@ -94,6 +107,8 @@ class CallIngress:
 
     def on_note(self, topic: str, data: Any) -> None:
         match topic, data:
+            case "backlog", _ if self._gate:
+                pass  # the autoscaler would believe it, whatever the key's limits are
             case "backlog", [str(service), int(calls)] if calls >= 0:
                 if router := self._routers.get(service):
                     router.set_backlog(self.callee, calls)
@@ -118,7 +133,11 @@ class CallIngress:
 
 def own_caller(gateway: GatewayState, shard: Shard, namespace: str) -> Caller:
     """A way in for the gateway's own calls. It needs no token, and may only call."""
+    return caller_for(gateway, shard, Principal("gateway", namespace, "call", ""))[0]
+
+
+def caller_for(gateway: GatewayState, shard: Shard, principal: Principal) -> tuple[Caller, CallIngress]:
     caller = Caller()
-    context = OperationContext.of(gateway, Principal("gateway", namespace, "call", ""), namespace, shard)
-    join(caller, CallIngress(context).callee)
-    return caller
+    ingress = CallIngress(OperationContext.of(gateway, principal, principal.namespace, shard))
+    join(caller, ingress.callee)
+    return caller, ingress

@@ -8,6 +8,7 @@ from starlette.responses import Response
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError
 from aiokt_gateway.control.figures import Figures, figures_of
+from aiokt_gateway.routes.api_keys.key import forbidden
 from aiokt_gateway.routes.auth import Principal, credentials
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.performing import perform
@@ -22,6 +23,8 @@ async def scrape(request: Request) -> Response:
     )
     figures: list[Figures] = []
     for namespace, principal in sorted(_principals_of(credentials(request.headers.raw)[0], gateway).items()):
+        if principal.api_key is not None:
+            raise forbidden("/metrics")
         context = OperationContext.of(gateway, principal, namespace)
         if is_by_address or not gateway.is_one_of_several:
             figures += map(figures_of, context.services())

@@ -45,6 +45,12 @@ _BY_REVISION = (
     ),
     (GaugeMetricFamily, "traffic", "aiokt_revision_traffic_ratio", "Its share of the calls, 0 to 1."),
 )
+_OF_API_KEYS = (
+    ("calls", "aiokt_api_key_calls_total", "The key's calls and web requests that have ended."),
+    ("errors", "aiokt_api_key_call_errors_total", "Those that ended in an error, other than a cancel."),
+    ("jobs", "aiokt_api_key_jobs_total", "Jobs and items of batches that the key has added."),
+    ("rate_limited", "aiokt_api_key_rate_limited_total", "Requests that the key's rate limit turned back."),
+)
 _USAGE = (
     ("cpu", "aiokt_replica_cpu_cores", "CPU in use."),
     ("memory", "aiokt_replica_memory_bytes", "Resident memory of the replica's processes."),
@@ -75,6 +81,7 @@ class _Snapshot(Collector):
         yield self._states()
         yield from self._replicas()
         yield from self._revisions()
+        yield from self._api_keys()
 
     def _totals(self) -> Iterator[Metric]:
         for kind, rows in (CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES):
@@ -92,6 +99,21 @@ class _Snapshot(Collector):
             buckets = list(zip(_BOUNDS, service.latency_counts, strict=True))
             family.add_metric([service.namespace, service.name], buckets, service.latency_sum)
         return family
+
+    def _api_keys(self) -> Iterator[Metric]:
+        labels = [*_LABELS, "api_key"]
+        if not (keys := [([s.namespace, s.name, k.name], k) for s in self.services for k in s.api_keys]):
+            return
+        for field, name, text in _OF_API_KEYS:
+            counter = CounterMetricFamily(name, text, labels=labels)
+            for values, key in keys:
+                counter.add_metric(values, getattr(key, field))
+            yield counter
+        text = "As aiokt_call_duration_seconds, of the key's calls."
+        latency = HistogramMetricFamily("aiokt_api_key_call_duration_seconds", text, labels=labels)
+        for values, key in keys:
+            latency.add_metric(values, list(zip(_BOUNDS, key.latency_counts, strict=True)), key.latency_sum)
+        yield latency
 
     def _states(self) -> Metric:
         family = GaugeMetricFamily("aiokt_replicas", "Replicas in each state.", labels=[*_LABELS, "state"])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from starlette.types import Message, Receive, Scope, Send
 
-from aiokt.wire.calls.retrying import asked_pause
+from aiokt.wire.calls.retrying import asked_pause, rate_limit_wait
 from aiokt.wire.codecs.failures import http_failure
 from aiokt.wire.errors import LimitExceeded, Overloaded
 from aiokt.wire.protocol.frames import INLINE_LIMIT
@@ -89,6 +89,8 @@ async def reply(
 async def reply_failure(send: Send, failure: bytes, headers: Headers = ()) -> None:
     status, body = http_failure(failure)
     pause = asked_pause(failure)
+    if status == 429 and (wait := rate_limit_wait(failure)) is not None:
+        pause = max(wait, 1)
     if pause is not None or status == 503:
         headers = [*headers, (b"retry-after", b"%d" % math.ceil(1 if pause is None else pause))]
     elif status == 401:

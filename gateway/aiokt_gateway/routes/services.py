@@ -11,10 +11,10 @@ from aiokt.wire.protocol.endpoints import Caller
 from aiokt_gateway.control.report import service_state
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard, counted_in
-from aiokt_gateway.routes.auth import credentials, pool_refusal
+from aiokt_gateway.routes.auth import Principal, credentials, pool_refusal
 from aiokt_gateway.routes.calls import HttpCall
+from aiokt_gateway.routes.http_callers import HttpCallers
 from aiokt_gateway.routes.http_relay import HttpRelay
-from aiokt_gateway.routes.ingress import own_caller
 from aiokt_gateway.routes.proxy import serve_app
 from aiokt_gateway.routes.relayed import source_of
 from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
@@ -37,6 +37,7 @@ class ServiceRoutes:
         self._gateway = gateway
         self._others = others
         self._bodies = BodyBudget()
+        self._callers = HttpCallers(gateway)
         self._relay = HttpRelay()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,7 +50,8 @@ class ServiceRoutes:
                 await started.conclude(receive, send)
             elif shard := await self._keep_or_relay(key, scope, receive, send):
                 with counted_in(shard.requests):
-                    service, caller = await self._admit(scope, key), self._caller_in(shard, key.namespace)
+                    service, principal = await self._admit(scope, key)
+                    caller = self._callers.get(shard, key.namespace, principal)
                     if route == "http" and service.spec.code.target.kind in ("asgi", "app"):
                         await serve_app(caller, key.name, f"{prefix}/http", scope, receive, send)
                     else:
@@ -79,11 +81,6 @@ class ServiceRoutes:
             await self._relay.relay(way, source, scope, receive, send)
         return None
 
-    def _caller_in(self, shard: Shard, namespace: str) -> Caller:
-        if namespace not in shard.http_callers:
-            shard.http_callers[namespace] = own_caller(self._gateway, shard, namespace)
-        return shard.http_callers[namespace]
-
     def held(self, key: ServiceKey) -> Shard | None:
         return self._gateway.ownership.held(self._gateway.controller.shard_number(key))
 
@@ -94,22 +91,27 @@ class ServiceRoutes:
             return None
         if spec.code.target.kind == "pool":
             return None
-        if spec.serving.auth and not self._gateway.auth.recognise(credentials(headers)[0], key.namespace):
+        token = credentials(headers)[0]
+        principal = self._gateway.auth.recognise(token, key.namespace) if token else None
+        if spec.serving.auth if principal is None else not principal.may_call(key.name):
             return None
-        return HttpCall(self._caller_in(shard, key.namespace), key.name, route, method, headers)
+        return HttpCall(self._callers.get(shard, key.namespace, principal), key.name, route, method, headers)
 
-    async def _admit(self, scope: Scope, key: ServiceKey) -> Service:
+    async def _admit(self, scope: Scope, key: ServiceKey) -> tuple[Service, Principal | None]:
         token, header = credentials(scope["headers"])
         auth, service = self._gateway.auth, self._gateway.controller.running(key)
-        if not (token and auth.recognise(token, key.namespace)):
-            if service is None or service.spec.serving.auth:
-                await auth.authenticate(token, key.namespace)
+        is_open = service is not None and not service.spec.serving.auth
+        if (principal := auth.recognise(token, key.namespace) if token else None) is None:
+            if not is_open:
+                principal = await auth.authenticate(token, key.namespace)
             else:
                 header = None  # the app's own Authorization, if any
         scope["aiokt.credential_header"] = header
+        if principal is not None and not principal.may_call(key.name):
+            service, principal = (service, None) if is_open else (None, principal)
         if service is None:
-            raise self._gateway.controller.not_found(key)
-        return service
+            raise self._gateway.not_found(key, principal)
+        return service, principal
 
     async def _serve(
         self,

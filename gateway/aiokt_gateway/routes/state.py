@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from aiokt.wire.errors import AuthError
-from aiokt.wire.protocol.endpoints import ignore
+from aiokt.wire.errors import AuthError, Error, GatewayUnavailable
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.batches.manager import BatchManager
+from aiokt_gateway.clock import clock
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.ephemeral import EphemeralServices
 from aiokt_gateway.control.log_buffer import LiveLog
@@ -17,10 +17,14 @@ from aiokt_gateway.data.store import DataStore
 from aiokt_gateway.jobs.dispatcher import Dispatcher
 from aiokt_gateway.ownership.base import Ownership
 from aiokt_gateway.routes.auth import Auth, Principal
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
 from aiokt_gateway.store.log_runs import LogKey
 from aiokt_gateway.store.objects.base import Objects
 from aiokt_gateway.tasks import Tasks
+
+_EXPIRY_EVERY = 1.0
+_NEWS_EVERY = 0.02
 
 
 class GatewayState:
@@ -57,7 +61,9 @@ class GatewayState:
         self.relayed: set[object] = set()  # the HTTP requests that are being passed to other gateways
         self.stop_requested = asyncio.Event()
         self.stop_replicas = False
-        self.on_tokens_changed: Callable[[], None] = ignore
+        self.on_tokens_changed: list[Callable[[], None]] = []
+        if self.is_one_of_several:
+            self.auth.ledger.on_news = self._tell_of_rates_soon
 
     @property
     def is_one_of_several(self) -> bool:
@@ -69,7 +75,38 @@ class GatewayState:
 
     def tokens_changed(self) -> None:
         self.auth.reload()
-        self.on_tokens_changed()
+        keys = self.auth.api_keys()
+        for service in self.controller.services.values():
+            for name in [name for name in service.api_keys if (service.key.namespace, name) not in keys]:
+                del service.api_keys[name]
+        for listener in self.on_tokens_changed:
+            listener()
+
+    async def keep_expiring_tokens(self) -> None:
+        """A token is refused from the moment that it expires. This ends what it had open by then."""
+        last = clock()
+        while True:
+            await asyncio.sleep(_EXPIRY_EVERY)
+            before, last = last, clock()
+            if any(before < moment <= last for moment in self.auth.expiries()):
+                self.tokens_changed()
+
+    def _tell_of_rates_soon(self) -> None:
+        def tell() -> None:
+            news = self.auth.ledger.take_news()
+            if self.ownership.peers is not None:
+                self.ownership.peers.tell(news)
+
+        asyncio.get_running_loop().call_later(_NEWS_EVERY, tell)
+
+    def not_found(self, key: ServiceKey, principal: Principal | None) -> Error:
+        """An API key is told nothing of other services."""
+        if principal is None or principal.api_key is None:
+            return self.controller.not_found(key)
+        is_unknown = principal.may_call(key.name) and isinstance(
+            self.controller.not_found(key), GatewayUnavailable
+        )
+        return self.controller.not_found(key) if is_unknown else principal.api_key.no_service(key.name)
 
     def log_for(self, principal: Principal) -> LiveLog:
         """The gateway's own log. It speaks of every namespace, so a shared gateway keeps it to itself."""

@@ -61,7 +61,10 @@ class Origin(Callee):
         self.name = name  # the same under every gateway. None: its calls end with this one
         self.returning = False  # whether it has yet to name some of the calls that it had open
         self.spans: Spans | None = None
+        # By the service's name: why a call that came back, and had never started, may not start now.
+        self.refusal_of_unstarted: Callable[[str], Exception | None] = lambda _: None
         self.origins = origins
+        self._watchers: dict[int, list[Callable[[Frame], None]]] = {}
         self._ended: dict[Destination, list[int]] = {}
         self._asked: dict[Destination, list[int]] | None = None  # those whose receipt is on its way
         self._gone_for_good: bool | None = None  # None while its session lasts
@@ -69,7 +72,14 @@ class Origin(Callee):
         if name is not None:
             origins.clients[name] = self
 
+    def watch(self, call: int, on_end: Callable[[Frame], None]) -> None:
+        """`on_end` sees the call's last frame before it is sent, and may change it."""
+        self._watchers.setdefault(call, []).append(on_end)
+
     def finish(self, frame: Frame) -> None:
+        if self._watchers:
+            for on_end in self._watchers.pop(frame[1], ()):
+                on_end(frame)
         if self.spans is not None:
             self.spans.end(frame)
         self.calls.pop(frame[1], None)

@@ -143,8 +143,10 @@ class Resumer:
             self._lose(call, doubt)
         elif self._all_answered and not parts:
             self._settled(call)
-            call.tell_started(False)
-            return True
+            if (refusal := call.origin.refusal_of_unstarted(self._router.name)) is None:
+                call.tell_started(False)
+                return True
+            call.fail(refusal)
         elif self._all_answered and (lacking := self._lacking(call, parts)) is not None:
             self._attach(call, lacking)
         elif call.undecided and now - call.arrival > ANSWER_TIMEOUT:

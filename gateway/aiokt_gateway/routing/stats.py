@@ -28,3 +28,12 @@ class CallStats:
         self.failed += failed
         self.latency_sum += now - arrival
         self.latency_counts[bisect_left(LATENCY_BOUNDS, now - arrival)] += 1
+
+
+class ApiKeyStats:
+    """Of one API key at one service."""
+
+    def __init__(self) -> None:
+        self.calls = CallStats()
+        self.jobs = 0  # and items of batches
+        self.rate_limited = 0

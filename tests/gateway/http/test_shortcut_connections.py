@@ -32,7 +32,9 @@ class Routes(ServiceRoutes):
         controller = SimpleNamespace(running=lambda key: service, shard_number=lambda key: 0)
         shard = SimpleNamespace(requests=set(), http_callers={"team": caller})
         ownership = SimpleNamespace(held=lambda number: shard, peers=None)
-        super().__init__(SimpleNamespace(controller=controller, ownership=ownership, auth=None), None)
+        super().__init__(
+            SimpleNamespace(controller=controller, ownership=ownership, auth=None, on_tokens_changed=[]), None
+        )
 
     async def __call__(self, scope, receive, send):
         self.asgi_requests += 1

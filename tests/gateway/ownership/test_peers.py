@@ -7,6 +7,7 @@ import re
 import pytest
 
 from aiokt_gateway.ownership.peers import PeerGroup
+from aiokt_gateway.routes.api_keys.ledger import RateLedger
 from aiokt_gateway.store.leases import Member
 from support.gateway_tasks import owned_tasks
 from support.kube import until
@@ -34,7 +35,7 @@ async def watching(*, name="b", secret="secret"):
     """Gives what one gateway knows of "b", once it knows anything, and a way to end what answers for it."""
     changed, transports = asyncio.Event(), []
     async with owned_tasks() as tasks:
-        there = PeerGroup(Member(name, name, "", ""), secret, None, tasks, lambda: None)
+        there = PeerGroup(Member(name, name, "", ""), secret, None, tasks, lambda: None, RateLedger())
         there.follow([], [7, 8])
         loop = asyncio.get_running_loop()
         server = await loop.create_server(lambda: Answering(there, transports), "127.0.0.1", 0)
@@ -45,7 +46,7 @@ async def watching(*, name="b", secret="secret"):
                 transport.abort()
             await until(lambda: here.by_id["b"].has_ended)
 
-        here = PeerGroup(Member("a", "a", "", ""), "secret", None, tasks, changed.set)
+        here = PeerGroup(Member("a", "a", "", ""), "secret", None, tasks, changed.set, RateLedger())
         here.follow([Member("b", "b", f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "")], [])
         await changed.wait()
         with contextlib.closing(server):

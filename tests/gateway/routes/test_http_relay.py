@@ -28,7 +28,7 @@ async def site():
     accepted, relay = asyncio.Queue(), HttpRelay()
     async with await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0) as server:
         member = Member("b", "b", f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "")
-        peer = Peer(member, PeerGroup(member, "secret", None, None, None))
+        peer = Peer(member, PeerGroup(member, "secret", None, None, None, None))
         peer.is_reachable = True
 
         async def app(scope, receive, send):

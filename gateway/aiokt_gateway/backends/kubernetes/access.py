@@ -1,8 +1,11 @@
 """One namespace's user tokens and service credentials, kept in memory as their Secrets change."""
 
+import json
 from collections.abc import Callable
 
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema import cluster
+from aiokt.wire.schema.tokens import NO_LIMITS, TokenLimits
 from aiokt_gateway.backends.base import Token
 from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import (
@@ -18,6 +21,9 @@ from aiokt_gateway.backends.kubernetes.objects import (
 from aiokt_gateway.backends.kubernetes.templates import CREDENTIAL_KEY, TRUST_KEY
 from aiokt_gateway.backends.kubernetes.watch import Mirror
 from aiokt_gateway.tasks import Tasks
+
+# Before the scope of a token that has limits. The first release takes no token whose scope it does not know.
+_LIMITED = "limited-"
 
 
 class Access:
@@ -58,7 +64,7 @@ class Access:
 
     async def save_token(self, token: Token) -> None:
         meta = metadata(cluster.TOKEN_PREFIX + token.name, cluster.TOKEN_KIND)
-        await self._apply(secret(meta, {"token": token.value.encode(), "scope": token.scope.encode()}))
+        await self._apply(secret(meta, stored_token(token)))
         await self.secrets.refresh()
 
     async def delete_token(self, name: str) -> None:
@@ -70,20 +76,35 @@ class Access:
 
     def _secret_changed(self, before: Json | None, after: Json | None) -> None:
         old = self.tokens.pop(name_of(before), None) if before else None
-        new = self._token(after) if after else None
+        new = token_in(after, self._namespace) if after else None
         if after and new:
             self.tokens[name_of(after)] = new
         if old != new:
             self._tokens_changed()
 
-    def _token(self, item: Json) -> Token | None:
-        name, value, scope = name_of(item), _text(item, "token"), _text(item, "scope").lower()
-        if label(item, cluster.KIND_LABEL) != cluster.TOKEN_KIND or not name.startswith(cluster.TOKEN_PREFIX):
+
+def stored_token(token: Token) -> dict[str, bytes]:
+    values = {"token": token.value, "scope": str(token.scope)}
+    if token.limits != NO_LIMITS:
+        values |= {"scope": _LIMITED + token.scope, "limits": json.dumps(dataclass_codec.dump(token.limits))}
+    return {name: value.encode() for name, value in values.items()}
+
+
+def token_in(item: Json, namespace: str) -> Token | None:
+    name, value, stored_scope = name_of(item), _text(item, "token"), _text(item, "scope").lower()
+    if label(item, cluster.KIND_LABEL) != cluster.TOKEN_KIND or not name.startswith(cluster.TOKEN_PREFIX):
+        return None
+    scope, limits = stored_scope.removeprefix(_LIMITED), NO_LIMITS
+    if not value or scope not in ("deploy", "call"):
+        return None
+    if scope != stored_scope or _text(item, "limits"):
+        try:
+            limits = dataclass_codec.load(TokenLimits, json.loads(_text(item, "limits")))
+            limits.check(scope)
+        except (ValueError, RecursionError):  # also for a later release's limit, which we could not enforce
             return None
-        if not value or scope not in ("deploy", "call"):
-            return None
-        name = name.removeprefix(cluster.TOKEN_PREFIX)
-        return Token(name, self._namespace, "deploy" if scope == "deploy" else "call", value)
+    name = name.removeprefix(cluster.TOKEN_PREFIX)
+    return Token(name, namespace, "deploy" if scope == "deploy" else "call", value, limits)
 
 
 def _text(item: Json, key: str) -> str:

@@ -7,6 +7,7 @@ import secrets
 from dataclasses import asdict
 from pathlib import Path
 
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import SecretNotFound, VolumeNotFound
 from aiokt.wire.host.home import OWNER, LocalHome, read_document, write_document
 from aiokt.wire.storage.removal import remove_tree
@@ -32,12 +33,14 @@ class TokenFile:
         self._writing = asyncio.Lock()
         if home.owner_token() is None:
             home.save_tokens([*home.tokens(), {**OWNER, "value": secrets.token_urlsafe(32)}])
-        self.tokens = [Token(**stored) for stored in home.tokens()]
+        self.tokens = [dataclass_codec.load(Token, stored) for stored in home.tokens()]
+        for token in self.tokens:
+            token.limits.check(token.scope)
 
     async def replace(self, namespace: str, name: str, *new: Token) -> None:
         async with self._writing:
             tokens = [t for t in self.tokens if (t.namespace, t.name) != (namespace, name)] + list(new)
-            await asyncio.to_thread(self._home.save_tokens, [asdict(token) for token in tokens])
+            await asyncio.to_thread(self._home.save_tokens, dataclass_codec.dump(tokens))
             self.tokens = tokens
 
 

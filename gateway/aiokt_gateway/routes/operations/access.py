@@ -2,14 +2,20 @@
 
 import contextlib
 import secrets
-from typing import Literal
+from typing import Any, Literal
 
+from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError, Error, TransientError
 from aiokt.wire.schema.checks import check_name
+from aiokt.wire.schema.rules import require
+from aiokt.wire.schema.tokens import TokenLimits
 from aiokt_gateway.backends.base import Token
+from aiokt_gateway.clock import clock
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.performing import perform
 from aiokt_gateway.routes.operations.registry import operation
+
+_LONGEST_LIFE = 100 * 365 * 86400
 
 
 def _tokens(context: OperationContext) -> list[Token]:
@@ -32,12 +38,29 @@ async def refresh_tokens(context: OperationContext) -> None:
 
 @operation("tokens.create", scope="deploy", unrepeatable=True)
 async def create_token(
-    context: OperationContext, name: str, scope: Literal["deploy", "call"] = "call"
+    context: OperationContext,
+    name: str,
+    scope: Literal["deploy", "call"] = "call",
+    services: tuple[str, ...] = (),
+    lifetime: float | None = None,
+    rate_limit: str | None = None,
 ) -> str:
     check_name(name, "the token's name")
+    require(
+        lifetime is None or 0 < lifetime <= _LONGEST_LIFE, "--expires must be above 0, and within 100 years"
+    )
+    expires, own_end = None if lifetime is None else clock() + lifetime, context.principal.expires
+    if own_end is not None and (expires is None or expires > own_end):
+        raise AuthError(
+            f"this token expires in {own_end - clock():.0f} s, and cannot make one that outlasts it; "
+            "give a shorter --expires",
+            status_code=403,
+        )
+    limits = TokenLimits(tuple(dict.fromkeys(services)), expires, rate_limit)
+    limits.check(scope)
     if any(token.name == name for token in _tokens(context)):
         raise ValueError(f"there is a token named {name!r} already; revoke it, or choose another name")
-    token = Token(name, context.namespace, scope, f"kt_{secrets.token_urlsafe(32)}")
+    token = Token(name, context.namespace, scope, f"kt_{secrets.token_urlsafe(32)}", limits)
     await context.gateway.backend.save_token(token)
     with contextlib.suppress(Error):  # it is stored, and this is the only chance to hand it out
         await _tell_every_gateway(context)
@@ -45,9 +68,10 @@ async def create_token(
 
 
 @operation("tokens.list", scope="deploy")
-async def list_tokens(context: OperationContext) -> list[dict[str, str]]:
+async def list_tokens(context: OperationContext) -> list[dict[str, Any]]:
     return [
-        {"name": token.name, "scope": token.scope} for token in sorted(_tokens(context), key=lambda t: t.name)
+        {"name": token.name, "scope": token.scope, **dataclass_codec.dump(token.limits)}
+        for token in sorted(_tokens(context), key=lambda t: t.name)
     ]
 
 

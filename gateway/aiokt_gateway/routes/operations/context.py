@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from aiokt.wire.errors import Error
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.routes.auth import Principal
@@ -47,7 +48,17 @@ class OperationContext:
         return None if is_here else self.gateway.controller.shard_number(key)
 
     def service(self, name: str) -> Service:
-        return self.gateway.controller.get(self.key(name))
+        if (service := self.gateway.controller.services.get(self.key(name))) is None:
+            raise self.not_found(name)
+        return service
+
+    def not_found(self, name: str) -> Error:
+        return self.gateway.not_found(self.key(name), self.principal)
+
+    def running_service(self, name: str) -> Service:
+        if (service := self.service(name)).stopping:
+            raise self.not_found(name)
+        return service
 
     async def adopted_service(self, name: str) -> Service:
         service = self.service(name)
@@ -57,4 +68,6 @@ class OperationContext:
     def services(self) -> list[Service]:
         """Those that this gateway has."""
         services = self.gateway.controller.services_in(self.namespace)
+        if (api_key := self.principal.api_key) is not None:
+            services = [each for each in services if each.key.name in api_key.limits.services]
         return [each for each in services if self.only is None or any(each.key in s for s in self.only)]

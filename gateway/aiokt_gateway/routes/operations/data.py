@@ -87,18 +87,18 @@ async def commit(
     return []
 
 
-@operation("data.open", scope="call")
+@operation("data.open", scope="call", for_api_keys=True)
 async def open_object(context: OperationContext, id: str, in_place: bool = False) -> Any:
     in_place &= context.principal.may_use_keys
     return dataclass_codec.dump(await context.gateway.data.open(context.namespace, id, in_place=in_place))
 
 
-@operation("data.read", scope="call")
+@operation("data.read", scope="call", for_api_keys=True)
 async def read(context: OperationContext, id: str, digests: list[str]) -> list[bytes]:
     return await context.gateway.data.read(context.namespace, id, digests)
 
 
-@operation("data.relay", scope="call")
+@operation("data.relay", scope="call", for_api_keys=True)
 async def relay(context: OperationContext, name: str, replica: str, id: str, digests: list[str]) -> Any:
     """From a pod, for a reader that cannot reach it."""
     service = await context.adopted_service(name)
@@ -142,7 +142,7 @@ async def release(context: OperationContext, owner: str) -> None:
     await context.gateway.data.registry.release(context.namespace, "client", owner)
 
 
-@operation("data.pods", scope="call")
+@operation("data.pods", scope="call", for_api_keys=True)
 async def pods(context: OperationContext, name: str) -> int | None:
     """How many the service has. None if any is of an earlier release, which knows nothing of refs."""
     replicas = (await context.adopted_service(name)).replicas.values()

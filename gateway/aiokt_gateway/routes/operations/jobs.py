@@ -1,4 +1,7 @@
-"""Spawning jobs, and asking after them. Whoever may call and knows a job's id may use that job."""
+"""Spawning jobs, and asking after them. Whoever may call and knows a job's id may use that job.
+
+An API key's ids are stored under a prefix, so it knows of no job but its own.
+"""
 
 import asyncio
 import contextlib
@@ -12,6 +15,14 @@ from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import AuthError, JobNotFound, LimitExceeded, ProtocolError
 from aiokt.wire.protocol.frames import CALL, REQUESTS, TEXT_LIMIT, fault
 from aiokt.wire.schema.rules import require
+from aiokt_gateway.routes.operations.api_keys import (
+    allowed_of,
+    check_stored_work,
+    given_name,
+    over_limit,
+    shown_outcome,
+    stored_name,
+)
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.data import keep_refs
 from aiokt_gateway.routes.operations.pools import admit_code
@@ -32,7 +43,11 @@ _OPTIONS = frozenset(
 
 async def _service_of_job(context: OperationContext, arguments: dict[str, Any]) -> str:
     """Only its owner hears of a job's changes as they happen."""
-    return (await context.gateway.jobs.store.get(context.namespace, arguments["id"])).service
+    return (await _job(context, arguments["id"])).service
+
+
+async def _job(context: OperationContext, id: str) -> StoredJob:
+    return await context.gateway.jobs.store.get(context.namespace, stored_name(context, id))
 
 
 @operation("jobs.spawn", scope="call")
@@ -46,10 +61,10 @@ async def spawn(
     (job,) = await context.gateway.jobs.spawn(context.key(name), method, settings, [(id, arguments, None)])
     if isinstance(job, Exception):
         raise job
-    return _row(job)
+    return _row(context, job)
 
 
-@operation("jobs.add", scope="call")
+@operation("jobs.add", scope="call", for_api_keys=True)
 async def add(
     context: OperationContext,
     name: str,
@@ -62,12 +77,30 @@ async def add(
     check_job(name, method, settings)
     refs += admit_code(context, name, settings.options)
     require(type(jobs) is list and len(jobs) <= _ADD_LIMIT, f"jobs must be a list of up to {_ADD_LIMIT}")
+    check_stored_work(context, settings.options, settings.retries)
     refusals = list(map(_refusal, jobs))
+    if context.principal.api_key is not None:
+        await _admit_for_api_key(context, name, jobs, refusals)
     sound = [job for job, refusal in zip(jobs, refusals, strict=True) if refusal is None]
     if refs:
         await keep_refs(context, refs, "job", *await _new_among(context, [job[0] for job in sound]))
     added = iter(await context.gateway.jobs.spawn(context.key(name), method, settings, sound))
-    return [_answer(refusal or next(added), job) for job, refusal in zip(jobs, refusals, strict=True)]
+    return [
+        _answer(context, refusal or next(added), job) for job, refusal in zip(jobs, refusals, strict=True)
+    ]
+
+
+async def _admit_for_api_key(
+    context: OperationContext, name: str, jobs: list[Any], refusals: list[Exception | None]
+) -> None:
+    """Gives the jobs their stored ids, and a refusal to those that its rate limit has no room for."""
+    for place, job in enumerate(jobs):
+        if refusals[place] is None:
+            job[0] = stored_name(context, job[0])
+            refusals[place] = _refusal(job)
+    sound = [place for place, refusal in enumerate(refusals) if refusal is None]
+    for place in sound[await allowed_of(context, name, len(sound)) :]:
+        refusals[place] = over_limit(context)
 
 
 async def _new_among(context: OperationContext, ids: list[str]) -> list[str]:
@@ -77,11 +110,11 @@ async def _new_among(context: OperationContext, ids: list[str]) -> list[str]:
     return [id for id, job in zip(ids, found, strict=True) if not isinstance(job, StoredJob)]
 
 
-def _answer(job: StoredJob | Exception, asked: list[Any]) -> Any:
+def _answer(context: OperationContext, job: StoredJob | Exception, asked: list[Any]) -> Any:
     if isinstance(job, Exception):
         return pack_failure(job)
     differs = job.fingerprint and asked[2] and job.fingerprint != asked[2]
-    return _row(job) | {"other_arguments": True} if differs else _row(job)
+    return _row(context, job) | {"other_arguments": True} if differs else _row(context, job)
 
 
 def _refusal(job: Any) -> Exception | None:
@@ -119,9 +152,9 @@ def check_job(name: str, method: str, settings: JobSettings) -> None:
     require(len(settings.backoff or (0, 0)) == 2, "a job's backoff must be the first pause and the longest")
 
 
-@operation("jobs.get", scope="call")
+@operation("jobs.get", scope="call", for_api_keys=True)
 async def get(context: OperationContext, id: str) -> Any:
-    return _row(await context.gateway.jobs.store.get(context.namespace, id))
+    return _row(context, await _job(context, id))
 
 
 @operation("jobs.list", scope="deploy")
@@ -130,7 +163,8 @@ async def newest(
 ) -> Any:
     if not 0 <= limit <= _LIST_LIMIT:
         raise ValueError(f"limit must be from 0 to {_LIST_LIMIT}, not {limit}")
-    return list(map(_row, await context.gateway.jobs.store.newest(context.namespace, name, limit, state)))
+    jobs = await context.gateway.jobs.store.newest(context.namespace, name, limit, state)
+    return [_row(context, job) for job in jobs]
 
 
 @operation("jobs.totals", scope="deploy")
@@ -138,37 +172,38 @@ async def totals(context: OperationContext, name: str | None = None) -> Any:
     return await context.gateway.jobs.store.totals(context.namespace, name)
 
 
-@operation("jobs.retry", scope="call", service=_service_of_job)
+@operation("jobs.retry", scope="call", service=_service_of_job, for_api_keys=True)
 async def retry(context: OperationContext, id: str, created: float) -> Any:
     """`created` tells the job from a later one with its id, which makes this safe to repeat."""
-    job = await context.gateway.jobs.store.get(context.namespace, id)
+    job = await _job(context, id)
     admit_code(context, job.service, job.settings.options)
     if job.created != created or job.ended is None:
-        return _row(job)
+        return _row(context, job)
     require(job.state != "succeeded", f"the job {id} succeeded; to run it again, delete it and spawn it")
-    return _row(await context.gateway.jobs.retry(job))
+    await allowed_of(context, job.service, 1)
+    return _row(context, await context.gateway.jobs.retry(job))
 
 
-@operation("jobs.delete", scope="call", service=_service_of_job)
+@operation("jobs.delete", scope="call", service=_service_of_job, for_api_keys=True)
 async def delete(context: OperationContext, id: str, created: float) -> None:
     jobs = context.gateway.jobs
-    job = await jobs.store.get(context.namespace, id)
+    job = await _job(context, id)
     if job.created == created:
         if job.ended is None:
             await jobs.cancel(job)
         # First, since a later job may take the id at once.
-        await context.gateway.data.registry.release(context.namespace, "job", id)
+        await context.gateway.data.registry.release(context.namespace, "job", job.id)
         await jobs.store.delete(job)
 
 
-@operation("jobs.cancel", scope="call", service=_service_of_job)
+@operation("jobs.cancel", scope="call", service=_service_of_job, for_api_keys=True)
 async def cancel(context: OperationContext, id: str, force: bool = False) -> None:
     if force and context.principal.scope != "deploy":  # it ends other callers' work too
         raise AuthError("force needs a token with scope 'deploy'; this one may only call", status_code=403)
     jobs = context.gateway.jobs
-    await jobs.cancel(await jobs.store.get(context.namespace, id))
+    await jobs.cancel(await _job(context, id))
     if force:
-        await _force_out(context, await jobs.store.get(context.namespace, id))
+        await _force_out(context, await _job(context, id))
 
 
 async def _force_out(context: OperationContext, job: StoredJob) -> None:
@@ -181,27 +216,35 @@ async def _force_out(context: OperationContext, job: StoredJob) -> None:
         await asyncio.gather(*(ask(service, replica, "force_out", job=job.key) for replica in busy))
 
 
-@operation("jobs.result", scope="call", service=_service_of_job)
+@operation("jobs.result", scope="call", service=_service_of_job, for_api_keys=True)
 async def result(context: OperationContext, id: str) -> Any:
     """The job's failure is part of the answer, so that it is never taken for a failure to ask."""
-    store = context.gateway.jobs.store
+    store, id = context.gateway.jobs.store, stored_name(context, id)
     with store.watching(context.namespace, [id]) as watch:
         while True:
             await watch.changes()
             if (job := await store.get(context.namespace, id)).ended is not None:
                 break
     codec = job.settings.options.get("codec", "msgpack")
-    return {"state": job.state, "codec": codec, "outcome": await store.outcome(job)}
+    outcome = shown_outcome(context, await store.outcome(job), failed=job.state != "succeeded")
+    return {"state": job.state, "codec": codec, "outcome": outcome}
 
 
-@operation("jobs.results", scope="call")
+@operation("jobs.results", scope="call", for_api_keys=True)
 async def results(context: OperationContext, name: str, ids: list[str]) -> AsyncGenerator[Any, None]:
     """As jobs of one service end, `{id: [state, codec, outcome]}`. None means: ask `jobs.result`."""
     require(len(ids) <= _WAITS_LIMIT, f"ask after at most {_WAITS_LIMIT} jobs at once")
+    ids = [stored_name(context, id) for id in ids]
     async with contextlib.aclosing(context.gateway.jobs.store.endings(context.namespace, ids)) as endings:
         async for ended in endings:
             yield {
-                id: None if isinstance(each, JobNotFound) or each.outcome is None else list(each)
+                given_name(context, id): None
+                if isinstance(each, JobNotFound) or each.outcome is None
+                else [
+                    each.state,
+                    each.codec,
+                    shown_outcome(context, each.outcome, failed=each.state != "succeeded"),
+                ]
                 for id, each in ended.items()
             }
 
@@ -222,9 +265,9 @@ async def logs(
                 return
 
 
-def _row(job: StoredJob) -> dict[str, Any]:
+def _row(context: OperationContext, job: StoredJob) -> dict[str, Any]:
     return {
-        "id": job.id,
+        "id": given_name(context, job.id),
         "service": job.service,
         "method": job.method,
         "state": job.state,

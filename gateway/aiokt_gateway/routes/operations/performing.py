@@ -106,7 +106,7 @@ async def _from_every_owner(
     return answers
 
 
-@operation("for_own_shards", scope="call")
+@operation("for_own_shards", scope="call", for_api_keys=True)
 async def for_own_shards(context: OperationContext, operation: str, arguments: Any, shards: list[int]) -> Any:
     """None if it has none of them ready, or lost one meanwhile."""
     if not isinstance(arguments, dict) or not (operation in OPERATIONS and OPERATIONS[operation].merge):

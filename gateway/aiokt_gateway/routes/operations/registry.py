@@ -9,8 +9,10 @@ from typing import Any, Literal, TypeVar
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import AuthError, ProtocolError
+from aiokt.wire.schema.shards import service_named
 from aiokt.wire.signatures import signature_of
 from aiokt.wire.version import VERSION
+from aiokt_gateway.routes.api_keys.key import forbidden
 from aiokt_gateway.routes.operations.context import OperationContext
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,6 +29,7 @@ class Operation:
     service: Callable[[OperationContext, Arguments], Awaitable[str]] | None
     merge: Callable[[list[Any]], Any] | None
     unrepeatable: bool
+    for_api_keys: bool
 
 
 OPERATIONS: dict[str, Operation] = {}
@@ -39,18 +42,20 @@ def operation(
     service: Callable[[OperationContext, Arguments], Awaitable[str]] | None = None,
     merge: Callable[[list[Any]], Any] | None = None,
     unrepeatable: bool = False,
+    for_api_keys: bool = False,
 ) -> Callable[[F], F]:
     """Register a coroutine or async generator that takes a context and typed arguments.
 
     It runs at the owner of the service that its argument `name` names, or that `service` finds. Failing
     those, one with a `merge` runs at every owner, for that one's services, and `merge` joins the answers.
     A change of owner waits for an `unrepeatable` coroutine, which its client cannot ask of the next.
+    One that is `for_api_keys` may be asked by them too, about their own services, and must show them no more.
     """
 
     def register(function: F) -> F:
         hints = typing.get_type_hints(function)
         OPERATIONS[name] = Operation(
-            function, scope, signature_of(function), hints, service, merge, unrepeatable
+            function, scope, signature_of(function), hints, service, merge, unrepeatable, for_api_keys
         )
         return function
 
@@ -62,6 +67,11 @@ def prepare(context: OperationContext, name: str, arguments: Arguments) -> Calla
     found = OPERATIONS.get(name)
     if found is None:
         raise ProtocolError(f"this gateway (aiokt {VERSION}) has no operation {name!r:.60}", status_code=404)
+    if (api_key := context.principal.api_key) is not None:
+        if not found.for_api_keys:
+            raise forbidden(repr(name))
+        if (service := service_named(name, arguments)) is not None:
+            api_key.check_service(service)
     if found.scope == "deploy" and context.principal.scope != "deploy":
         raise AuthError(
             f"{name!r} needs a token with scope 'deploy'; this one may only call", status_code=403

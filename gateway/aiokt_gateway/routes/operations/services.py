@@ -21,7 +21,7 @@ def by_name(parts: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
     return sorted((service for part in parts for service in part), key=lambda service: service["name"])
 
 
-@operation("lookup", scope="call")
+@operation("lookup", scope="call", for_api_keys=True)
 async def lookup(context: OperationContext, names: list[str]) -> Any:
     for name in names[:-1]:
         with contextlib.suppress(ServiceNotFound):
@@ -31,24 +31,25 @@ async def lookup(context: OperationContext, names: list[str]) -> Any:
     return await perform(context, "info", {"name": names[-1]})
 
 
-@operation("info", scope="call")
+@operation("info", scope="call", for_api_keys=True)
 async def info(context: OperationContext, name: str) -> Any:
-    if (service := context.gateway.controller.running(context.key(name))) is None:
-        raise context.gateway.controller.not_found(context.key(name))
+    service = context.running_service(name)
     await service.until(lambda: service.serving is not None or service.never_served is not None)
     if service.serving is None:
-        raise ServiceHealthError(service.never_served)
+        raise ServiceHealthError(
+            f"{name} did not start" if context.principal.api_key else service.never_served
+        )
     return info_of(service, service.serving)
 
 
-@operation("services", scope="call", merge=by_name)
+@operation("services", scope="call", merge=by_name, for_api_keys=True)
 async def services(context: OperationContext) -> Any:
     for service in context.services():
         await service.adopted()
     return [_shown(context, status_of(service)) for service in context.services()]
 
 
-@operation("status", scope="call")
+@operation("status", scope="call", for_api_keys=True)
 async def status(context: OperationContext, name: str) -> Any:
     return _shown(context, status_of(await context.adopted_service(name)))
 
@@ -69,7 +70,11 @@ async def watch(context: OperationContext, name: str) -> AsyncGenerator[Any, Non
 
 def _shown(context: OperationContext, status: ServiceStatus) -> Any:
     """An event may go on with a stack, whose source lines are not for a token that may only call."""
-    if context.principal.scope != "deploy":
+    if context.principal.api_key is not None:
+        status = ServiceStatus(
+            status.name, status.namespace, status.state, endpoint=status.endpoint, kind=status.kind
+        )
+    elif context.principal.scope != "deploy":
         events = (replace(event, text=event.text.partition("\n")[0]) for event in status.events)
         status = replace(status, events=tuple(events))
     return dataclass_codec.dump(status)

@@ -10,18 +10,20 @@ from aiokt.wire.protocol.endpoints import Caller, join
 from aiokt.wire.schema.loading import WorkerState
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.service import Service
+from aiokt_gateway.routes.operations.api_keys import allowed_of
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.routing.origin import Origin
 
 
-@operation("sessions.hold", scope="call")
+@operation("sessions.hold", scope="call", for_api_keys=True)
 async def hold(
     context: OperationContext, name: str, replica: str | None = None, worker: str | None = None
 ) -> AsyncGenerator[Any, None]:
     """Says which worker it has, and keeps that from a scale-down until it is cancelled."""
     service, returning = context.service(name), worker is not None
     if replica is None or worker is None:
+        await allowed_of(context, name, 1, are_jobs=False)
         chosen, worker = await _choose(service, replica)
     else:
         await service.until(lambda: replica not in service.replicas or _has_answered(service, replica))
