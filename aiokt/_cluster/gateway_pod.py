@@ -2,7 +2,7 @@
 
 from aiokt._cluster.api import Object
 from aiokt._cluster.plan import GatewayOptions
-from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT, KIND_LABEL
+from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT, KIND_LABEL, NAMES_POD_PORT
 
 LABELS = {KIND_LABEL: "gateway"}
 CONTAINER = "gateway"
@@ -22,6 +22,8 @@ def template(options: GatewayOptions, sources: list[str], secret_version: str | 
         arguments.append("--json-logs")
     if options.data_quota:
         arguments += ["--data-quota", options.data_quota]
+    if options.trusted_proxies:
+        arguments += ["--trusted-proxies", ",".join(options.trusted_proxies)]
     if options.tls_secret:
         arguments += ["--tls-cert", "/tls/tls.crt", "--tls-key", "/tls/tls.key"]
         volumes["tls"] = {"secret": {"secretName": options.tls_secret, "defaultMode": 0o440}}
@@ -33,7 +35,10 @@ def template(options: GatewayOptions, sources: list[str], secret_version: str | 
 
     spec = _spec(options, sources, "aiokt_gateway", arguments, volumes)
     spec["containers"][0] |= {
-        "ports": [{"name": options.scheme, "containerPort": GATEWAY_PORT, "protocol": "TCP"}],
+        "ports": [
+            {"name": options.scheme, "containerPort": GATEWAY_PORT, "protocol": "TCP"},
+            {"name": "http-names", "containerPort": NAMES_POD_PORT, "protocol": "TCP"},
+        ],
         "startupProbe": probe(1, _UNLIMITED),  # it may be waiting for another gateway to stop
         # Where others can answer, one that is frozen soon leaves the Service.
         "readinessProbe": probe(1, 2, timeout=2) if options.state_secret else probe(1, 12),

@@ -11,7 +11,7 @@ from aiokt._cluster.lookups import DEFAULT_TOKEN, USER_ROLE
 from aiokt._cluster.plan import InstallPlan
 from aiokt._cluster.source import bootstrap_script, source_parts
 from aiokt.wire.schema import cluster
-from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT, KIND_LABEL
+from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT, KIND_LABEL, NAMES_POD_PORT, NAMES_PORT
 
 GATEWAY_SELECTOR = f"{KIND_LABEL}=gateway"
 SOURCE_SELECTOR = f"{KIND_LABEL}=source"
@@ -77,7 +77,10 @@ def gateway(plan: InstallPlan, secret_version: str | None = None) -> list[Object
     }
     service = {
         "selector": dict(LABELS),
-        "ports": [{"name": scheme, "port": GATEWAY_PORT, "protocol": "TCP"}],
+        "ports": [
+            {"name": scheme, "port": GATEWAY_PORT, "protocol": "TCP"},  # clients look at the first
+            {"name": "http-names", "port": NAMES_PORT, "targetPort": NAMES_POD_PORT, "protocol": "TCP"},
+        ],
     }
     return [
         account(home),

@@ -11,6 +11,8 @@ from aiokt._cluster.api import ClusterApi, Object, path_to
 from aiokt.wire.errors import VersionMismatchError
 from aiokt.wire.schema import rules
 from aiokt.wire.schema.cluster import CONFIG_FORMAT, CONFIG_KEY, CONFIG_NAME, NamespaceDefaults
+from aiokt.wire.schema.proxies import parse_network
+from aiokt.wire.schema.routes import check_grant
 from aiokt.wire.schema.shards import SHARDS
 from aiokt.wire.version import VERSION
 
@@ -37,6 +39,7 @@ class GatewayOptions:
     tolerations: list[str] = field(default_factory=list)
     priority_class: str | None = None
     data_quota: str | None = None
+    trusted_proxies: list[str] = field(default_factory=list)
 
     @property
     def scheme(self) -> str:
@@ -72,6 +75,8 @@ class GatewayOptions:
             rules.check_object_name(self.priority_class, "--gateway-priority-class")
         if self.data_quota:
             rules.check_size(self.data_quota, "--data-quota")
+        for network in self.trusted_proxies:
+            parse_network(network)
         self.resources()
         self.scheduling()
 
@@ -108,6 +113,7 @@ class InstallPlan:
                 "rights. Name another with --namespace."
             )
         self.gateway.validate()
+        self._validate_hosts()
         indexes = self.gateway.package_index, *(each.package_index for each in self.namespaces.values())
         for url in map(urlsplit, filter(None, indexes)):
             if url.scheme not in ("http", "https") or not url.hostname:
@@ -117,6 +123,17 @@ class InstallPlan:
                     "a package index's URL must hold no login, since it is stored in a ConfigMap. Give "
                     "services theirs in a kt.Secret, and the gateway a ready --image."
                 )
+
+    def _validate_hosts(self) -> None:
+        grantees: dict[str, str] = {}
+        for name, defaults in self.namespaces.items():
+            for host in defaults.hosts:
+                check_grant(host)
+                if (other := grantees.setdefault(host, name)) != name:
+                    raise ValueError(
+                        f"the host {host} can belong to one namespace, not to both {other!r} and {name!r}. "
+                        "To withdraw it, run `kt install -n NAME` with the hosts that stay, or --host ''."
+                    )
 
     def config_data(self) -> dict[str, str]:
         namespaces = {name: asdict(defaults) for name, defaults in self.namespaces.items()}

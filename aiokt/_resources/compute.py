@@ -151,6 +151,7 @@ class Compute(Pods):
         preload: str | Sequence[str] = (),
         canary_interval: Duration = 60,
         canary_calls: int = 100,
+        routes: str | Sequence[str] = (),
     ) -> Self:
         """Say how calls are admitted and balanced, and how updates go. Replaces an earlier `serving`."""
         drain, auth = values.seconds(drain_timeout, "drain_timeout"), values.flag(auth, "auth")
@@ -160,6 +161,7 @@ class Compute(Pods):
         )
         interval = values.seconds(canary_interval, "canary_interval")
         serving = replace(serving, canary_interval=interval, canary_calls=canary_calls)
+        serving = replace(serving, routes=tuple(dict.fromkeys(values.texts(routes, "routes"))))
         libraries = tuple(dict.fromkeys(values.texts(preload, "preload")))
         self._settings = self._settings.changed(serving=replace(serving, preload=libraries))
         return self

@@ -57,6 +57,7 @@ def install(
         list[str] | None, _names("--service-account", "Their pods may use it.")
     ] = None,
     host_access: Annotated[bool | None, typer.Option(help="Let their pods be privileged.")] = None,
+    hosts: Annotated[list[str] | None, _names("--host", "Its services' routes may have it.")] = None,
     image: Annotated[str | None, typer.Option(help="An image built from gateway/Dockerfile.")] = None,
     base_image: Annotated[str | None, typer.Option(help="Without --image: one with Python and pip.")] = None,
     gateway_index: Annotated[str | None, typer.Option(metavar="URL", help="For the gateway's pip.")] = None,
@@ -73,6 +74,9 @@ def install(
         _value("SIZE", "The data that each namespace may store; half the volume, or 1Ti of a bucket."),
     ] = None,
     json_logs: Annotated[bool | None, typer.Option(help="Have it log one JSON object a line.")] = None,
+    trusted_proxy: Annotated[
+        list[str] | None, _value("NETWORK", "Believe the X-Forwarded-* headers from there. Can be repeated.")
+    ] = None,
     gateways: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many; more than one needs --state-secret.")
     ] = None,
@@ -108,6 +112,7 @@ def install(
     from aiokt._cluster.plan import InstallPlan, amended, installed_plan
     from aiokt._cluster.rollout import wait_for_gateway
     from aiokt.wire.schema.cluster import NamespaceDefaults
+    from aiokt.wire.schema.routes import normal_host
 
     _use_cluster()
     home = config.install_namespace
@@ -120,6 +125,7 @@ def install(
         "security_context": security_context and _mapping("--security-context", security_context),
         "service_accounts": service_accounts,
         "allow_host_access": host_access,
+        "hosts": hosts and list(dict.fromkeys(map(normal_host, hosts))),
     }
     only_upgrading = before.namespaces and all(value is None for value in defaults.values())
     named = namespaces or ([] if only_upgrading else [config.namespace])
@@ -135,6 +141,7 @@ def install(
         storage_class=storage_class,
         data_quota=data_quota,
         json_logs=json_logs,
+        trusted_proxies=trusted_proxy,
         count=gateways,
         state_secret=state_secret,
         cpus=gateway_cpus,
@@ -154,6 +161,9 @@ def install(
     output.note(f"Installing into the namespace {home} at {api.context.server}")
     try:
         installer.install(api, plan, output.note, timeout)
+        for name, earlier in before.namespaces.items():
+            for host in sorted(set(earlier.hosts).difference(plan.namespaces[name].hosts)):
+                output.note(f"Withdrew the host {host} from {name}: --host replaces the earlier ones")
         if config.namespace not in plan.namespaces:
             config.namespace = next(iter(named or plan.namespaces))
         _remember(api)

@@ -249,6 +249,8 @@ def _headline(service: "ServiceStatus") -> dict[str, object]:
         "ready": _ready(service),
         "queued": service.queued,
         "endpoint": service.endpoint,
+        "routes": ", ".join(service.routes) or None,
+        "in cluster": service.cluster_url,
         "autoscaler": decision or None,
     }
 

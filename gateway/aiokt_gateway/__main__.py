@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from aiokt.wire.schema.proxies import Network, parse_network
 from aiokt_gateway.settings import GatewaySettings, SharedState
 
 if TYPE_CHECKING:
@@ -85,6 +86,13 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         default=os.environ.get("AIOKT_DATA_QUOTA") or None,
         help="how much data each namespace may store; default: $AIOKT_DATA_QUOTA, or half of the disk",
     )
+    add(
+        "--trusted-proxies",
+        type=_networks,
+        metavar="NETWORK,...",
+        default=os.environ.get("AIOKT_TRUSTED_PROXIES", ""),
+        help="whose Forwarded and X-Forwarded-* headers to believe; default: $AIOKT_TRUSTED_PROXIES, or none",
+    )
     add("--json-logs", action="store_true", help="log one JSON object a line")
     add("--ready-fd", type=int, metavar="FD", help="write a line to this descriptor once serving")
     add("--detach", action="store_true", help="go on in the background")
@@ -121,6 +129,13 @@ def _bytes(text: str) -> int:
 
     try:
         return int(parse_quantity(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _networks(text: str) -> tuple[Network, ...]:
+    try:
+        return tuple(map(parse_network, text.replace(",", " ").split()))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -162,20 +177,24 @@ async def _run(
         tasks = Tasks(group)
         if listener is None:
             settings, backend, listener = _local(options, held, tasks)
+            listeners = [listener]
         else:
+            from aiokt.wire.host.servers import listen
+            from aiokt.wire.schema.cluster import NAMES_POD_PORT
             from aiokt_gateway.backends.kubernetes import create
 
-            settings = _settings(options, options.data, None)
+            settings = replace(_settings(options, options.data, None), names_port=NAMES_POD_PORT)
             if options.state is not None:
                 settings = _as_one_of_several(settings, options.state, listener.getsockname()[1])
             backend = create(settings, tasks)
+            listeners = [listener, held.enter_context(listen(listener.getsockname()[0], NAMES_POD_PORT))]
 
         from aiokt_gateway.http.server import serve
 
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
         gc.enable()
-        await serve(settings, backend, tasks, listener, on_ready)
+        await serve(settings, backend, tasks, listeners, on_ready)
 
 
 def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None) -> GatewaySettings:
@@ -186,6 +205,7 @@ def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None
         idle_exit=options.idle_exit,
         default_ttl=default_ttl,
         data_quota=options.data_quota,
+        trusted_proxies=options.trusted_proxies,
         session_linger=options.session_linger,
         resume_window=options.resume_window,
     )

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from aiokt.wire.schema.proxies import Network
 from aiokt.wire.schema.resuming import RESUME_WINDOW
 
 # Ours, and those that asyncpg and obstore read for themselves.
@@ -51,6 +52,8 @@ class GatewaySettings:
     shared: SharedState | None = None  # if set, `data` is only a cache
     name: str = "gateway"
     address: str = ""  # where the gateways that share its state find it: a host and a port
+    names_port: int | None = None  # a second one, on which a request's host is <service>.<namespace>
+    trusted_proxies: tuple[Network, ...] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
     idle_exit: float | None = None  # exit after this many seconds with no service and no client

@@ -14,6 +14,7 @@ from aiokt._cluster.lookups import namespace_token
 from aiokt._cluster.plan import InstallPlan, installed_plan
 from aiokt._cluster.rollout import wait_for_gateway
 from support.cluster import default_client_at, fresh_namespaces
+from support.cluster_names import health_by_name
 from support.forwarding import forwarded
 from support.stock_targets import ask, echo
 
@@ -86,6 +87,7 @@ def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
         with default_client_at(fresh.settings):
             inner = kt.fn(echo).to(kt.Compute(cpus="10m"))
             assert kt.fn(ask).to(kt.Compute(cpus="10m"))(inner, "over tls")[1] == "over tls"
+            assert health_by_name(inner) == "healthy"
             with forwarded(fresh) as http:
                 assert http.get("/health").status_code == 200
 

@@ -59,12 +59,23 @@ def test_the_data_quota_reaches_the_gateway(printed):
     assert "--data-quota 50Gi" in " ".join(deployment["spec"]["template"]["spec"]["containers"][0]["args"])
 
 
+def test_hosts_and_trusted_proxies_reach_the_gateway(printed):
+    proxies = "--trusted-proxy", "10.0.0.0/8", "--trusted-proxy", "fd00::1"
+    *others, deployment = printed("--image", "mine", "-n", "ml", "--host", "API.example.com.", *proxies)
+    arguments = " ".join(deployment["spec"]["template"]["spec"]["containers"][0]["args"])
+    assert "--trusted-proxies 10.0.0.0/8,fd00::1" in arguments
+    [config] = [item for item in others if item["metadata"]["name"] == "aiokt-config"]
+    assert json.loads(config["data"]["config.json"])["namespaces"]["ml"]["hosts"] == ["api.example.com"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--data-quota", "50"], "write a size such as"),
         (["-n", "aiokt"], "services cannot run in 'aiokt'"),
         (["-n", "Team/A"], "cannot name a namespace"),
+        (["-n", "a", "-n", "b", "--host", "example.com"], "can belong to one namespace"),
+        (["--trusted-proxy", "nginx"], "an address or a network"),
         (["--storage", "lots"], "such as 10Gi"),
         (["--gateways", "3"], "name it with --state-secret"),
         (["--state-secret", "postgresql://me:hunter2@db"], "the name of a Secret"),

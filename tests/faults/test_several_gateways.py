@@ -92,6 +92,32 @@ async def test_an_app_cannot_tell_that_a_request_was_relayed(site):
         assert (seen["size"], seen["client"]) == (300_000, first["client"])
 
 
+async def test_every_gateway_follows_a_route_and_two_owners_cannot_both_have_one(site):
+    host, installation = "api.example.test", site.several_gateways
+    await asyncio.to_thread(installation.kt, "install", "-n", site.namespace, "--host", host)
+    compute = small().serving(routes=f"{host}/v1")
+
+    def deploy(name):
+        return kt.asgi(site.module.app, name=name).to_async(compute, stream_logs=False)
+
+    rivals = [f"r{number}" for number in range(100)]
+    rivals = list({site.owners[shard_of(site.namespace, name)]: name for name in rivals}.values())[:2]
+    outcomes = await asyncio.gather(*map(deploy, rivals), return_exceptions=True)
+    refused = [each for each in outcomes if isinstance(each, BaseException)]
+    assert refused and all("is taken by the service" in str(each) for each in refused)
+    winner = next((each for each in outcomes if each not in refused), None) or await deploy(rivals[0])
+
+    async def statuses(expected):
+        return [reply[0] for reply in await site.from_each("GET", "/v1/a", Host=host)] == [expected] * 3
+
+    await until(partial(statuses, 200))
+    for gateway in site.hosts:
+        seen = await site.inside.converse(f"ws://{host}:8080/v1", {"X-Aiokt-Token": site.token}, gateway)
+        assert seen["size"] == 300_000
+    await winner.teardown()
+    await until(partial(statuses, 404))
+
+
 async def test_concurrency_and_the_queue_are_exact_over_all_gateways(site):
     path = f"/{site.namespace}/{site.second}/Visitor/occupy"
     holders = [asyncio.create_task(site.limited.occupy(600)) for _ in range(2)]

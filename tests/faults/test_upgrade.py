@@ -14,6 +14,7 @@ from aiokt._client.connection.local import _start
 from aiokt._cluster.api import path_to
 from support.callers import small
 from support.cluster import fresh_namespaces
+from support.cluster_names import health_by_name
 from support.faults import informant
 from support.faults.cluster_pods import begin_to_stop_cluster_gateway, kill_cluster_gateway
 from support.faults.copies import copy_of
@@ -134,6 +135,8 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
         await kt.fn(print).to_async(kt.Compute().serving(preload=["decimal"]))
     with pytest.raises(ValueError, match="not 'reported'"):
         await kt.fn(print).to_async(kt.Compute().serving(balance="reported"))
+    with pytest.raises(kt.VersionMismatchError, match="has no routes"):
+        await kt.fn(print).to_async(kt.Compute().serving(routes=["example.test"]))
     assert [line async for line in default_client().logs("old", tail=0)] == []
     for option in {"since": "1h"}, {"request_id": "id"}, {"events": True}:
         with pytest.raises(kt.Error, match=f"earlier release, whose logs have no {next(iter(option))}"):
@@ -155,6 +158,8 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
     await until_served("old")
     assert await earlier_call("old", "state()") == await old.state() == state
     assert "epoch" in (await default_client()._session()).welcome
+    if isinstance(gateways, ClusterGateways):
+        assert await asyncio.to_thread(health_by_name, old) == "healthy"
     assert [await feature() for feature in need_a_new_gateway] == [state, {pod: state}]
     client = default_client()
     for feature in (

@@ -6,37 +6,9 @@ import socket
 
 import uvicorn
 
+from support.stopped_loop import StoppedLoop
+
 TIMEOUT = 75  # seconds for which a connection may idle
-
-
-class _StoppedLoop:
-    """The running loop as a protocol sees it, with a clock of its own."""
-
-    def __init__(self):
-        self._loop, self._now, self._timers = asyncio.get_running_loop(), 0, []
-
-    def __getattr__(self, name):
-        return getattr(self._loop, name)
-
-    def time(self):
-        return self._now
-
-    def call_at(self, when, callback):
-        handle = asyncio.Handle(callback, (), self._loop)
-        self._timers.append((when, handle, callback))
-        return handle
-
-    def call_later(self, delay, callback):
-        return self.call_at(self._now + delay, callback)
-
-    def advance(self, seconds):
-        self._now += seconds
-        timers, self._timers = self._timers, []
-        for when, handle, callback in timers:
-            if when > self._now:
-                self._timers.append((when, handle, callback))
-            elif not handle.cancelled():
-                callback()
 
 
 class Connection:
@@ -44,7 +16,7 @@ class Connection:
 
     def __init__(self):
         self.reader = self.writer = self.protocol = None
-        self.loop, self.accepted, self.received = _StoppedLoop(), asyncio.Event(), asyncio.Queue()
+        self.loop, self.accepted, self.received = StoppedLoop(), asyncio.Event(), asyncio.Queue()
 
     async def send(self, data):
         """Returns once the server has read it all."""

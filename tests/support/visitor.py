@@ -19,10 +19,11 @@ class Visitor:
         with connection.getresponse() as reply:
             return reply.status, reply.read()
 
-    async def converse(self, url, headers):
+    async def converse(self, url, headers, host=None):
         from websockets.asyncio.client import connect
 
-        async with connect(url, additional_headers=headers, proxy=None) as socket:
+        options = {"host": host} if host else {}
+        async with connect(url, additional_headers=headers, proxy=None, **options) as socket:
             await socket.send(b"x" * 300_000)
             return json.loads(await socket.recv())
 

@@ -116,6 +116,11 @@ class DeployBundle:
                 "this gateway is of an earlier release, which has no keep_state or preload. "
                 "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
             )
+        if spec.serving.routes and "routes" not in session.welcome:
+            raise VersionMismatchError(
+                "this gateway is of an earlier release, which has no routes. "
+                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
+            )
         manner = ({} if traffic is None else {"traffic": traffic}) | ({} if wait else {"wait": False})
         if (manner or spec.serving.update == "canary") and "canaries" not in session.welcome:
             raise VersionMismatchError(

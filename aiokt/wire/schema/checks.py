@@ -9,6 +9,7 @@ from typing import Any
 from aiokt.wire.schema import rules
 from aiokt.wire.schema.keys import normal_key
 from aiokt.wire.schema.rates import parse_rate
+from aiokt.wire.schema.routes import check_routes
 from aiokt.wire.schema.rules import check_amount, check_choice, check_count, check_digest, check_name, require
 from aiokt.wire.schema.spec import Autoscaling, Code, Distribution, ImageSpec, PodSpec, ServiceSpec, Serving
 from aiokt.wire.signatures import annotations_of
@@ -35,6 +36,9 @@ def check_spec(spec: ServiceSpec) -> None:
     _check_contents(spec.pod)
     _check_serving(spec.serving)
     _check_mounts(spec)
+    require(
+        not spec.serving.routes or spec.code.target.kind != "pool", "a pool has nothing to serve at routes"
+    )
     require(
         not spec.keep_state or spec.code.target.kind == "cls",
         "keep_state keeps the instance of a class, so only kt.cls takes it. Try serving(preload=...)",
@@ -257,6 +261,7 @@ def _check_serving(serving: Serving) -> None:
     )
     if serving.rate_limit is not None:
         parse_rate(serving.rate_limit)
+    check_routes(serving.routes)
     for name in serving.preload:
         is_module = all(part.isidentifier() for part in name.split("."))
         require(is_module, f"preload takes modules as `import` names them, such as 'torch', not {name!r}")

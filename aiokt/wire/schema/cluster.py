@@ -5,6 +5,7 @@ from typing import Any
 
 GATEWAY_NAME = "aiokt-gateway"  # its Deployment and its Service, in the install namespace
 GATEWAY_PORT = 8080
+NAMES_PORT, NAMES_POD_PORT = 80, 8081  # of its Service and of its pods, for http://<service>.<namespace>
 
 CONFIG_NAME = "aiokt-config"  # a ConfigMap in the install namespace
 CONFIG_KEY = "config.json"  # {"format": CONFIG_FORMAT, "namespaces": {name: NamespaceDefaults}}
@@ -21,6 +22,7 @@ CREDENTIAL_KIND = "credential"  # a Secret that a service's pods read
 SECRET_KIND = "secret"  # a user's kt.Secret
 VOLUME_KIND = "volume"  # a user's kt.Volume
 REPLICA_KIND = "replica"  # a service's pods and what makes them
+NAME_KIND = "name"  # a Service that makes <service>.<namespace> lead to the gateway
 
 TOKEN_PREFIX = "aiokt-token-"  # followed by the token's name
 RECORD_PREFIX = "aiokt-record-"  # followed by the service's name
@@ -39,6 +41,7 @@ class NamespaceDefaults:
     security_context: dict[str, Any] | None = None  # the pod's, in place of ours
     service_accounts: list[str] = field(default_factory=list)  # those that a service may ask for
     allow_host_access: bool = False
+    hosts: list[str] = field(default_factory=list)  # those that its services' routes may have
 
 
 def _rule(group: str, resources: str, verbs: str) -> dict[str, list[str]]:
@@ -60,6 +63,7 @@ OPTIONAL_RULES = {
         _rule("apps", "deployments statefulsets", "watch update"),
         _rule("apps", "replicasets", "list delete"),
     ],
+    "services do not answer at <service>.<namespace>": [_rule("", "services", "list watch")],
 }
 NAMESPACE_RULES = [*NEEDED_RULES, *(rule for rules in OPTIONAL_RULES.values() for rule in rules)]
 

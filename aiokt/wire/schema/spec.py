@@ -126,6 +126,7 @@ class Serving:
     preload: tuple[str, ...] = ()  # libraries that the next worker imports before it is needed
     canary_interval: float = 60.0  # each step of update="canary" lasts at least this long,
     canary_calls: int = 100  # and until each side has ended this many calls
+    routes: tuple[str, ...] = ()  # each a host and a path prefix, such as "api.example.com/v1"
 
 
 @dataclass(frozen=True)

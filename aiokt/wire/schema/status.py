@@ -113,6 +113,8 @@ class ServiceStatus:
     autoscaler: dict[str, Any] | None = None  # its inputs and its last decision
     lost_files: int = 0  # of the serving revision's, as far as known. No new pod can start without them
     failure: str | None = None  # why the last deploy did not come to serve
+    routes: tuple[str, ...] = ()  # those that are in force
+    cluster_url: str | None = None  # "http://<service>.<namespace>", if that leads to it
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,9 @@ class Observer(Protocol):
     async def namespace_found(self, namespace: str) -> None:
         """Its records can be claimed, for the first time or again."""
 
+    def record_changed(self, service: ServiceKey, record: bytes | None) -> None:
+        """Whoever owns it. A lone gateway, which makes every change itself, is not told."""
+
     def replica_changed(self, replica: ReplicaInfo) -> None: ...
 
     def replica_removed(self, replica: ReplicaInfo) -> None: ...
@@ -154,6 +157,12 @@ class Backend(Protocol):
 
     def namespaces(self) -> Collection[str]:
         """Those that have been found."""
+
+    def hosts(self) -> Mapping[str, str] | None:
+        """Each host that routes may have, with the namespace that may. None if any may have any."""
+
+    def cluster_url(self, service: ServiceKey) -> str | None:
+        """An address of its own, at which other pods find it. From memory."""
 
     async def records(self, namespace: str) -> dict[ServiceKey, bytes]:
         """All that are stored now, whoever owns them. Raises if it is not served, or cannot be read."""

@@ -13,6 +13,7 @@ from aiokt.wire.errors import Error
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt_gateway.backends.base import Backend, ReplicaInfo
 from aiokt_gateway.control.controller import Controller
+from aiokt_gateway.control.records import readable_record
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Claim, Shard
 from aiokt_gateway.service_key import ServiceKey
@@ -117,6 +118,11 @@ class Adopter:
         for shard in self._controller.shards.values():
             shard.read.discard(namespace)
         await self._read_or_retry(namespace)
+
+    def record_changed(self, service: ServiceKey, record: bytes | None) -> None:
+        # Few have routes, and the others are not worth parsing.
+        routed = readable_record(record) if record and b'"routes"' in record else None
+        self._controller.routes.note(service, routed)
 
     def replica_changed(self, replica: ReplicaInfo) -> None:
         if service := self._controller.running(replica.service):

@@ -19,7 +19,7 @@ from aiokt_gateway.backends.base import Backend, Group
 from aiokt_gateway.control.canary.checks import Traffic, canary_for
 from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.reach import Reach
-from aiokt_gateway.control.records import Record, group_name, parse_record
+from aiokt_gateway.control.records import Record, group_name, parse_record, readable_record
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.control.table import ServiceTable
@@ -129,6 +129,10 @@ class Controller(ServiceTable):
         logger.info("deploying %s", key)
         pending = service.deploys.begin(spec, host, deploy_id, canary, detached=detached)
         pending.lasting = ephemeral is False
+        had = service.serving.spec.serving.routes if service.serving else ()
+        if self._settings.shared and set(spec.serving.routes).difference(had):
+            confirm = partial(self._confirm_routes, service, pending)
+            self._tasks.start(f"confirming the routes of {key}", confirm)
         return service, pending, warnings
 
     async def restore(self, key: ServiceKey, record: Record) -> tuple[Service | None, list[str]]:
@@ -145,6 +149,7 @@ class Controller(ServiceTable):
         """Raises unless `spec` may run. Gives the service of that name; if none, there is room for one."""
         if key in self._unreadable:
             raise self.not_found(key)
+        self.routes.require_granted(key.namespace, spec.serving.routes)
         await self._objects.blobs(key.namespace).require(spec)
         known, warnings = self.services.get(key), []
         group = known.record.group_for(key.name, spec) if known else group_name(key.name, spec)
@@ -153,6 +158,7 @@ class Controller(ServiceTable):
             warnings = await self._backend.check(Group(key, group, spec, credential))
         elif any(not replica.destination.can_hold for replica in known.replicas.values()):
             warnings = [_EARLIER_PODS.format(name=key.name)]
+        others = await self._routed_elsewhere(key.namespace) if spec.serving.routes else []
         while key in self._removals:
             await self._removals[key].wait()
         if not self._knows(key):
@@ -164,7 +170,30 @@ class Controller(ServiceTable):
             raise LimitExceeded(
                 f"a namespace holds at most {SERVICES_PER_NAMESPACE} services; tear some down"
             )
+        if spec.serving.routes:
+            own = [(other, each.record) for other, each in self.services.items()]
+            self.routes.require_free(key, spec.serving.routes, own + others)
         return service, warnings
+
+    async def _routed_elsewhere(self, namespace: str) -> list[tuple[ServiceKey, Record | None]]:
+        """The records of other gateways' services that may have routes, as they are stored now."""
+        stored = await self._backend.records(namespace) if self._settings.shared else {}
+        others = {key: data for key, data in stored.items() if b'"routes"' in data and not self._knows(key)}
+        return await asyncio.to_thread(lambda: [(key, readable_record(data)) for key, data in others.items()])
+
+    async def _confirm_routes(self, service: Service, pending: PendingDeploy) -> None:
+        """Two gateways may let one route in at once. Each stores and then reads, so one sees the other."""
+        try:
+            await service.until(lambda: service.has_stored(pending.revision) or pending.done.is_set())
+            others = await self._routed_elsewhere(service.key.namespace)
+            self.routes.require_free(service.key, pending.revision.spec.serving.routes, others)
+        except (Error, ValueError) as error:
+            if service.stopping:  # the next owner carries on
+                return
+            service.deploys.abandon(pending, error)
+            if service.record.serving == pending.revision.number:
+                pending.warnings.append(warning := f"it was deployed before its routes were sure: {error}")
+                service.log_buffer.event(warning)
 
     def _add(self, key: ServiceKey, record: Record, *, stored: bool) -> Service:
         shard = self.shard_of(key)
@@ -182,6 +211,9 @@ class Controller(ServiceTable):
             stored=stored,
         )
         shard.routers(key.namespace)[key.name] = service.router
+        if self._settings.shared is None:  # or else the backend tells of every record
+            service.on_stored = partial(self.routes.note, key)
+            service.on_stored(record if stored else None)
         return service
 
     async def teardown(self, key: ServiceKey, *, purge: bool = False) -> None:
@@ -235,6 +267,7 @@ class Controller(ServiceTable):
             if not purge:
                 return
         logger.info("tore down %s", key)
+        service.on_stored(None)
         self.services.pop(key, None)
 
     async def _keep_time(self) -> None:

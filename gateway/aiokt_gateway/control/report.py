@@ -110,4 +110,6 @@ def status_of(service: Service) -> ServiceStatus:
         autoscaler=service.scaler.report if spec.autoscaling else None,
         lost_files=service.lost_files,
         failure=record.failure(),
+        routes=service.routes,
+        cluster_url=service.cluster_url,
     )

@@ -14,6 +14,7 @@ from aiokt.wire.errors import (
     ServiceNotFound,
     ServiceTimeoutError,
 )
+from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema.loading import ReplayedCall
 from aiokt_gateway.backends.base import Backend, ReplicaInfo
 from aiokt_gateway.control.connection import PodGreeting
@@ -25,9 +26,10 @@ from aiokt_gateway.control.lost_files import LostFiles
 from aiokt_gateway.control.provisioner import BackendRefusal, Provisioner
 from aiokt_gateway.control.reach import Reach
 from aiokt_gateway.control.reconciler import Reconciler
-from aiokt_gateway.control.records import Record
+from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replays import Replays
 from aiokt_gateway.control.replica import Replica
+from aiokt_gateway.control.route_table import granted_routes
 from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.control.waits import WaitBoard
@@ -59,6 +61,7 @@ class Service(ServiceState):
         self._greeting = PodGreeting(
             record.credential, shard.epoch, settings.resume_window, settings.session_linger, shard.on_fenced
         )
+        self._backend = backend
         self._peers = peers
         self._on_pod_request = partial(shard.on_pod_request, self)
         self.released = False  # by the owner of an ephemeral service
@@ -74,7 +77,8 @@ class Service(ServiceState):
         loader = Loader(backend, blobs, key, record.credential)
         self.fleet = Fleet(self, self.gangs, loader, self.files, self.replays)
         self.deploys = DeployLifecycle(self, self.fleet, self.gangs)
-        self._provisioner = Provisioner(backend, key, record if stored else None, self.wake, self._refused)
+        self.on_stored: Callable[[Record | None], None] = ignore
+        self._provisioner = Provisioner(backend, key, record if stored else None, self._stored, self._refused)
         self.reconciler = Reconciler(self, self.fleet, self.gangs, self.deploys, self._provisioner)
         self._provisioning = tasks.keep_running(f"the provisioner of {key}", self._provisioner.run)
         tasks.keep_running(f"the reconciler of {key}", self.reconciler.run)
@@ -91,6 +95,18 @@ class Service(ServiceState):
     @property
     def was_stored(self) -> bool:
         return self._provisioner.stored is not None
+
+    def has_stored(self, revision: Revision) -> bool:
+        stored = self._provisioner.stored
+        return stored is not None and stored.revision(revision.number) is not None
+
+    @property
+    def routes(self) -> tuple[str, ...]:
+        return granted_routes(self._backend.hosts(), self.key.namespace, self.spec.serving.routes)
+
+    @property
+    def cluster_url(self) -> str | None:
+        return self._backend.cluster_url(self.key)
 
     @property
     def refusal(self) -> BackendRefusal | None:
@@ -211,6 +227,10 @@ class Service(ServiceState):
 
     def pods_refused(self, group: str, error: Exception) -> None:
         self._provisioner.pods_refused(group, error)
+
+    def _stored(self) -> None:
+        self.on_stored(self._provisioner.stored)
+        self.wake()
 
     def _refused(self, error: Exception, group: str | None) -> None:
         if self.stopping:  # the next owner may finish the deploy, and this would stay among its events

@@ -8,6 +8,7 @@ from aiokt.wire.schema.keys import normal_key
 from aiokt.wire.schema.shards import SHARDS, shard_of
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.control.records import Record, kept_by, parse_record, readable_record
+from aiokt_gateway.control.route_table import RouteTable
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.service_key import ServiceKey
@@ -24,6 +25,7 @@ class ServiceTable:
         self.shard_count = 1 if settings.shared is None else SHARDS
         self.shards: dict[int, Shard] = {}  # those that this gateway owns
         self.services: dict[ServiceKey, Service] = {}
+        self.routes = RouteTable(backend.hosts)
         self._settings = settings
         self._backend = backend
         self._unreadable: dict[ServiceKey, str] = {}
@@ -45,6 +47,9 @@ class ServiceTable:
         """Whether it knows which services there are. One of several follows all their records."""
         is_behind = any(self.is_behind(shard, namespace) for shard in self.shards.values())
         return self._settings.shared is not None or not is_behind
+
+    def has_routes_of(self, namespace: str) -> bool:
+        return self.has_read(namespace) and not self._backend.is_awaited(namespace)
 
     def services_of(self, shard: Shard) -> list[Service]:
         return [service for key, service in self.services.items() if key in shard]

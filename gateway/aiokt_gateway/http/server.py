@@ -11,11 +11,13 @@ from typing import cast
 
 import anyio
 import uvicorn
+from starlette.types import ASGIApp
 
 from aiokt.wire.version import VERSION
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.http.app import create_app
+from aiokt_gateway.http.protocol import BoundedProtocol
 from aiokt_gateway.http.shortcut import ShortcutProtocol
 from aiokt_gateway.http.upgrades import Upgrade
 from aiokt_gateway.settings import GatewaySettings
@@ -38,7 +40,7 @@ async def serve(
     settings: GatewaySettings,
     backend: Backend,
     tasks: Tasks,
-    listener: socket.socket,
+    listeners: list[socket.socket],
     on_ready: Callable[[], None],
 ) -> None:
     """After SIGTERM the replicas stay, for the next gateway to adopt. Ctrl-C stops local ones too."""
@@ -46,33 +48,44 @@ async def serve(
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, lambda: gateway.state.stop(stop_replicas=False))
     loop.add_signal_handler(signal.SIGINT, lambda: gateway.state.stop(stop_replicas=True))
-    server = _Server(_configuration(gateway))
+    app = create_app(gateway.state)
+    servers = [_Server(_configuration(gateway, app, each.getsockname()[1])) for each in listeners]
+
+    def close_connections() -> None:
+        for server in servers:
+            server.config.encoded_headers.append((b"connection", b"close"))
+
+    def stop_listening() -> None:
+        for server in servers:
+            server.should_exit = True
+
     async with task_group() as group:
         closed = asyncio.Event()
 
         async def listen() -> None:
-            await server.serve([listener])
+            async with anyio.create_task_group() as serving:
+                for server, listener in zip(servers, listeners, strict=True):
+                    serving.start_soon(server.serve, [listener])
             closed.set()
 
         async with gateway.running():
             group.start_soon(listen)
-            port = listener.getsockname()[1]
+            port = listeners[0].getsockname()[1]
             logger.info("aiokt %s gateway, %s backend, port %d", VERSION, backend.name, port)
             on_ready()
             await _until_stopped(gateway)
-            await gateway.drain(
-                partial(server.config.encoded_headers.append, (b"connection", b"close")),
-                lambda: setattr(server, "should_exit", True),
-            )
+            await gateway.drain(close_connections, stop_listening)
         with anyio.move_on_after(_LAST_REPLIES):
             await closed.wait()
 
 
-def _configuration(gateway: Gateway) -> uvicorn.Config:
+def _configuration(gateway: Gateway, app: ASGIApp, port: int) -> uvicorn.Config:
+    # On the other port a path names no service, and no certificate could name every host.
+    is_main = port != gateway.settings.names_port
     return uvicorn.Config(
-        create_app(gateway.state),
+        app,
         interface="asgi3",
-        http=ShortcutProtocol,
+        http=ShortcutProtocol if is_main else BoundedProtocol,
         ws=cast(type[asyncio.Protocol], partial(Upgrade, gateway)),
         ws_per_message_deflate=False,
         lifespan="off",
@@ -82,8 +95,8 @@ def _configuration(gateway: Gateway) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE,
-        ssl_certfile=gateway.settings.tls_cert,
-        ssl_keyfile=gateway.settings.tls_key,
+        ssl_certfile=gateway.settings.tls_cert if is_main else None,
+        ssl_keyfile=gateway.settings.tls_key if is_main else None,
     )
 
 

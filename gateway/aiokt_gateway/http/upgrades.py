@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from aiokt.wire.errors import GatewayUnavailable
+from aiokt.wire.errors import Error, GatewayUnavailable
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema.shards import SHARD_HEADER
 from aiokt.wire.transport.accept import Handshake
@@ -16,8 +16,9 @@ from aiokt_gateway.control.shard import Shard
 from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.ownership.base import Owner
 from aiokt_gateway.ownership.peers import PEER_HEADER, PeerConnection
-from aiokt_gateway.routes.relayed import RELAYED, RequestSource, source_of
-from aiokt_gateway.routes.services import split_path
+from aiokt_gateway.routes.relayed import RELAYED, RequestSource
+from aiokt_gateway.routes.services import service_for
+from aiokt_gateway.service_key import ServiceKey
 
 _UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"
 _LAST_BYTES = 30.0  # for a side that does not read what the other sent before it closed
@@ -82,28 +83,35 @@ class Upgrade(_Side):
         named = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers}
         path = unquote(line.split(b" ")[1].partition(b"?")[0].decode("latin-1"))
         state = self._gateway.state
+        peer, own = (self.transport.get_extra_info(end) for end in ("peername", "sockname"))
+        try:
+            source = state.arrivals.source_of(headers, path, peer and peer[:2], own and own[1])
+        except Error:
+            self._serve("", head)  # which refuses it in the usual form
+            return
+        key = service_for(source, path)
+        if source.route is not None:
+            path = ""  # it is the service's, whatever it looks like
         if path == CHANNEL_PATH and PEER_HEADER in named and state.ownership.peers:
             self._become(state.ownership.peers.answer(named[PEER_HEADER]), head)
             return
-        number = self._shard_for(path, named.get(SHARD_HEADER, ""))
+        number = self._shard_for(path, key, named.get(SHARD_HEADER, ""))
         if number is None or state.ownership.peers is None or state.ownership.held(number):
             self._serve(path, head)
             return
         if path != CHANNEL_PATH:  # a session only needs another connection, but an app's would be lost
             state.relayed.add(self)
         self.transport.pause_reading()
-        source = source_of(headers, self.transport.get_extra_info("peername")[:2], state.ownership.peers)
         unrelayed = b"".join(
             each + b"\r\n" for each in (line, *fields) if not each.startswith(RELAYED + b":")
         )
         look = state.tasks.start("a tunnel", lambda: self._find_owner(number, path, head, unrelayed, source))
         self._stop_looking = look.cancel
 
-    def _shard_for(self, path: str, asked: str) -> int | None:
+    def _shard_for(self, path: str, key: ServiceKey | None, asked: str) -> int | None:
         controller = self._gateway.controller
         if path == CHANNEL_PATH:
             return int(asked) % controller.shard_count if asked.isdecimal() and len(asked) < 9 else 0
-        key = split_path(path)[0]
         return None if key is None else controller.shard_number(key)
 
     async def _find_owner(

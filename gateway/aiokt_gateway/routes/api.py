@@ -36,7 +36,7 @@ async def operate(request: Request) -> Response:
         return Response(json.dumps(await work), media_type="application/json")
     first = await _first(work, request)  # so that a failure sets the status
     lines = _lines(first, work, is_allowed=lambda: gateway.auth.still_has(principal, namespace))
-    return StreamingResponse(lines, media_type="application/x-ndjson")
+    return StreamingResponse(lines, media_type="application/x-ndjson", headers={"X-Accel-Buffering": "no"})
 
 
 async def _arguments(request: Request) -> dict[str, Any]:

@@ -18,9 +18,11 @@ from aiokt.wire.protocol.frames import Options
 from aiokt_gateway.routes.option_headers import OPTION_HEADERS, set_option
 from aiokt_gateway.routes.proxy import WATCH_AFTER
 from aiokt_gateway.routes.replies import JSON, MARK, describing, read_body, reply_failure
+from aiokt_gateway.routes.streamed_reply import StreamedReply
 
 BODY_LIMIT = 128 * 1024**2
 _MSGPACK = b"application/msgpack"
+_EVENTS = b"text/event-stream"
 _MSGPACK_TYPES = (_MSGPACK, b"application/x-msgpack")
 _CODECS = {b"json": "json", b"pickle": "pickle+json", b"msgpack": "msgpack"}
 _READ = frozenset({b"accept", b"content-type", b"x-request-id", b"x-serialization", *OPTION_HEADERS})
@@ -139,24 +141,26 @@ class HttpCall:
             content_type, item_form, error_form = b"application/x-ndjson", b"%s\n", b'{"error":%s}\n'
         else:
             content_type, item_form, error_form = (
-                b"text/event-stream",
+                _EVENTS,
                 b"data: %s\n\n",
                 b"event: error\ndata: %s\n\n",
             )
-        # Until the first item, a failure can still be told by the status.
-        item = await anext(items, None)
         fields = [(b"content-type", content_type), (b"cache-control", b"no-cache"), MARK, self._id_header()]
-        await send({"type": "http.response.start", "status": 200, "headers": fields})
-        ending = b""
-        try:
-            while item is not None:
-                await send({"type": "http.response.body", "body": item_form % item, "more_body": True})
-                item = await anext(items, None)
-        except Failed as failed:
-            if error_form is None:
-                return  # an unfinished reply closes the connection, which the caller sees as an error
-            ending = error_form % http_failure(failed.failure)[1]
-        await send({"type": "http.response.body", "body": ending})
+        head = {"type": "http.response.start", "status": 200, "headers": fields}
+        # Until the first item, a failure can still be told by the status. One who asks for events by name
+        # is rather kept from timing out.
+        with StreamedReply(send, head, starts_unasked=_EVENTS in self._accept) as reply:
+            ending = b""
+            try:
+                async for item in items:
+                    await reply.write(item_form % item)
+            except Failed as failed:
+                if not reply.has_started:
+                    raise
+                if error_form is None:
+                    return  # an unfinished reply closes the connection, which the caller sees as an error
+                ending = error_form % http_failure(failed.failure)[1]
+            await reply.write(ending, more=False)
 
 
 async def _lanes(request: Request) -> AsyncIterator[tuple[int, bool, bytes]]:

@@ -37,6 +37,7 @@ _FEATURES = (
     "pinning",
     "pools",
     "queueing",
+    "routes",
     "schedules",
 )
 

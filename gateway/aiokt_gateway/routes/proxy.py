@@ -12,14 +12,17 @@ from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.protocol.endpoints import Caller
+from aiokt_gateway.routes.forwarding import Forwarding
 from aiokt_gateway.routes.option_headers import OPTION_HEADERS, set_option
-from aiokt_gateway.routes.relayed import RELAYED
+from aiokt_gateway.routes.relayed import RELAYED, SOURCE
 from aiokt_gateway.routes.replies import reply_failure
+from aiokt_gateway.routes.streamed_reply import StreamedReply
 
 _FORWARDED = (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-prefix")
 _HANDSHAKE = (b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions")
 _NOT_FOR_THE_APP = frozenset({b"x-aiokt-token", RELAYED, b"expect", b"forwarded", *_FORWARDED, *_HANDSHAKE})
 _NOT_FOR_THE_CLIENT = frozenset({b"date"})  # the gateway's own server writes it
+_NOTHING_TOLD = Forwarding()
 # Most calls are over by then, and are spared a task that listens for the client's leaving.
 WATCH_AFTER = 0.05
 _READ_AHEAD = 4  # messages, so that a client's leaving shows even while the app is not reading
@@ -92,8 +95,10 @@ class _Exchange:
             return  # `_listen` gave the call up
         if whole is not None:
             response = WebResponse(*plain.unpack(whole))
-            await self._start(response)
-            await self._write(response.body, more=False)
+            await self._tell(self._opening(response))
+            await self._tell(
+                {"type": f"{self._response_type}.body", "body": response.body, "more_body": False}
+            )
         elif self._head is None:
             raise ProtocolError("the service answered with a stream that has no head", status_code=502)
         else:
@@ -104,19 +109,16 @@ class _Exchange:
             self._head = WebResponse._make(data)
 
     async def _stream(self, head: WebResponse) -> None:
-        await self._start(head)
-        async for item in self._request:
-            await self._write(web.as_bytes(item), more=True)
-        if not self._client_left:
-            await self._write(b"", more=False)
+        with StreamedReply(self._tell, self._opening(head)) as reply:
+            await reply.start()
+            async for item in self._request:
+                await reply.write(web.as_bytes(item))
+            await reply.write(b"", more=False)
 
-    async def _start(self, head: WebResponse) -> None:
+    def _opening(self, head: WebResponse) -> Message:
         self._started = True
         headers = web.end_to_end(head.headers, _NOT_FOR_THE_CLIENT)
-        await self._tell({"type": f"{self._response_type}.start", "status": head.status, "headers": headers})
-
-    async def _write(self, body: bytes, *, more: bool) -> None:
-        await self._tell({"type": f"{self._response_type}.body", "body": body, "more_body": more})
+        return {"type": f"{self._response_type}.start", "status": head.status, "headers": headers}
 
     async def _tell(self, message: Message) -> None:
         if not self._client_left:
@@ -256,22 +258,30 @@ def _head_of(scope: Scope, prefix: str) -> WebRequest:
     if unquote(b"/".join(segments[:depth])) != prefix:
         raise ProtocolError(f"the slashes in {prefix}/ may not be percent-encoded")
     path, query = b"/" + b"".join(segments[depth:]), scope["query_string"]
-    headers = _headers_for_app(scope, prefix)
+    told = (scope[SOURCE].forwarding if SOURCE in scope else None) or _NOTHING_TOLD
+    prefix = told.prefix + prefix
+    is_secure = told.scheme == "https" if told.scheme else scope["scheme"] in ("https", "wss")
+    headers = _headers_for_app(scope, told, prefix, b"https" if is_secure else b"http")
     if len(path) + len(query) + sum(len(name) + len(value) + 8 for name, value in headers) > web.HEAD_LIMIT:
         message = f"a request's address and headers may hold at most {web.HEAD_LIMIT >> 10} KiB"
         raise LimitExceeded(message, status_code=431)
-    method = scope.get("method", "GET")
-    return WebRequest(scope["scheme"], method, prefix, path, query, headers, scope.get("client"))
+    scheme = ("http" if scope["type"] == "http" else "ws") + "s" * is_secure
+    return WebRequest(scheme, scope.get("method", "GET"), prefix, path, query, headers, scope.get("client"))
 
 
-def _headers_for_app(scope: Scope, prefix: str) -> Headers:
+def _headers_for_app(scope: Scope, told: Forwarding, prefix: str, proto: bytes) -> Headers:
     withheld = _NOT_FOR_THE_APP
     if credential := scope.get("aiokt.credential_header"):
         withheld |= {credential.encode()}
-    headers = web.end_to_end(scope["headers"], withheld)
-    chain = [value for name, value in scope["headers"] if name == b"x-forwarded-for"]
+    if told.host:
+        headers = [(b"host", told.host.encode()), *web.end_to_end(scope["headers"], withheld | {b"host"})]
+    else:
+        headers = web.end_to_end(scope["headers"], withheld)
+    if told is _NOTHING_TOLD:
+        chain = [value for name, value in scope["headers"] if name == b"x-forwarded-for"]
+    else:  # without the trusted proxies, so that the last is the client here too
+        chain = [told.earlier.encode()] if told.earlier else []
     if scope.get("client"):
         chain.append(scope["client"][0].encode())
-    proto = b"https" if scope["scheme"] in ("https", "wss") else b"http"
     values = (b", ".join(chain), web.header(headers, b"host"), proto, prefix.encode())
     return headers + [(name, value) for name, value in zip(_FORWARDED, values, strict=True) if value]

@@ -1,4 +1,4 @@
-"""Everything under /<namespace>/<service>. Plain ASGI, ahead of Starlette's router."""
+"""All that is for a service, by its name or by a route. Plain ASGI, ahead of Starlette's router."""
 
 import json
 
@@ -8,7 +8,9 @@ from aiokt.wire.calls.web import Headers
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, GatewayUnavailable, MethodNotFound, ServiceNotFound
 from aiokt.wire.protocol.endpoints import Caller
+from aiokt.wire.schema.spec import Target
 from aiokt_gateway.control.report import service_state
+from aiokt_gateway.control.route_table import RouteMatch
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard, counted_in
 from aiokt_gateway.routes.auth import Principal, credentials, pool_refusal
@@ -16,20 +18,29 @@ from aiokt_gateway.routes.calls import HttpCall
 from aiokt_gateway.routes.http_callers import HttpCallers
 from aiokt_gateway.routes.http_relay import HttpRelay
 from aiokt_gateway.routes.proxy import serve_app
-from aiokt_gateway.routes.relayed import source_of
+from aiokt_gateway.routes.relayed import SOURCE, RequestSource
 from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.service_key import ServiceKey
 
 STARTED_CALL = "aiokt.started_call"  # in the scope of a request that the shortcut has begun
 _PATH_LIMIT = 1000
+_WEB_KINDS = "asgi", "app"
 
 
-def split_path(path: str) -> tuple[ServiceKey | None, str, str, str]:
-    """The service, if the path is under one; the prefix that names it; the route; and the rest."""
-    _, namespace, name, route, rest = (*path.split("/", 4), "", "", "", "")[:5]
-    key = ServiceKey(namespace, name.partition(":")[0]) if name and namespace != "_" else None
-    return key, f"/{namespace}/{name}", route, rest
+def service_for(source: RequestSource, path: str) -> ServiceKey | None:
+    if source.route is not None:
+        return source.route.key
+    _, namespace, name = (*path.split("/", 3), "", "")[:3]
+    return ServiceKey(namespace, name.partition(":")[0]) if name and namespace != "_" else None
+
+
+def _parts_of(path: str, match: RouteMatch | None, target: Target) -> tuple[str, str, str]:
+    """An app's prefix; "http", "health" or the callable; and the rest. A route is a service's endpoint."""
+    if match is None:
+        _, namespace, name, route, rest = (*path.split("/", 4), "", "")[:5]
+        return f"/{namespace}/{name}/http", route, rest
+    return match.prefix, "http" if target.kind in _WEB_KINDS else target.name, path[len(match.prefix) + 1 :]
 
 
 class ServiceRoutes:
@@ -41,19 +52,22 @@ class ServiceRoutes:
         self._relay = HttpRelay()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        key, prefix, route, rest = split_path(scope.get("path", ""))
-        if key is None:
-            await self._others(scope, receive, send)
-            return
         try:
             if started := scope.get(STARTED_CALL):
                 await started.conclude(receive, send)
-            elif shard := await self._keep_or_relay(key, scope, receive, send):
+                return
+            path, port = scope["path"], scope["server"] and scope["server"][1]
+            source = self._gateway.arrivals.source_of(scope["headers"], path, scope["client"], port)
+            scope["client"], scope[SOURCE] = source.client, source
+            if (key := service_for(source, path)) is None:
+                await self._others(scope, receive, send)
+            elif shard := await self._keep_or_relay(key, source, scope, receive, send):
                 with counted_in(shard.requests):
                     service, principal = await self._admit(scope, key)
                     caller = self._callers.get(shard, key.namespace, principal)
-                    if route == "http" and service.spec.code.target.kind in ("asgi", "app"):
-                        await serve_app(caller, key.name, f"{prefix}/http", scope, receive, send)
+                    prefix, route, rest = _parts_of(path, source.route, service.spec.code.target)
+                    if route == "http" and service.spec.code.target.kind in _WEB_KINDS:
+                        await serve_app(caller, key.name, prefix, scope, receive, send)
                     else:
                         await self._serve(service, caller, route, rest.rstrip("/"), scope, receive, send)
         except Error as error:
@@ -64,12 +78,10 @@ class ServiceRoutes:
             pass
 
     async def _keep_or_relay(
-        self, key: ServiceKey, scope: Scope, receive: Receive, send: Send
+        self, key: ServiceKey, source: RequestSource, scope: Scope, receive: Receive, send: Send
     ) -> Shard | None:
         """Gives the service's shard if that is here. Otherwise its owner has answered."""
         ownership, number = self._gateway.ownership, self._gateway.controller.shard_number(key)
-        source = source_of(scope["headers"], scope.get("client"), ownership.peers)
-        scope["client"] = source.client
         if shard := ownership.held(number):
             return shard
         if scope["type"] != "http":  # it was here when its connection was taken
@@ -89,7 +101,7 @@ class ServiceRoutes:
         service = self._gateway.controller.running(key)
         if service is None or (spec := service.spec).distribution or not (shard := self.held(key)):
             return None
-        if spec.code.target.kind == "pool":
+        if spec.code.target.kind == "pool" or not self._gateway.arrivals.goes_by_path(headers):
             return None
         token = credentials(headers)[0]
         principal = self._gateway.auth.recognise(token, key.namespace) if token else None
@@ -126,7 +138,8 @@ class ServiceRoutes:
         key, spec = service.key, service.spec
         if scope["type"] != "http" or len(route) + len(method) > _PATH_LIMIT:
             raise ServiceNotFound(f"{key.name} has no such route")
-        if route in ("", "health") and scope["method"] in ("GET", "HEAD"):
+        is_routed = scope[SOURCE].route is not None
+        if (method if is_routed else route) in ("", "health") and scope["method"] in ("GET", "HEAD"):
             await _report_health(service, send)
         elif spec.code.target.kind == "pool":
             principal = self._gateway.auth.recognise(credentials(scope["headers"])[0], key.namespace)
@@ -134,7 +147,7 @@ class ServiceRoutes:
                 raise pool_refusal()
             raise MethodNotFound(f"{key.name} is a pool, and has no function of its own; use pool.fn(...)")
         elif scope["method"] != "POST" or not route:
-            message = f"call it with POST /{key}/{spec.code.target.name}"
+            message = "call it with POST" + ("" if is_routed else f" /{key}/{spec.code.target.name}")
             raise MethodNotFound(message, status_code=405 if route == spec.code.target.name else 404)
         else:
             call = HttpCall(caller, key.name, route, method, scope["headers"])

@@ -16,6 +16,7 @@ from aiokt_gateway.data.proofs import UploadProofs
 from aiokt_gateway.data.store import DataStore
 from aiokt_gateway.jobs.dispatcher import Dispatcher
 from aiokt_gateway.ownership.base import Ownership
+from aiokt_gateway.routes.arrivals import Arrivals
 from aiokt_gateway.routes.auth import Auth, Principal
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
@@ -49,6 +50,7 @@ class GatewayState:
         self.keys = KeyStore(self.data)
         self.upload_proofs = UploadProofs()
         self.ownership = ownership
+        self.arrivals = Arrivals(settings, controller, ownership)
         self.tasks = tasks
         self.auth = Auth(backend, controller)
         self.ephemeral = EphemeralServices(controller)

@@ -7,12 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 from aiokt.wire.errors import CallLost
+from aiokt_gateway.control.route_table import RouteMatch
 from aiokt_gateway.http.protocol import BoundedProtocol
 from aiokt_gateway.ownership.base import Owner
 from aiokt_gateway.ownership.peers import Peer, PeerGroup
+from aiokt_gateway.routes.forwarding import Forwarding
 from aiokt_gateway.routes.http_relay import HttpRelay
-from aiokt_gateway.routes.relayed import RequestSource, source_of
+from aiokt_gateway.routes.relayed import RequestSource, relayed_source
 from aiokt_gateway.routes.replies import reply
+from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store.leases import Member
 from support.http_server import connection_to
 
@@ -56,7 +59,7 @@ async def test_a_request_and_its_answer_pass_as_they_are_and_the_connection_is_u
     reader, writer, head = await site.request(GET)
     assert head.startswith(GET[:-2].replace(b"Host", b"host"))
     headers = [tuple(line.split(b": ")) for line in head.split(b"\r\n")[1:-2]]
-    assert source_of(headers, None, site.peer.group) == RequestSource(("::1", 5), 7)
+    assert relayed_source(headers, site.peer.group) == RequestSource(("::1", 5), 7)
     for _ in range(2):
         writer.write(ANSWER)
         assert b"x-odd: \xe9\r\n" in await site.client.reader.readuntil(b"<1>")
@@ -69,9 +72,14 @@ async def test_a_client_cannot_speak_for_a_gateway_or_hide_a_body(site):
     reader, _, head = await site.request(GET[:-2] + forged)
     assert b"guess" not in head and head.count(b"content-length: 2\r\n") == 1
     assert await reader.readexactly(2) == b"hi"
-    assert source_of([(b"x-aiokt-relayed", b"guess 9 9 host")], ("a", 1), site.peer.group) == RequestSource(
-        ("a", 1)
-    )
+    assert relayed_source([(b"x-aiokt-relayed", b"guess 9 9 host")], site.peer.group) is None
+
+
+async def test_the_owner_is_told_the_route_and_what_a_proxy_said(site):
+    route = RouteMatch(ServiceKey("ml", "shop"), "/v1")
+    source = RequestSource(("::1", 5), 7, Forwarding("https", earlier="192.0.2.1, 192.0.2.2"), route)
+    field = source.header_for(Owner(site.peer, 7)).removesuffix(b"\r\n").split(b": ", 1)
+    assert relayed_source([field], site.peer.group) == source
 
 
 async def test_both_bodies_pass_while_they_are_being_sent(site):

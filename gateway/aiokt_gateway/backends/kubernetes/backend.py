@@ -55,6 +55,7 @@ class KubernetesBackend:
         self._runtime = Runtime(tasks, self._credential_of)
         self._observer: Observer | None = None
         self._enrolled: dict[str, NamespaceDefaults] = {}
+        self._hosts: dict[str, str] = {}
         self._owners: dict[str, Owners] = {}
         self._namespaces: dict[str, Namespace] = {}  # those that are taken up
         self._awaited: dict[str, Retrier] = {}  # the other enrolled ones
@@ -72,6 +73,13 @@ class KubernetesBackend:
 
     def namespaces(self) -> Collection[str]:
         return self._namespaces.keys()
+
+    def hosts(self) -> Mapping[str, str]:
+        return self._hosts
+
+    def cluster_url(self, service: ServiceKey) -> str | None:
+        found = self._namespaces.get(service.namespace)
+        return found.names.url_of(service.name) if found else None
 
     async def records(self, namespace: str) -> dict[ServiceKey, bytes]:
         records = await stored_records(self._api, self._enrolled_name(namespace))
@@ -212,6 +220,7 @@ class KubernetesBackend:
             )
             return
         self._enrolled.pop(self._own_namespace, None)
+        self._hosts = enrolment.granted_hosts(self._enrolled)
         if self._observer:
             self._follow_enrolment(self._observer)
 

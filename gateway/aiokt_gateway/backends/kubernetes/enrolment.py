@@ -4,6 +4,7 @@ import json
 
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.schema.cluster import CONFIG_FORMAT, NamespaceDefaults
+from aiokt.wire.schema.routes import normal_host
 
 
 def parse(text: str) -> dict[str, NamespaceDefaults]:
@@ -17,4 +18,11 @@ def parse(text: str) -> dict[str, NamespaceDefaults]:
     return {
         name: dataclass_codec.load(NamespaceDefaults, value or {}, strict=False)
         for name, value in namespaces.items()
+    }
+
+
+def granted_hosts(enrolled: dict[str, NamespaceDefaults]) -> dict[str, str]:
+    """With the namespace of each. Where an edit by hand has given one to two, the first by name has it."""
+    return {
+        normal_host(host): name for name in sorted(enrolled, reverse=True) for host in enrolled[name].hosts
     }

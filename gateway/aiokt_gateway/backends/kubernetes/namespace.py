@@ -21,6 +21,7 @@ from aiokt_gateway.backends.kubernetes.records import (
     stored_records,
 )
 from aiokt_gateway.backends.kubernetes.replicas import Replicas
+from aiokt_gateway.backends.kubernetes.service_names import ServiceNames
 from aiokt_gateway.backends.kubernetes.workloads import Workloads
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.tasks import Tasks
@@ -55,8 +56,9 @@ class Namespace:
         self._observer = observer
         self._records = RecordWriter(api, name, observer)
         self._is_shared = is_shared  # if not, no earlier owner is alive, and none comes before we have gone
-        self.record_mirror = RecordMirror(api, tasks, name) if is_shared else None
+        self.record_mirror = RecordMirror(api, tasks, name, observer) if is_shared else None
         self._workloads = Workloads(api, tasks, name, self._edited)
+        self.names = ServiceNames(api, tasks, name, gateway.full_host)
 
     async def require_readable(self) -> None:
         """With no list of the pods, the controller would take every service for empty."""
@@ -71,6 +73,7 @@ class Namespace:
         await self.access.secrets.aclose()
         await self.replicas.aclose()
         await self._workloads.aclose()
+        await self.names.aclose()
         if self.record_mirror is not None:
             await self.record_mirror.aclose()
 
@@ -80,10 +83,13 @@ class Namespace:
         if self._is_shared:
             records = await self._records.claim(records)
         self._owners.update({service_in(record): owned_by(record) for record in records})
+        for record in records:
+            self.names.want(service_in(record), owned_by(record))
         return {ServiceKey(self._name, service_in(record)): content_of(record) for record in records}
 
     def let_go(self, service: ServiceKey) -> None:
         self._records.forget(service.name)
+        self.names.let_go(service.name)
         self.replicas.forget([service.name])
         for group in [group for group, owner in self.replicas.groups.items() if owner == service]:
             del self.replicas.groups[group]
@@ -97,6 +103,7 @@ class Namespace:
     async def save_record(self, service: str, content: bytes) -> None:
         self._owners.setdefault(service, [])
         self._owners[service] = owned_by(await self._records.save(service, content))
+        self.names.want(service, self._owners[service])
 
     async def delete_service(self, service: str) -> None:
         """The garbage collector would do all this from the record, but in its own time."""
@@ -106,15 +113,18 @@ class Namespace:
             for workload in await self._api.items(path(resource, self._name), labelSelector=selector):
                 await self.delete_group(name_of(workload))
         await self._api.delete(self._path("secrets", cluster.CREDENTIAL_PREFIX + service))
+        self.names.let_go(service)
         await self._records.delete(service)
         self._owners.pop(service, None)
 
     async def check(self, group: Group) -> list[str]:
         manifest = await self._allowed_manifest(group, 1, await self._site(group))
+        await self.names.started()
+        warnings = self.names.warnings_for(group.service.name)
         if self.replicas.staying(group.name):
-            return []
+            return warnings
         others = self.replicas.labelled(cluster.SERVICE_LABEL, group.service.name)
-        return await admission.rehearse(self._api, group, manifest, replacing=bool(others))
+        return warnings + await admission.rehearse(self._api, group, manifest, replacing=bool(others))
 
     async def ensure_group(self, group: Group, size: int, remove: Collection[str]) -> None:
         self._owners.setdefault(group.service.name, [])

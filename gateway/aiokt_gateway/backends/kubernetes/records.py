@@ -58,15 +58,25 @@ def _identity(record: Json) -> Json:
 class RecordMirror(Mirror):
     """The records of other gateways' services too."""
 
-    def __init__(self, api: KubernetesApi, tasks: Tasks, namespace: str) -> None:
+    def __init__(self, api: KubernetesApi, tasks: Tasks, namespace: str, observer: Observer) -> None:
         super().__init__(api, tasks, path("secrets", namespace), self._note, labelSelector=_SELECTOR)
         self.contents: dict[str, bytes] = {}  # by service
+        self._namespace = namespace
+        self._observer = observer
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        for service in self.contents:
+            self._observer.record_changed(ServiceKey(self._namespace, service), None)
 
     def _note(self, before: Json | None, after: Json | None) -> None:
         if after and _is_record(after):
-            self.contents[service_in(after)] = content_of(after)
+            self.contents[service := service_in(after)] = content_of(after)
         elif before and _is_record(before):
-            self.contents.pop(service_in(before), None)
+            self.contents.pop(service := service_in(before), None)
+        else:
+            return
+        self._observer.record_changed(ServiceKey(self._namespace, service), self.contents.get(service))
 
 
 class RecordWriter:

@@ -72,6 +72,12 @@ class LocalBackend:
     def namespaces(self) -> Collection[str]:
         return self._namespaces
 
+    def hosts(self) -> Mapping[str, str] | None:
+        return None
+
+    def cluster_url(self, service: ServiceKey) -> str | None:
+        return None
+
     async def records(self, namespace: str) -> dict[ServiceKey, bytes]:
         def read() -> dict[ServiceKey, bytes]:
             paths = (self._home.services / namespace).glob("[!.]*")

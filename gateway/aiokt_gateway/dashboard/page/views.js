@@ -24,8 +24,8 @@ export function link(service, point, href, isCurrent) {
 }
 
 export function heading(service) {
-  const { kind = "fn", revision, owner, endpoint, autoscaler, cause } = service;
-  const facts = [kind, revision && `revision ${revision}`, owner && `by ${owner}`, endpoint];
+  const { kind = "fn", revision, owner, endpoint, routes = [], autoscaler, cause } = service;
+  const facts = [kind, revision && `revision ${revision}`, owner && `by ${owner}`, endpoint, ...routes];
   return [
     html("h1", {}, service.name),
     pill(service.state),

@@ -48,7 +48,10 @@ def under_prefix(headers: Headers, request: WebRequest) -> Headers:
 
 def _with_cookie_path(cookie: bytes, prefix: bytes) -> bytes:
     found = _COOKIE_PATH.search(cookie)
-    if found is None or _GATEWAY_ROUTE.match(found[2]) or prefix.startswith(found[2].rstrip(b"/") + b"/"):
+    if found is None or _GATEWAY_ROUTE.match(found[2]):
+        return cookie
+    path = found[2].rstrip(b"/") + b"/"
+    if prefix.startswith(path) or path.startswith(prefix + b"/"):
         return cookie  # it reaches the app as it is
     return cookie[: found.start(2)] + prefix + cookie[found.start(2) :]
 

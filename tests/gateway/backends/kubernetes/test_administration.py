@@ -187,6 +187,7 @@ async def test_the_first_releases_role_is_enough_and_a_lost_volume_is_mended(clu
         assert await resident.say() == ("hello", pod)
         found = await warnings()
         assert "kubectl are not put back" in found["enrolment"] and "pods gave them back" in found["files"]
+        assert "do not answer at <service>.<namespace>" in found["enrolment"]
         delete_pod(cluster, pod)
         await until(lambda: pod not in str(objects_of(cluster, resident.service_name, "Pod")))
         assert (await resident.say.options(retries=3)())[1] != pod
@@ -199,7 +200,7 @@ async def test_the_first_releases_role_is_enough_and_a_lost_volume_is_mended(clu
         assert (await resident.say())[0] == "again"
         [gateway] = gateways(cluster)
         assert gateway["status"]["containerStatuses"][0]["restartCount"] == 0
-        assert 2 <= log_of(cluster, gateway).count("RBAC refuses") <= 3  # two watches, and a repair
+        assert 3 <= log_of(cluster, gateway).count("RBAC refuses") <= 4  # three watches, and a repair
     finally:
         cluster.api.apply(role)
 

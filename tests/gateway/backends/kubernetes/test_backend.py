@@ -186,12 +186,52 @@ async def test_a_gang_has_ordinals_and_teardown_leaves_nothing(backend, site):
     await until(lambda: all(replica.address for replica in backend.witness.staying(made).values()))
     replicas = backend.witness.staying(made)
     assert {name: r.ordinal for name, r in replicas.items()} == {f"{made.name}-0": 0, f"{made.name}-1": 1}
-    [service] = objects_of(site, "gang", "Service")
+    [service] = [each for each in objects_of(site, "gang", "Service") if each["metadata"]["name"] != "gang"]
     assert (service["spec"]["clusterIP"], service["spec"]["publishNotReadyAddresses"]) == ("None", True)
     for _ in range(2):
         await backend.delete_service(made.service)
     assert not backend.witness.staying(made)
     await until(lambda: not objects_of(site, "gang"))
+
+
+def service_named(site, name):
+    return site.api.find(path_to("Service", site.namespace, name))
+
+
+async def test_a_name_goes_with_its_service_and_passes_to_the_next_of_that_name(backend, site):
+    key = ServiceKey(site.namespace, "named")
+
+    def is_owned_by_the_record():
+        record = site.api.find(path_to("Secret", site.namespace, "aiokt-record-named"))
+        alias = service_named(site, "named")
+        return alias and alias["metadata"]["ownerReferences"][0]["uid"] == record["metadata"]["uid"]
+
+    for _ in range(2):
+        await backend.save_record(key, b"record")
+        await until(is_owned_by_the_record)
+        await until(lambda: backend.cluster_url(key) == f"http://named.{site.namespace}")
+        await backend.delete_service(key)
+    await until(lambda: not service_named(site, "named") and not backend.cluster_url(key))
+
+
+async def test_a_service_that_we_did_not_make_is_left_alone(backend, site):
+    made, later = group("foreign", site.namespace, cpus="10m"), ServiceKey(site.namespace, "later")
+    with existing(site.api, "Service", site.namespace, "foreign", spec={"clusterIP": "None"}):
+        before = service_named(site, "foreign")
+        [warning] = await until(lambda: backend.check(made))
+        assert f"http://foreign.{site.namespace} will not lead to this service" in warning
+        for key in made.service, later:
+            await backend.save_record(key, b"record")
+        await until(lambda: backend.cluster_url(later))  # names are made in order
+        assert backend.cluster_url(made.service) is None
+
+        theirs = {"type": "ClusterIP", "externalName": "", "selector": {"app": "theirs"}}
+        edit(site, "Service", site.namespace, "later", {"spec": theirs})
+        await until(lambda: "ownerReferences" not in service_named(site, "later")["metadata"])
+        for key in made.service, later:
+            await backend.delete_service(key)
+        assert service_named(site, "foreign") == before and not objects_of(site, "later")
+    site.api.request("DELETE", path_to("Service", site.namespace, "later"))
 
 
 async def test_the_record_owns_everything(backend, site):

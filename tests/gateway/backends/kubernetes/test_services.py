@@ -117,8 +117,8 @@ async def test_a_pod_with_no_node_says_why_while_it_waits(cluster, capfd):
 async def test_a_gangs_pods_find_each_other_by_name(cluster):
     compute = kt.Compute(cpus="10m").distribute("spmd", workers=2)
     gang = await kt.cls(Resident, name="gang").to_async(compute)
-    [service] = objects_of(cluster, gang.service_name, "Service")
-    name = service["metadata"]["name"]
+    names = {each["metadata"]["name"] for each in objects_of(cluster, gang.service_name, "Service")}
+    [name] = names - {gang.service_name}
     first, second = sorted(
         objects_of(cluster, gang.service_name, "Pod"), key=lambda pod: pod["metadata"]["name"]
     )
