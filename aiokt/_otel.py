@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 from typing import Any
 
 from opentelemetry import context, trace
@@ -46,7 +47,7 @@ class ClientSpan:
         has_parent = trace.get_current_span().get_span_context().is_valid
         under = None if has_parent or inherited is None else _under(inherited)
         self._tracer = tracer
-        self._span = tracer.start_span(name, under, trace.SpanKind.CLIENT, attributes)
+        self._span = tracer.start_span(name, under, trace.SpanKind.CLIENT, _as_exported(attributes))
         own = self._span.get_span_context()
         self.place = Parent(f"{own.trace_id:032x}", f"{own.span_id:016x}", f"{own.trace_flags:02x}")
         self.sampled = own.trace_flags.sampled
@@ -65,8 +66,29 @@ class ClientSpan:
             tracer.sampler = ALWAYS_ON  # the trace has been sampled already
             under = _under(self.place._replace(span=span.parent))
             kind = trace.SpanKind[span.kind.upper()]
-            begun = tracer.start_span(span.name, under, kind, span.attributes, start_time=span.start)
+            begun = tracer.start_span(span.name, under, kind, _as_exported(span.attributes), start_time=span.start)
             _end(begun, span.error, span.end)
+
+
+def _as_exported(attributes: Attributes) -> Attributes:
+    """Spans travel under the former RPC conventions, which a hop of any release writes.
+
+    Both conventions have `rpc.method`, so its new meaning comes only with OpenTelemetry's switch for that.
+    """
+    named = attributes | {"rpc.system.name": "aiokt"}
+    if chosen := _rpc_opt_ins():
+        parts = attributes.get("rpc.service"), attributes.get("rpc.method")
+        named["rpc.method"] = "/".join(str(part) for part in parts if part)
+        if "rpc/dup" not in chosen:
+            named.pop("rpc.system", None)
+            named.pop("rpc.service", None)
+    return named
+
+
+@functools.cache
+def _rpc_opt_ins() -> set[str]:
+    listed = os.environ.get("OTEL_SEMCONV_STABILITY_OPT_IN", "").split(",")
+    return {each.strip() for each in listed} & {"rpc", "rpc/dup"}
 
 
 def _end(span: trace.Span, error: str | None, when: int | None = None) -> None:

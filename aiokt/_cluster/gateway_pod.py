@@ -18,6 +18,9 @@ def template(options: GatewayOptions, sources: list[str], secret_version: str | 
     volumes: dict[str, Object] = {}
     if options.state_secret:
         arguments.append("--shared")
+    if options.otlp_endpoint:
+        arguments += ["--otlp-endpoint", options.otlp_endpoint.replace("$", "$$")]
+        arguments += ["--trace-ratio", options.trace_ratio] if options.trace_ratio else []
     if options.json_logs:
         arguments.append("--json-logs")
     if options.data_quota:

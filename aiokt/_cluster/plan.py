@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from aiokt._cluster import placement
 from aiokt._cluster.api import ClusterApi, Object, path_to
 from aiokt.wire.errors import VersionMismatchError
-from aiokt.wire.schema import rules
+from aiokt.wire.schema import rules, span_export
 from aiokt.wire.schema.cluster import CONFIG_FORMAT, CONFIG_KEY, CONFIG_NAME, NamespaceDefaults
 from aiokt.wire.schema.proxies import parse_network
 from aiokt.wire.schema.routes import check_grant
@@ -30,6 +30,8 @@ class GatewayOptions:
     storage: str = "10Gi"
     storage_class: str | None = None
     json_logs: bool = False
+    otlp_endpoint: str | None = None
+    trace_ratio: str | None = None
     count: int = 1
     state_secret: str | None = None  # names the database and the bucket, which replace the volume
     cpus: str = "100m"
@@ -60,6 +62,10 @@ class GatewayOptions:
     def validate(self) -> None:
         if not re.fullmatch(r"\d+(\.\d+)?([KMGTP]i|[kMGTP])", self.storage):
             raise ValueError(f"--storage must be a size such as 10Gi, not {self.storage!r}")
+        if self.otlp_endpoint:
+            span_export.traces_url(self.otlp_endpoint)
+        if self.trace_ratio:
+            span_export.trace_ratio(self.trace_ratio)
         rules.check_count(self.count, "--gateways", 1, SHARDS)
         if self.count > 1 and not self.state_secret:
             raise ValueError(

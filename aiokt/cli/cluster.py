@@ -77,6 +77,12 @@ def install(
     trusted_proxy: Annotated[
         list[str] | None, _value("NETWORK", "Believe the X-Forwarded-* headers from there. Can be repeated.")
     ] = None,
+    otlp_endpoint: Annotated[
+        str | None, _value("URL", "An OpenTelemetry collector, for the spans of HTTP requests.")
+    ] = None,
+    trace_ratio: Annotated[
+        str | None, _value("RATIO", "Of the requests with no traceparent, the share to trace; 1.")
+    ] = None,
     gateways: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many; more than one needs --state-secret.")
     ] = None,
@@ -142,6 +148,8 @@ def install(
         data_quota=data_quota,
         json_logs=json_logs,
         trusted_proxies=trusted_proxy,
+        otlp_endpoint=otlp_endpoint,
+        trace_ratio=trace_ratio,
         count=gateways,
         state_secret=state_secret,
         cpus=gateway_cpus,

@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from aiokt.wire.schema import span_export
 from aiokt.wire.schema.proxies import Network, parse_network
 from aiokt_gateway.settings import GatewaySettings, SharedState
 
@@ -94,6 +95,18 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="whose Forwarded and X-Forwarded-* headers to believe; default: $AIOKT_TRUSTED_PROXIES, or none",
     )
     add("--json-logs", action="store_true", help="log one JSON object a line")
+    add(
+        "--otlp-endpoint",
+        metavar="URL",
+        default=os.environ.get("AIOKT_OTLP_ENDPOINT") or None,
+        help="a collector for the spans of HTTP requests; default: $AIOKT_OTLP_ENDPOINT, or none",
+    )
+    add(
+        "--trace-ratio",
+        metavar="RATIO",
+        default=os.environ.get("AIOKT_TRACE_RATIO") or "1",
+        help="of the requests with no traceparent, the share to trace; default: $AIOKT_TRACE_RATIO, or 1",
+    )
     add("--ready-fd", type=int, metavar="FD", help="write a line to this descriptor once serving")
     add("--detach", action="store_true", help="go on in the background")
     options = parser.parse_args(arguments)
@@ -202,6 +215,8 @@ def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None
         data=data.absolute(),
         tls_cert=options.tls_cert and options.tls_cert.absolute(),
         tls_key=options.tls_key and options.tls_key.absolute(),
+        traces_url=options.otlp_endpoint and span_export.traces_url(options.otlp_endpoint),
+        trace_ratio=span_export.trace_ratio(options.trace_ratio),
         idle_exit=options.idle_exit,
         default_ttl=default_ttl,
         data_quota=options.data_quota,

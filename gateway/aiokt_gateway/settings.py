@@ -56,6 +56,8 @@ class GatewaySettings:
     trusted_proxies: tuple[Network, ...] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    traces_url: str | None = None  # None: HTTP requests have no spans
+    trace_ratio: float = 1.0
     idle_exit: float | None = None  # exit after this many seconds with no service and no client
     default_ttl: float | None = None  # for services that set no inactivity_ttl
     data_quota: int | None = None  # bytes, for each namespace. None: half of its disk, or 1 TiB of a bucket

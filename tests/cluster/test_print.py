@@ -68,9 +68,18 @@ def test_hosts_and_trusted_proxies_reach_the_gateway(printed):
     assert json.loads(config["data"]["config.json"])["namespaces"]["ml"]["hosts"] == ["api.example.com"]
 
 
+def test_the_collector_reaches_the_gateway(printed):
+    given = ["--otlp-endpoint", "http://collector.monitoring:4318", "--trace-ratio", "0"]
+    *_, deployment = printed("--image", "mine", *given)
+    assert " ".join(given) in " ".join(deployment["spec"]["template"]["spec"]["containers"][0]["args"])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["--otlp-endpoint", "collector:4318"], "must be a collector's URL"),
+        (["--otlp-endpoint", "https://me:hunter2@collector"], "with no login"),
+        (["--trace-ratio", "10"], "from 0 to 1"),
         (["--data-quota", "50"], "write a size such as"),
         (["-n", "aiokt"], "services cannot run in 'aiokt'"),
         (["-n", "Team/A"], "cannot name a namespace"),

@@ -93,6 +93,18 @@ async def test_one_trace_runs_through_nested_calls(traced, receiver, services):
     assert not await front.has_opentelemetry()
 
 
+@pytest.mark.parametrize("backend", ["local"], indirect=True)
+@pytest.mark.parametrize("opt_in", ["", "http, rpc/dup", "rpc"])
+async def test_both_rpc_conventions_are_offered(backend, traced, receiver, services, opt_in):
+    service = services[0].service_name
+    expected = {"rpc.system.name": "aiokt", "rpc.method": f"{service}/echo" if opt_in else "echo"}
+    if opt_in != "rpc":
+        expected |= {"rpc.system": "aiokt", "rpc.service": service}
+    ((_, *spans),) = lineages(receiver.trace(traced("front.echo(1)", OTEL_SEMCONV_STABILITY_OPT_IN=opt_in), 4))
+    for span in spans:
+        assert {name: value for name, value in span.attributes.items() if name.startswith("rpc.")} == expected
+
+
 async def test_failures_retries_timeouts_and_streams(traced, receiver):
     trace = traced("""
         with contextlib.suppress(KeyError):

@@ -1,10 +1,13 @@
 """An OTLP/HTTP receiver on loopback."""
 
+import base64
 import contextlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 
@@ -12,15 +15,27 @@ def _values(attributes):
     return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
 
 
+def _from_json(body):
+    """OTLP's JSON is protobuf's own, except that ids are in hex."""
+
+    def recode(fields):
+        ids = fields.keys() & {"traceId", "spanId", "parentSpanId"}
+        return fields | {name: base64.b64encode(bytes.fromhex(fields[name])).decode() for name in ids}
+
+    return json_format.ParseDict(json.loads(body, object_hook=recode), ExportTraceServiceRequest())
+
+
 class Receiver:
     def __init__(self):
         self.spans = []
         self.endpoint = None
+        self.refusals = []  # the statuses for the next requests, whose spans are not taken
         self._arrival = threading.Condition()
 
-    def take(self, body):
+    def take(self, body, content_type):
+        parse = _from_json if content_type == "application/json" else ExportTraceServiceRequest.FromString
         with self._arrival:
-            for group in ExportTraceServiceRequest.FromString(body).resource_spans:
+            for group in parse(body).resource_spans:
                 self.spans += [
                     SimpleNamespace(
                         name=span.name,
@@ -56,8 +71,11 @@ def receiving():
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            receiver.take(self.rfile.read(int(self.headers["Content-Length"])))
-            self.send_response(200)
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            status = receiver.refusals.pop(0) if receiver.refusals else 200
+            if status == 200 and self.path == "/v1/traces":
+                receiver.take(body, self.headers["Content-Type"])
+            self.send_response(status)
             self.send_header("Content-Length", "0")
             self.end_headers()
 

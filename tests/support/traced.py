@@ -54,3 +54,15 @@ class Instrumented:
     def work(self, other=None):
         with self._tracer.start_as_current_span("own work"):
             return other and other.echo(1, async_=False)
+
+
+async def traced_app(scope, receive, send):
+    """Answers with the trace headers that it got. Its path may name a status, or a way not to finish."""
+    if scope["type"] != "http":
+        return
+    asked = scope["path"].rpartition("/")[2]
+    body = b" ".join(value for name, value in scope["headers"] if name.startswith(b"trace"))
+    await send({"type": "http.response.start", "status": int(asked) if asked.isdecimal() else 200})
+    await send({"type": "http.response.body", "body": body, "more_body": asked in ("hang", "break")})
+    if asked == "hang":
+        await asyncio.Event().wait()

@@ -8,7 +8,7 @@ from aiokt.wire.schema import spans
 from aiokt.wire.schema.spans import Parent, Span
 from aiokt.wire.version import VERSION
 
-_RESOURCE: spans.Attributes = {"service.name": "aiokt-gateway", "service.version": VERSION}
+RESOURCE: spans.Attributes = {"service.name": "aiokt-gateway", "service.version": VERSION}
 
 
 class Spans:
@@ -20,7 +20,7 @@ class Spans:
         _, call, service, method, request_id, options, _ = frame
         if parent := Parent.parse(options.get("trace")):
             name, attributes = spans.describe_call(service, method, request_id)
-            self._open[call], place = Span.begin(parent, f"route {name}", "server", _RESOURCE, attributes)
+            self._open[call], place = Span.begin(parent, f"route {name}", "server", RESOURCE, attributes)
             options["trace"] = str(place)
 
     def end(self, frame: Frame) -> None:
