@@ -1,11 +1,17 @@
 """Runs in the cluster, and calls services through a gateway of its caller's choice."""
 
 import asyncio
+import collections
+import contextlib
+import itertools
 import os
+import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import aiokt as kt
+
+_LENGTH = re.compile(rb"content-length: (\d+)")
 
 
 async def echo(value: int) -> int:
@@ -36,20 +42,52 @@ class Driver:
         return await _for(seconds, [lambda remote=remote: remote(1) for remote in remotes] * in_flight)
 
     async def post(self, host: str, names: list[str], in_flight: int, seconds: float) -> int:
-        connections = [await asyncio.open_connection(host, 8080) for _ in range(in_flight)]
+        statuses = await self.flood([host], names[:1], self._token, in_flight, seconds)
+        assert statuses.keys() == {200}, statuses
+        return statuses[200]
+
+    async def flood(
+        self, hosts: list[str], names: list[str], token: str, connections: int, seconds: float
+    ) -> dict[int, int]:
+        """Counts the replies by status. Each connection asks again at once, whatever Retry-After says."""
+        statuses = collections.Counter[int]()
+
+        async def count(post: Callable[[], Awaitable[int]]) -> None:
+            statuses.update([await post()])
+
+        ways = itertools.islice(itertools.cycle(itertools.product(hosts, names)), connections)
+        async with contextlib.AsyncExitStack() as stack:
+            posts = [await stack.enter_async_context(self._poster(*way, token)) for way in ways]
+            await _for(seconds, [lambda post=post: count(post) for post in posts])
+        return dict(statuses)
+
+    async def pace(self, hosts: list[str], name: str, token: str, rate: float, seconds: float) -> list[float]:
+        """The seconds that each call took, from when it was due."""
+        latencies = []
+        async with contextlib.AsyncExitStack() as stack:
+            posts = [await stack.enter_async_context(self._poster(host, name, token)) for host in hosts]
+            began = time.perf_counter()
+            for number in range(int(rate * seconds)):
+                due = began + number / rate
+                await asyncio.sleep(due - time.perf_counter())
+                assert await posts[number % len(posts)]() == 200
+                latencies.append(time.perf_counter() - due)
+        return latencies
+
+    @contextlib.asynccontextmanager
+    async def _poster(self, host: str, name: str, token: str) -> AsyncIterator[Callable[[], Awaitable[int]]]:
+        reader, writer = await asyncio.open_connection(host, 8080)
         request = (
-            f"POST /{self._namespace}/{names[0]}/echo HTTP/1.1\r\nHost: {host}\r\n"
-            f"X-Aiokt-Token: {self._token}\r\n"
+            f"POST /{self._namespace}/{name}/echo HTTP/1.1\r\nHost: {host}\r\nX-Aiokt-Token: {token}\r\n"
             'Content-Length: 15\r\n\r\n{"args": [-77]}'
         ).encode()
 
-        async def post(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def post() -> int:
             writer.write(request)
-            assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
-            assert await reader.readexactly(3) == b"-77"
+            head = await reader.readuntil(b"\r\n\r\n")
+            status, body = int(head[9:12]), await reader.readexactly(int(_LENGTH.findall(head)[0]))
+            assert status != 200 or body == b"-77"
+            return status
 
-        try:
-            return await _for(seconds, [lambda ends=ends: post(*ends) for ends in connections])
-        finally:
-            for _, writer in connections:
-                writer.close()
+        with contextlib.closing(writer):
+            yield post

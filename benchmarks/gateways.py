@@ -30,7 +30,7 @@ _CPU = (
 Load = Callable[[], Awaitable[int]]  # gives how many calls it made
 
 
-def _gateways() -> dict[str, str]:
+def gateway_addresses() -> dict[str, str]:
     """Their addresses, by name."""
     home, selector = kt.config.install_namespace, "aiokt.dev/kind=gateway"
     pods = ClusterApi.configured().items("Pod", home, labelSelector=selector)
@@ -50,7 +50,7 @@ async def _microseconds_each(names: list[str], loads: list[Load]) -> float:
     return 1e6 * (await asyncio.to_thread(_cpu_seconds, names) - before) / calls
 
 
-async def _grow_to(count: int, client: kt.AsyncClient) -> list[str]:
+async def grow_to(count: int, client: kt.AsyncClient) -> list[str]:
     """Gives the owner of each shard, once they are shared out."""
     command = [Path(sys.executable).with_name("kt"), "install", "--gateways", str(count)]
     await asyncio.to_thread(subprocess.run, command, stdout=sys.stderr, check=True)
@@ -82,7 +82,7 @@ async def _measure(seconds: float, rounds: int) -> None:
         print("|--:" * (2 + len(_IN_FLIGHT)) + "|")
         alone: dict[int, float] = {}
         for count in range(1, _MOST_GATEWAYS + 1):
-            owners, gateways = await _grow_to(count, client), await asyncio.to_thread(_gateways)
+            owners, gateways = await grow_to(count, client), await asyncio.to_thread(gateway_addresses)
             cells = [str(count), f"{1 - 1 / count:.0%}"]
             for each in _IN_FLIGHT:
                 loads = [
