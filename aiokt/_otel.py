@@ -66,7 +66,9 @@ class ClientSpan:
             tracer.sampler = ALWAYS_ON  # the trace has been sampled already
             under = _under(self.place._replace(span=span.parent))
             kind = trace.SpanKind[span.kind.upper()]
-            begun = tracer.start_span(span.name, under, kind, _as_exported(span.attributes), start_time=span.start)
+            begun = tracer.start_span(
+                span.name, under, kind, _as_exported(span.attributes), start_time=span.start
+            )
             _end(begun, span.error, span.end)
 
 

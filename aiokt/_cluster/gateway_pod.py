@@ -23,6 +23,8 @@ def template(options: GatewayOptions, sources: list[str], secret_version: str | 
         arguments += ["--trace-ratio", options.trace_ratio] if options.trace_ratio else []
     if options.json_logs:
         arguments.append("--json-logs")
+    if options.access_log:
+        arguments.append("--access-log")
     if options.data_quota:
         arguments += ["--data-quota", options.data_quota]
     if options.trusted_proxies:

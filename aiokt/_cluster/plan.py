@@ -30,6 +30,7 @@ class GatewayOptions:
     storage: str = "10Gi"
     storage_class: str | None = None
     json_logs: bool = False
+    access_log: bool = False
     otlp_endpoint: str | None = None
     trace_ratio: str | None = None
     count: int = 1

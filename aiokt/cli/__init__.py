@@ -37,6 +37,7 @@ _MODULES = (
     "config",
     "gateways",
     "tokens",
+    "audit",
 )
 
 

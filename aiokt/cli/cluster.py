@@ -74,6 +74,7 @@ def install(
         _value("SIZE", "The data that each namespace may store; half the volume, or 1Ti of a bucket."),
     ] = None,
     json_logs: Annotated[bool | None, typer.Option(help="Have it log one JSON object a line.")] = None,
+    access_log: Annotated[bool | None, typer.Option(help="Have it log each HTTP request.")] = None,
     trusted_proxy: Annotated[
         list[str] | None, _value("NETWORK", "Believe the X-Forwarded-* headers from there. Can be repeated.")
     ] = None,
@@ -147,6 +148,7 @@ def install(
         storage_class=storage_class,
         data_quota=data_quota,
         json_logs=json_logs,
+        access_log=access_log,
         trusted_proxies=trusted_proxy,
         otlp_endpoint=otlp_endpoint,
         trace_ratio=trace_ratio,

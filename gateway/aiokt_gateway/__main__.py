@@ -96,6 +96,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--json-logs", action="store_true", help="log one JSON object a line")
     add(
+        "--access-log",
+        action="store_true",
+        default=os.environ.get("AIOKT_ACCESS_LOG", "").lower() in ("1", "true", "yes", "on"),
+        help="log each HTTP request to a service; default: only with AIOKT_ACCESS_LOG=1",
+    )
+    add(
         "--otlp-endpoint",
         metavar="URL",
         default=os.environ.get("AIOKT_OTLP_ENDPOINT") or None,
@@ -215,6 +221,7 @@ def _settings(options: argparse.Namespace, data: Path, default_ttl: float | None
         data=data.absolute(),
         tls_cert=options.tls_cert and options.tls_cert.absolute(),
         tls_key=options.tls_key and options.tls_key.absolute(),
+        access_log=options.access_log,
         traces_url=options.otlp_endpoint and span_export.traces_url(options.otlp_endpoint),
         trace_ratio=span_export.trace_ratio(options.trace_ratio),
         idle_exit=options.idle_exit,

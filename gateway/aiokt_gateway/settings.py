@@ -56,6 +56,7 @@ class GatewaySettings:
     trusted_proxies: tuple[Network, ...] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    access_log: bool = False
     traces_url: str | None = None  # None: HTTP requests have no spans
     trace_ratio: float = 1.0
     idle_exit: float | None = None  # exit after this many seconds with no service and no client

@@ -68,8 +68,8 @@ def test_hosts_and_trusted_proxies_reach_the_gateway(printed):
     assert json.loads(config["data"]["config.json"])["namespaces"]["ml"]["hosts"] == ["api.example.com"]
 
 
-def test_the_collector_reaches_the_gateway(printed):
-    given = ["--otlp-endpoint", "http://collector.monitoring:4318", "--trace-ratio", "0"]
+def test_the_collector_and_the_access_log_reach_the_gateway(printed):
+    given = ["--otlp-endpoint", "http://collector.monitoring:4318", "--trace-ratio", "0", "--access-log"]
     *_, deployment = printed("--image", "mine", *given)
     assert " ".join(given) in " ".join(deployment["spec"]["template"]["spec"]["containers"][0]["args"])
 

@@ -100,7 +100,9 @@ async def test_both_rpc_conventions_are_offered(backend, traced, receiver, servi
     expected = {"rpc.system.name": "aiokt", "rpc.method": f"{service}/echo" if opt_in else "echo"}
     if opt_in != "rpc":
         expected |= {"rpc.system": "aiokt", "rpc.service": service}
-    ((_, *spans),) = lineages(receiver.trace(traced("front.echo(1)", OTEL_SEMCONV_STABILITY_OPT_IN=opt_in), 4))
+    ((_, *spans),) = lineages(
+        receiver.trace(traced("front.echo(1)", OTEL_SEMCONV_STABILITY_OPT_IN=opt_in), 4)
+    )
     for span in spans:
         assert {name: value for name, value in span.attributes.items() if name.startswith("rpc.")} == expected
 

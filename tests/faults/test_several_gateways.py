@@ -118,6 +118,30 @@ async def test_every_gateway_follows_a_route_and_two_owners_cannot_both_have_one
     await until(partial(statuses, 404))
 
 
+async def test_a_key_has_one_allowance_and_its_maker_is_on_record_at_every_gateway(site):
+    paths = [f"/{site.namespace}/{name}/Visitor/echo" for name in (site.first, site.second)]
+    paths.append(f"/{site.namespace}/{site.third}/http/")
+    limits = {"services": [site.first, site.second, site.third], "rate_limit": "6/h"}
+    key = await site.client._operate("tokens.create", {"name": "till", **limits})
+
+    async def status(host, path):
+        return (await site.fetch(host, "POST", path, b'{"args": [7]}', token=key))[0]
+
+    async def is_known_to_be_spent(path):
+        return await status(site.hosts[0], path) == 429
+
+    assert [await status(host, paths[0]) for host in site.hosts * 3] == [200] * 6 + [429] * 3
+    for path in paths[1:]:  # an owner that had not heard of it would let in six more
+        assert any([await is_known_to_be_spent(path) for _ in range(6)])
+    await site.client._operate("tokens.revoke", {"name": "till"})
+
+    async def is_on_record():
+        listed = await asyncio.to_thread(site.several_gateways.kt, "audit", "till", "-n", site.namespace)
+        return re.findall(r"tokens\.\w+", listed.stdout) == ["tokens.create", "tokens.revoke"]
+
+    await until(is_on_record)
+
+
 async def test_concurrency_and_the_queue_are_exact_over_all_gateways(site):
     path = f"/{site.namespace}/{site.second}/Visitor/occupy"
     holders = [asyncio.create_task(site.limited.occupy(600)) for _ in range(2)]

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _INHERITED = {
+    "AIOKT_ACCESS_LOG",
     "AIOKT_DATA_QUOTA",
     "AIOKT_OTLP_ENDPOINT",
     "AIOKT_RESUME_WINDOW",

@@ -36,6 +36,11 @@ class Principal:
         return self.expires is not None and self.expires <= clock()
 
     @property
+    def label(self) -> str:
+        """For logs. A service and a token may have the same name."""
+        return f"service:{self.name}" if self.token.startswith(SERVICE_TOKEN_PREFIX) else self.name
+
+    @property
     def is_owner(self) -> bool:
         return self.namespace == EVERY_NAMESPACE
 

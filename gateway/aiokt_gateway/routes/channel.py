@@ -29,6 +29,7 @@ _SILENCE_TIMEOUT = 3600.0
 # What the first release lacks. A client looks for the name in its welcome before it relies on one.
 _FEATURES = (
     "api_keys",
+    "audit",
     "canaries",
     "data",
     "editing",

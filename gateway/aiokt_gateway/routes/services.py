@@ -1,6 +1,7 @@
 """All that is for a service, by its name or by a route. Plain ASGI, ahead of Starlette's router."""
 
 import json
+from collections.abc import Callable
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -13,6 +14,7 @@ from aiokt_gateway.control.report import service_state
 from aiokt_gateway.control.route_table import RouteMatch
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.control.shard import Shard, counted_in
+from aiokt_gateway.routes.access_log import AccessEntry
 from aiokt_gateway.routes.auth import Principal, credentials, pool_refusal
 from aiokt_gateway.routes.calls import HttpCall
 from aiokt_gateway.routes.http_callers import HttpCallers
@@ -21,11 +23,14 @@ from aiokt_gateway.routes.proxy import serve_app
 from aiokt_gateway.routes.relayed import SOURCE, RequestSource
 from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
 from aiokt_gateway.routes.state import GatewayState
+from aiokt_gateway.routes.watched_request import WatchedRequest
 from aiokt_gateway.service_key import ServiceKey
 
 STARTED_CALL = "aiokt.started_call"  # in the scope of a request that the shortcut has begun
 _PATH_LIMIT = 1000
 _WEB_KINDS = "asgi", "app"
+
+Recorder = Callable[[WatchedRequest], None]  # is given a request that has ended
 
 
 def service_for(source: RequestSource, path: str) -> ServiceKey | None:
@@ -50,32 +55,54 @@ class ServiceRoutes:
         self._bodies = BodyBudget()
         self._callers = HttpCallers(gateway)
         self._relay = HttpRelay()
+        self._logs_access = gateway.settings.access_log
+        self._tracer = None
+        if url := gateway.settings.traces_url:
+            from aiokt_gateway.routes.tracing.requests import RequestTracer  # aiohttp is slow to import
+
+            self._tracer = RequestTracer(url, gateway.settings, gateway.tasks)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watched = None
+        if self._logs_access or self._tracer:
+            watched = WatchedRequest(scope, receive, send)
+            receive, send = watched.receive, watched.send
+        recorders: list[Recorder] = []
         try:
-            if started := scope.get(STARTED_CALL):
-                await started.conclude(receive, send)
-                return
-            path, port = scope["path"], scope["server"] and scope["server"][1]
-            source = self._gateway.arrivals.source_of(scope["headers"], path, scope["client"], port)
-            scope["client"], scope[SOURCE] = source.client, source
-            if (key := service_for(source, path)) is None:
-                await self._others(scope, receive, send)
-            elif shard := await self._keep_or_relay(key, source, scope, receive, send):
-                with counted_in(shard.requests):
-                    service, principal = await self._admit(scope, key)
-                    caller = self._callers.get(shard, key.namespace, principal)
-                    prefix, route, rest = _parts_of(path, source.route, service.spec.code.target)
-                    if route == "http" and service.spec.code.target.kind in _WEB_KINDS:
-                        await serve_app(caller, key.name, prefix, scope, receive, send)
-                    else:
-                        await self._serve(service, caller, route, rest.rstrip("/"), scope, receive, send)
+            await self._answer(scope, receive, send, recorders)
         except Error as error:
             given = [(field, value[:200]) for field, value in scope["headers"] if field == b"x-request-id"]
             refuse = send if scope["type"] == "http" else _as_refusal(send)
             await reply_failure(refuse, pack_failure(error), given[-1:])
         except ConnectionResetError:
             pass
+        finally:
+            if watched:
+                for record in recorders:
+                    record(watched)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send, recorders: list[Recorder]) -> None:
+        if started := scope.get(STARTED_CALL):
+            await started.conclude(receive, send)
+            return
+        path, port = scope["path"], scope["server"] and scope["server"][1]
+        source = self._gateway.arrivals.source_of(scope["headers"], path, scope["client"], port)
+        scope["client"], scope[SOURCE] = source.client, source
+        if (key := service_for(source, path)) is None:
+            await self._others(scope, receive, send)
+        elif shard := await self._keep_or_relay(key, source, scope, receive, send):
+            if self._logs_access:
+                recorders.append(AccessEntry(self._gateway.auth, key, scope).write)
+            if self._tracer and scope["type"] == "http" and self._tracer.wants(scope["headers"]):
+                recorders.append(self._tracer.begin(key, scope))
+            with counted_in(shard.requests):
+                service, principal = await self._admit(scope, key)
+                caller = self._callers.get(shard, key.namespace, principal)
+                prefix, route, rest = _parts_of(path, source.route, service.spec.code.target)
+                if route == "http" and service.spec.code.target.kind in _WEB_KINDS:
+                    await serve_app(caller, key.name, prefix, scope, receive, send)
+                else:
+                    await self._serve(service, caller, route, rest.rstrip("/"), scope, receive, send)
 
     async def _keep_or_relay(
         self, key: ServiceKey, source: RequestSource, scope: Scope, receive: Receive, send: Send
@@ -102,6 +129,8 @@ class ServiceRoutes:
         if service is None or (spec := service.spec).distribution or not (shard := self.held(key)):
             return None
         if spec.code.target.kind == "pool" or not self._gateway.arrivals.goes_by_path(headers):
+            return None
+        if self._logs_access or (self._tracer and self._tracer.wants(headers)):
             return None
         token = credentials(headers)[0]
         principal = self._gateway.auth.recognise(token, key.namespace) if token else None

@@ -17,6 +17,7 @@ from aiokt_gateway.data.store import DataStore
 from aiokt_gateway.jobs.dispatcher import Dispatcher
 from aiokt_gateway.ownership.base import Ownership
 from aiokt_gateway.routes.arrivals import Arrivals
+from aiokt_gateway.routes.audit_log import AuditLog
 from aiokt_gateway.routes.auth import Auth, Principal
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.settings import GatewaySettings
@@ -59,6 +60,7 @@ class GatewayState:
         self.log = LiveLog(
             controller.logs, LogKey("", "", "output"), 0.0 if settings.shared else self.started
         )
+        self.audit_log = AuditLog(controller.logs, settings.name)
         self.draining = False
         self.relayed: set[object] = set()  # the HTTP requests that are being passed to other gateways
         self.stop_requested = asyncio.Event()

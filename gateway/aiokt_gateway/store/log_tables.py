@@ -26,7 +26,7 @@ from aiokt_gateway.store.log_runs import (
     unseen,
 )
 
-KEPT_FOR = 7 * 24 * 3600.0
+KEPT_FOR = 7 * 24 * 3600.0  # all but the audit log, which only its size limits
 KEPT_BYTES = 1024**3  # of all logs, or a tenth of the disk if that is less. As much again is left free
 LOG_BYTES = 128 * 1024**2
 KEPT_SOURCES = 5000  # of one log, since each is part of a follower's position
@@ -152,7 +152,10 @@ async def _insert_chunks(
 
 async def tidy(db: Transaction, now: float) -> bool:
     """Forget some of what is too old, or of too many sources. Says whether there may be more."""
-    oldest = "SELECT log, bytes, id FROM chunks WHERE written < ? ORDER BY written, id LIMIT 2000"
+    oldest = (
+        "SELECT log, bytes, id FROM chunks WHERE written < ? "
+        "AND log NOT IN (SELECT id FROM logs WHERE kind = 'audit') ORDER BY written, id LIMIT 2000"
+    )
     if expired := up_to(KEPT_BYTES // _STEPS, await db.fetch(oldest, now - KEPT_FOR)):
         await _forget(db, list(dict(sorted((log, chunk) for log, _, chunk in expired)).items()))
         return True

@@ -9,11 +9,11 @@ from aiokt.wire.calls.response import Response
 from aiokt.wire.protocol.endpoints import Callee, Caller, join
 from aiokt.wire.protocol.frames import RESULT
 from aiokt.wire.schema.spec import Serving
+from aiokt_gateway.control.route_table import RouteTable
 from aiokt_gateway.http.shortcut import ShortcutProtocol
+from aiokt_gateway.routes.arrivals import Arrivals
 from aiokt_gateway.routes.services import ServiceRoutes
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.control.route_table import RouteTable
-from aiokt_gateway.routes.arrivals import Arrivals
 from aiokt_gateway.settings import GatewaySettings
 from support.http_server import TIMEOUT, connection_to
 
@@ -32,11 +32,14 @@ class Routes(ServiceRoutes):
         code = SimpleNamespace(target=SimpleNamespace(kind="fn"))
         spec = SimpleNamespace(code=code, distribution=None, serving=Serving(auth=False))
         service = SimpleNamespace(spec=spec, key=ServiceKey("team", "sums"))
-        controller = SimpleNamespace(running=lambda key: service, shard_number=lambda key: 0, routes=RouteTable(dict))
+        controller = SimpleNamespace(
+            running=lambda key: service, shard_number=lambda key: 0, routes=RouteTable(dict)
+        )
         shard = SimpleNamespace(requests=set(), http_callers={"team": caller})
         ownership = SimpleNamespace(held=lambda number: shard, peers=None)
         gateway = SimpleNamespace(controller=controller, ownership=ownership, auth=None, on_tokens_changed=[])
-        gateway.arrivals = Arrivals(GatewaySettings(None), controller, ownership)
+        gateway.settings = GatewaySettings(None)
+        gateway.arrivals = Arrivals(gateway.settings, controller, ownership)
         super().__init__(gateway, None)
 
     async def __call__(self, scope, receive, send):

@@ -83,7 +83,10 @@ async def test_a_request_with_no_trace_begins_one(web, http, receiver, headers):
     _, trace, parent, _ = reply.text.split("-")
     (span,) = await spans_of(receiver, trace)
     assert (span.name, span.id, span.parent) == ("HTTP /v1/*", parent, "")
-    assert (span.attributes["http.request.method"], span.attributes["server.address"]) == ("_OTHER", "shop.test")
+    assert (span.attributes["http.request.method"], span.attributes["server.address"]) == (
+        "_OTHER",
+        "shop.test",
+    )
 
 
 async def test_a_trace_that_is_not_sampled_passes_untouched(http, receiver, trace):

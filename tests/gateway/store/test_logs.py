@@ -96,6 +96,16 @@ async def test_lines_expire_and_at_last_so_does_their_name(settings, disk):
         assert await store.latest(ServiceKey("default", "model")) is None
 
 
+async def test_the_audit_log_does_not_expire(settings, disk):
+    now, audit = [0.0], LogKey("default", "", "audit")
+    async with log_store(settings, clock=lambda: now[0]) as store:
+        for key in KEY, audit:
+            store.append(key, 0.0, run_of("a", 1, 1))
+        for now[0] in 0.0, 100 * log_tables.KEPT_FOR:
+            await store.write()
+        assert (await kept(store), await kept(store, audit)) == ([], ["a1"])
+
+
 async def test_a_log_keeps_only_its_latest_sources(store, monkeypatch):
     monkeypatch.setattr(log_tables, "KEPT_SOURCES", 2)
     monkeypatch.setattr(logs, "_TIDY_EVERY", 0)

@@ -36,7 +36,9 @@ async def refresh_tokens(context: OperationContext) -> None:
     await context.gateway.backend.refresh_tokens(context.namespace)
 
 
-@operation("tokens.create", scope="deploy", unrepeatable=True)
+@operation(
+    "tokens.create", scope="deploy", unrepeatable=True, audited="name scope services lifetime rate_limit"
+)
 async def create_token(
     context: OperationContext,
     name: str,
@@ -75,7 +77,7 @@ async def list_tokens(context: OperationContext) -> list[dict[str, Any]]:
     ]
 
 
-@operation("tokens.revoke", scope="deploy", unrepeatable=True)
+@operation("tokens.revoke", scope="deploy", unrepeatable=True, audited="name")
 async def revoke_token(context: OperationContext, name: str) -> None:
     if not any(token.name == name for token in _tokens(context)):
         raise ValueError(f"there is no token named {name!r}; `kt token list` shows them")
@@ -88,7 +90,7 @@ async def revoke_token(context: OperationContext, name: str) -> None:
         ) from None
 
 
-@operation("shutdown", scope="deploy")
+@operation("shutdown", scope="deploy", audited="if_idle")
 async def shutdown(context: OperationContext, if_idle: bool = False) -> bool:
     gateway = context.gateway
     if not context.principal.is_owner:

@@ -60,14 +60,14 @@ async def back_up_jobs(context: OperationContext, before: int | None = None) -> 
     return {"jobs": await asyncio.to_thread(dataclass_codec.dump, jobs), "before": place}
 
 
-@operation("backup.secret", scope="deploy")
+@operation("backup.secret", scope="deploy", audited="name")
 async def back_up_secret(context: OperationContext, name: str) -> Any:
     check_name(name, "a secret's name")
     info, values = await context.gateway.backend.secrets.get(context.namespace, name)
     return dataclass_codec.dump(SavedSecret(name, values, info.mount_path, info.provider))
 
 
-@operation("restore.service", scope="deploy")
+@operation("restore.service", scope="deploy", audited="name")
 async def restore_service(context: OperationContext, saved: SavedService, host: Host | None = None) -> Any:
     """Its blobs come first. A service that has the name is left as it is, but gets the schedules it lacks."""
     check_service_name(saved.name)
@@ -119,7 +119,7 @@ async def _until_stored(context: OperationContext, service: Service) -> None:
         raise Error(f"its record could not be stored: {cause}")
 
 
-@operation("restore.jobs", scope="deploy")
+@operation("restore.jobs", scope="deploy", audited="dry_run")
 async def restore_jobs(
     context: OperationContext, page: bytes | str, rerun: bool = False, dry_run: bool = False
 ) -> list[str]:

@@ -184,7 +184,7 @@ async def _watch(context: OperationContext, id: str, look: Callable[[], Awaitabl
             await changed.wait()
 
 
-@operation("batches.retry", scope="call", for_api_keys=True)
+@operation("batches.retry", scope="call", for_api_keys=True, audited="name id")
 async def retry(context: OperationContext, name: str, id: str, step: int) -> None:
     """Of the items that had failed by `step`, so that to ask twice is not to run them twice."""
     batches, key = context.gateway.batches, context.key(name)
@@ -198,14 +198,14 @@ async def retry(context: OperationContext, name: str, id: str, step: int) -> Non
     await batches.change(key, lambda store: store.retry(key, id, created, step))
 
 
-@operation("batches.cancel", scope="call", for_api_keys=True)
+@operation("batches.cancel", scope="call", for_api_keys=True, audited="name id")
 async def cancel(context: OperationContext, name: str, id: str) -> None:
     await _check_is_own(context, name, id)
     key = context.key(name)
     await context.gateway.batches.change(key, lambda store: store.stop(key, id, "cancelled"))
 
 
-@operation("batches.delete", scope="call", for_api_keys=True)
+@operation("batches.delete", scope="call", for_api_keys=True, audited="name id")
 async def delete(context: OperationContext, name: str, id: str) -> None:
     batches, key = context.gateway.batches, context.key(name)
     await _check_is_own(context, name, id)

@@ -9,14 +9,14 @@ from aiokt_gateway.routes.operations.deploy_reports import outcome_of
 from aiokt_gateway.routes.operations.registry import operation
 
 
-@operation("set_traffic", scope="deploy")
+@operation("set_traffic", scope="deploy", audited="name revision percent")
 async def set_traffic(context: OperationContext, name: str, revision: int, percent: float) -> None:
     check_traffic(percent)
     service = await context.adopted_service(name)
     await _change(context, service, _canary_of(service, revision).asked_for(percent))
 
 
-@operation("promote", scope="deploy")
+@operation("promote", scope="deploy", audited="name revision")
 async def promote(context: OperationContext, name: str, revision: int) -> None:
     service = await context.adopted_service(name)
     if service.serving is not None and service.serving.number == revision:

@@ -63,7 +63,7 @@ async def write_blobs(context: OperationContext, upload: str, pieces: Any) -> No
     await context.blobs.write(upload, pieces)
 
 
-@operation("deploy", scope="deploy")
+@operation("deploy", scope="deploy", audited="name traffic")
 async def deploy(
     context: OperationContext,
     name: str,
@@ -159,7 +159,7 @@ def _check_pods_can_run(service: Service, spec: ServiceSpec) -> None:
             service.check_is_recent(replica, "cancel_grace")
 
 
-@operation("rollback", scope="deploy")
+@operation("rollback", scope="deploy", audited="name revision")
 async def rollback(
     context: OperationContext,
     name: str,

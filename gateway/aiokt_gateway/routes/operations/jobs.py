@@ -172,7 +172,7 @@ async def totals(context: OperationContext, name: str | None = None) -> Any:
     return await context.gateway.jobs.store.totals(context.namespace, name)
 
 
-@operation("jobs.retry", scope="call", service=_service_of_job, for_api_keys=True)
+@operation("jobs.retry", scope="call", service=_service_of_job, for_api_keys=True, audited="id")
 async def retry(context: OperationContext, id: str, created: float) -> Any:
     """`created` tells the job from a later one with its id, which makes this safe to repeat."""
     job = await _job(context, id)
@@ -184,7 +184,7 @@ async def retry(context: OperationContext, id: str, created: float) -> Any:
     return _row(context, await context.gateway.jobs.retry(job))
 
 
-@operation("jobs.delete", scope="call", service=_service_of_job, for_api_keys=True)
+@operation("jobs.delete", scope="call", service=_service_of_job, for_api_keys=True, audited="id")
 async def delete(context: OperationContext, id: str, created: float) -> None:
     jobs = context.gateway.jobs
     job = await _job(context, id)
@@ -196,7 +196,7 @@ async def delete(context: OperationContext, id: str, created: float) -> None:
         await jobs.store.delete(job)
 
 
-@operation("jobs.cancel", scope="call", service=_service_of_job, for_api_keys=True)
+@operation("jobs.cancel", scope="call", service=_service_of_job, for_api_keys=True, audited="id force")
 async def cancel(context: OperationContext, id: str, force: bool = False) -> None:
     if force and context.principal.scope != "deploy":  # it ends other callers' work too
         raise AuthError("force needs a token with scope 'deploy'; this one may only call", status_code=403)

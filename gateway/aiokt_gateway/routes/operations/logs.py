@@ -1,11 +1,13 @@
-"""Reading a service's output or events, also once it is gone, and the gateway's own log."""
+"""Reading a service's output or events, also once it is gone, the gateway's own log, and the audit log."""
 
 import contextlib
+import json
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
-from aiokt_gateway.control.log_readers import History, polled
+from aiokt_gateway.control.log_readers import History, Line, polled
+from aiokt_gateway.routes.audit_log import audit_key
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import LogKey, LogQuery, Position
@@ -71,3 +73,23 @@ async def logs(
                 yield {"lines": lines} if resumable else lines
             if service:
                 service.check_attended()
+
+
+@operation("audit", scope="deploy")
+async def audit(
+    context: OperationContext, subject: str | None = None, tail: int | None = None, since: float | None = None
+) -> AsyncGenerator[Any, None]:
+    store = context.gateway.controller.logs
+    query = LogQuery(audit_key(context.namespace), None, since=since, request_id=subject)
+    history = History(store, await store.snapshot(query))
+    if tail is not None:
+        await history.keep_last(max(tail, 0))
+    async with contextlib.aclosing(history.batches()) as batches:
+        async for lines in batches:
+            yield list(map(_audit_entry, lines))
+
+
+def _audit_entry(line: Line) -> dict[str, Any]:
+    """A reader adds lines of its own, which say that some are missing."""
+    is_entry = line["text"].startswith("{")
+    return {"time": line["time"], **(json.loads(line["text"]) if is_entry else {"note": line["text"]})}

@@ -13,6 +13,7 @@ from aiokt.wire.schema.shards import service_named
 from aiokt.wire.signatures import signature_of
 from aiokt.wire.version import VERSION
 from aiokt_gateway.routes.api_keys.key import forbidden
+from aiokt_gateway.routes.operations.auditing import AuditedOperation
 from aiokt_gateway.routes.operations.context import OperationContext
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,6 +31,7 @@ class Operation:
     merge: Callable[[list[Any]], Any] | None
     unrepeatable: bool
     for_api_keys: bool
+    audited: tuple[str, ...] | None
 
 
 OPERATIONS: dict[str, Operation] = {}
@@ -43,6 +45,7 @@ def operation(
     merge: Callable[[list[Any]], Any] | None = None,
     unrepeatable: bool = False,
     for_api_keys: bool = False,
+    audited: str | None = None,
 ) -> Callable[[F], F]:
     """Register a coroutine or async generator that takes a context and typed arguments.
 
@@ -50,12 +53,14 @@ def operation(
     those, one with a `merge` runs at every owner, for that one's services, and `merge` joins the answers.
     A change of owner waits for an `unrepeatable` coroutine, which its client cannot ask of the next.
     One that is `for_api_keys` may be asked by them too, about their own services, and must show them no more.
+    One that is `audited` goes in the audit log, with the arguments that this names, between spaces.
     """
 
     def register(function: F) -> F:
-        hints = typing.get_type_hints(function)
+        signature, hints = signature_of(function), typing.get_type_hints(function)
+        shown = None if audited is None else tuple(audited.split())
         OPERATIONS[name] = Operation(
-            function, scope, signature_of(function), hints, service, merge, unrepeatable, for_api_keys
+            function, scope, signature, hints, service, merge, unrepeatable, for_api_keys, shown
         )
         return function
 
@@ -88,4 +93,10 @@ def prepare(context: OperationContext, name: str, arguments: Arguments) -> Calla
         }
     except (TypeError, ValueError) as error:
         raise ProtocolError(f"bad arguments for {name!r}: {error}") from None
-    return partial(found.function, context, **checked)
+    work = partial(found.function, context, **checked)
+    if found.audited is None or api_key is not None:  # a customer must not be able to flood that log
+        return work
+    given = {"name": service_named(name, arguments), **checked}
+    shown = {key: given[key] for key in found.audited if given.get(key) is not None}
+    audited = AuditedOperation(context, name, shown, work)
+    return audited.stream if inspect.isasyncgenfunction(found.function) else audited.answer

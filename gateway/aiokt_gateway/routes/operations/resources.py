@@ -17,7 +17,7 @@ from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import Position
 
 
-@operation("secrets.put", scope="deploy")
+@operation("secrets.put", scope="deploy", audited="name override")
 async def put_secret(
     context: OperationContext,
     name: str,
@@ -44,7 +44,7 @@ async def put_secret(
     return dataclass_codec.dump(await secrets.put(context.namespace, name, encoded, mount_path, provider))
 
 
-@operation("secrets.get", scope="deploy")
+@operation("secrets.get", scope="deploy", audited="name reveal")
 async def get_secret(context: OperationContext, name: str, reveal: bool = False) -> Any:
     check_name(name, "a secret's name")
     info, values = await context.gateway.backend.secrets.get(context.namespace, name)
@@ -57,13 +57,13 @@ async def list_secrets(context: OperationContext) -> Any:
     return dataclass_codec.dump(await context.gateway.backend.secrets.all(context.namespace))
 
 
-@operation("secrets.delete", scope="deploy")
+@operation("secrets.delete", scope="deploy", audited="name")
 async def delete_secret(context: OperationContext, name: str) -> None:
     check_name(name, "a secret's name")
     await context.gateway.backend.secrets.delete(context.namespace, name)
 
 
-@operation("volumes.create", scope="deploy")
+@operation("volumes.create", scope="deploy", audited="name size")
 async def create_volume(
     context: OperationContext,
     name: str,
@@ -89,7 +89,7 @@ async def list_volumes(context: OperationContext) -> Any:
     return dataclass_codec.dump(await context.gateway.backend.volumes.all(context.namespace))
 
 
-@operation("volumes.delete", scope="deploy")
+@operation("volumes.delete", scope="deploy", audited="name")
 async def delete_volume(context: OperationContext, name: str) -> None:
     check_name(name, "a volume's name")
     controller = context.gateway.controller
@@ -108,7 +108,7 @@ async def delete_volume(context: OperationContext, name: str) -> None:
     await context.gateway.backend.volumes.delete(context.namespace, name)
 
 
-@operation("image.extend", scope="deploy")
+@operation("image.extend", scope="deploy", audited="name")
 async def extend_image(
     context: OperationContext,
     name: str,

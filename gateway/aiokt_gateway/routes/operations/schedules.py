@@ -20,7 +20,7 @@ from aiokt_gateway.store.schedules import StoredSchedule
 _RUNS_SHOWN = 3
 
 
-@operation("schedules.put", scope="deploy")
+@operation("schedules.put", scope="deploy", audited="name")
 async def put(context: OperationContext, name: str, schedule: ScheduleSpec) -> Any:
     check_schedule(name, schedule)
     code = admit_code(context, name, schedule.settings.get("options", {}))
@@ -47,7 +47,7 @@ async def listing(context: OperationContext) -> Any:
     return await asyncio.to_thread(lambda: list(map(_row, schedules)))
 
 
-@operation("schedules.delete", scope="deploy")
+@operation("schedules.delete", scope="deploy", audited="name schedule")
 async def delete(context: OperationContext, name: str, schedule: str) -> None:
     await context.gateway.jobs.scheduler.delete(context.key(name), schedule)
 

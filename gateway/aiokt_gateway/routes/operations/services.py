@@ -100,7 +100,7 @@ async def describe(context: OperationContext, name: str) -> Any:
     return dataclass_codec.dump(Description(status_of(service), service.spec))
 
 
-@operation("scale", scope="deploy")
+@operation("scale", scope="deploy", audited="name replicas")
 async def scale(context: OperationContext, name: str, replicas: int) -> None:
     service = context.service(name)
     await service.until(lambda: not service.deploying)
@@ -127,7 +127,7 @@ async def scale(context: OperationContext, name: str, replicas: int) -> None:
         raise ServiceTimeoutError(f"{name} has not reached {replicas} replicas: {service.cause}")
 
 
-@operation("terminate_replica", scope="deploy", unrepeatable=True)
+@operation("terminate_replica", scope="deploy", unrepeatable=True, audited="name replica force")
 async def terminate_replica(context: OperationContext, name: str, replica: str, force: bool = False) -> None:
     service = await context.adopted_service(name)
     chosen = service.replica(replica)
@@ -139,12 +139,12 @@ async def terminate_replica(context: OperationContext, name: str, replica: str, 
     await service.until(lambda: service.replicas.get(replica) is not chosen or chosen.info.terminating)
 
 
-@operation("teardown", scope="deploy")
+@operation("teardown", scope="deploy", audited="name purge")
 async def teardown(context: OperationContext, name: str, purge: bool = False) -> None:
     await context.gateway.controller.teardown(context.key(name), purge=purge)
 
 
-@operation("release", scope="deploy")
+@operation("release", scope="deploy", audited="name")
 async def release(context: OperationContext, name: str) -> bool:
     controller = context.gateway.controller
     if ends := controller.release(await context.adopted_service(name)):
@@ -152,6 +152,6 @@ async def release(context: OperationContext, name: str) -> bool:
     return ends
 
 
-@operation("exec", scope="deploy", unrepeatable=True)
+@operation("exec", scope="deploy", unrepeatable=True, audited="name replica")
 async def execute(context: OperationContext, name: str, replica: str, command: str) -> Any:
     return await context.service(name).replica(replica).operate("exec", {"command": command})
