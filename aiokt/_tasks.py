@@ -38,14 +38,17 @@ class StandaloneTask(asyncio.Task[None]):
         self, work: Callable[[], Awaitable[None]], on_end: Callable[[Exception | None], None], name: str
     ) -> None:
         self._on_end: Callable[[Exception | None], None] | None = on_end
-        self._scope = anyio.CancelScope()
+        self._scope: anyio.CancelScope | None = None  # anyio may refuse to make one outside a task
+        self._is_stopped = False
         super().__init__(self._run(work), name=name, context=contextvars.Context())
         # Not in `cancel`, through which every timeout inside the work comes too.
         self.add_done_callback(lambda _: self._tell(None))
 
     def stop(self) -> None:
         self._tell(None)
-        self._scope.cancel()
+        self._is_stopped = True
+        if self._scope is not None:
+            self._scope.cancel()
 
     def abandon(self) -> None:
         """Its loop closed without cancelling it. Let go of all that the work holds."""
@@ -56,9 +59,9 @@ class StandaloneTask(asyncio.Task[None]):
 
     async def _run(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
-            with self._scope:
+            with anyio.CancelScope() as self._scope:
                 try:
-                    if not self._scope.cancel_called:
+                    if not self._is_stopped:
                         await work()
                 except GeneratorExit:
                     self._on_end = None  # no loop runs it any more, so leaving the scope fails

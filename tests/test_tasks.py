@@ -91,6 +91,23 @@ def test_a_loop_that_closes_under_a_task_prints_nothing(tmp_path, last):
     assert done.stdout + done.stderr == ""
 
 
+def test_a_callback_can_start_work_where_sniffio_is_installed(tmp_path):
+    source = """
+        import asyncio, sniffio
+        from aiokt._tasks import StandaloneTask
+
+        async def main():
+            loop = asyncio.get_running_loop()
+            ended = loop.create_future()
+            loop.set_exception_handler(lambda _, context: ended.set_exception(context["exception"]))
+            loop.call_soon(StandaloneTask, lambda: asyncio.sleep(0), ended.set_result, "test")
+            print(await ended)
+
+        asyncio.run(main())
+        """
+    assert python(tmp_path, source).stdout == "None\n"
+
+
 def test_a_first_use_after_loading_imports_nothing(tmp_path):
     source = """
         import asyncio, sys

@@ -69,7 +69,8 @@ async def forward(
     await asyncio.to_thread(find)
     async with task_group() as connections:
 
-        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            """A coroutine, since anyio may refuse to start a task from a callback."""
             connections.start_soon(serve, reader, writer)
 
         try:

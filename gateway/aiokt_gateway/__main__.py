@@ -32,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.detach and os.fork():
         os._exit(0)  # whoever started us is left with no child to reap
     _allow_many_connections()
+    _declare_asyncio()
     gc.disable()  # importing makes much to scan, and no garbage
 
     from aiokt.wire.errors import Error
@@ -131,6 +132,14 @@ def _allow_many_connections() -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _declare_asyncio() -> None:
+    """If sniffio is installed, anyio asks it which loop runs. In a callback it cannot tell by itself."""
+    with contextlib.suppress(ImportError):
+        from sniffio import thread_local
+
+        thread_local.name = "asyncio"
 
 
 def _take_over(options: argparse.Namespace, held: contextlib.ExitStack) -> socket.socket:
