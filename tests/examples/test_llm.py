@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import aiokt as kt
+from support.command import KT
 from support.faults.waiting import status_when
 
 pytestmark = [
@@ -38,7 +39,7 @@ def python(*arguments, **environment):
 
 
 def new_key(name, *limits):
-    return python("-m", "aiokt", "token", "create", name, "--scope", "call", *limits)
+    return python(KT, "token", "create", name, "--scope", "call", *limits)
 
 
 @pytest.fixture(scope="module")
