@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+from pathlib import Path
 
 
 class Shop:
@@ -53,3 +55,15 @@ async def app(scope, receive, send):
         await send({"type": "websocket.accept"})
         while (message := await receive())["type"] == "websocket.receive":
             await send({**message, "type": "websocket.send"})
+
+
+class Fragile:
+    """Starts only once."""
+
+    def __init__(self, marker):
+        if Path(marker).exists():
+            raise RuntimeError("the password is hunter2")
+        Path(marker).touch()
+
+    def die(self, _=None):
+        os._exit(1)

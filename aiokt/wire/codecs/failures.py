@@ -11,7 +11,7 @@ import json
 import math
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgpack
@@ -93,11 +93,16 @@ def failure_text(data: bytes) -> tuple[str, str]:
     return f"{record['type']}: {record['message']}", record["traceback"]
 
 
-def without_traceback(data: bytes, stand_in: str) -> bytes:
-    """Where there was one there is still some text, by which a client tells a target's error from ours."""
+def without_traceback(data: bytes, stand_in: str, messages: Mapping[str, str]) -> bytes:
+    """Where there was one there is still some text, by which a client tells a target's error from ours.
+
+    `messages` replace those of some classes, by their `kind_name`.
+    """
 
     def strip(record: dict[str, Any]) -> None:
         record["traceback"] = record["traceback"] and stand_in
+        if message := messages.get(f"{record['module']}:{record['type']}"):
+            record.update(message=message, args=None)
         for inner in (*record.get("members", ()), *record.get("held", {}).values()):
             strip(inner)
 

@@ -45,8 +45,11 @@ class CallIngress:
 
     def _on_limited_call(self, callee: Origin, frame: Frame) -> None:
         assert self._gate is not None
-        if frame[2] == PEER or self._gate.admit(frame, is_here=frame[2] in self._routers):
-            self._on_call(callee, frame)
+        if frame[2] == PEER:
+            self._gate.watch_operation(frame[1])
+        elif not self._gate.admit(frame, is_here=frame[2] in self._routers):
+            return
+        self._on_call(callee, frame)
 
     def _on_call(self, callee: Origin, frame: Frame) -> None:
         router = self._routers.get(frame[2])

@@ -55,6 +55,9 @@ class ApiKeyGate:
         self._origin.watch(call, partial(_conclude, stats, time.monotonic()))
         return True
 
+    def watch_operation(self, call: int) -> None:
+        self._origin.watch(call, _redact)
+
     def _refusal_of_unstarted(self, service: str) -> Error | None:
         """Or to say that a call came from an earlier gateway would be a way past the limit."""
         if self._key.take():
@@ -80,6 +83,14 @@ class ApiKeyGate:
 
 
 def _conclude(stats: ApiKeyStats, arrival: float, ending: Frame) -> None:
-    stats.calls.count_end(arrival, failed := ending[0] == ERROR and ending[3] != CANCELLED)
-    if failed:
+    stats.calls.count_end(arrival, _has_failed(ending))
+    _redact(ending)
+
+
+def _has_failed(ending: Frame) -> bool:
+    return bool(ending[0] == ERROR and ending[3] != CANCELLED)
+
+
+def _redact(ending: Frame) -> None:
+    if _has_failed(ending):
         ending[3] = shown_failure(ending[3])

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 
-from aiokt.wire.codecs.failures import without_traceback
+from aiokt.wire import errors
+from aiokt.wire.codecs.failures import kind_name, without_traceback
 from aiokt.wire.errors import AuthError, RateLimited, ServiceNotFound
 from aiokt.wire.protocol.frames import Options
 from aiokt.wire.schema.rates import parse_rate
@@ -22,6 +23,14 @@ _DROPPED = frozenset({"logs", "terminal", "via", "wait", "apart", "apart_for"})
 _MOST_RETRIES = 10  # of a job or a batch's item, whose attempts the rate limit does not count
 # Refusing costs the gateway as much as serving. Past a burst it takes its time, which slows a flood down.
 _REFUSAL_EVERY, _PROMPT_REFUSALS, _LONGEST_PAUSE = 0.01, 100, 1.0
+UNWELL = "the service is in trouble; its operator can see why"
+# Their messages quote image steps, logs, stacks and the errors of a start-up.
+_OPERATORS_ERRORS = (
+    *(errors.StartupError, errors.ImagePullError, errors.PodContainerError, errors.WorkerCrashed),
+    *(errors.ServiceHealthError, errors.ServiceTimeoutError),
+    *(errors.ResourceNotAvailableError, errors.QueueUnschedulableError),
+)
+_WITHHELD = dict.fromkeys(map(kind_name, _OPERATORS_ERRORS), UNWELL)
 
 
 def forbidden(what: str) -> AuthError:
@@ -30,7 +39,7 @@ def forbidden(what: str) -> AuthError:
 
 def shown_failure(failure: bytes) -> bytes:
     """A traceback has the service's source lines."""
-    return without_traceback(failure, "An API key is not shown the traceback.")
+    return without_traceback(failure, "An API key is not shown the traceback.", _WITHHELD)
 
 
 class ApiKey:

@@ -1,11 +1,13 @@
 """Stored work that is an API key's: the names that keep it apart, and its share of the key's rate limit."""
 
 import asyncio
+from dataclasses import replace
 from typing import TypeVar
 
 from aiokt.wire.errors import RateLimited
 from aiokt.wire.protocol.frames import Options
-from aiokt_gateway.routes.api_keys.key import shown_failure
+from aiokt.wire.schema.batches import BatchProgress
+from aiokt_gateway.routes.api_keys.key import UNWELL, shown_failure
 from aiokt_gateway.routes.operations.context import OperationContext
 
 T = TypeVar("T")
@@ -30,6 +32,14 @@ def check_stored_work(context: OperationContext, options: Options, retries: int)
 def shown_outcome(context: OperationContext, outcome: T, *, failed: bool) -> T | bytes:
     is_hidden = failed and context.principal.api_key is not None
     return shown_failure(outcome) if is_hidden and isinstance(outcome, bytes) else outcome
+
+
+def shown_progress(context: OperationContext, progress: BatchProgress) -> BatchProgress:
+    """While items are left, the trouble is the service's. Otherwise it is the batch's own."""
+    is_hidden = (
+        progress.trouble and (progress.queued or progress.running) and context.principal.api_key is not None
+    )
+    return replace(progress, trouble=UNWELL) if is_hidden else progress
 
 
 async def allowed_of(context: OperationContext, service: str, wanted: int, *, are_jobs: bool = True) -> int:

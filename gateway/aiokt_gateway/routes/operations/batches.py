@@ -20,6 +20,7 @@ from aiokt_gateway.routes.operations.api_keys import (
     check_stored_work,
     given_name,
     shown_outcome,
+    shown_progress,
     stored_name,
 )
 from aiokt_gateway.routes.operations.context import OperationContext
@@ -144,7 +145,7 @@ async def progress(context: OperationContext, name: str, id: str, wait: bool = F
 
     async def look() -> tuple[Any, bool]:
         batch = await batches.store.get(context.key(name), id)
-        found = batches.progress(batch)
+        found = shown_progress(context, batches.progress(batch))
         return {"progress": dataclass_codec.dump(found), "step": batch.steps}, found.has_ended or not wait
 
     return await _watch(context, id, look)
@@ -157,7 +158,7 @@ async def results(context: OperationContext, name: str, id: str, place: int, ord
 
     async def look() -> tuple[Any, bool]:
         batch, page = await batches.store.page(context.key(name), id, max(place, 0), ordered=ordered)
-        found = batches.progress(batch)
+        found = shown_progress(context, batches.progress(batch))
         if context.principal.api_key is not None:
             shown = [
                 (at, failed, shown_outcome(context, each, failed=failed))

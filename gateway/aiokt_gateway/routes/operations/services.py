@@ -36,9 +36,7 @@ async def info(context: OperationContext, name: str) -> Any:
     service = context.running_service(name)
     await service.until(lambda: service.serving is not None or service.never_served is not None)
     if service.serving is None:
-        raise ServiceHealthError(
-            f"{name} did not start" if context.principal.api_key else service.never_served
-        )
+        raise ServiceHealthError(service.never_served)
     return info_of(service, service.serving)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import re
 import types
+from functools import partial
 
 import httpx
 import pytest
@@ -236,6 +237,39 @@ async def test_a_key_is_told_of_an_error_but_shown_no_source(site, new_key):
     reply = await key.post("/default/shop/Shop/fail")
     assert (reply.status_code, reply.json()["error_type"]) == (500, "ExceptionGroup")
     assert "a line of source" not in reply.text
+
+
+async def test_a_key_is_not_told_why_its_service_cannot_start(site, new_key, tmp_path):
+    async def open_session(remote):
+        async with remote.session():
+            pass
+
+    key, marker = await new_key(("fragile",)), str(tmp_path / "started")
+    own = await kt.cls(shop.Fragile, name="fragile").to_async(kt.Compute(), init_args={"marker": marker})
+    try:
+        remote = await kt.Cls.from_name_async("fragile", client=key.client)
+        [replica] = (await site.owner.status("fragile")).replicas
+        with pytest.raises(kt.WorkerCrashed):
+            await remote.die()
+        batch = await remote.die.spawn_map([1], name="waits")
+        asked = {
+            "name": "fragile",
+            "id": (await key.client._operate("batches.get", {"batch": "waits"}))["id"],
+        }
+        while "hunter2" not in str(await site.owner._operate("batches.progress", asked | {"wait": True})):
+            pass
+
+        page = await key.client._operate("batches.results", asked | {"place": 0, "ordered": True})
+        for trouble in (await batch.progress()).trouble, page["progress"]["trouble"]:
+            assert trouble and "hunter2" not in trouble
+        for handle, is_shown in (own, True), (remote, False):
+            pinned = handle.options(replica=replica.name)
+            for attempt in pinned.die, partial(open_session, pinned):
+                with pytest.raises(kt.ServiceHealthError) as failure:
+                    await attempt()
+                assert ("hunter2" in f"{failure.value!r} {vars(failure.value)}") == is_shown
+    finally:
+        await own.teardown()
 
 
 async def test_one_allowance_covers_every_way_in_and_is_counted(site, new_key):
