@@ -41,7 +41,7 @@ async def open_batch(
     context: OperationContext, name: str, batch: str, method: str, settings: BatchSettings
 ) -> Any:
     check_batch_name(batch)
-    batch = stored_name(context, batch)
+    check_batch_name(batch := stored_name(context, batch))  # or the namespace could not ask for it
     _check_settings(name, batch, method, settings)
     check_stored_work(context, settings.options, settings.retries)
     code = admit_code(context, name, settings.options)

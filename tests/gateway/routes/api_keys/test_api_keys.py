@@ -272,6 +272,17 @@ async def test_a_key_is_not_told_why_its_service_cannot_start(site, new_key, tmp
         await own.teardown()
 
 
+async def test_the_namespace_can_name_every_batch_of_a_key(site, new_key):
+    key = await new_key()
+    remote = await key.shop()
+    with pytest.raises(ValueError, match="200 printable"):
+        await remote.echo.spawn_map([1], name="n" * 200)
+    await remote.echo.spawn_map([1], name="n" * 120)
+    rows = await site.owner._operate("batches.list", {})
+    [stored] = [row["name"] for row in rows if row["name"].startswith(f"{key.name}.")]
+    assert await results_of(await site.owner.batch(stored)) == [1]
+
+
 async def test_one_allowance_covers_every_way_in_and_is_counted(site, new_key):
     key, bystander = await new_key(rate_limit="5/h"), await new_key(rate_limit="5/h")
     remote, before = await key.shop(), await site.shop.count()
