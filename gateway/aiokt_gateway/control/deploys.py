@@ -94,6 +94,22 @@ class DeployLifecycle:
         service.wake()
         return deploy
 
+    def attend(self, deploy: PendingDeploy, *, wait: bool) -> None:
+        """One who joins a deploy keeps it going, since it may be the retry of a deployer that died."""
+        record = self._service.record
+        if wait:
+            deploy.waiters += 1
+        elif deploy.revision.number == record.candidate and not record.is_candidate_detached:
+            self._service.record = record.with_candidate_detached()
+            self._service.wake()
+
+    def leave(self, deploy: PendingDeploy, *, is_own: bool) -> None:
+        """One who only waits for another's deploy cannot cancel it."""
+        deploy.waiters -= 1
+        deploy.is_disowned |= is_own
+        if deploy.is_disowned and not (deploy.waiters or self._service.record.is_candidate_detached):
+            self.abandon(deploy, Error("the deploy was cancelled"))
+
     def abandon(self, deploy: PendingDeploy, why: Exception) -> None:
         if deploy is self.pending and self._service.record.candidate is not None:
             self.end(why)

@@ -16,6 +16,8 @@ class PendingDeploy:
         self.revision = revision
         self.size = size  # how many replicas must be ready
         self.lasting = False  # whether its success ends a service's being ephemeral
+        self.waiters = 0  # its deployer, and those who have asked for the same since
+        self.is_disowned = False  # its deployer has left
         self.error: Exception | None = None
         self.done = asyncio.Event()
         self.warnings: list[str] = []

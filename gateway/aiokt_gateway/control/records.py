@@ -108,6 +108,14 @@ class Record:
         record = replace(self, revisions=tuple(revisions))
         return replace(record, candidate=None, canary=None) if self.candidate == number else record
 
+    def with_candidate_detached(self) -> "Record":
+        revisions = (replace(r, detached=True) if r.number == self.candidate else r for r in self.revisions)
+        return replace(self, revisions=tuple(revisions))
+
+    @property
+    def is_candidate_detached(self) -> bool:
+        return any(r.detached and r.number == self.candidate for r in self.revisions)
+
     def promoted(self, interface: Interface, replicas: int) -> "Record":
         revisions = (
             replace(r, interface=interface) if r.number == self.candidate else r for r in self.revisions

@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import aiokt as kt
+from aiokt._client.connection.cursors import _LogCursor
 from support.callers import small
 from support.faults.machine import Machine
 from support.ledger import Book, Gated, status_when
@@ -78,6 +79,35 @@ async def test_a_rollback_withdraws_one_and_its_waiter_is_told(machine, client):
     with pytest.raises(kt.ServiceHealthError, match="rolled it back"):
         await waiting
     await asyncio.gather(client.teardown("withdrawn"), book.teardown())
+
+
+@pytest.mark.parametrize("wait", [True, False])
+async def test_a_deploy_that_was_joined_outlives_its_first_deployer(machine, client, monkeypatch, wait):
+    book = await kt.cls(Book, name="joined-book").to_async(small())
+
+    def begin(**options):
+        remote, init_args = kt.cls(Gated, name="joined"), {"version": 1, "book": book}
+        return asyncio.create_task(remote.to_async(small(), init_args, client=client, **options))
+
+    first = begin()
+    await book.until_waiting("start")
+    joined, advance = asyncio.Event(), _LogCursor.advance
+
+    def notice_join(cursor, item):
+        if "position" in item:  # the gateway's first answer to a deploy
+            joined.set()
+        return advance(cursor, item)
+
+    monkeypatch.setattr(_LogCursor, "advance", notice_join)
+    retry = begin(if_changed=True, wait=wait)
+    await joined.wait()
+    first.cancel()
+    await asyncio.wait([first])
+    await client.status("joined")  # on the same connection as the cancel, and after it
+    await book.open("start")
+    await retry
+    assert (await client.wait("joined")).revision == 1
+    await asyncio.gather(client.teardown("joined"), book.teardown())
 
 
 async def sample_values(client, name):

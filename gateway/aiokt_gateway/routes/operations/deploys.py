@@ -113,8 +113,9 @@ async def deploy(
         )
     if ephemeral and context.session is not None and service.record.ephemeral:
         gateway.ephemeral.bind(context.session, service)
-    is_own = same is None  # one who only waits for another's deploy cannot cancel it
+    is_own = same is None
     with service.log_buffer.output.following(after=after) as lines:
+        service.deploys.attend(pending, wait=wait)
         try:
             async for report in first_reports(service, id, after, warnings):
                 yield report
@@ -126,8 +127,8 @@ async def deploy(
                 for warning in pending.warnings if is_own else ():
                     yield {"warning": warning}
         finally:
-            if wait and is_own and not (gateway.draining or service.stopping):  # the next gateway finishes it
-                service.deploys.abandon(pending, Error("the deploy was cancelled"))
+            if wait and not (gateway.draining or service.stopping):  # the next gateway finishes it
+                service.deploys.leave(pending, is_own=is_own)
         # Only what is here now: a service may go on printing faster than this client reads.
         for report in filter(None, map(deploy_lines, lines.take_all())):
             yield report
@@ -171,9 +172,7 @@ async def rollback(
     _check_id(id)
     service = await context.adopted_service(name)
     record, serving = service.record, service.serving
-    is_unattended = record.canary or any(
-        r.detached and r.number == record.candidate for r in record.revisions
-    )
+    is_unattended = record.canary or record.is_candidate_detached
     is_repeat = id is not None and id == record.withdrawn_by
     if (
         serving
