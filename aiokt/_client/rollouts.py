@@ -69,4 +69,6 @@ def _has_succeeded(service: ServiceStatus, revision: int | None) -> bool:
         raise ServiceHealthError(
             f"the last deploy of {service.name} did not come to serve: {service.failure}"
         )
+    if own is not None and own.state == "serving" and own.cause is None and candidate_of(service):
+        return True  # what goes on is a later deploy
     return service.state not in (*UNDER_WAY, "stopping") or (own is not None and own.state == "retired")

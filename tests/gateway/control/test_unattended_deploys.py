@@ -110,6 +110,13 @@ async def test_a_deploy_that_was_joined_outlives_its_first_deployer(machine, cli
     await asyncio.gather(client.teardown("joined"), book.teardown())
 
 
+async def test_the_wait_for_a_revision_that_serves_is_not_held_up_by_a_later_deploy(machine, client):
+    service = await deploy("mine", "old")
+    await deploy("mine", "new", small().serving(update="canary"))
+    assert (await client.wait("mine", revision=1, timeout=20)).revision == 1
+    await service.teardown()
+
+
 async def sample_values(client, name):
     address = await client._locator.locate("default")
     async with httpx.AsyncClient(trust_env=False, headers={"X-Aiokt-Token": address.token}) as http:
