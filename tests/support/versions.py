@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from support.ledger import Ledger
+from support.ledger import Gated, Ledger
 
 
 class Faulty(Ledger):
@@ -13,6 +13,12 @@ class Faulty(Ledger):
         if self.version == "slow":
             await asyncio.sleep(0.1)
         return self.version
+
+
+class GatedOnRequest(Gated):
+    async def __aenter__(self):
+        if await self.book.take():
+            await super().__aenter__()
 
 
 async def site(scope, receive, send):

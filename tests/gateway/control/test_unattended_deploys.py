@@ -12,7 +12,7 @@ from aiokt._client.connection.cursors import _LogCursor
 from support.callers import small
 from support.faults.machine import Machine
 from support.ledger import Book, Gated, status_when
-from support.versions import Faulty
+from support.versions import Faulty, GatedOnRequest
 
 pytestmark = pytest.mark.anyio
 
@@ -115,6 +115,20 @@ async def test_the_wait_for_a_revision_that_serves_is_not_held_up_by_a_later_dep
     await deploy("mine", "new", small().serving(update="canary"))
     assert (await client.wait("mine", revision=1, timeout=20)).revision == 1
     await service.teardown()
+
+
+async def test_a_promotion_that_is_called_off_raises(machine, client):
+    book = await kt.cls(Book, name="halted-book").to_async(small())
+    remote = kt.cls(GatedOnRequest, name="halted")
+    await remote.to_async(small(), {"version": 1, "book": book})
+    await remote.to_async(small(replicas=2), {"version": 2, "book": book}, traffic=10)
+    await book.write("the next replica waits")
+    promotion = asyncio.create_task(client.promote("halted"))
+    await book.until_waiting("start")
+    await client.set_traffic("halted", 10)
+    with pytest.raises(kt.Error, match="revision 2 of halted was not promoted"):
+        await promotion
+    await asyncio.gather(client.teardown("halted"), book.teardown())
 
 
 async def sample_values(client, name):

@@ -23,6 +23,11 @@ async def promote(context: OperationContext, name: str, revision: int) -> None:
         await outcome_of(service, service.deploys.rejoin(service.serving, lasting=False))
     else:
         await _change(context, service, _canary_of(service, revision).promoted())
+        if service.record.serving != revision:
+            raise Error(
+                f"revision {revision} of {name} was not promoted, since its share was set meanwhile",
+                status_code=409,
+            )
 
 
 async def _change(context: OperationContext, service: Service, canary: Canary) -> None:
