@@ -82,6 +82,8 @@ async def _exact_name(service: str) -> str:
 
     from aiokt._names import service_name
 
+    if "," in service:
+        raise ValueError(f"--service takes one name, not {service!r}; repeat it for each")
     try:
         return (await client().status(service)).name
     except ServiceNotFound:

@@ -26,6 +26,7 @@ Changes = dict[str, Any]
 
 UNFINISHED_LIMIT = 100  # batches of one service
 TORN_DOWN = "torn down"
+_OF_ONE_KEY = 10  # of a service's unfinished batches, so that no customer takes them all
 _UNFINISHED = (
     "namespace = ? AND name IS NOT NULL AND service = ? AND stopped IS NULL "
     "AND (sealed = 0 OR idle_since IS NULL)"
@@ -76,17 +77,32 @@ class BatchStore:
         return await self._select("idle_since IS NULL")
 
     async def open(
-        self, key: ServiceKey, service_created: float, name: str, method: str, settings: BatchSettings
+        self,
+        key: ServiceKey,
+        service_created: float,
+        name: str,
+        method: str,
+        settings: BatchSettings,
+        key_prefix: str = "",
     ) -> StoredBatch:
-        """Make it, or else give it these settings, and let it go on if a teardown had stopped it."""
+        """Make it, or else give it these settings, and let it go on if a teardown had stopped it.
+
+        `key_prefix` begins the names of one API key's batches, if this is one.
+        """
         id, now = secrets.token_hex(12), self.clock()
 
         async def work(db: Transaction) -> StoredBatch | Exception:
             named = "namespace = ? AND name = ?", key.namespace, name
             changes: Changes = {"settings": settings}
             if not (found := await batch_tables.select(db, *named)):
-                query = f"SELECT count(*) FROM batches WHERE {_UNFINISHED}"
-                if (await db.fetch(query, *key))[0][0] >= UNFINISHED_LIMIT:
+                names = [
+                    row[0] for row in await db.fetch(f"SELECT name FROM batches WHERE {_UNFINISHED}", *key)
+                ]
+                if key_prefix and sum((each or "").startswith(key_prefix) for each in names) >= _OF_ONE_KEY:
+                    return LimitExceeded(
+                        f"this API key has {_OF_ONE_KEY} unfinished batches here; wait, or delete some"
+                    )
+                if len(names) >= UNFINISHED_LIMIT:
                     return LimitExceeded(
                         f"{key.name} has {UNFINISHED_LIMIT} unfinished batches; wait, or delete some"
                     )

@@ -49,8 +49,10 @@ async def open_batch(
     service = _taking_items(context, name)
     if service.spec.distribution:
         raise ValueError(f"a batch is for replicas, but {name} is distributed; spawn a job for each input")
-    created = service.record.created
-    opened = await batches.change(key, lambda store: store.open(key, created, batch, method, settings))
+    created, prefix = service.record.created, stored_name(context, "")
+    opened = await batches.change(
+        key, lambda store: store.open(key, created, batch, method, settings, prefix)
+    )
     await keep_refs(context, code, "batch", f"{name}/{opened.id}")
     return _row(context, opened)
 

@@ -215,6 +215,20 @@ async def test_a_key_has_no_job_or_batch_but_its_own(site, new_key):
     assert (await jobs[0].result(), await results_of(batches[0])) == (0, [0])
 
 
+async def test_one_key_cannot_use_up_a_services_batches(new_key):
+    def begin(key, name):
+        return key.client._operate(
+            "batches.open", {"name": "shop", "batch": name, "method": "echo", "settings": {}}
+        )
+
+    greedy, other = await new_key(), await new_key()
+    for number in *range(10), 0:
+        await begin(greedy, f"b{number}")
+    with pytest.raises(kt.LimitExceeded, match="this API key has 10"):
+        await begin(greedy, "more")
+    await begin(other, "more")
+
+
 async def test_a_key_stores_no_data(new_key):
     remote = await (await new_key()).shop()
     with pytest.raises(kt.AuthError):

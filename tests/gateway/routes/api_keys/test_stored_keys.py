@@ -63,6 +63,7 @@ def test_a_local_key_outlasts_its_gateway_and_the_last_releases_refuses_it(tmp_p
         return httpx.get(url, headers={"X-Aiokt-Token": token}, trust_env=False, timeout=60).status_code
 
     try:
+        assert "repeat it" in kt.refuses("token", "create", "shop", "--service", "a,b")
         made = kt("token", "create", "shop", "--service", "model", "--expires", "90d", "--rate-limit", "50/s")
         key, plain = made.stdout.strip(), kt("token", "create", "web").stdout.strip()
         assert "no service model yet" in made.stderr
