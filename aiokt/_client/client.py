@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from aiokt._client.batches.handle import Batch
 from aiokt._client.connection import repeating
 from aiokt._client.connection.address import Locator
+from aiokt._client.connection.features import require_feature
 from aiokt._client.connection.locators import is_local, locator_for
 from aiokt._client.console.launch import launch
 from aiokt._client.jobs import Job, State
@@ -23,7 +24,7 @@ from aiokt._client.rollouts import canary_of, settled
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import JobNotFound, ServiceNotFound, VersionMismatchError
+from aiokt.wire.errors import JobNotFound, ServiceNotFound
 from aiokt.wire.schema.rules import check_amount, check_traffic
 from aiokt.wire.schema.status import CallStatus, Description, LogLine, ServiceStatus
 
@@ -241,10 +242,7 @@ class AsyncClient:
         await self._operate("schedules.delete", {"name": services[0], "schedule": name})
 
     async def _schedule_rows(self, namespace: str) -> list[dict[str, Any]]:
-        if "schedules" not in (await self._session(namespace)).welcome:
-            raise VersionMismatchError(
-                "this gateway is of an earlier release, which has no schedules; upgrade it"
-            )
+        require_feature((await self._session(namespace)).welcome, "schedules", "schedules")
         return list(await self._operate("schedules.list", {}, namespace))
 
     def _job(self, row: dict[str, Any], unpickle: bool = False) -> Job[Any, Awaited]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aiokt._client.client import AsyncClient, default_client, load_connection
+from aiokt._client.connection.features import require_feature
 from aiokt._client.data.refs import load_data_path
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names, service_name
@@ -176,11 +177,7 @@ class ServiceRef:
         """Refuse `use` unless the gateway's welcome names the feature."""
         info = await self.resolve()
         assert self.client is not None
-        if feature not in (await self.client._session(info.namespace, info.name)).welcome:
-            raise VersionMismatchError(
-                f"this gateway is of an earlier release, which has no {use}. "
-                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
-            )
+        require_feature((await self.client._session(info.namespace, info.name)).welcome, feature, use)
 
     async def require_pods_with_refs(self) -> None:
         """One of the first release would ignore by_ref=True, and answer with the value."""

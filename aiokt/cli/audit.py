@@ -10,7 +10,6 @@ import typer
 from aiokt.cli import output
 from aiokt.cli.lookup import client
 from aiokt.cli.options import Json, Namespace, add_command
-from aiokt.wire.errors import VersionMismatchError
 
 
 def register(app: typer.Typer) -> None:
@@ -32,15 +31,13 @@ async def audit(
     as_json: Json = False,
 ) -> None:
     """Show who deployed, scaled, removed or cancelled what, and who made a token."""
+    from aiokt._client.connection.features import require_feature
     from aiokt._client.log_search import USUAL_TAIL, search_arguments
     from aiokt.wire.calls.operations import follow
 
     search = search_arguments(USUAL_TAIL if tail is None else tail, since, name, False)
-    if "audit" not in (session := await client()._session()).welcome:
-        raise VersionMismatchError(
-            "this gateway is of an earlier release, which keeps no audit log. "
-            "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
-        )
+    session = await client()._session()
+    require_feature(session.welcome, "audit", "audit log")
     arguments = {"subject": name, "tail": search["tail"], "since": search.get("since")}
     shown = 0
     async with contextlib.aclosing(follow(session.caller, "audit", arguments)) as batches:

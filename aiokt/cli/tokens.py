@@ -10,7 +10,7 @@ from aiokt._config import config
 from aiokt.cli import output
 from aiokt.cli.lookup import client
 from aiokt.cli.options import Json, Namespace, Yes, add_command, examples
-from aiokt.wire.errors import AuthError, CallLost, ServiceNotFound, VersionMismatchError
+from aiokt.wire.errors import AuthError, CallLost, ServiceNotFound
 
 TokenName = Annotated[str, typer.Argument(metavar="NAME", help="What the token is known by.")]
 
@@ -58,6 +58,7 @@ async def create_token(
     as_json: Json = False,
 ) -> None:
     """Make a token for one namespace, and print it."""
+    from aiokt._client.connection.features import require_feature
     from aiokt._resources.values import seconds
     from aiokt.wire.schema.tokens import TokenLimits
 
@@ -68,11 +69,8 @@ async def create_token(
     TokenLimits(exact, None, rate_limit).check(scope.value)
     given = {"services": exact or None, "lifetime": lifetime, "rate_limit": rate_limit}
     limits = {option: value for option, value in given.items() if value is not None}
-    if limits and "api_keys" not in (await client()._session()).welcome:
-        raise VersionMismatchError(
-            "this gateway is of an earlier release, whose tokens have no limits. "
-            "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
-        )
+    if limits:
+        require_feature((await client()._session()).welcome, "api_keys", "limits on tokens")
     arguments = {"name": name, "scope": scope.value, **limits}
     _print_token(await client()._operate("tokens.create", arguments), as_json)
 

@@ -133,7 +133,7 @@ async def test_an_upgrade_keeps_services_jobs_and_clients(gateways, earlier, tar
     await new.teardown()
     with pytest.raises(kt.VersionMismatchError, match="has no keep_state or preload"):
         await kt.fn(print).to_async(kt.Compute().serving(preload=["decimal"]))
-    with pytest.raises(ValueError, match="not 'reported'"):
+    with pytest.raises(kt.VersionMismatchError, match=r"has no kt\.report"):
         await kt.fn(print).to_async(kt.Compute().serving(balance="reported"))
     with pytest.raises(kt.VersionMismatchError, match="has no routes"):
         await kt.fn(print).to_async(kt.Compute().serving(routes=["example.test"]))

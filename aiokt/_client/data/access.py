@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from aiokt._client.connection import repeating
+from aiokt._client.connection.features import require_feature
 from aiokt._client.connection.locators import url_of
 from aiokt._client.connection.repeating import SessionSource
 from aiokt._resources.access import client_or_default
@@ -16,7 +17,6 @@ from aiokt.wire.calls.operations import operate
 from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.data.links import linked
 from aiokt.wire.data.reading import ChunkReader, ChunkSource, in_directory, through_gateway
-from aiokt.wire.errors import VersionMismatchError
 from aiokt.wire.schema.data import OWN_POD_VARIABLE, OpenedObject
 from aiokt.wire.schema.shards import service_named
 from aiokt.wire.storage.blobs import Operate
@@ -57,11 +57,7 @@ class DataAccess:
 
 
 async def _ask(name: str, arguments: dict[str, Any], session: "ClientSession") -> Any:
-    if "data" not in session.welcome:
-        raise VersionMismatchError(
-            "this gateway is of an earlier release, which has no data store. "
-            "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
-        )
+    require_feature(session.welcome, "data", "data store")
     in_place = {"in_place": True} if session.caller.same_host and name in ("data.begin", "data.open") else {}
     return await operate(session.caller, name, arguments | in_place)
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from aiokt._client.client import AsyncClient
+from aiokt._client.connection.features import require_feature
 from aiokt._client.console.output import notice
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import VersionMismatchError
 from aiokt.wire.schema.spec import Mount
 
 if TYPE_CHECKING:
@@ -41,11 +41,7 @@ async def provide_mounts(
 async def _find(
     client: AsyncClient, namespace: str, service: str, mount: Mount
 ) -> tuple[Mount, "BucketFiles | None"]:
-    if "mounts" not in (await client._session(namespace)).welcome:
-        raise VersionMismatchError(
-            "this gateway is of an earlier release, which has no mounts. "
-            "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
-        )
+    require_feature((await client._session(namespace)).welcome, "mounts", "mounts")
     bucket = None
     if mount.is_bucket:
         bucket = await asyncio.to_thread(_bucket_files, mount.source)

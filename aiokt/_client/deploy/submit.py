@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from aiokt._client.client import AsyncClient
+from aiokt._client.connection.features import require_feature
 from aiokt._client.connection.locators import is_loopback
 from aiokt._client.console.launch import launch
 from aiokt._client.console.output import notice
@@ -18,7 +19,7 @@ from aiokt._client.deploy.uploads import BlobUpload
 from aiokt._client.options import if_set
 from aiokt._client.service import CommandTarget, NoTarget, ServiceRef, interface_of, load_call_path
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError, VersionMismatchError
+from aiokt.wire.errors import SerializationError, ServiceNotFound, StartupError
 from aiokt.wire.host.servers import essentials
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.rules import check_traffic
@@ -107,26 +108,16 @@ class DeployBundle:
         upload = BlobUpload(client, self.namespace, self.package.blobs | blobs)
         await upload.send(spec.code.manifest)
         session = await client._session(self.namespace)
-        if spec.code.target.kind == "pool" and "pools" not in session.welcome:
-            raise VersionMismatchError(
-                "this gateway is of an earlier release, which has no pools; `kt install` upgrades it"
-            )
-        if (spec.keep_state or spec.serving.preload) and "editing" not in session.welcome:
-            raise VersionMismatchError(
-                "this gateway is of an earlier release, which has no keep_state or preload. "
-                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
-            )
-        if spec.serving.routes and "routes" not in session.welcome:
-            raise VersionMismatchError(
-                "this gateway is of an earlier release, which has no routes. "
-                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
-            )
         manner = ({} if traffic is None else {"traffic": traffic}) | ({} if wait else {"wait": False})
-        if (manner or spec.serving.update == "canary") and "canaries" not in session.welcome:
-            raise VersionMismatchError(
-                "this gateway is of an earlier release, which has no canaries, and no deploy without a wait. "
-                "`kt install` upgrades a cluster's. A local one is replaced after `kt local stop`"
-            )
+        for is_used, feature, use in [
+            (spec.code.target.kind == "pool", "pools", "pools"),
+            (spec.keep_state or spec.serving.preload, "editing", "keep_state or preload"),
+            (spec.serving.routes, "routes", "routes"),
+            (spec.needs_reports, "reports", "kt.report"),
+            (manner or spec.serving.update == "canary", "canaries", "canaries, and no deploy without a wait"),
+        ]:
+            if is_used:
+                require_feature(session.welcome, feature, use)
         if "epoch" not in session.welcome:  # a gateway of the first release, which would refuse the field
             spec = replace(spec, code=replace(spec.code, argv=None))
         arguments = {

@@ -38,6 +38,7 @@ _FEATURES = (
     "pinning",
     "pools",
     "queueing",
+    "reports",
     "routes",
     "schedules",
 )
