@@ -14,6 +14,8 @@ print(json.load(urllib.request.urlopen(request, timeout=60))["status"])
 
 
 def health_by_name(handle):
+    compute = handle.compute  # its first read blocks
+
     async def ask():
         async def address():
             return (await client.status(handle.service_name)).cluster_url
@@ -26,7 +28,7 @@ def health_by_name(handle):
             f"{await until(address)}/health",
             (await client._session()).address.token,
         )
-        [[_, stdout, stderr]] = await handle.compute.run_bash_async(shlex.join(words))
+        [[_, stdout, stderr]] = await compute.run_bash_async(shlex.join(words))
         return stdout.strip() or stderr
 
     return run(ask())

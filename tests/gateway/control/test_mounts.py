@@ -19,9 +19,13 @@ SPEC = replace(group().spec, mounts=(Mount("weights", "models/v3"),), launch_tim
 REVISION = Record.new(ephemeral=False).with_candidate("model", SPEC, None).revisions[-1]
 
 
+class StandIn(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
 def test_a_deploy_times_out_only_once_its_mounts_have_stopped_arriving():
     pending, now = PendingDeploy(REVISION, 1), time.monotonic()
-    replica = SimpleNamespace(
+    replica = StandIn(
         name="pod",
         info=SimpleNamespace(group=REVISION.group, failure=None, waiting=None),
         leaving=False,

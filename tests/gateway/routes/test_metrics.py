@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import aiokt as kt
 from aiokt._client.calls import metering
 from aiokt.wire.schema.status import ReplicaStatus, Usage
-from aiokt_gateway.control.figures import Figures, SideFigures
+from aiokt_gateway.control.figures import ApiKeyFigures, Figures, SideFigures
 from aiokt_gateway.routes import prometheus
 from aiokt_gateway.routing.stats import LATENCY_BOUNDS
 from support.watched import Watched
@@ -77,9 +77,9 @@ def with_every_figure():
     replica = ReplicaStatus("model-0", "ready", usage=WITH_GPU, load=0.8)
     counts = (1,) * (len(LATENCY_BOUNDS) + 1)
     side = SideFigures(2, "canary", 0.1, 1, 0, 0.001, counts)
-    return prometheus.render(
-        [Figures("team", "model", 1, 1, 0, 0.001, counts, 0, 0, 1, 0, (replica,), (side,))], tasks=1
-    ).decode()
+    key = ApiKeyFigures("shop", 1, 0, 0, 0, 0.001, counts)
+    figures = Figures("team", "model", 1, 1, 0, 0.001, counts, 0, 0, 1, 0, (replica,), (side,), (key,))
+    return prometheus.render([figures], tasks=1).decode()
 
 
 async def test_calls_errors_and_latency_are_counted(watched, get):

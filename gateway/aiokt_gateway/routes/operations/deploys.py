@@ -155,9 +155,11 @@ def _check_id(id: str | None) -> None:
 
 def _check_pods_can_run(service: Service, spec: ServiceSpec) -> None:
     group = service.record.group_for(service.key.name, spec)
-    for replica in service.replicas.values() if spec.serving.cancel_grace is not None else ():
-        if replica.info.group == group and not (replica.leaving or replica.info.terminating):
-            service.check_is_recent(replica, "cancel_grace")
+    uses = {"cancel_grace": spec.serving.cancel_grace is not None, "kt.report": spec.needs_reports}
+    feature = next(filter(uses.get, uses), None)
+    for replica in service.replicas.values():
+        if feature and replica.info.group == group and not (replica.leaving or replica.info.terminating):
+            service.check_is_recent(replica, feature)
 
 
 @operation("rollback", scope="deploy", audited="name revision")
