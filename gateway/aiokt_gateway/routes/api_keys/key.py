@@ -22,7 +22,7 @@ _OPTIONS = frozenset(
 _DROPPED = frozenset({"logs", "terminal", "via", "wait", "apart", "apart_for"})
 _MOST_RETRIES = 10  # of a job or a batch's item, whose attempts the rate limit does not count
 # Refusing costs the gateway as much as serving. Past a burst it takes its time, which slows a flood down.
-_REFUSAL_EVERY, _PROMPT_REFUSALS, _LONGEST_PAUSE = 0.01, 100, 1.0
+_REFUSAL_EVERY, _PROMPT_REFUSALS, _LONGEST_PAUSE = 0.05, 5, 2.0
 UNWELL = "the service is in trouble; its operator can see why"
 # Their messages quote image steps, logs, stacks and the errors of a start-up.
 _OPERATORS_ERRORS = (

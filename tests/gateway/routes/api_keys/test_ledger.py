@@ -61,9 +61,9 @@ def test_a_gateway_that_comes_later_learns_what_is_owed_and_counts_nothing_twice
     assert key_at(later, clock).take(50) == 20
 
 
-def test_only_a_flood_of_refusals_is_slowed_and_by_a_second_at_most():
+def test_only_a_flood_of_refusals_is_slowed_and_by_two_seconds_at_most():
     key = key_at(RateLedger(clock := Clock()), clock)
     pauses = [key.pause_before_refusal() for _ in range(1000)]
-    assert not any(pauses[:99]) and pauses == sorted(pauses) and pauses[-1] == pytest.approx(1)
-    clock.now += 2
+    assert not any(pauses[:4]) and pauses == sorted(pauses) and pauses[-1] == pytest.approx(2)
+    clock.now += 3
     assert key.pause_before_refusal() == 0
