@@ -40,7 +40,16 @@ def dev(
     given = {"compute": compute, "image": image, "init_args": init_args}
     given |= {"serving": serving, "distribute": distribute}
     flags = {k: document.parse(v, f"--{k.replace('_', '-')}") for k, v in given.items() if v is not None}
-    run(Developer(client(), target, flags, name, _show, keep_state=not fresh).run())
+    is_over = False
+
+    def show(event: dict[str, Any]) -> None:
+        if not is_over:  # after Ctrl-C the client closes, and the log's follower takes that for a fault
+            _show(event)
+
+    try:
+        run(Developer(client(), target, flags, name, show, keep_state=not fresh).run())
+    finally:
+        is_over = True
 
 
 def _show(event: dict[str, Any]) -> None:

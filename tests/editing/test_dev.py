@@ -1,5 +1,6 @@
 """`kt dev` deploys at each save."""
 
+import signal
 import subprocess
 import sys
 
@@ -39,5 +40,7 @@ def test_dev(project):
             save(MODEL.replace("v1", "v2"))
             assert shows("serves revision 2")
             assert model.count() == ["v2", 2] and shows("counted 2")
+            dev.send_signal(signal.SIGINT)
+            assert (dev.stdout.read(), dev.wait()) == ("", 130)
         finally:
             dev.kill()
