@@ -99,7 +99,8 @@ async def test_a_second_gateway_only_waits(cluster, resident):
     def waiter():
         for pod in gateways(cluster):
             running = any("running" in each["state"] for each in pod["status"].get("containerStatuses", ()))
-            if running and "Waiting for the gateway that is using" in log_of(cluster, pod):
+            is_second = pod["metadata"]["uid"] != first["metadata"]["uid"]  # the first may have waited too
+            if is_second and running and "Waiting for the gateway that is using" in log_of(cluster, pod):
                 return pod
 
     [first] = gateways(cluster)
