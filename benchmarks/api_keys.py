@@ -5,15 +5,13 @@ It installs into new namespaces, on a database and a bucket that must be unused.
 
 import argparse
 import asyncio
-import os
 import statistics
-import tempfile
 from pathlib import Path
 
 import aiokt as kt
 from aiokt.wire.schema.shards import shard_of
 from benchmarks import gateway_load
-from benchmarks.cluster import scratch_installation
+from benchmarks.cluster import using_scratch_installation
 from benchmarks.gateways import gateway_addresses, grow_to
 
 _LIMIT = 50  # calls a second, for the key that floods
@@ -64,11 +62,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--connections", type=int, default=90, help="of the flood")
     options = parser.parse_args()
-    with (
-        scratch_installation(options.kubeconfig, options.state_env) as settings,
-        tempfile.TemporaryDirectory() as home,
-    ):
-        os.environ.update(settings, AIOKT_HOME=home)
+    with using_scratch_installation(options.kubeconfig, options.state_env):
         asyncio.run(_measure(options.seconds, options.rounds, options.connections))
 
 

@@ -41,6 +41,14 @@ def scratch_installation(kubeconfig: Path, state_env: Path | None = None) -> Ite
                 api.delete(path_to("Namespace", None, name))
 
 
+@contextlib.contextmanager
+def using_scratch_installation(kubeconfig: Path, state_env: Path) -> Iterator[None]:
+    """Point this process at one, from a home of its own."""
+    with scratch_installation(kubeconfig, state_env) as settings, tempfile.TemporaryDirectory() as home:
+        os.environ.update(settings, AIOKT_HOME=home)
+        yield
+
+
 def _state_secret(kubeconfig: Path, namespace: str, state_env: Path) -> list[str]:
     """Gives the option of `kt install` that names it."""
     create = ["kubectl", f"--kubeconfig={kubeconfig}", f"--namespace={namespace}", "create"]

@@ -5,11 +5,9 @@ It installs into new namespaces, on a database and a bucket that must be unused,
 
 import argparse
 import asyncio
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -18,7 +16,7 @@ import aiokt as kt
 from aiokt._cluster.api import ClusterApi
 from aiokt.wire.schema.shards import shard_of
 from benchmarks import gateway_load
-from benchmarks.cluster import scratch_installation
+from benchmarks.cluster import using_scratch_installation
 
 _SERVICES = [f"echo-{number}" for number in range(4)]
 _MOST_GATEWAYS = 4
@@ -123,11 +121,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=3.0, help="of load in each round")
     parser.add_argument("--rounds", type=int, default=3, help="the median is shown")
     options = parser.parse_args()
-    with (
-        scratch_installation(options.kubeconfig, options.state_env) as settings,
-        tempfile.TemporaryDirectory() as home,
-    ):
-        os.environ.update(settings, AIOKT_HOME=home)
+    with using_scratch_installation(options.kubeconfig, options.state_env):
         asyncio.run(_measure(options.seconds, options.rounds))
 
 

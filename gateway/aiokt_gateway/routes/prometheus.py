@@ -1,7 +1,7 @@
 """Services' figures under their Prometheus names. Dashboards and alerts depend on these."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from aiokt.wire.version import VERSION
-from aiokt_gateway.control.figures import Figures
+from aiokt_gateway.control.figures import ApiKeyFigures, Figures, SideFigures
 from aiokt_gateway.routing.stats import LATENCY_BOUNDS
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
@@ -51,6 +51,14 @@ _OF_API_KEYS = (
     ("jobs", "aiokt_api_key_jobs_total", "Jobs and items of batches that the key has added."),
     ("rate_limited", "aiokt_api_key_rate_limited_total", "Requests that the key's rate limit turned back."),
 )
+_OF_REPLICAS = (
+    ("in_flight", "aiokt_replica_calls_running", "Calls on this replica."),
+    (
+        "load",
+        "aiokt_replica_reported_load",
+        "The load that the replica gives kt.report, while that is fresh.",
+    ),
+)
 _USAGE = (
     ("cpu", "aiokt_replica_cpu_cores", "CPU in use."),
     ("memory", "aiokt_replica_memory_bytes", "Resident memory of the replica's processes."),
@@ -77,43 +85,27 @@ class _Snapshot(Collector):
         yield info
         yield GaugeMetricFamily("aiokt_gateway_tasks", "The gateway's asyncio tasks.", self.tasks)
         yield from self._totals()
-        yield self._latency()
         yield self._states()
         yield from self._replicas()
         yield from self._revisions()
         yield from self._api_keys()
 
     def _totals(self) -> Iterator[Metric]:
+        services = [([s.namespace, s.name], s) for s in self.services]
         for kind, rows in (CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES):
             for field, name, text in rows:
-                family = kind(name, text, labels=_LABELS)
-                for service in self.services:
-                    if (value := getattr(service, field)) is not None:
-                        family.add_metric([service.namespace, service.name], value)
-                yield family
-
-    def _latency(self) -> Metric:
+                yield _filled(kind(name, text, labels=_LABELS), field, services)
         text = "Time from a call's arrival at the gateway to its end, queueing included."
-        family = HistogramMetricFamily("aiokt_call_duration_seconds", text, labels=_LABELS)
-        for service in self.services:
-            buckets = list(zip(_BOUNDS, service.latency_counts, strict=True))
-            family.add_metric([service.namespace, service.name], buckets, service.latency_sum)
-        return family
+        yield _durations("aiokt_call_duration_seconds", text, _LABELS, services)
 
     def _api_keys(self) -> Iterator[Metric]:
         labels = [*_LABELS, "api_key"]
         if not (keys := [([s.namespace, s.name, k.name], k) for s in self.services for k in s.api_keys]):
             return
         for field, name, text in _OF_API_KEYS:
-            counter = CounterMetricFamily(name, text, labels=labels)
-            for values, key in keys:
-                counter.add_metric(values, getattr(key, field))
-            yield counter
+            yield _filled(CounterMetricFamily(name, text, labels=labels), field, keys)
         text = "As aiokt_call_duration_seconds, of the key's calls."
-        latency = HistogramMetricFamily("aiokt_api_key_call_duration_seconds", text, labels=labels)
-        for values, key in keys:
-            latency.add_metric(values, list(zip(_BOUNDS, key.latency_counts, strict=True)), key.latency_sum)
-        yield latency
+        yield _durations("aiokt_api_key_call_duration_seconds", text, labels, keys)
 
     def _states(self) -> Metric:
         family = GaugeMetricFamily("aiokt_replicas", "Replicas in each state.", labels=[*_LABELS, "state"])
@@ -127,34 +119,41 @@ class _Snapshot(Collector):
         labels = [*_LABELS, "revision", "role"]
         sides = [([s.namespace, s.name, str(e.revision), e.role], e) for s in self.services for e in s.sides]
         for kind, field, name, text in _BY_REVISION:
-            family = kind(name, text, labels=labels)
-            for values, side in sides:
-                family.add_metric(values, getattr(side, field))
-            yield family
+            yield _filled(kind(name, text, labels=labels), field, sides)
         text = "Time from a call's being sent to a replica of this revision to its end."
-        durations = HistogramMetricFamily("aiokt_revision_call_duration_seconds", text, labels=labels)
-        for values, side in sides:
-            durations.add_metric(
-                values, list(zip(_BOUNDS, side.latency_counts, strict=True)), side.latency_sum
-            )
-        yield durations
+        yield _durations("aiokt_revision_call_duration_seconds", text, labels, sides)
 
     def _replicas(self) -> Iterator[Metric]:
         labels = [*_LABELS, "replica"]
         replicas = [([s.namespace, s.name, r.name], r) for s in self.services for r in s.replicas]
-        family = GaugeMetricFamily("aiokt_replica_calls_running", "Calls on this replica.", labels=labels)
-        for values, replica in replicas:
-            family.add_metric(values, replica.in_flight)
-        yield family
-        text = "The load that the replica gives kt.report, while that is fresh."
-        family = GaugeMetricFamily("aiokt_replica_reported_load", text, labels=labels)
-        for values, replica in replicas:
-            if replica.load is not None:
-                family.add_metric(values, replica.load)
-        yield family
+        for field, name, text in _OF_REPLICAS:
+            yield _filled(GaugeMetricFamily(name, text, labels=labels), field, replicas)
         for field, name, text in _USAGE:
             family = GaugeMetricFamily(name, text, labels=labels)
             for values, replica in replicas:
                 if replica.usage and (value := getattr(replica.usage, field)) is not None:
                     family.add_metric(values, value)
             yield family
+
+
+def _filled(
+    family: CounterMetricFamily | GaugeMetricFamily, field: str, labelled: Sequence[tuple[list[str], object]]
+) -> Metric:
+    for values, figures in labelled:
+        if (value := getattr(figures, field)) is not None:
+            family.add_metric(values, value)
+    return family
+
+
+def _durations(
+    name: str,
+    text: str,
+    labels: Sequence[str],
+    labelled: Sequence[tuple[list[str], Figures | SideFigures | ApiKeyFigures]],
+) -> Metric:
+    family = HistogramMetricFamily(name, text, labels=labels)
+    for values, figures in labelled:
+        family.add_metric(
+            values, list(zip(_BOUNDS, figures.latency_counts, strict=True)), figures.latency_sum
+        )
+    return family

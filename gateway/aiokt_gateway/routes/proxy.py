@@ -12,7 +12,7 @@ from aiokt.wire.codecs import plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.protocol.endpoints import Caller
-from aiokt_gateway.routes.forwarding import Forwarding
+from aiokt_gateway.routes.forwarding import FORWARDING_HEADERS, Forwarding
 from aiokt_gateway.routes.option_headers import OPTION_HEADERS, set_option
 from aiokt_gateway.routes.relayed import RELAYED, SOURCE
 from aiokt_gateway.routes.replies import reply_failure
@@ -20,7 +20,7 @@ from aiokt_gateway.routes.streamed_reply import StreamedReply
 
 _FORWARDED = (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-prefix")
 _HANDSHAKE = (b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions")
-_NOT_FOR_THE_APP = frozenset({b"x-aiokt-token", RELAYED, b"expect", b"forwarded", *_FORWARDED, *_HANDSHAKE})
+_NOT_FOR_THE_APP = frozenset({b"x-aiokt-token", RELAYED, b"expect", *FORWARDING_HEADERS, *_HANDSHAKE})
 _NOT_FOR_THE_CLIENT = frozenset({b"date"})  # the gateway's own server writes it
 _NOTHING_TOLD = Forwarding()
 # Most calls are over by then, and are spared a task that listens for the client's leaving.

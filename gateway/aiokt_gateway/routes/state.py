@@ -107,10 +107,11 @@ class GatewayState:
         """An API key is told nothing of other services."""
         if principal is None or principal.api_key is None:
             return self.controller.not_found(key)
-        is_unknown = principal.may_call(key.name) and isinstance(
-            self.controller.not_found(key), GatewayUnavailable
-        )
-        return self.controller.not_found(key) if is_unknown else principal.api_key.no_service(key.name)
+        if principal.may_call(key.name) and isinstance(
+            error := self.controller.not_found(key), GatewayUnavailable
+        ):
+            return error
+        return principal.api_key.no_service(key.name)
 
     def log_for(self, principal: Principal) -> LiveLog:
         """The gateway's own log. It speaks of every namespace, so a shared gateway keeps it to itself."""

@@ -98,7 +98,7 @@ class BatchStore:
                 names = [
                     row[0] for row in await db.fetch(f"SELECT name FROM batches WHERE {_UNFINISHED}", *key)
                 ]
-                if key_prefix and sum((each or "").startswith(key_prefix) for each in names) >= _OF_ONE_KEY:
+                if key_prefix and sum(each.startswith(key_prefix) for each in names) >= _OF_ONE_KEY:
                     return LimitExceeded(
                         f"this API key has {_OF_ONE_KEY} unfinished batches here; wait, or delete some"
                     )
