@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -26,6 +27,7 @@ class SplitService(ServiceState):
     def __init__(self, monkeypatch, canary, answer, *, sizes=(9, 1), capacity=4):
         self.now, self.answer = 0.0, answer
         monkeypatch.setattr(side, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr("aiokt_gateway.routing.split.random", random.Random(0))
         first = Record.new(ephemeral=False).with_candidate("f", SPEC, None).promoted(Interface(), 1)
         self.record = first.with_candidate("f", SPEC, None, canary=canary)
         self.router, self.trial = ServiceRouter("f"), CanaryTrial(self)
