@@ -1,14 +1,20 @@
 """A small blocking client for the API server."""
 
+import itertools
 import json
 import ssl
-from typing import Any
+import time
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode, urlsplit
 
 from aiokt._cluster.credentials import Credential, Credentials
 from aiokt._cluster.kubeconfig import KubeContext, load_context
 from aiokt._config import config
+from aiokt.wire.backoff import THROTTLED_TIMEOUT, pause_when_throttled
 from aiokt.wire.errors import Error, GatewayUnavailable, KubernetesCredentialsError
+
+if TYPE_CHECKING:
+    import httpx
 
 Object = dict[str, Any]
 
@@ -19,6 +25,7 @@ _RBAC = "rbac.authorization.k8s.io/v1"
 API_VERSIONS = {
     "Deployment": "apps/v1",
     "StatefulSet": "apps/v1",
+    "NetworkPolicy": "networking.k8s.io/v1",
     "PodDisruptionBudget": "policy/v1",
     **dict.fromkeys(("Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"), _RBAC),
 }
@@ -92,12 +99,16 @@ class ClusterApi:
                 f"{self.context.server} refuses the credentials of the context {self.context.name!r}. "
                 "Log in to the cluster again, or choose another context with `kt connect --context NAME`."
             )
+        if status == 429:
+            raise GatewayUnavailable(
+                "the cluster's API server is overloaded, and keeps answering 429. Try again later."
+            )
         try:
             answer = dict(json.loads(content))
         except (ValueError, TypeError):
             answer = {"message": f"{self.context.server} answered {status}, and not as an API server does"}
             status = 502 if status < 400 else status
-        if status >= 500 or status == 429:
+        if status >= 500:
             raise GatewayUnavailable(f"the cluster's API server is failing: {answer.get('message', status)}")
         if status >= 300:
             raise Refused(answer.get("message", f"HTTP {status}"), status_code=status)
@@ -122,6 +133,19 @@ class ClusterApi:
     def _exchange(
         self, credential: Credential, method: str, path: str, body: Object | None = None, media: str = _JSON
     ) -> tuple[int, bytes]:
+        """A request that is answered with 429 was not acted on, so any can be repeated."""
+        deadline = time.monotonic() + THROTTLED_TIMEOUT
+        for failures in itertools.count(1):
+            response = self._send(credential, method, path, body, media)
+            pause = pause_when_throttled(failures, response.headers.get("Retry-After"))
+            if response.status_code != 429 or time.monotonic() + pause > deadline:
+                break
+            time.sleep(pause)
+        return response.status_code, response.content
+
+    def _send(
+        self, credential: Credential, method: str, path: str, body: Object | None, media: str
+    ) -> "httpx.Response":
         import httpx  # slow to import, so not before a request, which is never made on a loop
 
         try:
@@ -137,7 +161,8 @@ class ClusterApi:
             # Not a Client, which logs each request and finds proxies and credentials of its own.
             with httpx.HTTPTransport(verify=credential.tls or False, proxy=self.context.proxy) as transport:
                 response = transport.handle_request(request)
-                return response.status_code, response.read()
+                response.read()
+                return response
         except (httpx.RequestError, httpx.InvalidURL, ValueError) as error:
             if isinstance(error, httpx.RequestError) and not _is_about_the_certificate(error):
                 raise GatewayUnavailable(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.anyio
 
 
 async def ask(answer, cluster=lambda address: {"server": address}):
-    """The outcome of one request to a server that gives `answer`, or None for silence, and what it saw."""
+    """The outcome of one request to a server that gives `answer`, each of a list or none, and what it saw."""
     heads = []
 
     async def serve(reader, writer):
@@ -25,7 +26,7 @@ async def ask(answer, cluster=lambda address: {"server": address}):
             if answer is None:
                 await reader.read()
             else:
-                writer.write(answer)
+                writer.write(answer.pop(0) if isinstance(answer, list) else answer)
 
     with contextlib.closing(await asyncio.start_server(serve, "127.0.0.1", 0)) as server:
         address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
@@ -74,3 +75,15 @@ async def test_a_bad_address(server):
 def test_httpx_waits_for_the_first_request():
     program = "import sys, aiokt._cluster.api; print('httpx' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"
+
+
+THROTTLED = b"HTTP/1.1 429 Too Many Requests\r\nRetry-After: %s\r\n\r\nToo many requests"
+
+
+async def test_a_429_is_waited_out_for_as_long_as_it_says(monkeypatch):
+    monkeypatch.setattr(api, "time", SimpleNamespace(monotonic=lambda: 0, sleep=(pauses := []).append))
+    found, _ = await ask([THROTTLED % b"7", THROTTLED % b"soon", b'HTTP/1.1 200 OK\r\n\r\n{"a": 1}'])
+    assert found == {"a": 1} and [int(pause) for pause in pauses] == [7, 0]
+    with pytest.raises(GatewayUnavailable, match="overloaded"):
+        await ask(THROTTLED % b"3600")
+    assert len(pauses) == 2

@@ -22,7 +22,7 @@ from aiokt._client.connection.limiter import CallLimiter
 from aiokt._client.connection.locators import is_local, is_loopback
 from aiokt._client.console.output import notice
 from aiokt._tasks import StandaloneTask
-from aiokt.wire.backoff import backoff
+from aiokt.wire.backoff import THROTTLED_TIMEOUT, backoff, pause_when_throttled
 from aiokt.wire.calls.operations import PEER
 from aiokt.wire.calls.request import Request
 from aiokt.wire.codecs import plain
@@ -31,7 +31,7 @@ from aiokt.wire.errors import AuthError, CallLost, GatewayUnavailable, Overloade
 from aiokt.wire.protocol.frames import ERROR
 from aiokt.wire.schema.resuming import RESUME_WINDOW
 from aiokt.wire.schema.shards import SHARD_HEADER, shard_of
-from aiokt.wire.transport.dial import DIAL_TIMEOUT, dial
+from aiokt.wire.transport.dial import DIAL_TIMEOUT, Rejected, dial
 from aiokt.wire.transport.link import Link
 from aiokt.wire.transport.sessions import HEARTBEAT, LINGER, Dialer, Greeting, SessionExpired
 
@@ -171,7 +171,7 @@ class ClientSession:
                 failed = error
             if attempt >= _FIRST_DIALS and self.loop.time() - began >= self._worth_waiting(failed):
                 break
-            await anyio.sleep(backoff(attempt, 0.1, self._longest_pause))
+            await anyio.sleep(self._pause(failed, attempt, 0.1))
         raise self._unreachable(failed)
 
     def _address_of_another(self) -> Address | None:
@@ -184,7 +184,7 @@ class ClientSession:
             return RESUME_WINDOW  # a service's own gateway exists, so it is only being replaced
         # A crowded gateway turns connections away, and a proxy answers for one that is restarting.
         crowded = isinstance(failure, Overloaded | ConnectionAbortedError) or self._owner._shards > 1
-        return LINGER if crowded or getattr(failure, "status", None) in (502, 503, 504) else 0
+        return LINGER if crowded or getattr(failure, "status", None) in (429, 502, 503, 504) else 0
 
     async def _resume(self) -> Link:
         """Reach this gateway again, or the next."""
@@ -212,7 +212,7 @@ class ClientSession:
                 if self._needs_gateway and self.loop.time() >= say_so_at:
                     say_so_at = math.inf
                     notice(f"calls wait for up to {window:g} s: {self._unreachable(failed)}")
-                await anyio.sleep(backoff(failures, 0.02, self._longest_pause))
+                await anyio.sleep(self._pause(failed, failures, 0.02))
         raise self._unreachable(failed)
 
     @property
@@ -225,9 +225,10 @@ class ClientSession:
     def _is_from_own_service(self) -> bool:
         return "KT_SERVICE_NAME" in os.environ and self.address.url == os.environ.get("AIOKT_API_URL")
 
-    @property
-    def _longest_pause(self) -> float:
-        return 0.25 if is_loopback(self.address.url) else 1.0
+    def _pause(self, failure: Exception, failures: int, first: float) -> float:
+        if isinstance(failure, Rejected) and failure.status == 429:
+            return min(pause_when_throttled(failures, failure.retry_after), THROTTLED_TIMEOUT)
+        return backoff(failures, first, 0.25 if is_loopback(self.address.url) else 1.0)
 
     def _unreachable(self, cause: Exception | None) -> GatewayUnavailable:
         return GatewayUnavailable(

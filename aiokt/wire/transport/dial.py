@@ -16,10 +16,11 @@ DIAL_TIMEOUT = 10.0
 class Rejected(ConnectionError):
     """An HTTP server answered, but did not open the WebSocket."""
 
-    def __init__(self, status: int, body: str) -> None:
+    def __init__(self, status: int, body: str, retry_after: str | None = None) -> None:
         super().__init__(f"HTTP {status}: {body[:300]}")
         self.status = status
         self.body = body
+        self.retry_after = retry_after
 
 
 async def dial(
@@ -48,7 +49,9 @@ async def dial(
             **socket_options,
         )
     except InvalidStatus as error:
-        raise Rejected(error.response.status_code, error.response.body.decode(errors="replace")) from None
+        answer = error.response
+        retry_after = next(iter(answer.headers.get_all("Retry-After")), None)
+        raise Rejected(answer.status_code, answer.body.decode(errors="replace"), retry_after) from None
     except (WebSocketException, EOFError) as error:
         raise ConnectionError(str(error)) from None
     # The dialer speaks first, so no message can have reached the library.

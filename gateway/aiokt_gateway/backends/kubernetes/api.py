@@ -1,19 +1,19 @@
 """Requests to the Kubernetes API server, in raw JSON, each with a deadline and a named failure."""
 
 import asyncio
+import itertools
 import json
 import os
 import re
 import ssl
 import time
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import aiohttp
 
-from aiokt.wire.backoff import backoff
+from aiokt.wire.backoff import THROTTLED_TIMEOUT, backoff, pause_when_throttled
 from aiokt.wire.errors import AuthError, Error, LimitExceeded, ResourceNotAvailableError, TransientError
 from aiokt_gateway.backends.kubernetes.objects import Json
 
@@ -27,6 +27,7 @@ FAILURES = (Error, ValueError)
 
 _TOKEN_SECONDS = 60.0  # the kubelet replaces the file well before its token expires
 _LARGEST_EVENT = 2**21  # etcd holds objects of up to 1.5 MiB
+_OVERLOADED = "The Kubernetes API server is overloaded, and keeps answering 429"
 _APPLY = "application/apply-patch+yaml"
 _UNSAFE_IN_YAML = re.compile("[\x7f-\uffff]")
 
@@ -145,8 +146,11 @@ class KubernetesApi:
             return dict(json.loads(content))
 
         for failures in range(1, ATTEMPTS):
-            with suppress(TransientError):
+            try:
                 return await attempt()
+            except TransientError as error:
+                if error.args == (_OVERLOADED,):  # that has had its tries
+                    raise
             await asyncio.sleep(backoff(failures, 0.15, 3.0, factor=4.5))
         return await attempt()
 
@@ -158,6 +162,28 @@ class KubernetesApi:
         timeout: float,
         body: Json | None = None,
         content_type: str = "application/json",
+    ) -> aiohttp.ClientResponse:
+        """While the server says that it is overloaded, this waits as long as it is asked to."""
+        deadline = time.monotonic() + THROTTLED_TIMEOUT
+        for failures in itertools.count(1):
+            response = await self._send_once(method, path, query, timeout, body, content_type)
+            pause = pause_when_throttled(failures, response.headers.get("Retry-After"))
+            if response.status != 429:
+                break
+            response.release()
+            if time.monotonic() + pause > deadline:
+                raise TransientError(_OVERLOADED)
+            await asyncio.sleep(pause)
+        return response
+
+    async def _send_once(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        timeout: float,
+        body: Json | None,
+        content_type: str,
     ) -> aiohttp.ClientResponse:
         if time.monotonic() - self._read_at > _TOKEN_SECONDS:
             self._reload()
@@ -189,7 +215,7 @@ def refusal(status: int, message: str) -> Exception:
         return AuthError(f"The cluster's admission control refuses this: {message}", status_code=403)
     if status == 413:
         return LimitExceeded(f"This is too large for Kubernetes: {message}")
-    if status in (401, 409, 410, 429) or status >= 500:
+    if status in (401, 409, 410) or status >= 500:
         return TransientError(f"The Kubernetes API server answered {status}: {message}")
     return ValueError(f"Kubernetes rejects this: {message}")
 
