@@ -25,6 +25,7 @@ from aiokt_pod.supervisor.load_reports import WorkerLoad
 from aiokt_pod.supervisor.process import Interpreter, WorkerProcess, WorkerSpawner
 from aiokt_pod.supervisor.replays import ReplayStore, WorkerReplays
 from aiokt_pod.worker.assignment import Assignment
+from aiokt_pod.worker.cuda_errors import UNUSABLE
 
 BEAT = 1.0
 # Counted in beats, not by the clock: a stall of our own loop says nothing of the worker's.
@@ -94,7 +95,7 @@ class WorkerSupervisor:
         self._started: asyncio.Future[Error | None] | None = None
         self._silence = self._strikes = 0
         self._unhealthy: str | None = None
-        self._explained = False  # whether the last worker died during a call
+        self._explained = False  # whether a call ended the last worker
         self._returned: list[Branch] = []  # by a stuck worker, for the next one
         self._leaving = False
         self._idle = asyncio.Event()
@@ -369,6 +370,9 @@ class WorkerSupervisor:
             self.calls.end_if_unwanted()
             if self.worker is not None:  # it has been given other work meanwhile
                 lanes.resend(lanes.take_from(self.worker), self.worker)
+        elif topic == UNUSABLE and (worker := self.worker) is not None:
+            self._explained = True
+            worker.kill(WorkerCrashed(f"{worker.title} was stopped, since CUDA cannot go on after: {data}"))
         elif topic == "advice":
             self.advice = data
         elif topic == "stopping" and self.worker is not None:
@@ -398,7 +402,7 @@ class WorkerSupervisor:
 
     def _crashed(self, error: Error) -> None:
         if not self._leaving and self._process is not None:
-            self._explained = bool(self._process.calls)
+            self._explained |= bool(self._process.calls)
             self.faults += not self._explained
             self._context.restarts += 1
             self.crashed = True

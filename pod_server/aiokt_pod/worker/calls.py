@@ -19,7 +19,7 @@ from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallTimeout, MethodNotFound, WorkerCrashed
 from aiokt.wire.protocol.endpoints import Callee
 from aiokt.wire.protocol.frames import Frame
-from aiokt_pod.worker import refs
+from aiokt_pod.worker import cuda_errors, refs
 from aiokt_pod.worker.assignment import Assignment
 from aiokt_pod.worker.breakpoints import stopping_at_first_line
 from aiokt_pod.worker.call import WorkerCall
@@ -239,6 +239,7 @@ class Calls:
             forget()
 
     def _failure(self, call: WorkerCall, response: Response, error: BaseException) -> bytes:
+        cuda_errors.review(error)
         if response.cancelled or (self._closed and call.cancelled):
             return CANCELLED
         pod_name, rank = self._assignment.replica, self._assignment.rank

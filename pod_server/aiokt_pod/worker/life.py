@@ -28,7 +28,7 @@ from aiokt.wire.schema.status import Interface
 from aiokt.wire.transport.link import Link, link_over
 from aiokt_pod.coalescing import Coalescer
 from aiokt_pod.loops import new_loop
-from aiokt_pod.worker import breakpoints, lifeline, ray_node
+from aiokt_pod.worker import breakpoints, cuda_errors, lifeline, ray_node
 from aiokt_pod.worker.assignment import Assignment, Preload
 from aiokt_pod.worker.background import essential
 from aiokt_pod.worker.calls import Calls
@@ -144,6 +144,7 @@ def _warm_up(worker: "Worker") -> None:
         codecs.decode(codecs.encode(None, codec), codec)
     dataclass_codec.load(Interface, {"methods": {"": {}}})
     multiplexing.on_models = worker.report_models
+    cuda_errors.on_lasting = worker.report_unusable
     gc.freeze()
     gc.enable()
 
@@ -235,6 +236,10 @@ class Worker:
 
     def report_models(self, models: tuple[str, ...]) -> None:
         self._loop.call_soon_threadsafe(self._callee.note, "models", list(models))
+
+    def report_unusable(self, why: str) -> None:
+        """After the failure that showed it, which its caller should get."""
+        self._loop.call_soon(self._callee.note, cuda_errors.UNUSABLE, why)
 
     def _report_load(self) -> None:
         if place.load is not None:

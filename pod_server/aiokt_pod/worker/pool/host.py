@@ -16,6 +16,7 @@ from aiokt.wire.protocol.frames import Frame
 from aiokt.wire.schema.pools import SnapshotName
 from aiokt.wire.storage.removal import remove_tree
 from aiokt_pod.worker.assignment import Assignment, Preload
+from aiokt_pod.worker.cuda_errors import UNUSABLE
 from aiokt_pod.worker.pool import snapshots
 from aiokt_pod.worker.pool.process import FunctionProcess, PoolCall, function_process
 
@@ -119,6 +120,7 @@ class PoolHost:
         unfit: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         try:
             async with function_process(self._assignment.env, self._assignment.replica) as process:
+                process.on_note = lambda topic, _: self._dismiss(slot) if topic == UNUSABLE else None
                 loading = self._tasks.create_task(self._load(slot, process, directory, preload, unfit))
                 endings: list[asyncio.Future[Any]] = [slot.dismissed, process.ended, unfit]
                 await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

@@ -8,6 +8,7 @@ from aiokt.wire.calls.response import Response
 from aiokt.wire.calls.web import App, WebRequest
 from aiokt.wire.codecs import plain
 from aiokt.wire.errors import ProtocolError
+from aiokt_pod.worker import cuda_errors
 from aiokt_pod.worker.web.exchange import Exchange, HttpExchange, SocketExchange
 
 
@@ -32,6 +33,7 @@ class AsgiHost:
         try:
             await self._app(scope, exchange.receive, exchange.send)
         except (Exception, SystemExit) as error:
+            cuda_errors.review(error)
             if not response.cancelled:
                 self._report(error, exchange)
         else:
