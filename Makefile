@@ -8,7 +8,7 @@ SMOKE := $(CURDIR)/.venv/smoke
 BY_FILE := --dist loadfile --no-loadscope-reorder
 state_env = $(if $(STATE_ENV),--state-env="$(abspath $(STATE_ENV))")
 
-.PHONY: demo test test-shared test-cluster check lint bytecode clean
+.PHONY: demo test test-shared test-cluster test-gpu check lint bytecode clean
 .PHONY: smoke smoke-lowest smoke-newest smoke-cluster wheel env-lowest env-newest
 .PHONY: bench bench-peers bench-local bench-cluster
 .NOTPARALLEL:
@@ -18,7 +18,7 @@ demo: .venv/installed
 
 # Tests often wait, so two cores keep several workers going.
 test: bytecode
-	$(BIN)/pytest -n 6 $(BY_FILE) $(ARGS)
+	$(BIN)/pytest -n 6 $(BY_FILE) -m "not gpu" $(ARGS)
 
 # STATE_ENV is an env file that names PostgreSQL and a bucket, which this machine reaches.
 test-shared: bytecode
@@ -28,8 +28,12 @@ test-shared: bytecode
 # Here it is pods that reach them. The tests of several gateways have the machine to themselves, since a
 # gateway that is starved for five seconds loses its lease.
 test-cluster: bytecode
-	$(BIN)/pytest -n 4 $(BY_FILE) -m cluster --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
+	$(BIN)/pytest -n 4 $(BY_FILE) -m "cluster and not alone" --kubeconfig="$(KUBECONFIG)" tests $(ARGS)
+	$(BIN)/pytest -m alone --kubeconfig="$(KUBECONFIG)" tests/gateway/backends/kubernetes/test_spot.py $(ARGS)
 	$(if $(STATE_ENV),$(BIN)/pytest -n 2 $(BY_FILE) -m "cluster and shared" --kubeconfig="$(KUBECONFIG)" $(state_env) tests $(ARGS))
+
+test-gpu: bytecode
+	$(BIN)/pytest -rs -m gpu tests/gpu $(ARGS)
 
 check: lint
 	$(BIN)/pytest -n 2 --quick $(ARGS)
@@ -47,7 +51,7 @@ smoke: smoke-lowest smoke-newest
 SMOKE_TESTS := contract/test_web.py contract/test_calls.py contract/test_crashes.py cli/test_services.py cli/test_usage.py \
 	smoke gateway/http gateway/routes/test_metrics.py gateway/backends/kubernetes/test_boot.py wire/codecs \
 	cluster/test_kubeconfig.py
-SMOKE_CLUSTER_TESTS := gateway/backends/kubernetes/test_backend.py cluster/test_access.py
+SMOKE_CLUSTER_TESTS := $(addprefix gateway/backends/kubernetes/test_,api_server.py backend.py) cluster/test_access.py
 
 # These run outside the checkout's root, from which Python would import the source in place of the wheel.
 smoke-lowest smoke-newest: smoke-%: env-%

@@ -28,7 +28,7 @@ def debian() -> Image:
 
 
 def ubuntu() -> Image:
-    """Ubuntu 24.04 with its own Python 3.12, a compiler and common libraries."""
+    """Ubuntu 24.04 with its own Python 3.12, a compiler and common libraries. The gateway brings pip."""
     return Image("ubuntu", "buildpack-deps:24.04")
 
 
@@ -42,7 +42,9 @@ def python(version: str) -> Image:
 
 def ray(version: str = "latest") -> Image:
     """Ray's own image, for the caller's version of Python unless `version` names one."""
-    tag = version if "-py" in version else "{}-py{}{}".format(version, *_sys.version_info)
+    # In Ray's tags the Python comes before the platform: 2.50.0-py312-gpu.
+    python = "-py{}{}".format(*_sys.version_info)
+    tag = version if "-py" in version else _re.sub(r"(?=-(cpu|gpu|cu\d|aarch64))|$", python, version, count=1)
     return Image("ray", f"rayproject/ray:{tag}")
 
 

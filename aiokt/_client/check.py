@@ -17,7 +17,7 @@ from aiokt._cluster.rollout import Obstacle, find_obstacle, gateway_pods, is_rea
 from aiokt._config import config
 from aiokt.wire.backoff import backoff
 from aiokt.wire.errors import AuthError, Error, GatewayUnavailable, ProtocolError
-from aiokt.wire.schema.cluster import CONFIG_NAME, NEEDED_RULES, OPTIONAL_RULES
+from aiokt.wire.schema.cluster import CONFIG_NAME, NEEDED_RULES, optional_rules
 from aiokt.wire.schema.shards import SHARDS
 from aiokt.wire.version import VERSION
 
@@ -228,7 +228,7 @@ class _ClusterChecks:
                 )
         off = [
             f"{what}, since the gateway may not {lacking}"
-            for what, rules in OPTIONAL_RULES.items()
+            for what, rules in optional_rules(plan.namespaces[self.namespace]).items()
             if (lacking := ", ".join(rights.lacking(granted, rules)))
         ]
         if off:

@@ -78,15 +78,15 @@ def _enrol(api: ClusterApi, plan: InstallPlan, say: Say) -> None:
         if _is_missing(api, path_of(item)):
             api.create(item)
             say(f"Created the namespace {item['metadata']['name']}")
-    for namespace in plan.namespaces:
-        for item in manifests.enrolment(home, namespace):
+    for namespace, defaults in plan.namespaces.items():
+        for item in manifests.enrolment(home, namespace, defaults):
             api.apply(item)
         _ensure_token(api, namespace)
     try:
         for item in manifests.cluster_rights(home):
             api.apply(item)
     except Refused:
-        say("You may not make a ClusterRole, so the gateway will not see GPU types or storage classes")
+        say("You may not make a ClusterRole, so the gateway will not see nodes' labels or storage classes")
 
 
 def remove_unused_sources(api: ClusterApi, home: str) -> None:

@@ -1,7 +1,9 @@
 """The Kubernetes objects of an installation, as a pure function of its plan. None holds a secret."""
 
 import base64
+import copy
 import hashlib
+from itertools import chain
 from typing import Any
 
 from aiokt._cluster import gateway_pod
@@ -11,7 +13,15 @@ from aiokt._cluster.lookups import DEFAULT_TOKEN, USER_ROLE
 from aiokt._cluster.plan import InstallPlan
 from aiokt._cluster.source import bootstrap_script, source_parts
 from aiokt.wire.schema import cluster
-from aiokt.wire.schema.cluster import GATEWAY_NAME, GATEWAY_PORT, KIND_LABEL, NAMES_POD_PORT, NAMES_PORT
+from aiokt.wire.schema.cluster import (
+    GATEWAY_NAME,
+    GATEWAY_PORT,
+    KIND_LABEL,
+    NAMES_POD_PORT,
+    NAMES_PORT,
+    NamespaceDefaults,
+)
+from aiokt.wire.schema.loading import POD_PORT
 
 GATEWAY_SELECTOR = f"{KIND_LABEL}=gateway"
 SOURCE_SELECTOR = f"{KIND_LABEL}=source"
@@ -26,7 +36,9 @@ def manifest(kind: str, namespace: str | None, name: str, labels: Object = LABEL
 
 def everything(plan: InstallPlan) -> list[Object]:
     home = plan.install_namespace
-    enrolments = [item for name in sorted(plan.namespaces) for item in enrolment(home, name)]
+    enrolments = [
+        item for name in sorted(plan.namespaces) for item in enrolment(home, name, plan.namespaces[name])
+    ]
     return [own_namespace(home), *cluster_rights(home), *enrolments, *gateway(plan)]
 
 
@@ -38,16 +50,34 @@ def cluster_rights(install_namespace: str) -> list[Object]:
     return _granted(install_namespace, None, f"{GATEWAY_NAME}-{install_namespace}", cluster.CLUSTER_RULES)
 
 
-def enrolment(install_namespace: str, namespace: str) -> list[Object]:
+def enrolment(
+    install_namespace: str, namespace: str, defaults: NamespaceDefaults | None = None
+) -> list[Object]:
+    optional = cluster.optional_rules(defaults or NamespaceDefaults()).values()
     user_rules = [
         _rule("secrets", "get", DEFAULT_TOKEN),
         _rule("pods", "get list"),
         _rule("pods/exec pods/portforward", "get create"),
     ]
     return [
-        *_granted(install_namespace, namespace, GATEWAY_NAME, cluster.NAMESPACE_RULES),
+        *_granted(install_namespace, namespace, GATEWAY_NAME, [*cluster.NEEDED_RULES, *chain(*optional)]),
         manifest("Role", namespace, USER_ROLE, rules=user_rules),
     ]
+
+
+def network_policy(install_namespace: str, namespace: str) -> Object:
+    """Services' pods hear only the gateway and each other. Ranks meet on any port."""
+    replicas = {"matchLabels": {KIND_LABEL: cluster.REPLICA_KIND}}
+    gateways = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": install_namespace}},
+        "podSelector": {"matchLabels": {KIND_LABEL: LABELS[KIND_LABEL]}},
+    }
+    ingress = [
+        {"from": [gateways], "ports": [{"port": POD_PORT, "protocol": "TCP"}]},
+        {"from": [{"podSelector": copy.deepcopy(replicas)}]},
+    ]
+    spec = {"podSelector": replicas, "policyTypes": ["Ingress"], "ingress": ingress}
+    return manifest("NetworkPolicy", namespace, "aiokt-replicas", spec=spec)
 
 
 def configuration(plan: InstallPlan) -> Object:

@@ -121,6 +121,9 @@ class InstallPlan:
             )
         self.gateway.validate()
         self._validate_hosts()
+        for defaults in self.namespaces.values():
+            if defaults.queue_system is not None:
+                rules.check_choice(defaults.queue_system, "--queue-system", ("kai", "kueue"))
         indexes = self.gateway.package_index, *(each.package_index for each in self.namespaces.values())
         for url in map(urlsplit, filter(None, indexes)):
             if url.scheme not in ("http", "https") or not url.hostname:

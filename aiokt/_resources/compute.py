@@ -77,7 +77,9 @@ class Compute(Pods):
     node_selector = _Option[dict[str, str]](default={})
     tolerations = _Option[list[dict[str, Any]]](default=[])
     priority_class_name = _Option[str | None]()
+    spot = _Option[bool](default=False)
     queue = _Option[str | None]()
+    queue_name = _Option[str | None]()
     scheduler_name = _Option[str | None]()
     service_account_name = _Option[str | None]()
     service_template = _Option[dict[str, Any]](default={})
@@ -113,7 +115,9 @@ class Compute(Pods):
         node_selector: Scalars | None = None,
         tolerations: Iterable[Mapping[str, Any]] | None = None,
         priority_class_name: str | None = None,
+        spot: bool = False,
         queue: str | None = None,
+        queue_name: str | None = None,
         scheduler_name: str | None = None,
         service_account_name: str | None = None,
         service_template: Mapping[str, Any] | None = None,
@@ -152,18 +156,31 @@ class Compute(Pods):
         canary_interval: Duration = 60,
         canary_calls: int = 100,
         routes: str | Sequence[str] = (),
+        max_surge: int | str | None = None,
+        max_unavailable: int | str | None = None,
+        min_on_demand: int = 0,
     ) -> Self:
         """Say how calls are admitted and balanced, and how updates go. Replaces an earlier `serving`."""
-        drain, auth = values.seconds(drain_timeout, "drain_timeout"), values.flag(auth, "auth")
-        grace = _optional_seconds(cancel_grace, "cancel_grace")
         serving = Serving(
-            concurrency, num_proc, max_queued, balance, update, drain, auth, token_scope, grace, rate_limit
+            concurrency=concurrency,
+            num_proc=num_proc,
+            max_queued=max_queued,
+            balance=balance,
+            update=update,
+            drain_timeout=values.seconds(drain_timeout, "drain_timeout"),
+            auth=values.flag(auth, "auth"),
+            token_scope=token_scope,
+            cancel_grace=_optional_seconds(cancel_grace, "cancel_grace"),
+            rate_limit=rate_limit,
+            preload=tuple(dict.fromkeys(values.texts(preload, "preload"))),
+            canary_interval=values.seconds(canary_interval, "canary_interval"),
+            canary_calls=canary_calls,
+            routes=tuple(dict.fromkeys(values.texts(routes, "routes"))),
+            max_surge=max_surge,
+            max_unavailable=max_unavailable,
+            min_on_demand=min_on_demand,
         )
-        interval = values.seconds(canary_interval, "canary_interval")
-        serving = replace(serving, canary_interval=interval, canary_calls=canary_calls)
-        serving = replace(serving, routes=tuple(dict.fromkeys(values.texts(routes, "routes"))))
-        libraries = tuple(dict.fromkeys(values.texts(preload, "preload")))
-        self._settings = self._settings.changed(serving=replace(serving, preload=libraries))
+        self._settings = self._settings.changed(serving=serving)
         return self
 
     def autoscale(

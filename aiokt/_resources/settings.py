@@ -78,6 +78,7 @@ _PLAIN_TEXT = (
 _POD_PARSERS: dict[str, Callable[[object, str], Any]] = {
     "cpus": values.cores,
     "gpu_anti_affinity": values.flag,
+    "spot": values.flag,
     "service_template": values.mapping,
     **dict.fromkeys(("memory", "disk_size", "gpu_memory", "shared_memory_limit"), values.size),
     **dict.fromkeys(("labels", "annotations", "node_selector"), values.scalars),
@@ -86,6 +87,7 @@ _POD_PARSERS: dict[str, Callable[[object, str], Any]] = {
 PARSERS: dict[str, Callable[[object, str], Any]] = _POD_PARSERS | {
     "gpus": values.gpus,
     "gpu_type": _gpu_type,
+    "queue_name": values.text,
     "tolerations": values.mappings,
     "env_vars": values.scalars,
     "image": _image,
@@ -183,6 +185,9 @@ class Settings:
             secrets=tuple(secret._reference() for secret in get("secrets", ())),
             volumes=tuple(volume._reference() for volume in self.volumes),
         )
+        if (queue := get("queue_name")) is not None:  # kubetorch's name, which is for Kueue
+            require(pod.queue in (None, queue), f"queue={pod.queue!r} contradicts queue_name={queue!r}")
+            pod = replace(pod, queue=queue, scheduler_name=pod.scheduler_name or "default-scheduler")
         if len(pod.gpu_types) == 1 and ":" in pod.gpu_types[0]:  # "label: value" names the node's label too
             key, _, value = pod.gpu_types[0].partition(":")
             return replace(pod, gpu_types=(), node_selector=pod.node_selector | {key.strip(): value.strip()})

@@ -1,6 +1,8 @@
-"""Opening one of the gateway's pages in a browser."""
+"""Opening a page of the gateway, or of a pod, in a browser."""
 
-from typing import Annotated
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,9 +10,13 @@ from aiokt._config import config
 from aiokt.cli import output
 from aiokt.cli.lookup import client
 
+if TYPE_CHECKING:
+    from aiokt._cluster.api import ClusterApi
+    from aiokt._cluster.forward import ForwardTarget
+
 NoBrowser = Annotated[bool, typer.Option("--no-browser", help="Only print the address.")]
 Port = Annotated[
-    int | None, typer.Option(min=0, max=65535, help="Where to forward a cluster's gateway; any by default.")
+    int | None, typer.Option(min=0, max=65535, help="Where to forward it from a cluster; any by default.")
 ]
 
 
@@ -24,33 +30,50 @@ def check_port(port: int | None) -> None:
 
 
 async def show(path: str, port: int | None, *, no_browser: bool, as_json: bool) -> None:
-    """For a cluster with no api_url, this forwards a port for ever."""
-    forwarding = _needs_forwarding()
+    """A page of the gateway. For a cluster with no api_url, this forwards a port for ever."""
+    announce = functools.partial(_announce, path, no_browser=no_browser, as_json=as_json)
+    if _needs_forwarding():
+        from aiokt._cluster.forward import gateway_destination
 
-    def announce(gateway: str) -> None:
-        url = gateway + path
-        if as_json:
-            output.print_json({"url": url}, one_line=True)
-        else:
-            output.say(url)
-        if forwarding:
-            output.note("Forwarding until Ctrl-C.")
-        if not (no_browser or as_json):
-            _browse(url, wait=not forwarding)
+        await _forward(lambda api: gateway_destination(api, config.install_namespace), port, announce)
+    else:
+        announce((await client()._locator.locate(config.namespace)).public_url, forwarding=False)
 
-    if not forwarding:
-        announce((await client()._locator.locate(config.namespace)).public_url)
-        return
 
+async def show_pod(target: "ForwardTarget", port: int | None, *, no_browser: bool, as_json: bool) -> None:
+    """A page on a pod's loopback address."""
+    announce = functools.partial(_announce, "/", no_browser=no_browser, as_json=as_json)
+    if config.backend == "local" and not config.api_url:
+        check_port(port)
+        announce(f"http://127.0.0.1:{target.port}", forwarding=False)
+    else:
+        await _forward(lambda api: target, port, announce)
+
+
+async def _forward(
+    find: Callable[["ClusterApi"], "ForwardTarget"], port: int | None, announce: Callable[[str], None]
+) -> None:
     import asyncio
-    import functools
 
     from aiokt._cluster.api import ClusterApi
-    from aiokt._cluster.forward import forward, gateway_destination
+    from aiokt._cluster.forward import forward
 
     api = await asyncio.to_thread(ClusterApi.configured)
-    find = functools.partial(gateway_destination, api, config.install_namespace)
-    await forward(api, find, port or 0, lambda bound: announce(f"http://127.0.0.1:{bound}"), output.warn)
+    await forward(
+        api, lambda: find(api), port or 0, lambda bound: announce(f"http://127.0.0.1:{bound}"), output.warn
+    )
+
+
+def _announce(path: str, root: str, *, no_browser: bool, as_json: bool, forwarding: bool = True) -> None:
+    url = root + path
+    if as_json:
+        output.print_json({"url": url}, one_line=True)
+    else:
+        output.say(url)
+    if forwarding:
+        output.note("Forwarding until Ctrl-C.")
+    if not (no_browser or as_json):
+        _browse(url, wait=not forwarding)
 
 
 def _browse(url: str, *, wait: bool) -> None:

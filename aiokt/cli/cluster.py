@@ -58,6 +58,7 @@ def install(
     ] = None,
     host_access: Annotated[bool | None, typer.Option(help="Let their pods be privileged.")] = None,
     hosts: Annotated[list[str] | None, _names("--host", "Its services' routes may have it.")] = None,
+    queue_system: Annotated[str | None, _value("kai|kueue", "Whose queue a service's `queue` names.")] = None,
     image: Annotated[str | None, typer.Option(help="An image built from gateway/Dockerfile.")] = None,
     base_image: Annotated[str | None, typer.Option(help="Without --image: one with Python and pip.")] = None,
     gateway_index: Annotated[str | None, typer.Option(metavar="URL", help="For the gateway's pip.")] = None,
@@ -101,6 +102,9 @@ def install(
     ] = None,
     gateway_priority_class: Annotated[str | None, _value("NAME", "Their PriorityClass.")] = None,
     print_only: Annotated[bool, typer.Option("--print", help="Print the manifests; change nothing.")] = False,
+    print_policies: Annotated[
+        bool, typer.Option("--print-network-policies", help="Print optional NetworkPolicies; change nothing.")
+    ] = False,
     wait: Annotated[bool, typer.Option(help="Wait until the gateway answers.")] = True,
     timeout: Annotated[float, typer.Option(min=0, help="For this many seconds.")] = 600,
     install_namespace: InstallNamespace = None,
@@ -115,7 +119,7 @@ def install(
     from aiokt._client.check import await_enrolment
     from aiokt._cluster import install as installer
     from aiokt._cluster.api import ClusterApi
-    from aiokt._cluster.manifests import everything
+    from aiokt._cluster.manifests import everything, network_policy
     from aiokt._cluster.plan import InstallPlan, amended, installed_plan
     from aiokt._cluster.rollout import wait_for_gateway
     from aiokt.wire.schema.cluster import NamespaceDefaults
@@ -123,7 +127,7 @@ def install(
 
     _use_cluster()
     home = config.install_namespace
-    api = None if print_only else ClusterApi.configured()
+    api = None if print_only or print_policies else ClusterApi.configured()
     with installer.as_administrator():
         before = (api and installed_plan(api, home)) or InstallPlan(home)
     defaults = {
@@ -132,6 +136,7 @@ def install(
         "security_context": security_context and _mapping("--security-context", security_context),
         "service_accounts": service_accounts,
         "allow_host_access": host_access,
+        "queue_system": queue_system and queue_system.lower(),
         "hosts": hosts and list(dict.fromkeys(map(normal_host, hosts))),
     }
     only_upgrading = before.namespaces and all(value is None for value in defaults.values())
@@ -166,7 +171,9 @@ def install(
         import yaml
 
         plan.validate()
-        sys.stdout.write(yaml.safe_dump_all(everything(plan), sort_keys=False))
+        items = everything(plan) if print_only else []
+        items += [network_policy(home, name) for name in sorted(plan.namespaces) if print_policies]
+        sys.stdout.write(yaml.safe_dump_all(items, sort_keys=False))
         return
     output.note(f"Installing into the namespace {home} at {api.context.server}")
     try:

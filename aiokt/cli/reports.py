@@ -222,7 +222,9 @@ def _replica_row(replica: "ReplicaStatus") -> list[object]:
         replica.restarts,
         usage and f"{usage.cpu:.2f}",
         usage and output.size(usage.memory),
-        "; ".join(filter(None, [replica.gpu_type, ranks, load, abandoned, replica.cause])),
+        "; ".join(
+            filter(None, ["spot" * replica.spot, replica.gpu_type, ranks, load, abandoned, replica.cause])
+        ),
     ]
 
 

@@ -1,19 +1,20 @@
-"""Ways into a pod: `kt port-forward` and `kt ssh`."""
+"""Ways into a pod: `kt port-forward`, `kt ray-dashboard` and `kt ssh`."""
 
 from typing import Annotated
 
 import typer
 
 from aiokt._config import config
-from aiokt.cli import output
+from aiokt.cli import browser, output
 from aiokt.cli.lookup import choose_replica, client
-from aiokt.cli.options import Namespace, OptionalService, Service, add_command
+from aiokt.cli.options import Json, Namespace, OptionalService, Service, add_command
 
 Pod = Annotated[str | None, typer.Option("-p", "--pod", help="A replica's name, or its index.")]
 
 
 def register(app: typer.Typer) -> None:
     add_command(app, "port-forward", port_forward, "kt port-forward", "kt port-forward my-app 8888 8888")
+    add_command(app, "ray-dashboard", ray_dashboard, "kt ray-dashboard train")
     add_command(app, "ssh", ssh, "kt ssh embed", "kt ssh train --pod 1")
 
 
@@ -52,6 +53,38 @@ async def port_forward(
 
     chosen = next(each for each in (port, local, FORWARDED_PORT) if each is not None)
     await forward(api, find, chosen, announce, output.warn)
+
+
+async def ray_dashboard(
+    name: Service,
+    no_browser: browser.NoBrowser = False,
+    port: browser.Port = None,
+    namespace: Namespace = None,
+    as_json: Json = False,
+) -> None:
+    """Open the dashboard of a Ray gang. On a cluster, this forwards a port until Ctrl-C."""
+    from aiokt._cluster.forward import ForwardTarget
+    from aiokt.wire.schema.loading import RAY_DASHBOARD_FILE
+
+    description = await client()._describe(name)
+    status, gang = description.status, description.spec.distribution
+    if gang is None or gang.kind != "ray":
+        raise ValueError(f'{status.name} does not run Ray; deploy it with distribute("ray")')
+    head = next((each.name for each in status.replicas if 0 in each.ranks and each.state == "ready"), None)
+    if head is None:
+        raise ValueError(f"Ray's head is not running: {status.cause or status.state}")
+    question = {"name": status.name, "replica": head, "command": f"cat {RAY_DASHBOARD_FILE}"}
+    _, found, _ = await client()._operate("exec", question, status.namespace)
+    address, _, token = found.partition(" ")
+    if not address:
+        raise ValueError(
+            f"Ray runs no dashboard in {head}. It needs Image().pip_install(['ray[default]']), "
+            "and pods of this release"
+        )
+    if token:
+        output.note(f"If Ray asks for a token, it is {token}")
+    target = ForwardTarget(status.namespace, head, int(address.rpartition(":")[2]))
+    await browser.show_pod(target, port, no_browser=no_browser, as_json=as_json)
 
 
 async def ssh(name: Service, pod: Pod = None, namespace: Namespace = None) -> None:

@@ -39,7 +39,7 @@ def in_index(**fields):
 
 
 def with_a_later_option(members):
-    members[SERVICE] = members[SERVICE].replace(b'"pod": {', b'"pod": {"spot": true, ')
+    members[SERVICE] = members[SERVICE].replace(b'"pod": {', b'"pod": {"hover": true, ')
     listed = json.loads(members[INDEX])["contents"] | {SERVICE: digest_of(members[SERVICE])}
     in_index(version="9.0", contents=listed)(members)
 
@@ -51,7 +51,7 @@ def with_a_later_option(members):
         (lambda members: members.update({INDEX: "[]"}), "damaged: aiokt-backup.json names no format"),
         (in_index(format=2, version="9.0"), "has format 2, from aiokt 9.0. This aiokt reads 1: upgrade"),
         (in_index(contents={"batches/1": ""}), "batches/1 is of an unknown kind"),
-        (with_a_later_option, "or needs aiokt 9.0, which wrote it: .* no field 'spot'"),
+        (with_a_later_option, "or needs aiokt 9.0, which wrote it: .* no field 'hover'"),
         (lambda members: members.pop("jobs/00000001.msgpack"), "jobs/00000001.msgpack is missing"),
         (lambda members: members.pop(next(iter(members))), r"blobs/\w+ is missing"),
         (lambda members: members.update({next(iter(members)): "x"}), r"blobs/\w+ has been changed"),

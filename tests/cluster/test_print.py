@@ -11,9 +11,11 @@ import zipfile
 import pytest
 import yaml
 
+from aiokt._cluster import gateway_pod
 from aiokt._cluster.plan import amended, installed_plan
 from aiokt._cluster.source import source_parts
 from support.command import Kt
+from support.groups import manifest
 
 
 @pytest.fixture
@@ -95,3 +97,25 @@ def test_the_collector_and_the_access_log_reach_the_gateway(printed):
 def test_bad_options_are_refused(tmp_path, arguments, message):
     error = Kt(tmp_path).refuses("install", "--print", *arguments)
     assert message in error and "hunter2" not in error
+
+
+def test_only_a_namespace_that_uses_kai_grants_its_pod_groups(printed):
+    for system, expected in ("KAI", True), ("kueue", False):
+        objects = printed("-n", "ml", "--image", "gateway", "--queue-system", system)
+        assert ("podgroups" in str(objects)) == expected and f'"queue_system": "{system.lower()}"' in str(
+            objects
+        )
+
+
+def test_network_policies_let_in_the_gateway_and_other_replicas(tmp_path):
+    printed = Kt(tmp_path)("install", "--print-network-policies", "-n", "a", "-n", "b").stdout
+    first, second = yaml.safe_load_all(printed)
+    assert (first["metadata"]["namespace"], second["metadata"]["namespace"]) == ("a", "b")
+    replicas, ([gateway], [peers]) = (
+        first["spec"]["podSelector"],
+        (rule["from"] for rule in first["spec"]["ingress"]),
+    )
+    assert gateway["podSelector"]["matchLabels"].items() <= gateway_pod.LABELS.items()
+    assert gateway["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": "aiokt"}
+    assert peers == {"podSelector": replicas}
+    assert replicas["matchLabels"].items() <= manifest()["spec"]["template"]["metadata"]["labels"].items()

@@ -1,13 +1,14 @@
 import pytest
 
+from aiokt._cluster.manifests import enrolment
 from aiokt._cluster.rights import lacking
-from aiokt.wire.schema.cluster import NAMESPACE_RULES, NEEDED_RULES
+from aiokt.wire.schema.cluster import NEEDED_RULES
 from support.kube import FIRST_ROLE
 
 
 def test_the_first_releases_role_has_all_that_is_needed():
     assert lacking(FIRST_ROLE, NEEDED_RULES) == []
-    assert "update deployments" in lacking(FIRST_ROLE, NAMESPACE_RULES)
+    assert "update deployments" in lacking(FIRST_ROLE, enrolment("aiokt", "ml")[0]["rules"])
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,10 @@ def needs(library):
 
 @needs("torch")
 def test_pytorch_comes_through_faults_and_a_failed_redeploy():
-    compute = kt.Compute().distribute("pytorch", workers=2)
+    compute = kt.Compute(env_vars={"ROLE_NAME": "mine"}).distribute("pytorch", workers=2)
     gang = kt.cls(Torch).to(compute)
     try:
+        assert gang.launch() == [(True, "0", "0", "mine"), (True, "1", "1", "mine")]
         assert gang.all_reduce() == [3, 3]
         with pytest.raises(ValueError, match=r"(?s)bad shard.*rank 1"):
             gang.all_reduce(raises_on=1)
@@ -43,11 +44,11 @@ def test_pytorch_on_the_cluster(cluster):
 
 @needs("jax")
 def test_jax():
-    with kt.cls(Jax).ephemeral(kt.Compute().distribute("jax", workers=2)) as gang:
-        assert gang.all_gather() == [[1, 2], [1, 2]]
+    with kt.cls(Jax).ephemeral(kt.Compute().distribute("jax", workers=2, num_proc=2)) as gang:
+        assert gang.all_gather() == [[1, 2, 3, 4]] * 4
 
 
 @needs("tensorflow")
 def test_tensorflow():
-    with kt.cls(TensorFlow).ephemeral(kt.Compute().distribute("tensorflow", workers=2)) as gang:
-        assert gang.all_reduce() == [3, 3]
+    with kt.cls(TensorFlow).ephemeral(kt.Compute().distribute("tensorflow", workers=2, num_proc=2)) as gang:
+        assert gang.all_reduce() == [10] * 4

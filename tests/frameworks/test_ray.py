@@ -15,7 +15,7 @@ HAS_RAY = importlib.util.find_spec("ray") is not None
 SEALED = os.environ.get("AIOKT_TEST_RAY") == "1"
 
 SCRIPT = """
-    import json, os
+    import json, os, subprocess, sys, urllib.request
     import aiokt as kt
     import helper
 
@@ -39,6 +39,11 @@ SCRIPT = """
     if __name__ == "__main__":
         with kt.cls(Driver).ephemeral(kt.Compute().distribute("ray", workers=2)) as driver:
             visits = driver.on_every_node()
+            command = [sys.executable, "-m", "aiokt.cli", "ray-dashboard", driver.service_name, "--json"]
+            done = subprocess.run(command, capture_output=True, text=True)
+            url, token = json.loads(done.stdout)["url"], done.stderr.split()[-1]
+            request = urllib.request.Request(url + "api/version", None, {"Authorization": f"Bearer {token}"})
+            assert "ray_version" in json.load(urllib.request.urlopen(request))
             try:
                 driver.crash()
             except kt.WorkerCrashed:
@@ -49,7 +54,7 @@ SCRIPT = """
 
 @pytest.mark.skipif(
     not (HAS_RAY and SEALED),
-    reason="needs ray, which looks for outside hosts: set AIOKT_TEST_RAY=1 where there is only loopback",
+    reason="needs ray[default], which looks for outside hosts: set AIOKT_TEST_RAY=1 with only loopback",
 )
 @pytest.mark.timeout(400)
 def test_tasks_run_the_projects_code_on_both_nodes_which_end_with_their_pods(tmp_path):

@@ -253,7 +253,25 @@ def test_describing_a_compute_needs_no_library():
 import sys
 before = set(sys.modules)
 import aiokt as kt
-kt.Compute(image=kt.images.debian().pip_install("a"), secrets=["aws"], volumes=[kt.Volume("a", 1)])
+Compute(image=kt.images.debian().pip_install("a"), secrets=["aws"], volumes=[kt.Volume("a", 1)])
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["aiokt"]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Compute().serving(max_surge=0, max_unavailable="0%"), "cannot both be 0"),
+        (lambda: Compute().serving(max_surge="25"), "max_surge must be a count, or a share"),
+        (lambda: Compute().serving(max_unavailable=0.5), "max_unavailable must be a whole number"),
+        (lambda: Compute().serving(max_surge=1, update="recreate"), 'needs update="rolling"'),
+        (lambda: Compute().serving(max_surge=1).distribute(workers=2), "a gang changes as a whole"),
+        (lambda: Compute().serving(min_on_demand=1), r"needs Compute\(spot=True\)"),
+        (lambda: Compute(spot=True).serving(min_on_demand=1).distribute(), "cannot go with distribute"),
+        (lambda: Compute(queue="a", queue_name="b"), "contradicts"),
+    ],
+)
+def test_what_cannot_be_meant_of_rollouts_spot_and_queues_is_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()

@@ -1,7 +1,10 @@
 """Describing an image. Building one is in test_image_steps.py."""
 
+import sys
+
 import pytest
 
+import aiokt as kt
 from aiokt._resources.image import Image
 
 
@@ -44,3 +47,12 @@ def test_hashes_are_dropped_with_a_warning():
     with pytest.warns(RuntimeWarning, match="-r requirements.txt"):
         image = Image().pip_install(["a==1 \\", "  --hash=sha256:00 \\", "  --hash=sha256:11", "b"])
     assert image._outline().steps[0].arguments == ("a==1", "b")
+
+
+@pytest.mark.parametrize(
+    ("version", "tag"),
+    [("latest", "latest-{}"), ("2.50.0-gpu", "2.50.0-{}-gpu"), ("2.50.0-py312-cu128", "2.50.0-py312-cu128")],
+)
+def test_rays_tags_have_the_python_before_the_platform(version, tag):
+    python = "py{}{}".format(*sys.version_info)
+    assert kt.images.ray(version).image_id == f"rayproject/ray:{tag.format(python)}"

@@ -134,3 +134,11 @@ def backend(request):
         settings = request.getfixturevalue("installation").settings
     with default_client_at(settings):
         yield request.param
+
+
+@pytest.fixture
+def priority_class(cluster):
+    name, classes = f"aiokt-test-{secrets.token_hex(3)}", "/apis/scheduling.k8s.io/v1/priorityclasses"
+    cluster.api.request("POST", classes, {"metadata": {"name": name}, "value": 1})
+    yield name
+    cluster.api.delete(f"{classes}/{name}")

@@ -26,6 +26,12 @@ class Torch:
 
         torch.distributed.init_process_group("gloo")
 
+    def launch(self):
+        import torch
+
+        names = "GROUP_RANK", "ROLE_RANK", "ROLE_NAME"
+        return torch.distributed.is_torchelastic_launched(), *map(os.environ.get, names)
+
     def all_reduce(self, raises_on=None, exits_on=None):
         import torch
 

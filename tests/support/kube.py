@@ -68,3 +68,13 @@ def existing(api, kind, namespace, name, **body):
         yield path_of(item)
     finally:
         api.delete(path_of(item))
+
+
+def evict(installation, name, seconds=None):
+    """As `kubectl drain` does. Gives whether the disruption budget allowed it."""
+    options = {} if seconds is None else {"deleteOptions": {"gracePeriodSeconds": seconds}}
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, **options}
+    api, place = installation.api, path_to("Pod", installation.namespace, name) + "/eviction"
+    status = api._send(api.credentials.get(), "POST", place, eviction, "application/json").status_code
+    assert status in (201, 429)
+    return status == 201

@@ -35,7 +35,12 @@ def check_spec(spec: ServiceSpec) -> None:
     _check_placement(spec.pod)
     _check_contents(spec.pod)
     _check_serving(spec.serving)
+    _check_pace(spec.serving)
     _check_mounts(spec)
+    require(
+        spec.pod.spot or not spec.serving.min_on_demand,
+        "min_on_demand needs Compute(spot=True): without it, no replica is kept to spot nodes",
+    )
     require(
         not spec.serving.routes or spec.code.target.kind != "pool", "a pool has nothing to serve at routes"
     )
@@ -59,6 +64,15 @@ def check_spec(spec: ServiceSpec) -> None:
         require(
             spec.serving.update != "canary",
             'update="canary" cannot go with distribute: a gang changes as a whole',
+        )
+        require(
+            (spec.serving.max_surge, spec.serving.max_unavailable) == (None, None),
+            "max_surge and max_unavailable cannot go with distribute: a gang changes as a whole. "
+            'With update="recreate" the old one goes first',
+        )
+        require(
+            not spec.serving.min_on_demand,
+            "min_on_demand cannot go with distribute: a gang is lost with any of its pods",
         )
         require(spec.serving.num_proc == 1, "with distribute, give num_proc there and not to serving")
         require(
@@ -266,6 +280,23 @@ def _check_serving(serving: Serving) -> None:
         is_module = all(part.isidentifier() for part in name.split("."))
         require(is_module, f"preload takes modules as `import` names them, such as 'torch', not {name!r}")
     _check_options(serving, "balance", "update", "token_scope")
+
+
+def _check_pace(serving: Serving) -> None:
+    limits = {"max_surge": serving.max_surge, "max_unavailable": serving.max_unavailable}
+    for what, limit in limits.items():
+        if isinstance(limit, str):
+            is_share = re.fullmatch(r"(100|[1-9]?[0-9])%", limit)
+            require(is_share, f"{what} must be a count, or a share such as '25%', not {limit!r:.100}")
+        else:
+            check_count(limit, what, 0, MAX_REPLICAS)
+        require(limit is None or serving.update == "rolling", f'{what} needs update="rolling"')
+    require(
+        not {*limits.values()} <= {0, "0%"},
+        "max_surge and max_unavailable cannot both be 0: no pod could ever be replaced",
+    )
+    require(serving.min_on_demand is not None, "min_on_demand must be a whole number, not None")
+    check_count(serving.min_on_demand, "min_on_demand", 0, MAX_REPLICAS)
 
 
 def _check_autoscaling(scaling: Autoscaling, pod: PodSpec) -> None:

@@ -1,7 +1,7 @@
 """What `kt install`, the client and the gateway agree on about the objects in a cluster."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 GATEWAY_NAME = "aiokt-gateway"  # its Deployment and its Service, in the install namespace
 GATEWAY_PORT = 8080
@@ -15,6 +15,7 @@ CONFIG_FORMAT = 1
 KIND_LABEL = "aiokt.dev/kind"
 SERVICE_LABEL = "aiokt.dev/service"
 GROUP_LABEL = "aiokt.dev/group"
+CAPACITY_LABEL = "aiokt.dev/capacity"  # on the pods of a spot service: "spot" or "on-demand"
 
 TOKEN_KIND = "token"  # a Secret with the keys "token" and "scope", and perhaps "limits"
 RECORD_KIND = "record"  # a Secret that owns the service's other objects
@@ -42,6 +43,7 @@ class NamespaceDefaults:
     service_accounts: list[str] = field(default_factory=list)  # those that a service may ask for
     allow_host_access: bool = False
     hosts: list[str] = field(default_factory=list)  # those that its services' routes may have
+    queue_system: Literal["kai", "kueue"] | None = None  # what a service's `queue` names
 
 
 def _rule(group: str, resources: str, verbs: str) -> dict[str, list[str]]:
@@ -64,12 +66,23 @@ OPTIONAL_RULES = {
         _rule("apps", "replicasets", "list delete"),
     ],
     "services do not answer at <service>.<namespace>": [_rule("", "services", "list watch")],
+    "a drain may take all of a service's replicas at once": [
+        _rule("policy", "poddisruptionbudgets", "list watch create patch delete")
+    ],
 }
-NAMESPACE_RULES = [*NEEDED_RULES, *(rule for rules in OPTIONAL_RULES.values() for rule in rules)]
+# Only where KAI is chosen: a namespace's administrator cannot grant a right that they lack.
+_KAI_RULES = {
+    "KAI admits a gang pod by pod": [_rule("scheduling.run.ai", "podgroups", "create patch delete")]
+}
+
+
+def optional_rules(defaults: NamespaceDefaults) -> dict[str, list[dict[str, list[str]]]]:
+    return OPTIONAL_RULES | (_KAI_RULES if defaults.queue_system == "kai" else {})
+
 
 # Its Role in its own namespace.
 GATEWAY_RULES = [{**_rule("", "configmaps", "list watch"), "resourceNames": [CONFIG_NAME]}]
 
-# An optional ClusterRole. Without it replicas report no GPU type of their node, and volumes are
-# ReadWriteOnce unless they ask for more.
+# An optional ClusterRole. Without it the gateway cannot tell which labels the cluster's nodes go by, and
+# volumes are ReadWriteOnce unless they ask for more.
 CLUSTER_RULES = [_rule("", "nodes", "get list"), _rule("storage.k8s.io", "storageclasses", "list")]

@@ -10,6 +10,8 @@ from aiokt.wire.schema.spec import Host, ServiceSpec
 from aiokt.wire.schema.status import Interface
 
 POD_PORT = 32300
+SPARE_PIP = "pip.zip"  # in a pod's runtime, for an image that has no installer
+RAY_DASHBOARD_FILE = ".aiokt-ray-dashboard"  # in the directory of a Ray head's worker: its address and token
 CANNOT_RESTART = "The worker cannot restart"  # how such a cause begins, in every release
 
 

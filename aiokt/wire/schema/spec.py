@@ -109,6 +109,7 @@ class PodSpec:
     image: ImageSpec = ImageSpec()
     secrets: tuple[SecretRef, ...] = ()
     volumes: tuple[VolumeRef, ...] = ()
+    spot: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,9 @@ class Serving:
     canary_interval: float = 60.0  # each step of update="canary" lasts at least this long,
     canary_calls: int = 100  # and until each side has ended this many calls
     routes: tuple[str, ...] = ()  # each a host and a path prefix, such as "api.example.com/v1"
+    max_surge: int | str | None = None  # of a rolling update: a count, or a share such as "25%"
+    max_unavailable: int | str | None = None
+    min_on_demand: int = 0  # replicas that stay off spot nodes
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class ReplicaStatus:
     usage: Usage | None = None
     abandoned: int = 0  # calls that still run, though no one waits for them
     load: float | None = None  # by `kt.report`, while that is fresh
+    spot: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Group:
     name: str  # "<service>-<8 hex digits>"
     spec: ServiceSpec
     credential: str = field(repr=False)
+    on_spot: int = 0  # how many of its replicas are to be on spot nodes
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class ReplicaInfo:
     gpu_type: str | None = None
     gpus: int = 0
     restarts: int = 0
+    spot: bool = False
     terminating: bool = False
+    queued: bool = False  # the cluster's queue holds it back, which is no time spent on launching
     waiting: Exception | None = None  # why it is not running yet; raised if the deploy times out
     failure: Exception | None = None  # why it will not run; fails a deploy at once
     ended: PodTerminatedError | None = None  # how the previous incarnation ended, or how this one is ending
@@ -141,6 +144,10 @@ class Backend(Protocol):
     @property
     def shares_host(self) -> bool:
         """Whether pods see the gateway's files and shared memory, and so those of a client beside it."""
+
+    @property
+    def has_spot_nodes(self) -> bool:
+        """Whether it heeds `Group.on_spot`."""
 
     @property
     def gateway_url(self) -> str:

@@ -32,6 +32,7 @@ def is_exclusive(spec: ServiceSpec, replicas: Collection[Replica]) -> bool:
 class EndangeredJobs:
     def __init__(self, service: ServiceState) -> None:
         self.surplus: Collection[str] = ()  # the replicas that are to go in any case, and so load nothing
+        self.lacks_room = False  # by the deploy's own `max_surge`
         self.since: dict[Replica, float] = {}  # when the deploy was found to need each one's room
         self.afresh: str | None = None  # the uid of a revision that could not have its `keep_state`
         self._service = service
@@ -58,10 +59,11 @@ class EndangeredJobs:
         replicas = self._service.replicas.values()
         swaps = is_exclusive(candidate.spec, replicas) and candidate.spec != serving.spec
         swaps = swaps and (not candidate.spec.keep_state or candidate.uid == self.afresh)
-        lacks_room = any(
+        lacks_room = self.lacks_room or any(
             isinstance(replica.info.waiting, ResourceNotAvailableError | QueueUnschedulableError)
             for replica in replicas
             if replica.info.group == candidate.group
+            and (candidate.spec.distribution or not replica.info.spot)
         )
         reasons = {}
         for replica in (replica for replica in replicas if replica.destination.jobs and replica.state):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
+from aiokt.wire.errors import ResourceNotAvailableError
 from aiokt.wire.schema.status import Interface
 from aiokt_gateway.control.canary.trial import CanaryTrial
 from aiokt_gateway.control.endangered_jobs import EndangeredJobs, is_exclusive
@@ -14,7 +15,7 @@ from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replays import Replays
 from aiokt_gateway.control.replica import Replica
-from aiokt_gateway.control.rollout import UNKNOWN, Goal, RolloutPlan, Slot, plan
+from aiokt_gateway.control.rollout import UNKNOWN, Goal, RolloutPlan, Slot, pace, plan
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.balancers import weight_of
 from aiokt_gateway.routing.side import Side
@@ -28,7 +29,10 @@ class Fleet:
         loader: Loader,
         files: LostFiles,
         replays: Replays,
+        *,
+        has_spot_nodes: bool,
     ) -> None:
+        self._has_spot_nodes = has_spot_nodes
         self.endangered_jobs = EndangeredJobs(service)
         self.trial = CanaryTrial(service)
         self._pending: PendingDeploy | None = None
@@ -84,14 +88,13 @@ class Fleet:
         )
         numbers = {self.key_of(revision): revision.number for revision in record.current()}
         newest = {revision.group: self.key_of(revision) for revision in record.current()}
-        return plan(
-            *self._goals(serving, candidate, pending),
-            [
-                self._slot(replica, numbers, newest.get(replica.info.group, ""), now)
-                for replica in self._service.replicas.values()
-                if not (replica.leaving or replica.info.terminating)
-            ],
-        )
+        replicas = self._service.replicas.values()
+        slots = [
+            self._slot(replica, numbers, newest.get(replica.info.group, ""), now)
+            for replica in replicas
+            if not (replica.leaving or replica.info.terminating)
+        ]
+        return plan(*self._goals(serving, candidate, pending), slots, len(replicas) - len(slots))
 
     def _keeps_state(self, serving: Revision, candidate: Revision) -> bool:
         """All replicas do, or none: a gang's ranks start together, and others should not differ either."""
@@ -140,7 +143,10 @@ class Fleet:
         spec, membership = revision.spec, self._gangs.memberships.get(revision.group)
         exclusive = revision is not self._in_place and is_exclusive(spec, self._service.replicas.values())
         quorum = None if membership is None else len(membership.members) or size
-        return Goal(revision.number, revision.group, size, spec.serving.update, exclusive, quorum, added)
+        goal = Goal(revision.number, revision.group, size, spec.serving.update, exclusive, quorum, added)
+        surge, unavailable = pace(spec.serving, size)
+        on_demand = spec.serving.min_on_demand if spec.pod.spot and self._has_spot_nodes else None
+        return replace(goal, max_surge=surge, max_unavailable=unavailable, min_on_demand=on_demand)
 
     def _slot(self, replica: Replica, numbers: dict[str, int], to_load: str, now: float) -> Slot:
         state, membership = replica.state, self._gangs.memberships.get(replica.info.group)
@@ -160,10 +166,19 @@ class Fleet:
             in_flight=self._calls_to_wait_for(replica, now),
             load=replica.destination.load or 0.0,
             routed=replica.routed,
-            stale=replica.destination.missed_broadcast and self._service.is_settled_on(replica),
+            stale=(replica.destination.missed_broadcast and self._service.is_settled_on(replica))
+            or (replica.evicting and self._may_surge()),
+            in_gang=replica.info.ordinal is not None,
+            spot=replica.info.spot,
+            unplaced=isinstance(replica.info.waiting, ResourceNotAvailableError),
             busy=replica.busy_for(to_load),
             failed=next((numbers.get(key) for key in replica.failures), None),
         )
+
+    def _may_surge(self) -> bool:
+        """Whether a replica's successor can start while that one drains. In a gang it would need its name."""
+        spec = self._service.spec
+        return not spec.distribution and pace(spec.serving, 1)[0] != 0
 
     def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
         if replica.forced:
@@ -200,7 +215,8 @@ class Fleet:
     def carry_out(self, plan: RolloutPlan, now: float) -> dict[str, str]:
         """Start the plan's steps. Gives the replicas that are to be removed, each with its group."""
         wanted = {self.key_of(revision) for revision in self._service.record.current()}
-        remove, self.endangered_jobs.surplus = {}, plan.surplus
+        remove = {}
+        self.endangered_jobs.surplus, self.endangered_jobs.lacks_room = plan.surplus, plan.lacks_room
         self._replays.tell_those_behind(now)
         for name, replica in self._service.replicas.items():
             if replica.step_key is not None and replica.step_key not in wanted:

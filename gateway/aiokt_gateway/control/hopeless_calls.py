@@ -39,8 +39,8 @@ class HopelessCalls:
         elif not any(replica.destination.in_flight for replica in replicas):
             name, timeout = service.key.name, serving.spec.launch_timeout
             why = service.cause or ("none has started" if service.record.replicas else "it is scaled to 0")
-            # Until then, calls waited only for their turn, or for a mount that was on its way.
-            if max([self._had_replica_at, *(replica.mounted_at for replica in replicas)]) < now - timeout:
+            # Until then, calls waited only for their turn, a mount on its way, or the cluster's queue.
+            if max([self._had_replica_at, *(replica.excused_at for replica in replicas)]) < now - timeout:
                 self._fail_before(now - timeout, f"{name} had no ready replica for {timeout:g} s: {why}")
             obstacle, cutoff = self._obstacle(serving, replicas, now)
             if obstacle is not None:

@@ -81,14 +81,16 @@ class Loader:
                 f"{lacking} need newer pods, and {replica.name} runs an earlier aiokt. "
                 f"Replace it with `kt terminate-replica {self._key.name} {replica.name}`"
             )
-        processes = self._processes(replica, revision, members)
-        if not (self._backend.shares_host and self._blobs.directory):
-            await self._blobs.push(replica.operate, spec)
         env = await self._backend.worker_env(
             Group(self._key, revision.group, spec, self._credential), replica.info
         )
+        processes = self._processes(replica, revision, members, env)
+        if not (self._backend.shares_host and self._blobs.directory):
+            await self._blobs.push(replica.operate, spec)
         token = service_token(self._key.name, self._credential) if spec.serving.token_scope else ""
         env |= {"AIOKT_API_URL": self._backend.gateway_url, "AIOKT_NAMESPACE": self._key.namespace}
+        if spec.distribution and spec.distribution.kind == "ray":
+            env["AIOKT_RAY_TOKEN"] = hmac.new(self._credential.encode(), b"ray", "sha256").hexdigest()
         load = Load(
             key=key,
             revision=revision.number,
@@ -103,7 +105,7 @@ class Loader:
         return await replica.operate("load", {"load": dataclass_codec.dump(load)}) or {}
 
     def _processes(
-        self, replica: Replica, revision: Revision, members: Sequence[Replica]
+        self, replica: Replica, revision: Revision, members: Sequence[Replica], env: dict[str, str]
     ) -> tuple[dict[str, str], ...]:
         distribution = revision.spec.distribution
         if distribution is None:
@@ -111,4 +113,8 @@ class Loader:
         addresses = [member.destination.address for member in members]
         ports = self._backend.reserve_ports(members[0].info, ports_needed(distribution))
         first_port = None if ports is None else ports.start
-        return rank_environments(distribution, addresses, members.index(replica), first_port)
+        visible = env.get("CUDA_VISIBLE_DEVICES")  # in a container, they are numbered from 0
+        gpus = visible.split(",") if visible else [str(number) for number in range(revision.spec.pod.gpus)]
+        return rank_environments(
+            distribution, addresses, members.index(replica), first_port, gpus=gpus, run_id=revision.group
+        )

@@ -65,7 +65,7 @@ class PendingDeploy:
         if len(self._losses) >= _PODS_LOST_LIMIT:
             return self._losses[-1]
         timeout = self.revision.spec.launch_timeout
-        self._deadline = max([self._deadline, *(replica.mounted_at + timeout for replica in own)])
+        self._deadline = max([self._deadline, *(replica.excused_at + timeout for replica in own)])
         return self._timeout(own) if now > self._deadline else None
 
     def _timeout(self, replicas: Collection[Replica]) -> Exception:

@@ -43,17 +43,22 @@ class Provisioner:
         self._on_error = on_error
         self._record = stored
         self._sizes: Mapping[str, int] = {}
+        self._on_spot: Mapping[str, int] = {}
         self._remove: dict[str, str] = {}  # replica: group
         # After a restart, any group that the record names may exist, at a size that is not known.
         self._applied = {r.group: -1 for r in stored.revisions} if stored else {}
+        self._applied_on_spot: Mapping[str, int] = {}
         self._refusals: dict[str | None, BackendRefusal] = {}
         self._wake = asyncio.Event()
         self._stopping = False
 
-    def want(self, record: Record, sizes: Mapping[str, int], remove: Mapping[str, str]) -> None:
-        self._record, self._sizes = record, sizes
+    def want(
+        self, record: Record, sizes: Mapping[str, int], on_spot: Mapping[str, int], remove: Mapping[str, str]
+    ) -> None:
+        self._record, self._sizes, self._on_spot = record, sizes, on_spot
         self._remove |= remove
-        if record is not self.stored or sizes != self._applied or self._remove:
+        is_applied = sizes == self._applied and on_spot == self._applied_on_spot
+        if record is not self.stored or not is_applied or self._remove:
             self._wake.set()
 
     def doubt(self, group: str) -> None:
@@ -99,6 +104,9 @@ class Provisioner:
         """Says whether all went well. A group that cannot be changed holds up no other."""
         record, sizes, remove = self._record, self._sizes, dict(self._remove)
         assert record is not None
+        for group, _ in self._on_spot.items() ^ self._applied_on_spot.items():
+            self.doubt(group)
+        self._applied_on_spot = self._on_spot
         if record is not self.stored and not await self._attempt(self._save(record), None):
             return False
         outcomes = []
@@ -136,9 +144,9 @@ class Provisioner:
             revision = next((r for r in reversed(record.revisions) if r.group == name), None)
             self._applied[name] = _CHANGING
             if revision is not None:
-                await self._backend.ensure_group(
-                    Group(self._key, name, revision.spec, record.credential), size, leaving
-                )
+                on_spot = self._applied_on_spot.get(name, 0)
+                group = Group(self._key, name, revision.spec, record.credential, on_spot)
+                await self._backend.ensure_group(group, size, leaving)
             if self._applied[name] == _CHANGING:
                 self._applied[name] = size
             self._refusals.pop(name, None)

@@ -104,7 +104,7 @@ class Reconciler:
         remove = None if self._awaits_replicas(now) else fleet.carry_out(plan, now)
         self._update_lives()  # the record is stored before any pod is removed
         if remove is not None:
-            self._provisioner.want(service.record, plan.sizes, remove)
+            self._provisioner.want(service.record, plan.sizes, plan.on_spot, remove)
         pods = [replica.destination for replica in service.replicas.values()]
         stored = self._provisioner.stored
         service.resumer.take_stock(pods)

@@ -70,7 +70,7 @@ class Replica:
         self.step_key: str | None = None  # the workers that the step under way is for
         self.failures: dict[str, Exception] = {}  # by key: why they did not load
         self.failed_steps = 0
-        self.mounted_at = -math.inf  # when more of a mount last arrived. Launches are timed from then
+        self._excused_at = -math.inf
         self._restart_step_timeout: Callable[[], None] = ignore
         self.worker_restarts = 0  # as last reported, in this session or an earlier one
         self.on_request: Callable[[Any], None] = ignore  # of the pod, for data
@@ -96,6 +96,11 @@ class Replica:
     @property
     def healthy(self) -> bool:
         return self.connected and not self.info.terminating and bool(self.state and self.state.workers)
+
+    @property
+    def excused_at(self) -> float:
+        """When it was last in a queue, or more of a mount arrived. Launches are timed from then."""
+        return time.monotonic() if self.info.queued else self._excused_at
 
     @property
     def revision_uid(self) -> str:
@@ -205,7 +210,7 @@ class Replica:
             self.connection.reach.blamed = 0.0
         if not self.info.waiting:
             self._waiting_since = time.monotonic()
-        self.info = info
+        self._excused_at, self.info = self.excused_at, info
         self._dial()
         self._end_calls_if_dead()
         self._changed()
@@ -349,7 +354,7 @@ class Replica:
         if self.state is not None and self.state.active != state.active:
             self.destination.missed_broadcast = False
         if self.state is not None and self.state.mounting != state.mounting:
-            self.mounted_at = time.monotonic()
+            self._excused_at = time.monotonic()
             self._restart_step_timeout()
         self.destination.missed_broadcast |= state.missed_broadcast
         self.state, self.worker_restarts = state, state.restarts

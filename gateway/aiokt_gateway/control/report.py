@@ -41,6 +41,7 @@ def _replica_status(replica: Replica, service: Service) -> ReplicaStatus:
         usage=replica.usage,
         abandoned=replica.abandoned.calls,
         load=replica.destination.load if replica.connected else None,
+        spot=replica.info.spot,
     )
 
 

@@ -75,7 +75,9 @@ class Service(ServiceState):
         self.files = LostFiles(self, blobs, suspect=stored)
         self.replays = Replays(self, replayed, tasks)
         loader = Loader(backend, blobs, key, record.credential)
-        self.fleet = Fleet(self, self.gangs, loader, self.files, self.replays)
+        self.fleet = Fleet(
+            self, self.gangs, loader, self.files, self.replays, has_spot_nodes=backend.has_spot_nodes
+        )
         self.deploys = DeployLifecycle(self, self.fleet, self.gangs)
         self.on_stored: Callable[[Record | None], None] = ignore
         self._provisioner = Provisioner(backend, key, record if stored else None, self._stored, self._refused)

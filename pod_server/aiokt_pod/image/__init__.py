@@ -20,9 +20,10 @@ async def build(
     blobs: BlobStore,
     cache: Path,
     output: Callable[[str], None],
+    spare_pip: Path | None = None,
 ) -> Built:
     """Run the steps that `cache` lacks, giving `output` each line that they write."""
-    builder = Builder(image, python, env, local, blobs, cache, output)
+    builder = Builder(image, python, env, local, blobs, cache, output, spare_pip)
     try:
         return await builder.run()
     except OSError as error:

@@ -58,7 +58,9 @@ class Builder:
         blobs: BlobStore,
         cache: Path,
         output: Callable[[str], None],
+        spare_pip: Path | None,
     ) -> None:
+        self._spare_pip = spare_pip
         self._image, self._local, self._blobs, self._cache, self._output = image, local, blobs, cache, output
         self._python = python
         self._env = dict(env)
@@ -155,6 +157,11 @@ class Builder:
         uv, bash = [await in_thread(_which, name, env) for name in ("uv", "bash")]
         has_pip = await in_thread(lambda: any((site / "pip").is_dir() for site in self._sites))
         pip = [self._python, "-m", "pip"] if has_pip or not uv else [uv, "pip"]
+        if not (has_pip or uv) and self._spare_pip and await in_thread(self._spare_pip.exists):
+            has_pip, pip = (
+                True,
+                [self._python, str(self._spare_pip / "pip")],
+            )  # Ubuntu's has no ensurepip either
         await in_thread(environments.create, venv, below, self._below, env, pip)
 
         async def run(*words: str) -> None:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aiokt.wire.errors import StartupError
-from aiokt.wire.schema.loading import Load
+from aiokt.wire.schema.loading import SPARE_PIP, Load
+from aiokt.wire.schema.spec import PodSpec
 from aiokt.wire.storage.removal import remove_tree
 from aiokt_pod.code.blob_cache import BlobCache
 from aiokt_pod.code.checkout import Checkouts
@@ -86,9 +87,11 @@ class EnvironmentBuilder:
             local=host is not None,
             blobs=self._blobs,
             cache=settings.cache,
+            spare_pip=None if host or not settings.runtime else Path(settings.runtime, SPARE_PIP),
             output=self._logs.say,
         )
-        env = {**built.env, **thread_counts(load, built.env), "PYTHONUNBUFFERED": "1"}
+        given = _set_by_user(load.spec.pod, built.env)
+        env = {**built.env, **thread_counts(load, built.env), "PYTHONUNBUFFERED": "1", **given}
         with _writing_to(settings.directory):
             checkout = await asyncio.to_thread(self._checkouts.create, name, code.manifest)
         project_path = _resolve(checkout, code.import_paths or (".",))
@@ -128,7 +131,7 @@ class EnvironmentBuilder:
             mounts=tuple(mount.path for mount in load.spec.mounts),
         )
         return WorkerEnvironment(
-            built.python, env, checkout, [_for_process(shared, own) for own in load.processes]
+            built.python, env, checkout, [_for_process(shared, own, given) for own in load.processes]
         )
 
 
@@ -144,9 +147,14 @@ def _resolve(checkout: Path, paths: tuple[str, ...]) -> list[str]:
     return [os.path.normpath(checkout / path) for path in paths]
 
 
-def _for_process(shared: Assignment, own: dict[str, str]) -> Assignment:
+def _set_by_user(pod: PodSpec, env: dict[str, str]) -> dict[str, str]:
+    names = [*pod.env, *(name for step in pod.image.steps for name in step.env)]
+    return {name: env[name] for name in names if name in env}
+
+
+def _for_process(shared: Assignment, own: dict[str, str], given: dict[str, str]) -> Assignment:
     rank = int(own["RANK"]) if "RANK" in own else None
-    return replace(shared, env=shared.env | own, rank=rank, world_size=int(own.get("WORLD_SIZE", 1)))
+    return replace(shared, env=shared.env | own | given, rank=rank, world_size=int(own.get("WORLD_SIZE", 1)))
 
 
 def _link(place: Path, target: Path, checkout: Path) -> None:

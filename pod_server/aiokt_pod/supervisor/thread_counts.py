@@ -13,8 +13,13 @@ _VARIABLES = ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "RAYON_NUM_THREADS", 
 def thread_counts(load: Load, env: dict[str, str]) -> dict[str, str]:
     """The variables that `env` lacks, with each worker's share of the pod's cores."""
     cpus, distribution = load.spec.pod.cpus, load.spec.distribution
-    if cpus is None or (distribution and distribution.kind == "ray"):  # Ray sizes each task's pool
+    kind = distribution and distribution.kind
+    if cpus is not None and kind != "ray":  # Ray sizes each task's pool
+        share = min(parse_quantity(cpus), os.cpu_count() or 1) / len(load.processes)
+        counts = dict.fromkeys(_VARIABLES, max(1, int(share)))
+    elif kind == "pytorch" and len(load.processes) > 1:
+        counts = {"OMP_NUM_THREADS": 1}  # as torchrun does, or each rank would take every core
+    else:
         return {}
-    count = max(1, int(min(parse_quantity(cpus), os.cpu_count() or 1) / len(load.processes)))
-    unset = [name for name in _VARIABLES if name not in env]
-    return dict.fromkeys(unset, str(count)) | {THREAD_DEFAULTS: ",".join(unset)}
+    unset = {name: str(count) for name, count in counts.items() if name not in env}
+    return unset | {THREAD_DEFAULTS: ",".join(unset)}

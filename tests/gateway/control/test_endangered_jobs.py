@@ -24,7 +24,7 @@ class Pod:
     def __init__(self, name, revision, *, jobs=(), waiting=None, draining=False, usage=None, earlier=False):
         self.name, self.revision_uid, self.state = name, revision.uid, True
         self.usage, self.is_earlier_release = usage, earlier
-        self.info = SimpleNamespace(group=revision.group, waiting=waiting)
+        self.info = SimpleNamespace(spot=False, group=revision.group, waiting=waiting)
         self.destination = SimpleNamespace(jobs={job: job for job in jobs}, draining=draining)
 
 

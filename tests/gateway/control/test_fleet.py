@@ -19,7 +19,14 @@ def test_a_gang_is_judged_only_once_all_its_pods_have_answered():
     pod = SimpleNamespace(state=state, info=SimpleNamespace(group=serving.group))
     service = SimpleNamespace(replicas={"pod": pod}, log_buffer=SimpleNamespace(event=print))
     membership = GangMembership()
-    fleet = Fleet(service, SimpleNamespace(memberships={serving.group: membership}), None, None, None)
+    fleet = Fleet(
+        service,
+        SimpleNamespace(memberships={serving.group: membership}),
+        None,
+        None,
+        None,
+        has_spot_nodes=False,
+    )
     fleet._pending = PendingDeploy(serving, 2)
 
     assert fleet._keeps_state(serving, serving)

@@ -32,7 +32,7 @@ def test_a_deploy_times_out_only_once_its_mounts_have_stopped_arriving():
         failures={},
         state=None,
         cause=str(MountProgress("weights", 45 << 20, 100 << 20)),
-        mounted_at=now + 500,
+        excused_at=now + 500,
     )
     assert pending.verdict("key", [replica], now + 599) is None
     error = pending.verdict("key", [replica], now + 601)

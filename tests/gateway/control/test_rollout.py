@@ -6,14 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from aiokt_gateway.control.rollout import Goal, Slot, plan
+from aiokt.wire.schema.spec import Serving
+from aiokt_gateway.control.rollout import Goal, Slot, pace, plan
 
 
 class World:
+    has_spot_nodes = True
+
     def __init__(self, serving, seed, broken=None):
         self.serving, self.candidate, self.broken = serving, None, broken
         self.chance, self.names = random.Random(seed), itertools.count()
-        self.slots, self.history = {}, []
+        self.slots, self.history, self.most = {}, [], 0
         self.run()
         self.history.clear()
 
@@ -45,10 +48,18 @@ class World:
         busy = bool(wanted.steps or wanted.remove or wanted.drain)
         self.slots = {name: slot for name, slot in self.slots.items() if name not in wanted.remove}
         for group, size in wanted.sizes.items():
-            for _ in range(size - sum(slot.group == group for slot in self.slots.values())):
-                name = f"pod-{next(self.names)}"
-                self.slots[name] = Slot(name, group)
+            on_spot = wanted.on_spot.get(group, 0)
+            for spot, count in (True, on_spot), (False, size - on_spot):
+                for _ in range(count - sum((s.group, s.spot) == (group, spot) for s in self.slots.values())):
+                    name = f"pod-{next(self.names)}"
+                    self.slots[name] = Slot(name, group, spot=spot)
+        self.most = max(self.most, len(self.slots))
         for name, slot in self.slots.items():
+            if slot.spot and not slot.connected:
+                busy |= slot.unplaced == self.has_spot_nodes
+                slot = self.slots[name] = replace(slot, unplaced=not self.has_spot_nodes)
+                if slot.unplaced:
+                    continue
             routed = name in wanted.route
             calls = self.chance.randrange(3) if routed else max(0, slot.in_flight - 1)
             busy |= not slot.connected
@@ -205,3 +216,73 @@ def test_no_call_reaches_a_canary_whose_pods_a_later_deploy_takes_over(is_canary
         world.roll_out(Goal(3, "b", 2, is_canary=is_canary))
         assert not any(2 in routed for routed, _ in world.history)
         assert world.history[-1][0].count(3) == 2
+
+
+@pytest.mark.parametrize("size", [1, 2, 7])
+@pytest.mark.parametrize(("surge", "unavailable"), [(0, 1), (1, 0), (0, 3), (2, 1), (9, 0)])
+def test_a_rolling_update_keeps_to_its_surge_and_its_unavailable(size, surge, unavailable):
+    for seed in range(20):
+        world = World(Goal(1, "a", size), seed)
+        world.roll_out(goal := Goal(2, "b", size, max_surge=surge, max_unavailable=unavailable))
+        assert world.is_at_rest_on(goal) and world.most <= size + surge
+        assert min(len(routed) for routed, _ in world.history) == max(0, size - unavailable)
+
+
+def test_a_pod_that_is_leaving_still_takes_its_room():
+    old = [Slot("old", "a", True, 1, healthy=True, routed=True)]
+    goals = Goal(1, "a", 2), Goal(2, "b", 2, max_surge=0, max_unavailable=1)
+    waiting, free = plan(*goals, old, leaving=1), plan(*goals, old)
+    assert (waiting.sizes["b"], waiting.lacks_room, free.sizes["b"], free.lacks_room) == (0, True, 1, False)
+
+
+def test_max_unavailable_swaps_that_many_at_once():
+    world = World(Goal(1, "a", 9), seed=0)
+    world.roll_out(Goal(2, "a", 9, exclusive=True, max_unavailable=3))
+    assert min(len(routed) for routed, _ in world.history) == 6
+
+
+@pytest.mark.parametrize(
+    ("surge", "unavailable", "expected"),
+    [
+        (None, None, (None, 0)),
+        (0, None, (0, 1)),
+        ("25%", "25%", (3, 2)),
+        ("0%", "5%", (0, 1)),
+        (2, 4, (2, 4)),
+    ],
+)
+def test_shares_round_as_in_kubernetes_and_never_to_a_standstill(surge, unavailable, expected):
+    assert pace(Serving(max_surge=surge, max_unavailable=unavailable), 10) == expected
+
+
+@pytest.mark.parametrize("least", [0, 1, 4, 9])
+@pytest.mark.parametrize("change", [None, *CHANGES])
+def test_stand_ins_serve_while_spot_pods_have_no_node_and_give_way_with_no_gap(least, change):
+    def serving_on_spot():
+        return sorted(slot.spot for slot in world.slots.values() if slot.routed)
+
+    usual = [False] * min(least, 4) + [True] * (4 - least)
+    for seed in range(10):
+        world = World(goal := Goal(1, "a", 4, min_on_demand=least), seed)
+        assert serving_on_spot() == usual
+        world.slots = {name: slot for name, slot in world.slots.items() if not slot.spot}
+        world.has_spot_nodes = False
+        world.roll_out(change and (goal := Goal(2, size=4, min_on_demand=least, **CHANGES[change])))
+        assert serving_on_spot() == [False] * 4 and world.serving is goal
+        world.has_spot_nodes = True
+        world.history.clear()
+        world.run()
+        assert serving_on_spot() == usual and world.is_at_rest_on(goal)
+        assert min(len(routed) for routed, _ in world.history) == 4
+
+
+def test_a_gang_on_spot_has_no_stand_in():
+    slots = [Slot(name, "g", spot=True, unplaced=True, in_gang=True) for name in "xy"]
+    wanted = plan(None, Goal(1, "g", 2, quorum=2, min_on_demand=0), slots)
+    assert (wanted.sizes, wanted.on_spot, wanted.remove) == ({"g": 2}, {"g": 2}, set())
+
+
+def test_a_gangs_pods_go_together():
+    slots = [Slot("busy", "old", in_flight=1, in_gang=True), Slot("idle", "old", in_gang=True)]
+    wanted = plan(None, None, slots)
+    assert (wanted.sizes, wanted.drain, wanted.remove) == ({"old": 2}, {"busy", "idle"}, set())

@@ -35,3 +35,8 @@ def test_a_service_passes_on_only_the_users_choice_to_one_that_it_deploys(monkey
         monkeypatch.setenv(name, value)
     env = host(None).env
     assert "OMP_NUM_THREADS" not in env and env["RAYON_NUM_THREADS"] == "7"
+
+
+@pytest.mark.parametrize(("processes", "expected"), [(1, None), (2, "1")])
+def test_with_no_cpus_pytorchs_ranks_get_what_torchrun_gives(processes, expected):
+    assert counts(None, processes, distribution=Distribution("pytorch", 2)).get("OMP_NUM_THREADS") == expected

@@ -13,9 +13,10 @@ from aiokt_gateway.backends.kubernetes.overrides import at
 from aiokt_gateway.backends.kubernetes.secrets import is_off_limits
 
 
-async def check_references(api: KubernetesApi, group: Group, manifest: Json) -> None:
+async def check_references(api: KubernetesApi, group: Group, manifest: Json) -> set[str]:
+    """Gives the names of the variables that the pod has from its Secrets."""
     namespace, pod = group.service.namespace, group.spec.pod
-    needed = {ref.name for ref in pod.secrets}
+    needed, variables = {ref.name: ref for ref in pod.secrets}, set[str]()
 
     async def check_secret(name: str) -> None:
         found = await api.get(path("secrets", namespace, name))
@@ -25,6 +26,8 @@ async def check_references(api: KubernetesApi, group: Group, manifest: Json) -> 
             raise AuthError(
                 f"The Secret {name!r} holds a credential that services may not use", status_code=403
             )
+        if found and name in needed and needed[name].mount_path is None:
+            variables.update(found.get("data") or ())
 
     async def check_volume(name: str) -> None:
         found = await api.get(path("persistentvolumeclaims", namespace, name))
@@ -36,6 +39,7 @@ async def check_references(api: KubernetesApi, group: Group, manifest: Json) -> 
         *(check_secret(name) for name in names if name != CREDENTIAL_PREFIX + group.service.name),
         *(check_volume(volume.name) for volume in pod.volumes),
     )
+    return variables
 
 
 async def rehearse(api: KubernetesApi, group: Group, manifest: Json, *, replacing: bool) -> list[str]:
@@ -52,12 +56,10 @@ async def rehearse(api: KubernetesApi, group: Group, manifest: Json, *, replacin
     except ResourceNotAvailableError as error:
         if not replacing:
             raise
-        warnings.append(f'{error}. With serving(update="recreate") the old pods leave first.')
-    if templates.shares_gpu(group.spec.pod) and templates.whole_gpus(group.spec.pod):
-        warnings.append(
-            "Kubernetes' own scheduler cannot share a GPU, so each pod takes a whole one. "
-            "Name a queue or a scheduler that can."
-        )
+        serving = group.spec.serving
+        if serving.update != "recreate" and serving.max_surge not in (0, "0%"):
+            way = 'update="recreate"' if group.spec.distribution else 'max_surge=0 or update="recreate"'
+            warnings.append(f"{error}. With {way} in serving(...), old pods leave first.")
     return warnings
 
 

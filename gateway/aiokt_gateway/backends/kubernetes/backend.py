@@ -18,7 +18,8 @@ from aiokt_gateway.backends.base import Group, Observer, ReplicaInfo, Token
 from aiokt_gateway.backends.kubernetes import enrolment
 from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi
 from aiokt_gateway.backends.kubernetes.gateway_address import GatewayAddress
-from aiokt_gateway.backends.kubernetes.namespace import Namespace, Owners
+from aiokt_gateway.backends.kubernetes.groups import Owners
+from aiokt_gateway.backends.kubernetes.namespace import Namespace
 from aiokt_gateway.backends.kubernetes.objects import Json, path
 from aiokt_gateway.backends.kubernetes.overrides import at
 from aiokt_gateway.backends.kubernetes.records import content_of, service_in, stored_records
@@ -41,6 +42,7 @@ _ANSWER_SECONDS = 5.0
 class KubernetesBackend:
     name: Literal["kubernetes"] = "kubernetes"
     shares_host = False
+    has_spot_nodes = True
 
     def __init__(
         self, settings: GatewaySettings, api: KubernetesApi, own_namespace: str, tasks: Tasks
@@ -142,10 +144,12 @@ class KubernetesBackend:
         return await self._namespace(group.service.namespace).check(group)
 
     async def ensure_group(self, group: Group, size: int, remove: Collection[str] = ()) -> None:
-        await (await self._to_change(group.service)).ensure_group(group, size, remove)
+        if remove or not self._namespace(group.service.namespace).groups.adopt(group, size):
+            await (await self._to_change(group.service)).groups.ensure(group, size, remove)
 
     async def delete_group(self, service: ServiceKey, group: str) -> None:
-        await (await self._to_change(service)).delete_group(group)
+        if self._namespace(service.namespace).groups.may_exist(group):
+            await (await self._to_change(service)).groups.delete(group)
 
     async def delete_replica(self, service: ServiceKey, name: str) -> None:
         await (await self._to_change(service)).delete_replica(service.name, name)
@@ -233,7 +237,7 @@ class KubernetesBackend:
             self._awaited.pop(name).task.cancel()
         for name, defaults in self._enrolled.items():
             if name in self._namespaces:
-                self._namespaces[name].defaults = defaults
+                self._namespaces[name].groups.defaults = defaults
             elif name not in self._awaited:
                 take_up = partial(self._take_up, name, observer)
                 self._awaited[name] = Retrier(self._tasks, f"read the namespace {name}", take_up)
@@ -258,7 +262,7 @@ class KubernetesBackend:
             with anyio.CancelScope(shield=True):
                 await namespace.aclose()
             raise
-        namespace.defaults = self._enrolled[name]
+        namespace.groups.defaults = self._enrolled[name]
         self._namespaces[name] = namespace
         try:
             await observer.namespace_found(name)

@@ -11,6 +11,8 @@ Json = dict[str, Any]
 
 _ROOTS = {
     "deployments": "/apis/apps/v1",
+    "poddisruptionbudgets": "/apis/policy/v1",
+    "podgroups": "/apis/scheduling.run.ai/v2alpha2",
     "replicasets": "/apis/apps/v1",
     "statefulsets": "/apis/apps/v1",
     "storageclasses": "/apis/storage.k8s.io/v1",

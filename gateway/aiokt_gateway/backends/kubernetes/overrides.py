@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aiokt.wire.schema.cluster import CONTAINER_NAME, GROUP_LABEL, KIND_LABEL, SERVICE_LABEL
+from aiokt.wire.schema.cluster import CAPACITY_LABEL, CONTAINER_NAME, GROUP_LABEL, KIND_LABEL, SERVICE_LABEL
 from aiokt_gateway.backends.kubernetes.objects import Json
 
 # Lists whose items are merged by this key. Any other list is replaced.
@@ -25,7 +25,7 @@ _OURS = [
     *(
         (*place, "metadata", "labels", key)
         for place in ((), ("spec", "template"))
-        for key in (KIND_LABEL, SERVICE_LABEL, GROUP_LABEL)
+        for key in (KIND_LABEL, SERVICE_LABEL, GROUP_LABEL, CAPACITY_LABEL)
     ),
 ]
 

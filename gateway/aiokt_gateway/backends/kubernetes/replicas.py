@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
 from dataclasses import fields
@@ -11,7 +13,7 @@ from typing import Any
 from aiokt.wire.errors import ResourceNotAvailableError
 from aiokt.wire.schema import cluster
 from aiokt_gateway.backends.base import Observer, ReplicaInfo
-from aiokt_gateway.backends.kubernetes import status
+from aiokt_gateway.backends.kubernetes import spot, status
 from aiokt_gateway.backends.kubernetes.api import FAILURES, KubernetesApi, refusal
 from aiokt_gateway.backends.kubernetes.objects import Json, label, name_of, path
 from aiokt_gateway.backends.kubernetes.watch import Mirror, News
@@ -20,6 +22,7 @@ from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
+_QUOTA_LAG = 8.0  # for a quota to count a pod as gone, and a ReplicaSet to try again
 # Probes fail as a matter of course while a pod starts, and the pod's state tells the rest better.
 _NOISE = (
     "Unhealthy",
@@ -51,6 +54,8 @@ class Replicas:
         self._reported: dict[str, ReplicaInfo] = {}
         self._events: dict[str, str] = {}
         self._nodes: dict[str, dict[str, str]] = {}  # the labels of each GPU pod's node, by pod
+        self._over_quota: dict[str, Exception] = {}  # by group, until that gets another pod
+        self._departure = -math.inf  # when a pod last left
         self._tasks = tasks.child()
         self._chores: set[tuple[str, str]] = set()
         self._changed = asyncio.Event()
@@ -93,8 +98,11 @@ class Replicas:
         self._changed.set()
         self._changed.clear()
         if after:
+            if before is None:
+                self._over_quota.pop(label(after, cluster.GROUP_LABEL) or "", None)
             self._report(after)
         elif before:
+            self._departure = time.monotonic()
             name = name_of(before)
             self._events.pop(name, None)
             node = self._nodes.pop(name, None)
@@ -132,13 +140,14 @@ class Replicas:
 
         if key not in self._chores:
             self._chores.add(key)
-            self._tasks.start(f"a chore for pod {key[1]}", run, on_end=partial(self._chores.remove, key))
+            self._tasks.start(f"a chore for {key[1]}", run, on_end=partial(self._chores.remove, key))
 
     def _heard(self, event: Json) -> None:
         subject, reason, message = event["involvedObject"], event.get("reason"), event.get("message", "")
         name = subject.get("name", "")
         if reason == "FailedCreate" and subject.get("kind") in ("ReplicaSet", "StatefulSet"):
-            self._refused(name.rpartition("-")[0] if subject["kind"] == "ReplicaSet" else name, message)
+            workload = name.rpartition("-")[0] if subject["kind"] == "ReplicaSet" else name
+            self._refused(spot.group_of(workload), message)
             return
         pod = self.pods.items.get(name)
         if pod and subject.get("uid") == pod["metadata"]["uid"] and reason not in _NOISE:
@@ -151,8 +160,20 @@ class Replicas:
         if "forbidden" not in message and "denied" not in message and "invalid" not in message:
             return  # Its controller will try again.
         error = refusal(422 if "is invalid" in message else 403, message)
-        leaving = any(map(status.is_leaving, self.pods.items.values()))
-        if not (isinstance(error, ResourceNotAvailableError) and leaving):  # Those will free some quota.
+        if isinstance(error, ResourceNotAvailableError):
+            self._over_quota[group] = error
+            self._do(("quota", group), partial(self._report_quota, service, group))
+        else:
+            self._observer.group_refused(service, group, error)
+
+    async def _report_quota(self, service: ServiceKey, group: str) -> None:
+        """Unless pods that are leaving free enough of it. Others than the service's own get only a moment."""
+        while any(map(status.is_leaving, self.labelled(cluster.SERVICE_LABEL, service.name))):
+            await self._changed.wait()
+        if any(map(status.is_leaving, self.pods.items.values())):
+            self._departure = time.monotonic()
+        await asyncio.sleep(self._departure + _QUOTA_LAG - time.monotonic())
+        if (error := self._over_quota.pop(group, None)) and group in self.groups:
             self._observer.group_refused(service, group, error)
 
 

@@ -22,6 +22,7 @@ from aiokt_gateway.backends.kubernetes.boot import sign
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.tasks import BackgroundTask, Tasks
 
+_OPTIONAL = ("pip", *archive.NATIVE_ONLY)
 PACKAGES = (
     "aiokt",
     "aiokt_pod",
@@ -31,7 +32,7 @@ PACKAGES = (
     "msgpack",
     "websockets",
     *("httpx", "httpcore", "certifi", "idna"),  # imported only by a pod that asks the API server
-    *archive.NATIVE_ONLY,
+    *_OPTIONAL,
 )
 _CHUNK = 2**20
 
@@ -103,6 +104,6 @@ class Runtime:
 
 def _package_directories() -> list[str]:
     specs = {name: importlib.util.find_spec(name) for name in PACKAGES}
-    if missing := [name for name, spec in specs.items() if not spec and name not in archive.NATIVE_ONLY]:
+    if missing := [name for name, spec in specs.items() if not spec and name not in _OPTIONAL]:
         raise StartupError(f"The gateway's installation lacks {', '.join(missing)}, which pods need")
     return [str(Path(spec.origin).parent) for spec in specs.values() if spec and spec.origin]

@@ -12,8 +12,9 @@ from aiokt.wire.errors import (
 from aiokt.wire.schema import cluster
 from aiokt.wire.schema.quantities import parse_quantity
 from aiokt_gateway.backends.base import ReplicaInfo
-from aiokt_gateway.backends.kubernetes import gpus
+from aiokt_gateway.backends.kubernetes import gpus, queues
 from aiokt_gateway.backends.kubernetes.container_command import CANNOT_BOOT
+from aiokt_gateway.backends.kubernetes.nodes import Labels
 from aiokt_gateway.backends.kubernetes.objects import Json, annotation, label, name_of
 from aiokt_gateway.backends.kubernetes.overrides import at
 from aiokt_gateway.backends.kubernetes.templates import GPU_TYPES_ANNOTATION
@@ -26,7 +27,7 @@ _PASSING = ("QPS exceeded", "failed to sync", "context deadline exceeded", "is r
 
 
 def read(
-    pod: Json, node: gpus.Labels | None = None, event: str | None = None, *, gone: bool = False
+    pod: Json, node: Labels | None = None, event: str | None = None, *, gone: bool = False
 ) -> ReplicaInfo:
     """`node` has the labels of the pod's node, and `event` is the latest that Kubernetes said of the pod."""
     status = pod.get("status") or {}
@@ -37,7 +38,7 @@ def read(
     stopped = has_finished(pod) or (not running and _last_exit(container) is not None)
     problem = None if terminating else next(filter(None, (_problem(pod, c) for c in _containers(pod))), None)
     passing = problem is not None and any(text in str(problem) for text in _PASSING)
-    count = gpu_count(pod)
+    count, queued = gpu_count(pod), None if terminating else _wait_in_queue(pod)
     asked = (annotation(pod, GPU_TYPES_ANNOTATION) or "").splitlines()
     in_gang = any(owner["kind"] == "StatefulSet" for owner in pod["metadata"].get("ownerReferences", ()))
     return ReplicaInfo(
@@ -50,8 +51,10 @@ def read(
         gpu_type=gpus.type_on(node or {}, asked) if count else None,
         gpus=count,
         restarts=restarts,
+        spot=label(pod, cluster.CAPACITY_LABEL) == "spot",
         terminating=terminating,
-        waiting=None if running or terminating else problem or _waiting(pod, container, event),
+        queued=queued is not None,
+        waiting=None if running or terminating else problem or queued or _waiting(pod, container, event),
         failure=None if passing else problem,
         ended=_ending(pod, container) if terminating else _previous_end(pod, container),
     )
@@ -116,6 +119,18 @@ def _problem(pod: Json, container: Json) -> Error | None:
     return None
 
 
+def _wait_in_queue(pod: Json) -> Error | None:
+    """Only if a queue has shown that it holds the pod. One that is not installed must end in a timeout."""
+    scheduled = _condition(pod, "PodScheduled")
+    if (queue := label(pod, queues.KUEUE_LABEL)) and pod["spec"].get("schedulingGates"):
+        why = "`kubectl describe workloads` says what for"
+    elif (queue := label(pod, queues.KAI_LABEL)) and scheduled.get("reason") == "Unschedulable":
+        why = scheduled.get("message", "").strip()
+    else:
+        return None
+    return QueueUnschedulableError(f"waiting in queue {queue!r}: {why}")
+
+
 def _waiting(pod: Json, container: Json, event: str | None) -> Error | None:
     name = name_of(pod)
     if not pod["spec"].get("nodeName"):
@@ -123,7 +138,8 @@ def _waiting(pod: Json, container: Json, event: str | None) -> Error | None:
         if scheduled.get("reason") == "Unschedulable":
             # What follows is about preemption, and the same for every pod.
             detail = scheduled.get("message", "").partition(" preemption:")[0]
-            return ResourceNotAvailableError(f"No node can hold pod {name}: {detail}")
+            kind = "spot node" if label(pod, cluster.CAPACITY_LABEL) == "spot" else "node"
+            return ResourceNotAvailableError(f"No {kind} can hold pod {name}: {detail}")
         if scheduled.get("reason") == "SchedulingGated":
             return QueueUnschedulableError(f"Pod {name} waits for its queue to admit it")
         if (scheduler := pod["spec"].get("schedulerName", "default-scheduler")) != "default-scheduler":

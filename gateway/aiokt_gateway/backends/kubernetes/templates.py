@@ -3,7 +3,7 @@
 import json
 import math
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from aiokt.wire.schema import cluster
@@ -12,9 +12,11 @@ from aiokt.wire.schema.loading import POD_PORT
 from aiokt.wire.schema.quantities import parse_quantity
 from aiokt.wire.schema.spec import PodSpec
 from aiokt_gateway.backends.base import Group
-from aiokt_gateway.backends.kubernetes import container_command, gpus
+from aiokt_gateway.backends.kubernetes import container_command, gpus, queues
+from aiokt_gateway.backends.kubernetes.nodes import Labels
 from aiokt_gateway.backends.kubernetes.objects import Json, metadata, pruned
 from aiokt_gateway.backends.kubernetes.overrides import at, overridden
+from aiokt_gateway.backends.kubernetes.placement import placement
 
 GPU_TYPES_ANNOTATION = "aiokt.dev/gpu-types"
 CREDENTIAL_KEY = "credential"
@@ -25,6 +27,7 @@ SCRATCH = "/aiokt"
 USER = 1000
 EXIT_SECONDS = 15  # for a pod to stop its workers, after the drain
 
+_INDEX_VARIABLES = ("PIP_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX_URL")
 _LINKED_SECRETS = "/var/run/aiokt-secrets"
 
 
@@ -35,29 +38,30 @@ class TemplateContext:
     gateway: str  # host and port
     defaults: NamespaceDefaults = field(default_factory=NamespaceDefaults)
     owners: Sequence[Json] = ()
-    nodes: Sequence[gpus.Labels] = ()
+    nodes: Sequence[Labels] = ()
+    secret_variables: Collection[str] = ()  # the names of those that its Secrets give
 
 
 def resource_of(group: Group) -> str:
     return "statefulsets" if group.spec.distribution else "deployments"
 
 
-def workload(group: Group, size: int, site: TemplateContext) -> Json:
+def workload(group: Group, size: int, site: TemplateContext, name: str | None = None) -> Json:
+    """`name` is the group's own, but for the on-demand part of a spot service."""
     pod = group.spec.pod
     if reserved := [key for key in (*pod.labels, *pod.annotations) if key.startswith("aiokt.dev/")]:
         raise ValueError(
             f"{reserved[0]} is reserved: labels and annotations under aiokt.dev/ are aiokt's own"
         )
-    meta = _metadata(group, site)
-    meta["labels"] |= pod.labels
-    template = {
-        "metadata": {
-            "labels": _queue_label(pod) | meta["labels"],
-            "annotations": _pod_annotations(pod) | pod.annotations,
-        },
-        "spec": _pod_spec(group, site),
-    }
-    spec = {"replicas": size, "selector": {"matchLabels": _selector(group)}, "template": template}
+    meta: Json = metadata_of(group, site) | {"name": name or group.name}
+    on_spot, selector = pod.spot and meta["name"] == group.name, _selector(group)
+    if pod.spot:
+        selector[cluster.CAPACITY_LABEL] = "spot" if on_spot else "on-demand"
+    meta["labels"] |= queues.labels(pod, site.defaults) | pod.labels | selector
+    pod_spec = _pod_spec(group, site) | placement(group, site.nodes, on_spot=on_spot)
+    annotations = _pod_annotations(pod, pod_spec) | pod.annotations
+    template = {"metadata": {"labels": meta["labels"], "annotations": annotations}, "spec": pod_spec}
+    spec = {"replicas": size, "selector": {"matchLabels": selector}, "template": template}
     if group.spec.distribution:
         spec |= {
             "serviceName": group.name,
@@ -75,7 +79,7 @@ def workload(group: Group, size: int, site: TemplateContext) -> Json:
 
 def headless_service(group: Group, site: TemplateContext) -> Json:
     spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": _selector(group)}
-    return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(group, site), "spec": spec}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata_of(group, site), "spec": spec}
 
 
 def in_pod(pod: PodSpec, path: str) -> str:
@@ -89,34 +93,29 @@ def shares_gpu(pod: PodSpec) -> bool:
     return pod.gpu_fraction is not None or pod.gpu_memory is not None
 
 
-def whole_gpus(pod: PodSpec) -> int:
+def whole_gpus(pod: PodSpec, defaults: NamespaceDefaults) -> int:
     """A scheduler that shares GPUs goes by annotations alone. Kubernetes' own gives only whole ones."""
     if not shares_gpu(pod):
         return pod.gpus
-    return max(pod.gpus, 1) if _scheduler(pod) in (None, "default-scheduler") else 0
+    return 0 if queues.can_share_gpus(pod, defaults) else max(pod.gpus, 1)
 
 
 def _selector(group: Group) -> dict[str, str]:
     return {cluster.GROUP_LABEL: group.name}
 
 
-def _metadata(group: Group, site: TemplateContext) -> Json:
+def metadata_of(group: Group, site: TemplateContext) -> Json:
     meta = metadata(group.name, cluster.REPLICA_KIND, group.service.name)
     meta["labels"] |= _selector(group)
     return meta | pruned(ownerReferences=list(site.owners))
 
 
-def _scheduler(pod: PodSpec) -> str | None:
-    return pod.scheduler_name or ("kai-scheduler" if pod.queue else None)
-
-
-def _queue_label(pod: PodSpec) -> dict[str, str]:
-    key = "kueue.x-k8s.io/queue-name" if _scheduler(pod) == "default-scheduler" else "kai.scheduler/queue"
-    return {key: pod.queue} if pod.queue else {}
-
-
-def _pod_annotations(pod: PodSpec) -> dict[str, str]:
-    annotations = {"kubectl.kubernetes.io/default-container": cluster.CONTAINER_NAME}
+def _pod_annotations(pod: PodSpec, pod_spec: Json) -> dict[str, str]:
+    scratch = ",".join(volume["name"] for volume in pod_spec["volumes"] if "emptyDir" in volume)
+    annotations = {
+        "kubectl.kubernetes.io/default-container": cluster.CONTAINER_NAME,
+        "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": scratch,
+    }
     if pod.gpu_types:
         annotations[GPU_TYPES_ANNOTATION] = "\n".join(pod.gpu_types)
     if pod.gpu_fraction is not None:
@@ -130,9 +129,6 @@ def _pod_spec(group: Group, site: TemplateContext) -> Json:
     pod = group.spec.pod
     security = _pod_security(pod, site.defaults)
     mounts = _mounts(group, _secret_mode(pod, security))
-    tolerations = list(pod.tolerations)
-    if pod.gpus or shares_gpu(pod):
-        tolerations.append({"key": gpus.RESOURCE, "operator": "Exists", "effect": "NoSchedule"})
     container = _container(group, site, root=security.get("runAsUser") == 0)
     container["volumeMounts"] = [{"name": name, "mountPath": place} for name, place, _ in mounts]
     return pruned(
@@ -146,11 +142,8 @@ def _pod_spec(group: Group, site: TemplateContext) -> Json:
         automountServiceAccountToken=pod.service_account_name is not None,
         serviceAccountName=pod.service_account_name,
         imagePullSecrets=[{"name": name} for name in site.defaults.pull_secrets],
-        nodeSelector=pod.node_selector,
-        affinity=_affinity(pod, site),
-        tolerations=tolerations,
         priorityClassName=pod.priority_class_name,
-        schedulerName=_scheduler(pod),
+        schedulerName=queues.scheduler_of(pod, site.defaults),
     )
 
 
@@ -169,21 +162,11 @@ def _pod_security(pod: PodSpec, defaults: NamespaceDefaults) -> Json:
     }
 
 
-def _affinity(pod: PodSpec, site: TemplateContext) -> Json | None:
-    if pod.gpu_types:
-        terms = gpus.having(pod.gpu_types, site.nodes)
-    elif pod.gpu_anti_affinity and not (pod.gpus or shares_gpu(pod)):
-        terms = gpus.having_none()
-    else:
-        return None
-    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
-
-
 def _container(group: Group, site: TemplateContext, *, root: bool) -> Json:
     pod = group.spec.pod
     limits = pruned(
         **{"memory": pod.memory, "ephemeral-storage": pod.disk_size},
-        **{gpus.RESOURCE: str(count) if (count := whole_gpus(pod)) else None},
+        **{gpus.RESOURCE: str(count) if (count := whole_gpus(pod, site.defaults)) else None},
     )
     return pruned(
         name=cluster.CONTAINER_NAME,
@@ -214,7 +197,6 @@ def _probe(path: str, *, period: int, failures: int) -> Json:
 
 def _environment(group: Group, site: TemplateContext) -> list[Json]:
     pod = group.spec.pod
-    index = site.defaults.package_index
     links = {
         f"{_LINKED_SECRETS}/{ref.name}": in_pod(pod, ref.mount_path)
         for ref in pod.secrets
@@ -223,8 +205,8 @@ def _environment(group: Group, site: TemplateContext) -> list[Json]:
     boot = {"gateway": site.gateway, "trust": TRUST_FILE, "scratch": SCRATCH, "links": links}
     values = {
         "HOME": HOME,
-        "USER": "aiokt",  # The image has no name for the user, and getpass.getuser() would raise.
-        **pruned(PIP_INDEX_URL=index, UV_DEFAULT_INDEX=index),
+        # The image has no name for the user, and getpass.getuser() would raise.
+        **({} if "USER" in site.secret_variables else {"USER": "aiokt"}),
         **pod.env,
         "KT_SERVICE_NAME": group.service.name,
         "AIOKT_POD_BOOT": json.dumps(boot),
@@ -239,7 +221,17 @@ def _environment(group: Group, site: TemplateContext) -> list[Json]:
     return [
         *({"name": name, "value": _literal(value)} for name, value in values.items() if name not in sources),
         *({"name": name, "valueFrom": source} for name, source in sources.items()),
+        *_package_index(pod, site),
     ]
+
+
+def _package_index(pod: PodSpec, site: TemplateContext) -> list[Json]:
+    """The service's own, for either installer, comes before the namespace's. `env` would hide a Secret's."""
+    if site.defaults.package_index is None:
+        return []
+    given = [name for name in _INDEX_VARIABLES if name in pod.env or name in site.secret_variables]
+    value = f"$({given[0]})" if given else _literal(site.defaults.package_index)
+    return [{"name": name, "value": value} for name in _INDEX_VARIABLES[:2] if name not in given]
 
 
 def _literal(text: str) -> str:

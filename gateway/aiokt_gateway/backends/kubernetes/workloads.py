@@ -45,6 +45,7 @@ class Workloads:
         self._sizes: dict[str, tuple[int, int]] = {}  # by group: the generation that we left, and its size
         self._originals: dict[str, Json] = {}  # by uid
         self._outdated: dict[str, str] = {}  # by group: a resourceVersion that is known to have passed
+        self._touched: set[str] = set()  # by this gateway, so that the mirrors may lag behind
         self._repairing: set[str] = set()
         self._was_refused = False
         selector = f"{cluster.KIND_LABEL}={cluster.REPLICA_KIND}"
@@ -55,16 +56,45 @@ class Workloads:
             for resource in _KINDS
         }
 
+    async def started(self) -> None:
+        for mirror in self._mirrors.values():
+            await mirror.started()
+
     async def aclose(self) -> None:
         await self._tasks.aclose()
+
+    def as_found(self, name: str) -> Json | None:
+        """A workload that an earlier owner left, and this one has not yet dealt with."""
+        return None if name in self._touched else self._listed(name)
+
+    def may_exist(self, name: str) -> bool:
+        is_unsure = any(mirror.error for mirror in self._mirrors.values())
+        return is_unsure or name in self._touched or self._listed(name) is not None
+
+    def _listed(self, name: str) -> Json | None:
+        return next((each.items[name] for each in self._mirrors.values() if name in each.items), None)
 
     def let_go(self, group: str) -> None:
         """The gateway itself is about to change the group."""
         self._sizes.pop(group, None)
+        self._touched.add(group)
+
+    def forget(self, group: str) -> None:
+        """It has another owner now."""
+        self._sizes.pop(group, None)
+        self._touched.discard(group)
+
+    def deleted(self, group: str) -> None:
+        """The next of this name may come before the watch has caught up."""
+        self.forget(group)
+        for mirror in self._mirrors.values():
+            if gone := mirror.items.pop(group, None):
+                self._changed(gone, None)
 
     def keep(self, workload: Json) -> None:
         """Guard what the gateway has just made or sized, as the API server gave it back."""
         self._sizes[name_of(workload)] = workload["metadata"]["generation"], workload["spec"]["replicas"]
+        self._touched.add(name_of(workload))
         self._review(name_of(workload))
 
     def _changed(self, before: Json | None, after: Json | None) -> None:
@@ -157,7 +187,7 @@ class Workloads:
 
     async def _delete_other_replica_sets(self, deployment: Json) -> None:
         """Kubernetes would leave the edit's pod for as long as any of ours is not ready."""
-        selector = f"{cluster.GROUP_LABEL}={name_of(deployment)}"
+        selector = ",".join(map("=".join, deployment["spec"]["selector"]["matchLabels"].items()))
         for item in await self._api.items(path("replicasets", self._namespace), labelSelector=selector):
             template = item["spec"]["template"]
             template["metadata"]["labels"].pop("pod-template-hash", None)

@@ -46,6 +46,7 @@ class _Set:
 class LocalBackend:
     name: Literal["local"] = "local"
     shares_host = True
+    has_spot_nodes = False
     _observer: Observer
 
     def __init__(

@@ -18,6 +18,7 @@ _CLUSTER_ONLY = (
     "node_selector",
     "tolerations",
     "priority_class_name",
+    "spot",
     "queue",
     "scheduler_name",
     "service_account_name",

@@ -16,7 +16,9 @@ class RankPosition:
     node: int
     local_rank: int
     port: int
-    one_machine: bool = False
+    one_machine: bool
+    gpus: Sequence[str]  # the pod's, as CUDA_VISIBLE_DEVICES names them
+    run_id: str
 
     @property
     def rank(self) -> int:
@@ -25,6 +27,14 @@ class RankPosition:
     @property
     def world_size(self) -> int:
         return len(self.addresses) * self.per_node
+
+    @property
+    def own_gpus(self) -> range:
+        """This rank's part of `gpus`, by index. Where ranks outnumber GPUs, neighbours share one."""
+        first, end = (
+            rank * len(self.gpus) // self.per_node for rank in (self.local_rank, self.local_rank + 1)
+        )
+        return range(first, max(end, first + 1)) if self.gpus else range(0)
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,19 @@ def _socket_address(address: str, port: int) -> str:
 
 
 def _pytorch(place: RankPosition) -> dict[str, str]:
-    return {"MASTER_ADDR": place.addresses[0], "MASTER_PORT": str(place.port)}
+    """As torchrun sets them. Libraries such as Lightning know it by TORCHELASTIC_RUN_ID."""
+    return {
+        "MASTER_ADDR": place.addresses[0],
+        "MASTER_PORT": str(place.port),
+        "GROUP_RANK": str(place.node),
+        "GROUP_WORLD_SIZE": str(len(place.addresses)),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": str(place.rank),
+        "ROLE_WORLD_SIZE": str(place.world_size),
+        "TORCHELASTIC_RUN_ID": place.run_id,
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+    }
 
 
 def _jax(place: RankPosition) -> dict[str, str]:
@@ -48,7 +70,7 @@ def _jax(place: RankPosition) -> dict[str, str]:
         "JAX_COORDINATOR_ADDRESS": _socket_address(place.addresses[0], place.port),
         "JAX_PROCESS_ID": str(place.rank),
         "JAX_NUM_PROCESSES": str(place.world_size),
-        "JAX_LOCAL_DEVICE_IDS": str(place.local_rank),
+        "JAX_LOCAL_DEVICE_IDS": ",".join(map(str, place.own_gpus or [place.local_rank])),
     }
 
 
@@ -60,7 +82,9 @@ def _tensorflow(place: RankPosition) -> dict[str, str]:
         for node, address in enumerate(place.addresses)
         for local_rank in range(place.per_node)
     ]
+    visible = ",".join(place.gpus[index] for index in place.own_gpus)  # it claims all that it sees
     return {
+        **({"CUDA_VISIBLE_DEVICES": visible} if visible else {}),
         "TF_CONFIG": json.dumps(
             {"cluster": {"worker": workers}, "task": {"type": "worker", "index": place.rank}}
         ),
@@ -92,13 +116,21 @@ def ports_needed(distribution: Distribution) -> int:
 
 
 def rank_environments(
-    distribution: Distribution, addresses: Sequence[str], node: int, local_port: int | None = None
+    distribution: Distribution,
+    addresses: Sequence[str],
+    node: int,
+    local_port: int | None = None,
+    *,
+    gpus: Sequence[str] = (),
+    run_id: str = "none",
 ) -> tuple[dict[str, str], ...]:
     """The variables of each process on one node. A gang on one machine has a `local_port`."""
     framework = FRAMEWORKS[distribution.kind]
     port = distribution.port or local_port or framework.port
     places = (
-        RankPosition(addresses, distribution.num_proc, node, local_rank, port, local_port is not None)
+        RankPosition(
+            addresses, distribution.num_proc, node, local_rank, port, local_port is not None, gpus, run_id
+        )
         for local_rank in range(distribution.num_proc)
     )
     return tuple(

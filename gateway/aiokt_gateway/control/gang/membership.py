@@ -34,7 +34,8 @@ class GangMembership:
             self.members = present
         elif any(member not in present for member in before):
             self.members = []
-        self.short_since = None if quorate else self.short_since or now
+        is_queued = any(replica.info.queued for replica in replicas)
+        self.short_since = None if quorate or is_queued else self.short_since or now
         if self.members == before:
             return None
         identities = " ".join(f"{member.name}:{member.info.incarnation}" for member in self.members)

@@ -1,7 +1,7 @@
 """Looking at services, and changing them without new code."""
 
-import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
@@ -118,9 +118,13 @@ async def scale(context: OperationContext, name: str, replicas: int) -> None:
             service.saved and service.fleet.routed == service.fleet.size
         )
 
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(spec.launch_timeout):
-            await service.until(lambda: settled() or refused())
+    began = time.monotonic()
+
+    def overdue() -> bool:
+        since = max([began, *(replica.excused_at for replica in service.replicas.values())])
+        return time.monotonic() - since > spec.launch_timeout
+
+    await service.until(lambda: settled() or refused() or overdue())
     if not settled():
         raise ServiceTimeoutError(f"{name} has not reached {replicas} replicas: {service.cause}")
 

@@ -1,15 +1,8 @@
-"""The backend on its own, against a real cluster, with only the rights that `kt install` gives it.
+"""The backend's groups and names, on a real cluster with no gateway."""
 
-No gateway runs, so its pods get as far as asking for their runtime.
-"""
-
-import asyncio
 import base64
 import contextlib
-import itertools
-import json
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -18,155 +11,17 @@ from aiokt._cluster.api import path_of, path_to
 from aiokt.wire import errors
 from aiokt.wire.schema import cluster as names
 from aiokt.wire.schema.spec import SecretRef, VolumeRef
-from aiokt.wire.schema.status import Interface
-from aiokt_gateway.backends.base import Token, VolumeInfo
-from aiokt_gateway.backends.kubernetes import container_command, watch
-from aiokt_gateway.backends.kubernetes.api import KubernetesApi
-from aiokt_gateway.backends.kubernetes.backend import KubernetesBackend
+from aiokt_gateway.backends.base import VolumeInfo
+from aiokt_gateway.backends.kubernetes import container_command
 from aiokt_gateway.backends.kubernetes.objects import path
-from aiokt_gateway.control.records import Record, pack_record
-from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.service_key import ServiceKey
-from aiokt_gateway.settings import GatewaySettings
-from aiokt_gateway.store.jobs import JobSettings
-from support.cluster import fresh_namespaces
-from support.gateway_tasks import owned_tasks
+from support import bare_backend
+from support.bare_backend import NOWHERE, guarded, launched, may_list, running
 from support.groups import group, pod_template
 from support.kube import RESTART, delete_pod, edit, existing, objects_of, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
-
-NOWHERE = {"node_selector": {"nowhere": "true"}}  # Pods that need no node cost nothing to make and delete.
-_epochs = itertools.count(1)
-
-
-class Witness:
-    def __init__(self, backend):
-        self.backend = backend
-        self.replicas, self.removed, self.refusals, self.token_changes = {}, {}, {}, 0
-        self.gone, self.records, self.edits, self.epoch = [], {}, [], next(_epochs)
-
-    def epoch_of(self, service):
-        return self.epoch
-
-    async def confirm_owner(self, service):
-        pass
-
-    async def namespace_found(self, namespace):
-        self.records |= (records := await self.backend.claim_records(namespace, lambda service: True))
-        self.backend.report_replicas(records)
-
-    def group_edited(self, service, group, what):
-        self.edits.append(what)
-
-    def replica_changed(self, replica):
-        self.replicas[replica.name] = replica
-
-    def replica_removed(self, replica):
-        del self.replicas[replica.name]
-        self.removed[replica.name] = replica
-
-    def group_refused(self, service, group, error):
-        self.refusals[group] = error
-
-    def service_gone(self, service):
-        self.gone.append(service)
-
-    def tokens_changed(self):
-        self.token_changes += 1
-
-    def staying(self, made):
-        return {r.name: r for r in self.replicas.values() if r.group == made.name and not r.terminating}
-
-    async def sees(self, made, count):
-        await until(lambda: len(self.staying(made)) == count)
-        return self.staying(made)
-
-
-def enrol(site, *namespaces):
-    text = json.dumps({"format": 1, "namespaces": {name: {} for name in namespaces}})
-    site.api.apply(
-        manifests.manifest(
-            "ConfigMap", site.install_namespace, names.CONFIG_NAME, data={names.CONFIG_KEY: text}
-        )
-    )
-
-
-def issue_token(site):
-    account = path_to("ServiceAccount", site.install_namespace, names.GATEWAY_NAME)
-    return site.api.request("POST", f"{account}/token", {"spec": {}})["status"]["token"]
-
-
-def may_list(site, resource, namespace=""):
-    user = f"system:serviceaccount:{site.install_namespace}:{names.GATEWAY_NAME}"
-    asked = {"verb": "list", "resource": resource, "namespace": namespace}
-    review = {"spec": {"user": user, "resourceAttributes": asked}}
-    return site.api.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)["status"][
-        "allowed"
-    ]
-
-
-@pytest.fixture(scope="module")
-def site(kubeconfig, tmp_path_factory):
-    """An installation with no gateway and no cluster role. Its account's files are in .home."""
-    with (
-        fresh_namespaces(kubeconfig, tmp_path_factory.mktemp("account")) as site,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        api, home = site.api, site.install_namespace
-        api.apply(manifests.manifest("ServiceAccount", home, names.GATEWAY_NAME))
-        for item in manifests._granted(home, home, names.GATEWAY_NAME, names.GATEWAY_RULES):
-            api.apply(item)
-        for item in manifests.enrolment(home, site.namespace):
-            api.apply(item)
-        enrol(site, site.namespace, home)
-        (site.home / "token").write_text(issue_token(site))
-        authority = api.find(path_to("ConfigMap", "default", "kube-root-ca.crt"))
-        (site.home / "ca.crt").write_text(authority["data"]["ca.crt"])
-        server = urlsplit(api.context.server)
-        patch.setenv("KUBERNETES_SERVICE_HOST", server.hostname)
-        patch.setenv("KUBERNETES_SERVICE_PORT", str(server.port or 443))
-        yield site
-
-
-@contextlib.asynccontextmanager
-async def running(site, data, api=None, **settings):
-    async with owned_tasks() as tasks:
-        backend = KubernetesBackend(
-            GatewaySettings(data, **settings),
-            api or KubernetesApi.in_cluster(site.home),
-            site.install_namespace,
-            tasks,
-        )
-        try:
-            backend.witness = Witness(backend)
-            await backend.start(backend.witness)
-            yield backend
-        finally:
-            await backend.aclose(stop_replicas=False)
-
-
-@pytest.fixture(scope="module")
-async def backend(site, tmp_path_factory):
-    async with running(site, tmp_path_factory.mktemp("data")) as backend:
-        yield backend
-
-
-async def launched(backend, site, name, size, **options):
-    made = group(name, site.namespace, cpus="10m", **options)
-    await backend.save_record(made.service, b"record of " + name.encode())
-    await backend.ensure_group(made, size)
-    return made, await backend.witness.sees(made, size)
-
-
-async def guarded(site, service):
-    """The service's workload, once it carries its original."""
-
-    def find():
-        [workload] = objects_of(site, service, "Deployment", "StatefulSet")
-        return "aiokt.dev/original" in workload["metadata"].get("annotations", ()) and workload
-
-    return await until(find)
+site, backend = bare_backend.site, bare_backend.backend
 
 
 async def test_a_group_loses_the_replicas_that_are_named_and_replaces_the_rest(backend, site):
@@ -292,78 +147,6 @@ async def test_an_edit_made_with_no_gateway_is_put_back_by_a_later_release(site,
     await until(lambda: not objects_of(site, "edited"))
 
 
-async def test_a_pod_deleted_while_the_watch_is_expired_is_reported(site, tmp_path):
-    api, away, back = KubernetesApi.in_cluster(site.home), asyncio.Event(), asyncio.Event()
-    real_watch = api.watch
-
-    async def expired_watch(place, seconds, **query):
-        """Stays away, then comes back with the oldest version there is."""
-        api.watch = real_watch
-        away.set()
-        await back.wait()
-        async with contextlib.aclosing(
-            real_watch(place, seconds, **query | {"resourceVersion": "1"})
-        ) as events:
-            answer = await anext(events)
-        # A cluster that is only minutes old has dropped no version yet.
-        yield answer if answer["type"] == "ERROR" else {"type": "ERROR", "object": {"code": 410}}
-
-    async with running(site, tmp_path, api) as backend:
-        _, [name] = await launched(backend, site, "missed", 1, **NOWHERE)
-        api.watch = expired_watch
-        await backend._namespaces[site.namespace].replicas.pods.refresh()
-        await away.wait()
-        delete_pod(site, name)
-        assert name in backend.witness.replicas
-        back.set()
-        await until(lambda: name in backend.witness.removed)
-
-
-async def test_a_silent_watch_is_given_up(site, monkeypatch):
-    monkeypatch.setattr(watch, "WATCH_SECONDS", 2)
-    server, pipes = urlsplit(site.api.context.server), []
-
-    async def pipe(reader, writer):
-        while data := await reader.read(65536):
-            writer.write(data)
-
-    async def relay(reader, writer):
-        upstream = await asyncio.open_connection(server.hostname, server.port or 443)
-        pipes.append((asyncio.create_task(pipe(reader, upstream[1])), upstream[1]))
-        pipes.append((asyncio.create_task(pipe(upstream[0], writer)), writer))
-
-    async with await asyncio.start_server(relay, "127.0.0.1", 0) as listener, owned_tasks() as tasks:
-        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-        monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(listener.sockets[0].getsockname()[1]))
-        api = KubernetesApi.in_cluster(site.home)
-        mirror = watch.Mirror(api, tasks, path("secrets", site.namespace), lambda before, after: None)
-        try:
-            await mirror.started()
-            with existing(site.api, "Secret", site.namespace, "heard"):
-                await until(lambda: "heard" in mirror.items)
-                for task, _ in pipes:
-                    task.cancel()  # The sockets stay open.
-            await until(lambda: "heard" not in mirror.items)
-        finally:
-            await mirror.aclose()
-            await api.aclose()
-            for task, writer in pipes:
-                task.cancel()
-                writer.close()
-
-
-async def test_a_rewritten_token_file_is_read_once_for_many_requests(site, tmp_path, monkeypatch):
-    (tmp_path / "ca.crt").write_text((site.home / "ca.crt").read_text())
-    (tmp_path / "token").write_text("expired")
-    api, reloads = KubernetesApi.in_cluster(tmp_path), []
-    reload = api._reload
-    monkeypatch.setattr(api, "_reload", lambda: reloads.append(reload()))
-    (tmp_path / "token").write_text(issue_token(site) + "\n")
-    answers = await asyncio.gather(*(api.get(path("secrets", site.namespace, "absent")) for _ in range(100)))
-    await api.aclose()
-    assert (answers, len(reloads)) == ([None] * 100, 1)
-
-
 @pytest.mark.parametrize(
     ("options", "error", "text"),
     [
@@ -390,17 +173,6 @@ async def test_default_pods_pass_the_restricted_level(backend, site, options):
     assert await backend.check(group("checked", site.namespace, **options)) == []
 
 
-async def test_a_service_accounts_token_cannot_be_read_or_mounted(backend, site):
-    api, owner = site.api, {"annotations": {"kubernetes.io/service-account.name": "default"}}
-    with existing(
-        api, "Secret", site.namespace, "robot", metadata=owner, type="kubernetes.io/service-account-token"
-    ):
-        with pytest.raises(errors.SecretNotFound):
-            await backend.secrets.get(site.namespace, "robot")
-        with pytest.raises(errors.AuthError, match="'robot'"):
-            await backend.check(group("checked", site.namespace, secrets=(SecretRef("robot"),)))
-
-
 async def test_a_quota_is_named_before_and_during_a_launch(backend, site):
     quota = {"hard": {"requests.memory": "100Mi"}, "scopes": ["NotBestEffort"]}
     await backend.delete_service(ServiceKey(site.namespace, "sized"))
@@ -415,87 +187,6 @@ async def test_a_quota_is_named_before_and_during_a_launch(backend, site):
         await backend.ensure_group(made, 2)
         refusal = await until(lambda: backend.witness.refusals.get(made.name))
     assert type(refusal) is errors.ResourceNotAvailableError and "exceeded quota: small" in str(refusal)
-
-
-async def test_enrolling_needs_no_restart_and_missing_roles_are_named(backend, site):
-    other = site.other_namespace
-    with pytest.raises(errors.AuthError, match="not enrolled"):
-        await backend.check(group("new", other))
-    with pytest.raises(errors.AuthError, match="gateway's own namespace"):
-        await backend.check(group("new", site.install_namespace))
-    enrol(site, site.namespace, other)
-    await backend.refresh_tokens(other)
-    with pytest.raises(errors.AuthError, match="RBAC"):
-        await backend.check(group("new", other))
-    for item in manifests.enrolment(site.install_namespace, other):
-        site.api.apply(item)
-    token = Token("ci", other, "call", "value")
-    data = {"token": "value\r\n", "scope": "call"}
-    labels = {"labels": {names.KIND_LABEL: names.TOKEN_KIND}}
-    with existing(site.api, "Secret", other, "aiokt-token-ci", metadata=labels, stringData=data):
-        await backend.refresh_tokens(other)
-        assert token in backend.tokens()
-        assert await backend.check(group("new", other)) == []
-        enrol(site, site.namespace)
-        await until(lambda: token not in backend.tokens())
-
-
-async def test_a_namespace_that_leaves_loses_only_the_services_whose_records_went(backend, site):
-    other, rights = site.other_namespace, manifests.enrolment(site.install_namespace, site.other_namespace)
-    kept, removed = (group(name, other).service for name in ("kept", "removed"))
-    for item in rights:
-        site.api.apply(item)
-    enrol(site, site.namespace, other)
-    await backend.refresh_tokens(other)
-    for service in kept, removed:
-        await backend.save_record(service, b"record")
-    site.api.delete(path_to("Secret", other, "aiokt-record-removed"))
-    enrol(site, site.namespace)
-    await until(lambda: backend.witness.gone)
-    assert backend.witness.gone == [removed]
-    for place in path_to("Secret", other, "aiokt-record-kept"), *map(path_of, rights):
-        site.api.delete(place)
-
-
-async def test_a_namespace_that_cannot_be_read_is_taken_up_when_it_can(backend, site, tmp_path):
-    other, rights = site.other_namespace, manifests.enrolment(site.install_namespace, site.other_namespace)
-    made = group("late", other, cpus="10m", **NOWHERE)
-    record = Record.new(ephemeral=False).with_candidate("late", made.spec, None).promoted(Interface(), 1)
-    made = replace(made, name=record.revisions[0].group, credential=record.credential)
-    keys = made.service, ServiceKey(other, "gone")
-    for item in rights:
-        site.api.apply(item)
-    enrol(site, site.namespace, other)
-    await backend.refresh_tokens(other)
-    await backend.save_token(Token("late", other, "call", "value"))
-    await backend.save_record(made.service, pack_record(record))
-    await backend.ensure_group(made, 1)
-    [pod] = await backend.witness.sees(made, 1)
-    site.api.delete(path_of(rights[1]))
-    await until(lambda: not may_list(site, "secrets", other))
-
-    async with owned_tasks() as tasks:
-        settings, api = GatewaySettings(tmp_path), KubernetesApi.in_cluster(site.home)
-        gateway = Gateway(settings, KubernetesBackend(settings, api, site.install_namespace, tasks), tasks)
-        store, auth = gateway.jobs.store, gateway.state.auth
-
-        async def states():
-            return [(await store.get(other, key.name)).state for key in keys]
-
-        for key in keys:
-            await store.add(key, key.name, "", JobSettings(), b"")
-        async with gateway.running():
-            with pytest.raises(errors.GatewayUnavailable, match=f"cannot read the namespace '{other}'"):
-                await auth.authenticate("value", other)
-            assert await states() == ["queued", "queued"]
-            site.api.apply(rights[1])
-            await until(lambda: auth.recognise("value", other))
-            service = gateway.controller.get(made.service)
-            assert list(service.replicas) == [pod]
-            assert await states() == ["queued", "cancelled"]
-            await until(lambda: service.router.demand)  # its job waits for the pod
-            await gateway.controller.teardown(made.service)
-    enrol(site, site.namespace)
 
 
 async def test_with_the_cluster_role_nodes_and_storage_classes_are_read(backend, site):
@@ -528,45 +219,34 @@ async def test_with_the_cluster_role_nodes_and_storage_classes_are_read(backend,
     assert (replica.gpu_type, replica.gpus, volume.access_mode) == ("RTX 4090", 2, "ReadWriteMany")
 
 
-async def test_tokens_take_effect_at_once(backend, site):
-    token, changes = Token("mine", site.namespace, "deploy", "value"), backend.witness.token_changes
-    await backend.save_token(token)
-    assert token in backend.tokens()
-    with pytest.raises(errors.SecretNotFound):
-        await backend.secrets.get(site.namespace, "aiokt-token-mine")
-    await backend.secrets.delete(site.namespace, "aiokt-token-mine")
-    await backend.refresh_tokens(site.namespace)
-    assert token in backend.tokens()
-    await backend.delete_token(site.namespace, "mine")
-    assert token not in backend.tokens() and backend.witness.token_changes == changes + 2
+async def test_a_gang_of_kais_has_a_pod_group_if_the_gateway_may_make_one(backend, site):
+    """KAI itself does not run here, so its PodGroup is a bare definition."""
+    options = {"gang": True, "queue": "research", "scheduler_name": "kai-scheduler"}
+    [warning] = await backend.check(group("kai", site.namespace, **options))
+    assert "pod by pod" in warning
+    kind = {"plural": "podgroups", "singular": "podgroup", "kind": "PodGroup"}
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    versions = [{"name": "v2alpha2", "served": True, "storage": True, "schema": schema}]
+    spec = {"group": "scheduling.run.ai", "scope": "Namespaced", "names": kind, "versions": versions}
+    name, definitions = (
+        "podgroups.scheduling.run.ai",
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+    )
+    with contextlib.ExitStack() as stack:
+        if not site.api.find(f"{definitions}/{name}"):
+            site.api.request("POST", definitions, {"metadata": {"name": name}, "spec": spec})
+            stack.callback(site.api.delete, f"{definitions}/{name}")
+        defaults = names.NamespaceDefaults(queue_system="kai")
+        site.api.apply(manifests.enrolment(site.install_namespace, site.namespace, defaults)[0])
 
+        async def is_allowed():
+            return not await backend.check(group("kai", site.namespace, **options))
 
-async def test_secrets_are_versioned_and_those_of_others_are_only_read(backend, site):
-    secrets, namespace = backend.secrets, site.namespace
-    first = await secrets.put(namespace, "keys", {"a": b"\0\xff", "b": b""}, "~/.keys", "aws")
-    assert await secrets.put(namespace, "keys", {"a": b"\0\xff", "b": b""}, "~/.keys", "aws") == first
-    second = await secrets.put(namespace, "keys", {"c": b"3"}, None, None)
-    assert second.version != first.version and (second.keys, second.mount_path) == (("c",), None)
-    with existing(site.api, "Secret", namespace, "theirs", stringData={"k": "v"}):
-        assert await secrets.all(namespace) == [second]
-        assert (await secrets.get(namespace, "theirs"))[1] == {"k": b"v"}
-        for change in secrets.put(namespace, "theirs", {}, None, None), secrets.delete(namespace, "theirs"):
-            with pytest.raises(errors.AuthError, match="not made by aiokt"):
-                await change
-    with pytest.raises(ValueError, match="reserved"):
-        await secrets.put(namespace, "aiokt-token-new", {"token": b"t"}, None, None)
-    for _ in range(2):
-        await secrets.delete(namespace, "keys")
-    assert await secrets.all(namespace) == []
-
-
-async def test_creating_or_deleting_a_volume_twice_changes_nothing(backend, site):
-    volumes, namespace = backend.volumes, site.namespace
-    made = await volumes.create(namespace, VolumeInfo("data", "1Gi", "/data"))
-    assert (made.size, made.mount_path, made.access_mode) == ("1Gi", "/data", "ReadWriteOnce")
-    assert await volumes.create(namespace, VolumeInfo("data", "5Gi", "/other")) == made
-    assert await volumes.all(namespace) == [made]
-    for _ in range(2):
-        await volumes.delete(namespace, "data")
-    with pytest.raises(errors.VolumeNotFound):
-        await volumes.get(namespace, "data")
+        await until(is_allowed)
+        made, _ = await launched(backend, site, "kai", 2, **options)
+        pod_group = site.api.find(path("podgroups", site.namespace, made.name))
+        workload, *pods = objects_of(site, "kai", "StatefulSet", "Pod")
+        await backend.delete_service(made.service)
+    assert pod_group["spec"] == {"minMember": 2, "queue": "research"}
+    assert workload["metadata"]["annotations"]["kai.scheduler/skip-podgrouper"] == "true"
+    assert [pod["metadata"]["annotations"]["pod-group-name"] for pod in pods] == [made.name] * 2

@@ -1,7 +1,6 @@
 """From the public interface to real pods: what reaches them, how they fail, and what they outlive."""
 
 import contextlib
-import secrets
 
 import pytest
 
@@ -9,7 +8,7 @@ import aiokt as kt
 from aiokt._cluster.api import path_to
 from aiokt._cluster.rollout import gateway_pods
 from support.groups import pod_template
-from support.kube import delete_pod, existing, objects_of, until
+from support.kube import delete_pod, evict, existing, objects_of, until
 from support.resident import Resident
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster, pytest.mark.early]
@@ -27,14 +26,6 @@ async def deploy(name, word="hello", *, drain_timeout=1, **options):
 @pytest.fixture(scope="module")
 async def resident(cluster):
     return await deploy("resident", memory="300Mi")
-
-
-@pytest.fixture
-def priority_class(cluster):
-    name, classes = f"aiokt-test-{secrets.token_hex(3)}", "/apis/scheduling.k8s.io/v1/priorityclasses"
-    cluster.api.request("POST", classes, {"metadata": {"name": name}, "value": 1})
-    yield name
-    cluster.api.delete(f"{classes}/{name}")
 
 
 async def test_compute_reaches_the_pod_and_teardown_leaves_nothing(cluster, priority_class):
@@ -145,8 +136,7 @@ async def test_a_call_that_runs_out_of_memory(resident):
 async def test_a_call_whose_pod_is_evicted(cluster, resident):
     async with resident.hold() as stream:
         name = await anext(stream)
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-        cluster.api.request("POST", path_to("Pod", cluster.namespace, name) + "/eviction", eviction)
+        assert evict(cluster, name)
         with pytest.raises(kt.PodTerminatedError) as ended:
             await anext(stream)
     assert (ended.value.reason, ended.value.evicted, ended.value.pod_name) == ("Evicted", True, name)

@@ -151,3 +151,22 @@ def test_a_leaving_pod_says_why(leaving, reason):
 def test_the_gpu_type_comes_from_the_node(asked, node, expected):
     replica = read(pod(options={"gpus": 2, "gpu_types": asked}), node)
     assert (replica.gpu_type, replica.gpus) == (expected, 2)
+
+
+KUEUE = {"queue": "q", "scheduler_name": "default-scheduler"}
+GATED = {"spec": {"template": {"spec": {"schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]}}}}
+OVER_QUOTA = [{"type": "PodScheduled", "reason": "Unschedulable", "message": "Queue q is over its limit"}]
+
+
+@pytest.mark.parametrize(
+    ("options", "conditions", "cause"),
+    [
+        (KUEUE | {"service_template": GATED}, [], "waiting in queue 'q': `kubectl"),
+        ({"queue": "q"}, OVER_QUOTA, "waiting in queue 'q': Queue q is over its limit"),
+        ({"queue": "q"}, [], None),  # KAI has not seen it
+        (KUEUE, OVER_QUOTA, None),  # admitted, and then no node had room
+    ],
+)
+def test_a_pod_is_queued_only_while_a_queue_shows_that_it_holds_it(options, conditions, cause):
+    replica = read(pod({}, node=None, options=options, conditions=conditions))
+    assert replica.queued == bool(cause) and str(replica.waiting).startswith(cause or ("Pod", "No node"))

@@ -7,7 +7,6 @@ import pytest
 
 from aiokt.wire.schema.cluster import NamespaceDefaults
 from aiokt.wire.schema.spec import ImageSpec, PodSpec, SecretRef, VolumeRef
-from aiokt_gateway.backends.kubernetes import gpus
 from support.groups import group, manifest, pod_template
 
 EVERY_FIELD = {
@@ -35,6 +34,7 @@ EVERY_FIELD = {
     "image": ImageSpec(python="3.13"),
     "secrets": (SecretRef("keys"),),
     "volumes": (VolumeRef("data", "/data"),),
+    "spot": True,
 }
 
 
@@ -111,21 +111,42 @@ def test_a_shared_gpu_is_left_to_a_scheduler_that_can_share():
 
 
 @pytest.mark.parametrize(
-    ("wanted", "key", "value", "fits"),
+    ("chosen", "scheduler", "system", "expected"),
     [
-        ("A100", gpus.PRODUCT_LABEL, "NVIDIA-A100-SXM4-80GB", True),
-        ("a100", gpus.GKE_LABEL, "nvidia-tesla-a100", True),
-        ("RTX 4090", gpus.PRODUCT_LABEL, "NVIDIA-GeForce-RTX-4090", True),
-        ("L4", gpus.AWS_LABELS[0], "l4", True),
-        ("nvidia-t4", gpus.PRODUCT_LABEL, "Tesla-T4", True),
-        ("pool: fast", "pool", "fast", True),
-        ("L4", gpus.PRODUCT_LABEL, "NVIDIA-L40", False),
-        ("A10", gpus.PRODUCT_LABEL, "NVIDIA-A100-SXM4-80GB", False),
+        (None, None, "kai.scheduler/queue", "kai-scheduler"),
+        ("kai", None, "kai.scheduler/queue", "kai-scheduler"),
+        ("kueue", None, "kueue.x-k8s.io/queue-name", None),
+        (None, "default-scheduler", "kueue.x-k8s.io/queue-name", "default-scheduler"),
+        ("kueue", "kai-scheduler", "kai.scheduler/queue", "kai-scheduler"),
+        ("kueue", "binpacker", "kueue.x-k8s.io/queue-name", "binpacker"),
     ],
 )
-def test_a_gpu_type_finds_its_nodes(wanted, key, value, fits):
-    rules = [term["matchExpressions"][0] for term in gpus.having([wanted], [{key: value}])]
-    assert any(rule["key"] == key and value in rule["values"] for rule in rules) == fits
+@pytest.mark.parametrize("gang", [False, True])
+def test_a_queue_is_named_on_the_workload_and_its_pods(chosen, scheduler, system, expected, gang):
+    made = manifest(NamespaceDefaults(queue_system=chosen), queue="q", scheduler_name=scheduler, gang=gang)
+    for item in made, made["spec"]["template"]:
+        assert [key for key, value in item["metadata"]["labels"].items() if value == "q"] == [system]
+    assert made["spec"]["template"]["spec"].get("schedulerName") == expected
+
+
+def test_no_scratch_volume_keeps_the_cluster_autoscaler_from_a_node():
+    made = template(volumes=(VolumeRef("data", "/data"),))
+    named = made["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"]
+    assert named.split(",") == ["aiokt", "aiokt-home", "aiokt-shm"]
+
+
+@pytest.mark.parametrize(
+    ("given", "pip", "uv"),
+    [
+        ({"secret_variables": ["PIP_INDEX_URL"]}, None, "$(PIP_INDEX_URL)"),
+        ({"secret_variables": ["UV_INDEX_URL"]}, "$(UV_INDEX_URL)", "$(UV_INDEX_URL)"),
+        ({"env": {"UV_DEFAULT_INDEX": "own"}}, "$(UV_DEFAULT_INDEX)", "own"),
+        ({"secret_variables": ["OTHER"]}, "shared", "shared"),
+    ],
+)
+def test_a_services_own_index_comes_before_the_namespaces_for_both_installers(given, pip, uv):
+    found = variables(defaults=NamespaceDefaults(package_index="shared"), **given)
+    assert (found.get("PIP_INDEX_URL"), found.get("UV_DEFAULT_INDEX")) == (pip, uv)
 
 
 @pytest.mark.parametrize("name", [{}, {"name": "kubetorch"}, {"name": "aiokt"}])

@@ -55,7 +55,7 @@ class Pod:
         self.name = f"gang-{self.ordinal}"
         self.destination = SimpleNamespace(address=f"10.0.0.{self.ordinal}")
         self.info = SimpleNamespace(
-            ordinal=self.ordinal, incarnation=self.incarnation, terminating=False, ended=None
+            queued=False, ordinal=self.ordinal, incarnation=self.incarnation, terminating=False, ended=None
         )
 
 
@@ -151,3 +151,22 @@ def test_a_relay_builds_none_of_the_values_in_a_ranks_error(monkeypatch):
     assert not built
     unpack_failure(failure)  # as the caller would
     assert built
+
+
+@pytest.mark.parametrize(
+    ("gpus", "num_proc", "indexes", "visible"),
+    [
+        ("01234567", 1, ["0,1,2,3,4,5,6,7"], ["0,1,2,3,4,5,6,7"]),
+        ("4567", 2, ["0,1", "2,3"], ["4,5", "6,7"]),
+        ("012", 2, ["0", "1,2"], ["0", "1,2"]),
+        ("35", 4, ["0", "0", "1", "1"], ["3", "3", "5", "5"]),
+        ("", 2, ["0", "1"], [None, None]),
+    ],
+)
+def test_ranks_share_out_all_of_their_pods_gpus(gpus, num_proc, indexes, visible):
+    def values(kind, name):
+        ranks = rank_environments(Distribution(kind, 3, num_proc), ADDRESSES, 1, gpus=list(gpus))
+        return [env.get(name) for env in ranks]
+
+    assert values("jax", "JAX_LOCAL_DEVICE_IDS") == indexes
+    assert values("tensorflow", "CUDA_VISIBLE_DEVICES") == visible
