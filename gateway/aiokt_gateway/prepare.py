@@ -63,3 +63,5 @@ async def _prepare(shared: SharedState, options: argparse.Namespace) -> str:
 
 if __name__ == "__main__":
     main()
+    sys.stdout.flush()
+    os._exit(0)  # all is done, and a native library's threads can crash an interpreter that shuts down
