@@ -16,6 +16,7 @@ from aiokt_gateway.control.adoption import Adopter
 from aiokt_gateway.control.controller import Controller
 from aiokt_gateway.control.log_buffer import LogBufferHandler
 from aiokt_gateway.control.shard import Shard
+from aiokt_gateway.control.summary import keep_sampling
 from aiokt_gateway.data.collector import DataCollector
 from aiokt_gateway.data.holders import holders_of_data
 from aiokt_gateway.jobs.dispatcher import Dispatcher
@@ -80,6 +81,7 @@ class Gateway:
             await self.backend.start(self._adopter)
             await self.ownership.start()
             self._tasks.keep_running("the blob collector", self._collector.run)
+            self._tasks.keep_running("the history of load", partial(keep_sampling, self.controller.services))
             self._tasks.keep_running("the expiry of data", self._data_collector.keep_expiring)
             self._tasks.keep_running("the collector of chunks", self._data_collector.keep_sweeping)
             self._tasks.keep_running("the expiry of tokens", self.state.keep_expiring_tokens, vital=True)

@@ -16,6 +16,14 @@ async def nap(seconds):
 CHANGE_NOTHING = {"audit", "logs", "describe", "calls", "stacks", "mounts.find", "keys.exist", "jobs.totals"}
 CHANGE_NOTHING |= {"backup.service", "backup.jobs", "volumes.get", "tokens.refresh"}
 CHANGE_NOTHING |= {
+    "errors",
+    "logs.latest",
+    "jobs.page",
+    "jobs.describe",
+    "batches.overview",
+    "batches.failures",
+}
+CHANGE_NOTHING |= {
     f"{kind}.list" for kind in ("jobs", "batches", "schedules", "secrets", "volumes", "tokens")
 }
 PARTS_OF_A_DEPLOY = {"blobs.missing", "blobs.write", "blobs.read", "blobs.check"}

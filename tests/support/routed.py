@@ -2,8 +2,9 @@
 
 import itertools
 
+from aiokt.wire.calls.retrying import TIMED_OUT
 from aiokt.wire.protocol.endpoints import Caller, ignore
-from aiokt.wire.protocol.frames import CALL, CANCEL, ERROR, RESULT
+from aiokt.wire.protocol.frames import CALL, CANCEL, ERROR, NOTE, RESULT
 from aiokt.wire.schema.spec import Serving
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.origin import Origin, Origins
@@ -30,6 +31,10 @@ class RoutedService:
 
     def cancel(self, name):
         self._origin.deliver([CANCEL, self._numbers[name]])
+
+    def time_out(self, name):
+        self._origin.deliver([NOTE, self._numbers[name], TIMED_OUT, b"\xc0"])
+        self.cancel(name)
 
     def end(self, *names, unstarted=False):
         for replica in self.replicas:

@@ -30,7 +30,7 @@ class Watched:
     def crash(self):
         os._exit(3)
 
-    async def hold(self):
+    async def hold(self, *_):
         await asyncio.Event().wait()
 
 

@@ -163,7 +163,7 @@ class CallState:
         undo: list[Callable[[], object]] = []
         if self.deadline is not None:
             left = self.deadline - time.monotonic()
-            undo.append(loop.call_later(left, lambda: attempt.abort(self._timeout())).cancel)
+            undo.append(loop.call_later(left, lambda: attempt.time_out(self._timeout())).cancel)
         if self.parent is not None:
             undo.append(
                 self.parent.on_cancel(lambda: _soon(loop, lambda: attempt.abort(asyncio.CancelledError())))

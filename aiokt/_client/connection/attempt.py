@@ -6,11 +6,11 @@ from typing import Protocol
 
 from aiokt._client.console import terminal
 from aiokt.wire.calls.request import Failed, Request
-from aiokt.wire.calls.retrying import STARTED, overran
+from aiokt.wire.calls.retrying import STARTED, TIMED_OUT, overran
 from aiokt.wire.codecs import Payload, plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.protocol.endpoints import Caller
-from aiokt.wire.protocol.frames import CANCEL, Options
+from aiokt.wire.protocol.frames import CANCEL, NOTE, Options
 from aiokt.wire.schema import debugging
 
 
@@ -63,6 +63,12 @@ class Attempt(Request):
                 self._caller.send([CANCEL, self.call])
         self._withdraw()
 
+    def time_out(self, error: BaseException) -> None:
+        """As `abort`, but the gateway counts it as a failure."""
+        if self.call and not self.ended:
+            self._caller.send([NOTE, self.call, TIMED_OUT, plain.pack(None)])
+        self.abort(error)
+
     def redirect(self, caller: Caller) -> None:
         """Before it is sent."""
         self._caller = caller
@@ -97,7 +103,7 @@ class Attempt(Request):
             self.at_end(self._run_timer.cancel)
 
     def _give_up(self, run_timeout: float) -> None:
-        self.abort(Failed(pack_failure(overran(run_timeout)), False))
+        self.time_out(Failed(pack_failure(overran(run_timeout)), False))
 
     def _withdraw(self) -> None:
         self.unwatch()

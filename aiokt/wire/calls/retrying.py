@@ -9,6 +9,7 @@ from aiokt.wire.errors import CallTimeout, Retry
 
 DEFAULT_BACKOFF = 0.1, 10.0  # the first pause and the longest
 STARTED = "started"  # a note: whether a call that has a `run_timeout` has left the queue
+TIMED_OUT = "timed_out"  # a note from the caller: the cancel that follows is for its time limit
 
 
 class Rerun(NamedTuple):
@@ -21,6 +22,10 @@ def overran(run_timeout: float) -> CallTimeout:
     error = CallTimeout(f"the attempt did not finish within its run_timeout of {run_timeout:g} s")
     vars(error)["run_timeout"] = run_timeout
     return error
+
+
+def is_overrun(failure: bytes) -> bool:
+    return failure_number(failure, "aiokt:CallTimeout", "run_timeout") is not None
 
 
 def asked_pause(failure: bytes) -> float | None:
@@ -38,10 +43,7 @@ def rate_limit_wait(failure: bytes) -> float | None:
 
 def is_retriable(failure: bytes, retry_on: Iterable[str] = ()) -> bool:
     """`retry_on` holds the `kind_name` of each class."""
-    return (
-        failure_is(failure, ["aiokt:TransientError", *retry_on])
-        or failure_number(failure, "aiokt:CallTimeout", "run_timeout") is not None
-    )
+    return failure_is(failure, ["aiokt:TransientError", *retry_on]) or is_overrun(failure)
 
 
 def rerun_after(

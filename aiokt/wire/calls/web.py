@@ -55,6 +55,10 @@ def is_server_error(response: object) -> bool:
     return isinstance(response, bytes) and plain.pack(500) <= response[1:4] <= plain.pack(599)
 
 
+def status_of(server_error: bytes) -> int:
+    return int(plain.unpack(server_error[1:4]))
+
+
 def end_to_end(headers: Iterable[tuple[bytes, bytes]], without: frozenset[bytes] = frozenset()) -> Headers:
     """The headers that a proxy passes on, in order and with their names in lower case."""
     kept: Headers = []

@@ -88,8 +88,11 @@ def failure_number(data: bytes, kind: str, attribute: str) -> float | None:
 
 
 def failure_text(data: bytes) -> tuple[str, str]:
-    """Its class and message, and its traceback, for a process that must not rebuild it."""
-    record = _checked(packed.unpack(data))
+    """Its class and message, and its traceback, for a process that must not rebuild it. Never raises."""
+    try:
+        record = _checked(packed.unpack(data))
+    except Exception:
+        return failure_text(pack_failure(_malformed()))
     return f"{record['type']}: {record['message']}", record["traceback"]
 
 

@@ -13,6 +13,7 @@ POD_PORT = 32300
 SPARE_PIP = "pip.zip"  # in a pod's runtime, for an image that has no installer
 RAY_DASHBOARD_FILE = ".aiokt-ray-dashboard"  # in the directory of a Ray head's worker: its address and token
 CANNOT_RESTART = "The worker cannot restart"  # how such a cause begins, in every release
+RESTARTING = "The worker is restarting"  # the whole of one
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from aiokt.wire.calls.credit import Inflow, Outflow, size_of
-from aiokt.wire.calls.retrying import STARTED, overran
+from aiokt.wire.calls.retrying import STARTED, TIMED_OUT, overran
 from aiokt.wire.codecs import Payload, plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, LimitExceeded
@@ -81,7 +81,11 @@ class _ItemCall:
         if self._timer is not None:
             self._timer.cancel()
         if started:
-            self._timer = asyncio.get_running_loop().call_later(limit, lambda: self._abort(overran(limit)))
+            self._timer = asyncio.get_running_loop().call_later(limit, self._time_out, limit)
+
+    def _time_out(self, limit: float) -> None:
+        self._calls.caller.send([NOTE, self.number, TIMED_OUT, plain.pack(None)])
+        self._abort(overran(limit))
 
     def _take_in(self, frame: Frame) -> None:
         kind = frame[0]

@@ -16,6 +16,7 @@ from aiokt.wire.calls.batch_inputs import StoredInputs
 from aiokt.wire.codecs.failures import failure_text, pack_failure
 from aiokt.wire.errors import CallLost, JobNotFound
 from aiokt_gateway.batches.calls import BatchCalls
+from aiokt_gateway.batches.throughput import Throughput
 from aiokt_gateway.batches.window import Window
 from aiokt_gateway.batches.worklist import Worklist
 from aiokt_gateway.control.loader import concurrency_of
@@ -38,6 +39,7 @@ class BatchDriver:
         self, batch: StoredBatch, service: Service, store: BatchStore, on_commit: Callable[[], None]
     ) -> None:
         self.batch = batch
+        self.throughput = Throughput(time.monotonic())
         self._trouble: str | None = None
         self._service = service
         self._store = store
@@ -179,6 +181,7 @@ class BatchDriver:
     async def _commit(self, advance: Advance) -> None:
         known = self.batch
         self.batch = await self._insist(lambda: self._store.advance(known, advance))
+        self.throughput.count(len(advance.outcomes), time.monotonic())
         if self.batch.total != known.total or self.batch.retried != known.retried:
             self._news.set()
         self._on_commit()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
@@ -133,6 +134,11 @@ class BatchManager:
             size=batch.bytes,
             trouble=driving.driver.holdup if driving else self._why_idle(batch),
         )
+
+    def rate(self, batch: StoredBatch) -> float | None:
+        """Items a second, while it runs here."""
+        driving = None if batch.stopped else self._driving.get(batch.id)
+        return driving.driver.throughput.per_second(time.monotonic()) if driving else None
 
     def _why_idle(self, batch: StoredBatch) -> str | None:
         if batch.stopped == TORN_DOWN:

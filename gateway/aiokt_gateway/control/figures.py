@@ -7,7 +7,7 @@ from aiokt.wire.schema.status import ReplicaStatus
 from aiokt_gateway.control.report import status_of
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.routing.split import TrafficSplit
-from aiokt_gateway.routing.stats import ApiKeyStats
+from aiokt_gateway.routing.stats import FINE_BOUNDS, LATENCY_BOUNDS, ApiKeyStats
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class SideFigures:
     errors: int
     latency_sum: float
     latency_counts: tuple[int, ...]
+    fine_counts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Figures:
     namespace: str
     name: str
     revision: int | None
-    calls: int  # that have ended
+    calls: int  # that have ended, or timed out
     errors: int
     latency_sum: float
     latency_counts: tuple[int, ...]  # of the calls that took at most each of LATENCY_BOUNDS, then of all
@@ -52,6 +53,12 @@ class Figures:
     replicas: tuple[ReplicaStatus, ...]
     sides: tuple[SideFigures, ...] = ()
     api_keys: tuple[ApiKeyFigures, ...] = ()
+    web_errors: int = 0
+    fine_counts: tuple[int, ...] = ()  # by FINE_BOUNDS. A gateway of an earlier release gives none
+
+
+def restarts_of(service: Service) -> int:
+    return service.restarts + sum(replica.restarts for replica in service.replicas.values())
 
 
 def figures_of(service: Service) -> Figures:
@@ -60,14 +67,16 @@ def figures_of(service: Service) -> Figures:
         namespace=status.namespace,
         name=status.name,
         revision=status.revision,
-        calls=stats.ended,
+        calls=stats.outcomes,
         errors=stats.failed,
         latency_sum=stats.latency_sum,
-        latency_counts=tuple(itertools.accumulate(stats.latency_counts)),
+        latency_counts=stats.at_most(LATENCY_BOUNDS),
+        fine_counts=stats.at_most(FINE_BOUNDS),
+        web_errors=stats.web_errors,
         running=stats.open - service.router.waiting,
         queued=status.queued,
         desired_replicas=status.desired_replicas,
-        restarts=service.restarts + sum(replica.restarts for replica in status.replicas),
+        restarts=restarts_of(service),
         replicas=status.replicas,
         api_keys=tuple(itertools.starmap(_of_api_key, sorted(service.api_keys.items()))),
         sides=_sides(service.router.split) if service.router.split else (),
@@ -84,7 +93,8 @@ def _sides(split: TrafficSplit) -> tuple[SideFigures, ...]:
             calls=side.stats.ended,
             errors=side.stats.failed,
             latency_sum=side.stats.latency_sum,
-            latency_counts=tuple(itertools.accumulate(side.stats.latency_counts)),
+            latency_counts=side.stats.at_most(LATENCY_BOUNDS),
+            fine_counts=side.stats.at_most(FINE_BOUNDS),
         )
         for side, role, percent in shares
     )
@@ -92,7 +102,7 @@ def _sides(split: TrafficSplit) -> tuple[SideFigures, ...]:
 
 def _of_api_key(name: str, stats: ApiKeyStats) -> ApiKeyFigures:
     calls = stats.calls
-    counts = tuple(itertools.accumulate(calls.latency_counts))
+    counts = calls.at_most(LATENCY_BOUNDS)
     return ApiKeyFigures(
         name, calls.ended, calls.failed, stats.jobs, stats.rate_limited, calls.latency_sum, counts
     )

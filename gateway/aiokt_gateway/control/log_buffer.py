@@ -1,4 +1,4 @@
-"""The logs that are being written now: each service's output and events, and the gateway's own."""
+"""The logs that are being written now: each service's output, events and failures, and the gateway's own."""
 
 import asyncio
 import contextlib
@@ -13,13 +13,15 @@ import anyio
 
 from aiokt.wire.codecs import plain
 from aiokt.wire.schema.status import Event
-from aiokt_gateway.control.log_readers import Feed, History
+from aiokt_gateway.control.failure_log import FailureLog
+from aiokt_gateway.control.log_readers import Feed, History, Line
 from aiokt_gateway.service_key import ServiceKey
 from aiokt_gateway.store.log_runs import LineRun, LogKey, LogQuery, Position
 from aiokt_gateway.store.log_tables import KEPT_SOURCES
 from aiokt_gateway.store.logs import LogStore
 
 _EVENTS = 50  # in a status
+_RECALLED_FAILURES = 200
 _RECALL_TIMEOUT = 5.0
 
 
@@ -47,6 +49,15 @@ class LiveLog:
 
     async def history(self) -> History:
         return History(self._store, await self._store.snapshot(self.everything))
+
+    async def last_of_others(self, count: int, own_source: str) -> list[Line]:
+        await (history := await self.history()).keep_last(count)
+        return [
+            line
+            async for lines in history.batches()
+            for line in lines
+            if line["source"] not in ("", own_source)
+        ]
 
     @contextlib.contextmanager
     def following(self, query: LogQuery | None = None, after: Position | None = None) -> Iterator[Feed]:
@@ -92,13 +103,16 @@ class LogSource:
 
 
 class LogBuffer:
-    """One service's two logs. They are kept apart, so that no flood of output pushes its events out."""
+    """One service's three logs. They are kept apart, so that no flood of output pushes its events out."""
 
     def __init__(self, store: LogStore, key: ServiceKey, created: float) -> None:
         self.output = LiveLog(store, LogKey(*key, "output"), created)
         self.event_log = LiveLog(store, LogKey(*key, "events"), created)
         self.events: deque[Event] = deque(maxlen=_EVENTS)
         self._events_source = LogSource(self.event_log, "gateway")
+        self._failure_log = LiveLog(store, LogKey(*key, "failures"), created)
+        self._failures_source = LogSource(self._failure_log, "gateway")
+        self.failures = FailureLog(self._failures_source.write)
 
     def event(self, text: str, *, limit: int = 500) -> None:
         if not self.events or self.events[-1].text != text[:limit]:
@@ -108,16 +122,13 @@ class LogBuffer:
     async def recall(self) -> None:
         """Take up what earlier gateways stored. Statuses and deploys wait for this, so it has a limit."""
         with anyio.move_on_after(_RECALL_TIMEOUT):
-            output, events = await self.output.history(), await self.event_log.history()
+            output = await self.output.history()
             self.output.position = _furthest(output.snapshot.position, self.output.position)
-            await events.keep_last(_EVENTS)
-            earlier = [
-                Event(line["time"], line["text"])
-                async for lines in events.batches()
-                for line in lines
-                if line["source"] not in ("", self._events_source.name)
-            ]
+            lines = await self.event_log.last_of_others(_EVENTS, self._events_source.name)
+            earlier = [Event(line["time"], line["text"]) for line in lines]
             self.events = deque([*earlier, *self.events], maxlen=_EVENTS)
+            lines = await self._failure_log.last_of_others(_RECALLED_FAILURES, self._failures_source.name)
+            self.failures.recall(lines)
 
     def close(self) -> None:
         self.output.close()

@@ -144,6 +144,17 @@ class History:
         async for _ in self._last(count, position):
             pass
 
+    async def latest(self, count: int, after: Position, size: int) -> list[Line]:
+        """The lines that follow a position, up to a count and a size. Their numbers show any gap."""
+        new = sum(max(0, last - after.get(source, 0)) for source, last in self.snapshot.position.items())
+        found = []
+        async with contextlib.aclosing(self._last(min(count, new), after)) as lines:
+            async for line in lines:
+                found.append(line)
+                if (size := size - len(line["text"])) < 0:
+                    break
+        return found[::-1]
+
     async def _last(self, count: int, after: Position) -> AsyncGenerator[Line, None]:
         """Walk back over `count` lines, so that `batches` need not start from the beginning."""
         self._start = 2**63 - 1

@@ -16,7 +16,7 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, ProtocolError, ServiceTimeoutError
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema import reported_load
-from aiokt.wire.schema.loading import CANNOT_RESTART, Abandoned, PodState
+from aiokt.wire.schema.loading import CANNOT_RESTART, RESTARTING, Abandoned, PodState
 from aiokt.wire.schema.status import EVENT_LIMIT, Usage
 from aiokt_gateway.backends.base import ReplicaInfo
 from aiokt_gateway.control.connection import PodConnection, PodGreeting
@@ -73,6 +73,7 @@ class Replica:
         self._excused_at = -math.inf
         self._restart_step_timeout: Callable[[], None] = ignore
         self.worker_restarts = 0  # as last reported, in this session or an earlier one
+        self.earlier_restarts = 0  # under this name, beyond those that the backend counts
         self.on_request: Callable[[Any], None] = ignore  # of the pod, for data
         self._answered = asyncio.Event()
         self._log_buffer = log_buffer
@@ -101,6 +102,15 @@ class Replica:
     def excused_at(self) -> float:
         """When it was last in a queue, or more of a mount arrived. Launches are timed from then."""
         return time.monotonic() if self.info.queued else self._excused_at
+
+    @property
+    def restarts(self) -> int:
+        return self.earlier_restarts + self.info.restarts + self.worker_restarts
+
+    @property
+    def was_lost(self) -> bool:
+        """Whether its end, if it has ended, was nobody's wish."""
+        return self.has_served and (not self.leaving or (self.evicting and not self.dismissed))
 
     @property
     def revision_uid(self) -> str:
@@ -347,8 +357,11 @@ class Replica:
             raise ProtocolError(f"the note {topic!r} is malformed: {error}") from None
 
     def _take_state(self, state: PodState) -> None:
-        if state.cause and state.cause != (self.state and self.state.cause):
+        # A pod says that it restarts a worker before it knows why that died.
+        if state.cause and state.cause not in (RESTARTING, self.state and self.state.cause):
             self._log_buffer.event(f"{self.name}: {state.cause}")
+        if self.state is not None and state.restarts > self.state.restarts and not self.forced:
+            self._log_buffer.event(f"{self.name}: {RESTARTING}")
         if self.state is None:  # an earlier session, or an earlier gateway, may have told it otherwise
             self.connection.caller.note("draining", self.destination.draining)
         if self.state is not None and self.state.active != state.active:
@@ -357,7 +370,9 @@ class Replica:
             self._excused_at = time.monotonic()
             self._restart_step_timeout()
         self.destination.missed_broadcast |= state.missed_broadcast
-        self.state, self.worker_restarts = state, state.restarts
+        self.state = state
+        if not self.forced:  # or else someone asked for its workers' end
+            self.worker_restarts = state.restarts
         self.destination.models, self.destination.refs = state.models, state.refs or ()
         self._answered.set()
         self.destination.take_holdings(state.life, state.holdings)

@@ -34,7 +34,7 @@ def _replica_status(replica: Replica, service: Service) -> ReplicaStatus:
         revision=revision.number if revision else None,
         in_flight=replica.destination.in_flight,
         cause=replica.cause,
-        restarts=replica.info.restarts + replica.worker_restarts,
+        restarts=replica.restarts,
         address=replica.info.address,
         ranks=ranks,
         gpu_type=replica.info.gpu_type,

@@ -203,6 +203,7 @@ class Service(ServiceState):
         if known is not None and known.info.incarnation == info.incarnation:
             known.update(info)
             return
+        restarts = known.restarts + known.was_lost if known else 0
         if known is not None:
             self._lose(known, info.ended or PodTerminatedError(info.name, "Restarted"))
         on_record = known is None and any(life.startswith(f"{info.name}/") for life in self.record.lives)
@@ -217,12 +218,15 @@ class Service(ServiceState):
         )
         fresh.on_request = partial(self._on_pod_request, fresh)
         fresh.has_served = known is not None and known.has_served
+        if known is not None:  # a restarted container is counted by the backend, and a new pod is not
+            workers = known.earlier_restarts + known.worker_restarts
+            fresh.earlier_restarts = max(restarts - info.restarts, workers if info.restarts else 0)
         self._provisioner.pod_made(info.group)
         self.wake()
 
     def replica_removed(self, info: ReplicaInfo) -> None:
         if known := self.replicas.pop(info.name, None):
-            self.restarts += known.info.restarts
+            self.restarts += known.restarts + known.was_lost
             if not known.leaving:
                 self._provisioner.doubt(info.group)
             self._lose(known, info.ended or PodTerminatedError(info.name, "Deleted"))
@@ -248,7 +252,6 @@ class Service(ServiceState):
         self.wake()
 
     def _lose(self, replica: Replica, how: PodTerminatedError) -> None:
-        self.restarts += replica.worker_restarts
         if replica.state is not None and not replica.leaving:
             self.log_buffer.event(str(how))
             if self.deploys.pending is not None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from aiokt.wire.errors import VersionMismatchError
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt_gateway.control.lives import PodLives
+from aiokt_gateway.control.load_history import LoadHistory
 from aiokt_gateway.control.log_buffer import LogBuffer
 from aiokt_gateway.control.records import Record, Revision
 from aiokt_gateway.control.replica import Replica
@@ -35,6 +36,8 @@ class ServiceState:
         self.resumer = Resumer(self.router, origins)
         self.lives = PodLives(origins.next_stamp)
         self.log_buffer = LogBuffer(logs, key, record.created)
+        self.router.on_failure = self.log_buffer.failures.record
+        self.history = LoadHistory()
         self.scaler = Scaler(self.router, record.replicas, time.monotonic())
         self.stopping = False
         self.trouble: str | None = None

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -30,7 +30,10 @@ _HEADERS = {
 
 def serve(request: Request) -> Response:
     """Not async, so that Starlette runs it in a thread."""
-    found = _files().get(request.path_params.get("file", "index.html"))
+    name = request.path_params.get("file")
+    if name in ("", "index.html"):  # the page finds its files and the API from its own address
+        return RedirectResponse("../dashboard")
+    found = _files().get(name or "index.html")
     if found is None:
         return PlainTextResponse("Not Found", 404)
     content, media_type = found
@@ -39,5 +42,6 @@ def serve(request: Request) -> Response:
 
 @functools.cache
 def _files() -> dict[str, tuple[bytes, str]]:
-    paths = Path(__file__).with_name("page").iterdir()
-    return {path.name: (path.read_bytes(), _TYPES[path.suffix]) for path in paths if path.suffix in _TYPES}
+    page = Path(__file__).with_name("page")
+    paths = (path for path in page.rglob("*") if path.suffix in _TYPES)
+    return {path.relative_to(page).as_posix(): (path.read_bytes(), _TYPES[path.suffix]) for path in paths}

@@ -27,7 +27,7 @@ ROUTES = (
     Route("/health", _health),
     Route("/metrics", metrics.scrape),
     Route("/_/dashboard", dashboard.serve),
-    Route("/_/dashboard/{file}", dashboard.serve),
+    Route("/_/dashboard/{file:path}", dashboard.serve),
     Route("/_/api/{namespace}/{operation}", api.operate, methods=["POST"]),
 )
 

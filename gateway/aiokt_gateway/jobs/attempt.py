@@ -18,15 +18,16 @@ import anyio
 from aiokt.wire.backoff import backoff
 from aiokt.wire.calls.operations import follow
 from aiokt.wire.calls.request import Failed
-from aiokt.wire.calls.retrying import Rerun, is_retriable, overran, rerun_after
+from aiokt.wire.calls.retrying import Rerun, is_overrun, is_retriable, overran, rerun_after
 from aiokt.wire.calls.suspicion import Suspicion, suspicion_after_failure
 from aiokt.wire.codecs import plain
-from aiokt.wire.codecs.failures import failure_is, pack_failure
+from aiokt.wire.codecs.failures import failure_is, failure_text, pack_failure
 from aiokt.wire.errors import CallLost, CallTimeout, PodTerminatedError
 from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt_gateway.control.replica import Replica
 from aiokt_gateway.control.service import Service
 from aiokt_gateway.jobs.reservation import Reservation
+from aiokt_gateway.routing.failed_call import FailedCall
 from aiokt_gateway.routing.side import Side
 from aiokt_gateway.store.database import StoreError
 from aiokt_gateway.store.jobs import JobStore, StoredJob
@@ -97,6 +98,7 @@ class JobAttempt:
         if self._side is not None:
             self._count_on(self._side, failed)
         if failed is not None:
+            self._report(failed)
             await self._settle(failed)
         elif results is not None:
             self.suspicion = None
@@ -109,6 +111,22 @@ class JobAttempt:
         else:
             is_cancelled = failed is not None and failure_is(failed.failure, [_CANCELLED])
             side.end(self, failed=failed is not None and not is_cancelled, cancelled=is_cancelled)
+
+    def _report(self, failed: Failed) -> None:
+        """The router sees other failures for itself, as the reservation ends."""
+        job, router = self.job, self._service.router
+        if self.reservation is not None:
+            if failed.failure in (TIMED_OUT, OVERDUE) or is_overrun(failed.failure):
+                self.reservation.time_out()
+        elif self.adopted and not (failed.unstarted or failure_is(failed.failure, [_CANCELLED])):
+            request_id, replica = job.settings.request_id or job.id, ", ".join(self._holders)
+            router.stats.arrived += 1
+            router.stats.count_end(time.monotonic() - (self._store.clock() - job.created), True)
+            router.on_failure(
+                FailedCall(
+                    request_id, job.method, replica, request_id == job.id, *failure_text(failed.failure)
+                )
+            )
 
     def _time_left(self, deadline: float | None) -> float | None:
         if deadline is None:

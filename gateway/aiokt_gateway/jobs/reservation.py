@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from aiokt.wire.calls.credit import Outflow
+from aiokt.wire.calls.retrying import TIMED_OUT
 from aiokt.wire.codecs import plain
 from aiokt.wire.protocol.endpoints import Caller, ignore
 from aiokt.wire.protocol.frames import CALL, CANCEL, CREDIT, ERROR, ITEM, NOTE, RESULT, Frame, Options
@@ -50,6 +51,11 @@ class Reservation:
 
     def start(self, timeout: float | None, arguments: bytes) -> None:
         self._outflow.push(ITEM, plain.pack([timeout, arguments]))
+
+    def time_out(self) -> None:
+        """Have it counted as a failure, however its pod ends it."""
+        if not self.ended:
+            self._ingress.send([NOTE, self._call, TIMED_OUT, plain.pack(None)])
 
     def cancel(self) -> None:
         if not self.ended:

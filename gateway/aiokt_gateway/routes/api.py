@@ -20,7 +20,13 @@ from aiokt_gateway.routes.replies import read_body
 _BODY_LIMIT = 4 * 1024**2
 # The others are offered only over the channel.
 _OFFERED = frozenset(
-    {"services", "status", "watch", "logs", "scale", "terminate_replica", "teardown", "jobs.list", "metrics"}
+    {
+        *("services", "status", "watch", "metrics", "overview", "history", "errors", "calls", "stacks"),
+        *("scale", "rollback", "promote", "terminate_replica", "teardown"),
+        *("logs", "logs.latest", "audit", "gateways", "schedules.list", "keys.list", "keys.usage"),
+        *("jobs.list", "jobs.page", "jobs.describe", "jobs.cancel", "jobs.retry"),
+        *("batches.overview", "batches.failures", "batches.cancel", "batches.retry"),
+    }
 )
 
 

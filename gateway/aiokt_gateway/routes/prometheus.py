@@ -10,19 +10,20 @@ from prometheus_client.registry import Collector
 
 from aiokt.wire.version import VERSION
 from aiokt_gateway.control.figures import ApiKeyFigures, Figures, SideFigures
-from aiokt_gateway.routing.stats import LATENCY_BOUNDS
+from aiokt_gateway.routing.stats import FINE_BOUNDS, LATENCY_BOUNDS
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
 
 _LABELS = ("namespace", "service")
 _STATES = ("pending", "starting", "ready", "unhealthy", "draining", "terminating")
-_BOUNDS = [*(str(float(bound)) for bound in LATENCY_BOUNDS), "+Inf"]
+_COARSE, _FINE = ([*(str(float(bound)) for bound in each), "+Inf"] for each in (LATENCY_BOUNDS, FINE_BOUNDS))
 
 # Each row: the field, the metric, and its help.
 _COUNTERS = (
     ("calls", "aiokt_calls_total", "Calls that have ended, in any way."),
-    ("errors", "aiokt_call_errors_total", "Calls that ended in an error, other than by being cancelled."),
-    ("restarts", "aiokt_restarts_total", "Restarts of workers and of their containers."),
+    ("errors", "aiokt_call_errors_total", "Calls that failed or timed out. A cancel is no error."),
+    ("web_errors", "aiokt_web_errors_total", "Requests that the web app itself answered with 5xx."),
+    ("restarts", "aiokt_restarts_total", "Restarts of workers and containers, and pods that were lost."),
 )
 _GAUGES = (
     ("running", "aiokt_calls_running", "Calls that a replica has taken."),
@@ -153,7 +154,7 @@ def _durations(
 ) -> Metric:
     family = HistogramMetricFamily(name, text, labels=labels)
     for values, figures in labelled:
-        family.add_metric(
-            values, list(zip(_BOUNDS, figures.latency_counts, strict=True)), figures.latency_sum
-        )
+        fine = () if isinstance(figures, ApiKeyFigures) else figures.fine_counts  # keys may be many
+        buckets = zip(_FINE if fine else _COARSE, fine or figures.latency_counts, strict=True)
+        family.add_metric(values, list(buckets), figures.latency_sum)
     return family

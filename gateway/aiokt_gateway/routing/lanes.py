@@ -14,6 +14,22 @@ from aiokt_gateway.routing.destination import Destination, HeldPart
 _turns = itertools.count()  # only their order matters
 
 
+class _RoutedFanout(LanedFanout):
+    """It takes the call's place, and so hears of its timeout."""
+
+    def __init__(self, call: RoutedCall, summary: bytes) -> None:
+        super().__init__(call.origin, call.frame, summary=summary)
+        self._routed = call
+
+    def on_request(self, frame: Frame) -> None:
+        if self.failure is not None or not self._routed.takes_as_timeout(frame):
+            super().on_request(frame)
+
+    def _finish(self, frame: Frame) -> None:
+        self._routed.explain(frame)
+        super()._finish(frame)
+
+
 def lanes_of(destinations: Sequence[Destination], first: int = 0) -> dict[Destination, range]:
     lanes = {}
     for destination in destinations:
@@ -33,14 +49,14 @@ def fan_out(
         return None
     origin, first_lanes = call.origin, {each.name: lanes[each].start for each in lanes}
     turn = next(iter(held.values())).turn if held else (origin.origins.epoch, next(_turns))
-    fanout = LanedFanout(origin, call.frame, summary=plain.pack(first_lanes))
+    fanout = _RoutedFanout(call, plain.pack(first_lanes))
 
     def on_end(destination: Destination, _: Frame) -> None:
         if origin.name is not None:
             destination.undelivered += 1  # the call's own ending may be long in coming
         destination.release()
         if not fanout.branches:
-            call.router.stats.count_end(call.arrival, fanout.failure not in (None, CANCELLED))
+            call.count_end(None if fanout.failure == CANCELLED else fanout.failure)
             for each in chosen if origin.name is not None else ():
                 each.undelivered -= 1
                 origin.release_when_told(each, call.call)

@@ -14,6 +14,7 @@ from aiokt_gateway.routing.balancers import Balancer, balancer, by_affinity, nea
 from aiokt_gateway.routing.call import RoutedCall
 from aiokt_gateway.routing.destination import Destination
 from aiokt_gateway.routing.directory import ADDRESSING_OPTIONS, ReplicaDirectory, has_worker_for
+from aiokt_gateway.routing.failed_call import FailedCall
 from aiokt_gateway.routing.lanes import fan_out, lanes_of
 from aiokt_gateway.routing.origin import Origin
 from aiokt_gateway.routing.quarantine import Quarantine
@@ -57,6 +58,7 @@ class ServiceRouter:
         self.gang_waits = False  # for a call that has reached only some ranks, which no other may overtake
         self.backlogs: dict[Callee, int] = {}  # by caller: what waits on its side
         self.on_starved: Callable[[], None] = ignore  # a call has begun to wait with no replica in sight
+        self.on_failure: Callable[[FailedCall], None] = ignore
         self.waiting = 0
         self.unwanted = 0  # open calls that were cancelled, and have outlasted their grace
         self.rate_limiter = RateLimiter(self._on_turn)

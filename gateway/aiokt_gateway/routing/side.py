@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from aiokt.wire.calls.web import is_server_error
 from aiokt_gateway.routing.stats import CallStats
 
 _STEPS_PER_DOUBLING = 8
@@ -53,7 +52,6 @@ class Side:
         self.stats = CallStats()  # since the split began
         self.outcomes = Outcomes()  # since the share last changed
         self._running: dict[Hashable, float] = {}
-        self._failing: set[Hashable] = set()  # web requests that have begun to answer with an error
 
     def ages(self, now: float) -> list[float]:
         return [now - start for start in self._running.values()]
@@ -64,15 +62,9 @@ class Side:
     def forget(self, call: Hashable) -> None:
         self._running.pop(call, None)
 
-    def note_response(self, call: Hashable, response: object) -> None:
-        if call in self._running and is_server_error(response):
-            self._failing.add(call)
-
     def end(self, call: Hashable, *, failed: bool, cancelled: bool = False) -> None:
         if (start := self._running.pop(call, None)) is None:
             return
-        failed |= call in self._failing
-        self._failing.discard(call)
         self.stats.count_end(start, failed)
         self.outcomes.ended += 1
         self.outcomes.failed += failed

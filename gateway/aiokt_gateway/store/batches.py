@@ -182,6 +182,22 @@ class BatchStore:
         rows = await self._database.run(lambda db: db.fetch(query, batch.number, batch.retried))
         return (rows[0][0], plain.unpack(rows[0][1])) if rows else (None, [])
 
+    async def failures(self, batch: StoredBatch, skip: int, limit: int) -> list[tuple[int, bytes]]:
+        """Failed items with their failures, in the order in which they ended."""
+
+        async def work(db: Transaction) -> list[tuple[int, bytes]]:
+            query = f"SELECT step, count FROM {_FAILURES} AND step > ? ORDER BY step LIMIT ?"
+            found, passed = list[tuple[int, bytes]](), 0
+            for step, count in await db.fetch(query, batch.number, batch.retried, skip + limit):
+                if passed + count > skip and len(found) < limit:
+                    query = f"SELECT items, data FROM {_FAILURES} AND step = ?"
+                    for row in await db.fetch(query, batch.number, step):
+                        found += list(zip(*map(plain.unpack, row), strict=True))[max(skip - passed, 0) :]
+                passed += count
+            return found[:limit]
+
+        return await self._database.run(work)
+
     async def retry(self, key: ServiceKey, id: str, service_created: float, step: int) -> StoredBatch:
         """The items that had failed by `step` are to run again, and those that were cancelled."""
 

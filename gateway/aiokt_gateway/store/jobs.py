@@ -80,12 +80,21 @@ class JobStore:
         return await self._database.run_together(job_tables.get, (namespace, id))
 
     async def newest(
-        self, namespace: str, service: str | None, limit: int, state: str | None = None
+        self,
+        namespace: str,
+        service: str | None,
+        limit: int,
+        state: str | None = None,
+        before: int | None = None,
     ) -> list[StoredJob]:
+        """`before` is a job's number."""
         where, values = _among(namespace, service)
         if state is not None:
             where, values = f"{where} AND +state = ?", [*values, state]
-        return await self._select(f"{where} ORDER BY number DESC LIMIT ?", *values, limit)
+        place = 2**63 - 1 if before is None else before
+        return await self._select(
+            f"{where} AND number < ? ORDER BY number DESC LIMIT ?", *values, place, limit
+        )
 
     async def totals(self, namespace: str, service: str | None) -> dict[str, int]:
         where, values = _among(namespace, service)

@@ -16,7 +16,7 @@ Position = dict[str, int]  # by source: the number of the last line
 class LogKey(NamedTuple):
     namespace: str
     service: str
-    kind: Literal["output", "events", "audit"]
+    kind: Literal["output", "events", "failures", "audit"]
 
 
 class LineRun(NamedTuple):

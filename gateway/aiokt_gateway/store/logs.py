@@ -75,7 +75,7 @@ class LogStore:
             self._pop(max(self._waiting, key=lambda log: self._waiting[log].size))
         self._fresh += run.cost
         self._due.set()
-        if key.kind != "output" or self._fresh > _HURRY_BYTES:  # no pod would send these again
+        if key.kind in ("events", "audit") or self._fresh > _HURRY_BYTES:  # no pod would send these again
             self._urgent.set()
 
     def _pop(self, log: tuple[LogKey, float]) -> None:

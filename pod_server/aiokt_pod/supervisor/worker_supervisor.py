@@ -14,7 +14,7 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.errors import Error, PodTerminatedError, StartupError, WorkerCrashed
 from aiokt.wire.protocol.endpoints import ignore
 from aiokt.wire.schema import reported_load
-from aiokt.wire.schema.loading import CANNOT_RESTART, WorkerState
+from aiokt.wire.schema.loading import CANNOT_RESTART, RESTARTING, WorkerState
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.status import Interface
 from aiokt_pod.logs.output import awaited_call
@@ -398,7 +398,7 @@ class WorkerSupervisor:
         self.worker, self.calls, self.models, self.load = None, None, (), WorkerLoad()
         if self._leaving:
             self._idle.set()
-        self._set_cause("The worker is restarting")
+        self._set_cause(RESTARTING)
 
     def _crashed(self, error: Error) -> None:
         if not self._leaving and self._process is not None:

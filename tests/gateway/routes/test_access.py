@@ -31,13 +31,13 @@ from support.strangers import sole_answer
 pytestmark = pytest.mark.anyio
 
 ADD = "/default/calculator/Calculator/add"
-OPEN_TO_ALL = {"/health", "/_/dashboard", "/_/dashboard/{file}"}
+OPEN_TO_ALL = {"/health", "/_/dashboard", "/_/dashboard/{file:path}"}
 OPEN_TO_CALLERS = {"lookup", "metrics", "services", "status", "watch"} | {
     f"jobs.{verb}"
     for verb in ("add", "cancel", "delete", "get", "logs", "result", "results", "retry", "spawn")
 }
 OPEN_TO_CALLERS |= {"sessions.hold", *(f"replays.{verb}" for verb in ("forget", "keep", "missing", "write"))}
-OPEN_TO_CALLERS |= {"for_own_shards", "gateways", "info"}
+OPEN_TO_CALLERS |= {"for_own_shards", "gateways", "history", "info", "overview"}
 OPEN_TO_CALLERS |= {
     f"batches.{verb}"
     for verb in ("add", "cancel", "delete", "get", "inputs", "open", "progress", "results", "retry")

@@ -16,7 +16,7 @@ from aiokt._client.calls import metering
 from aiokt.wire.schema.status import ReplicaStatus, Usage
 from aiokt_gateway.control.figures import ApiKeyFigures, Figures, SideFigures
 from aiokt_gateway.routes import prometheus
-from aiokt_gateway.routing.stats import LATENCY_BOUNDS
+from aiokt_gateway.routing.stats import FINE_BOUNDS, LATENCY_BOUNDS, CallStats
 from support.watched import Watched
 
 pytestmark = pytest.mark.anyio
@@ -108,6 +108,32 @@ async def test_running_and_queued_calls_are_told_apart_and_cancelling_is_no_erro
     assert idle["aiokt_call_errors_total"] == busy["aiokt_call_errors_total"]
 
 
+async def test_a_timeout_is_an_error_for_calls_jobs_items_and_api_keys(owner, watched, get):
+    async def grown_by(count):
+        errors = before["aiokt_call_errors_total"] + count
+        found = await scraped_until(
+            get, lambda now: now["aiokt_calls_total"] == before["aiokt_calls_total"] + count
+        )
+        return found["aiokt_call_errors_total"] == errors
+
+    token = await owner._operate("tokens.create", {"name": "shop", "scope": "call", "services": ["watched"]})
+    async with kt.AsyncClient((await owner._session()).address.url, token) as customer:
+        theirs = await kt.Cls.from_name_async("watched", client=customer)
+        await theirs.say()
+        before = values((await get()).text)
+        timed = [each.hold.options(timeout=1)() for each in (watched, theirs) for _ in range(3)]
+        errors = await asyncio.gather(*timed, return_exceptions=True)
+        assert [type(error) for error in errors] == [kt.CallTimeout] * 6 and await grown_by(6)
+        await scraped_until(get, lambda now: now["aiokt_api_key_call_errors_total"] == 3)
+    await owner._operate("tokens.revoke", {"name": "shop"})
+    limited = watched.hold.options(run_timeout=0.05)
+    for work in limited(), (await limited.spawn()).result():
+        with pytest.raises(kt.CallTimeout):
+            await work
+    await limited.spawn_map([1], name="overrun")
+    assert await grown_by(9)
+
+
 async def test_a_replica_without_a_gpu_reports_cpu_and_memory_alone(watched, get):
     found = await scraped_until(get, lambda now: "aiokt_replica_memory_bytes" in now)
     assert found["aiokt_replica_memory_bytes"] > 2**20 and "aiokt_replica_cpu_cores" in found
@@ -148,6 +174,19 @@ def test_the_manual_lists_exactly_the_metrics_that_there_are():
     manual = (Path(__file__).parents[3] / "docs/observability.md").read_text()
     names = {re.sub("_(bucket|count|sum)$", "", sample.name) for sample in samples(with_every_figure())}
     assert set(re.findall(r"`(aiokt_\w+)`", manual)) == names
+
+
+def test_the_buckets_of_every_release_are_still_there():
+    buckets = {
+        name.partition(":")[2] for name in values(prometheus.render([figures_with_fine_counts()], 1).decode())
+    }
+    assert buckets >= {str(float(bound)) for bound in LATENCY_BOUNDS} | {"1.25", "+Inf"}
+
+
+def figures_with_fine_counts():
+    stats = CallStats()
+    coarse, fine = stats.at_most(LATENCY_BOUNDS), stats.at_most(FINE_BOUNDS)
+    return Figures("team", "model", 1, 0, 0, 0.0, coarse, 0, 0, 1, 0, (), fine_counts=fine)
 
 
 async def test_a_long_call_prints_what_its_replica_uses(owner, watched, monkeypatch):

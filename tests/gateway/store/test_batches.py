@@ -57,6 +57,16 @@ async def read(store, batch, ordered):
     return [item for item, *_ in outcomes]
 
 
+async def test_failures_are_read_a_page_at_a_time_and_not_once_they_are_retried(store):
+    batch = await filled(store, 40)
+    for first in range(0, 40, 10):
+        batch = await finish(store, batch, range(first, first + 10), failing=range(0, 40, 2))
+    for skip, limit in (0, 50), (0, 3), (3, 9), (5, 5), (19, 5), (20, 5):
+        expected = [(item, b"%d" % item) for item in range(0, 40, 2)][skip : skip + limit]
+        assert await store.failures(batch, skip, limit) == expected
+    assert await store.failures(await store.retry(KEY, batch.id, 1.0, batch.steps), 0, 50) == []
+
+
 async def rows(store):
     counts = (f"(SELECT count(*) FROM {table})" for table in ("batches", "batch_inputs", "batch_outcomes"))
     query = f"SELECT {', '.join(counts)}"

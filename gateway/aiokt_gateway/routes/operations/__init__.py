@@ -14,12 +14,14 @@ from aiokt_gateway.routes.operations import (
     logs,
     metrics,
     mounts,
+    overview,
     replays,
     resources,
     running_work,
     schedules,
     services,
     sessions,
+    stored_work,
     waits,
 )
 
@@ -37,11 +39,13 @@ __all__ = [
     "logs",
     "metrics",
     "mounts",
+    "overview",
     "replays",
     "resources",
     "running_work",
     "schedules",
     "services",
     "sessions",
+    "stored_work",
     "waits",
 ]

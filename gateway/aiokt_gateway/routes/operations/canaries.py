@@ -17,10 +17,14 @@ async def set_traffic(context: OperationContext, name: str, revision: int, perce
 
 
 @operation("promote", scope="deploy", audited="name revision")
-async def promote(context: OperationContext, name: str, revision: int) -> None:
+async def promote(context: OperationContext, name: str, revision: int, wait: bool = True) -> None:
+    """Without `wait` it returns once the promotion has begun, and that is stored."""
     service = await context.adopted_service(name)
     if service.serving is not None and service.serving.number == revision:
-        await outcome_of(service, service.deploys.rejoin(service.serving, lasting=False))
+        await outcome_of(service, service.deploys.rejoin(service.serving, lasting=False), wait=wait)
+    elif not wait:
+        canary, why = _canary_of(service, revision).promoted(), f"{context.principal.name} asked"
+        await outcome_of(service, service.deploys.change_share(canary, why), wait=False)
     else:
         await _change(context, service, _canary_of(service, revision).promoted())
         if service.record.serving != revision:

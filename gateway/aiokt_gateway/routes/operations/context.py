@@ -70,4 +70,7 @@ class OperationContext:
         services = self.gateway.controller.services_in(self.namespace)
         if (api_key := self.principal.api_key) is not None:
             services = [each for each in services if each.key.name in api_key.limits.services]
-        return [each for each in services if self.only is None or any(each.key in s for s in self.only)]
+        return [each for each in services if self.answers_for(each.key)]
+
+    def answers_for(self, key: ServiceKey) -> bool:
+        return self.only is None or any(key in shard for shard in self.only)

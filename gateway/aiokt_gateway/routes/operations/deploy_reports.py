@@ -42,8 +42,9 @@ async def reports_until_done(
             yield report
 
 
-async def outcome_of(service: Service, pending: PendingDeploy) -> None:
-    await pending.done.wait()
+async def outcome_of(service: Service, pending: PendingDeploy, *, wait: bool = True) -> None:
+    """Without `wait`, only until it is stored."""
+    await (pending.done.wait() if wait else service.until(lambda: service.saved or pending.done.is_set()))
     service.check_attended()
     if pending.error is not None:
         raise pending.error

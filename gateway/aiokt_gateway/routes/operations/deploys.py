@@ -169,6 +169,7 @@ async def rollback(
     revision: int | None = None,
     id: str | None = None,
     after: Position | None = None,
+    wait: bool = True,
 ) -> AsyncGenerator[Any, None]:
     """A candidate that no deployer attends is only withdrawn."""
     _check_id(id)
@@ -184,7 +185,7 @@ async def rollback(
         if not is_repeat:
             service.deploys.end(Error(f"{context.principal.name} rolled it back"))
             service.record = replace(service.record, withdrawn_by=id)
-        await outcome_of(service, service.deploys.rejoin(serving, lasting=False))
+        await outcome_of(service, service.deploys.rejoin(serving, lasting=False), wait=wait)
         yield {"done": info_of(service, serving)}
         return
     wanted = record.made_by(id) or (record.previous() if revision is None else record.revision(revision))
@@ -192,8 +193,10 @@ async def rollback(
         kept = ", ".join(str(kept.number) for kept in record.revisions)
         which = "earlier revision that served" if revision is None else f"revision {revision}"
         raise ValueError(f"{name} has no {which}; its kept revisions are {kept}")
+    if not record.made_by(id):
+        service.log_buffer.event(f"rolling back to revision {wanted.number}: {context.principal.name} asked")
     async with contextlib.aclosing(
-        deploy(context, name, wanted.spec, wanted.host, ephemeral=None, id=id, after=after, traffic="all")
+        deploy(context, name, wanted.spec, wanted.host, None, id=id, after=after, traffic="all", wait=wait)
     ) as reports:
         async for report in reports:
             yield report

@@ -61,7 +61,7 @@ async def spawn(
     (job,) = await context.gateway.jobs.spawn(context.key(name), method, settings, [(id, arguments, None)])
     if isinstance(job, Exception):
         raise job
-    return _row(context, job)
+    return job_row(context, job)
 
 
 @operation("jobs.add", scope="call", for_api_keys=True)
@@ -114,7 +114,7 @@ def _answer(context: OperationContext, job: StoredJob | Exception, asked: list[A
     if isinstance(job, Exception):
         return pack_failure(job)
     differs = job.fingerprint and asked[2] and job.fingerprint != asked[2]
-    return _row(context, job) | {"other_arguments": True} if differs else _row(context, job)
+    return job_row(context, job) | {"other_arguments": True} if differs else job_row(context, job)
 
 
 def _refusal(job: Any) -> Exception | None:
@@ -154,7 +154,7 @@ def check_job(name: str, method: str, settings: JobSettings) -> None:
 
 @operation("jobs.get", scope="call", for_api_keys=True)
 async def get(context: OperationContext, id: str) -> Any:
-    return _row(context, await _job(context, id))
+    return job_row(context, await _job(context, id))
 
 
 @operation("jobs.list", scope="deploy")
@@ -164,7 +164,7 @@ async def newest(
     if not 0 <= limit <= _LIST_LIMIT:
         raise ValueError(f"limit must be from 0 to {_LIST_LIMIT}, not {limit}")
     jobs = await context.gateway.jobs.store.newest(context.namespace, name, limit, state)
-    return [_row(context, job) for job in jobs]
+    return [job_row(context, job) for job in jobs]
 
 
 @operation("jobs.totals", scope="deploy")
@@ -178,10 +178,10 @@ async def retry(context: OperationContext, id: str, created: float) -> Any:
     job = await _job(context, id)
     admit_code(context, job.service, job.settings.options)
     if job.created != created or job.ended is None:
-        return _row(context, job)
+        return job_row(context, job)
     require(job.state != "succeeded", f"the job {id} succeeded; to run it again, delete it and spawn it")
     await allowed_of(context, job.service, 1)
-    return _row(context, await context.gateway.jobs.retry(job))
+    return job_row(context, await context.gateway.jobs.retry(job))
 
 
 @operation("jobs.delete", scope="call", service=_service_of_job, for_api_keys=True, audited="id")
@@ -265,7 +265,7 @@ async def logs(
                 return
 
 
-def _row(context: OperationContext, job: StoredJob) -> dict[str, Any]:
+def job_row(context: OperationContext, job: StoredJob) -> dict[str, Any]:
     return {
         "id": given_name(context, job.id),
         "service": job.service,

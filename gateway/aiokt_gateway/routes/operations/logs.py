@@ -4,13 +4,18 @@ import contextlib
 import json
 from collections.abc import AsyncGenerator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
+from aiokt_gateway.control.failure_log import failure_in, shortened
 from aiokt_gateway.control.log_readers import History, Line, polled
 from aiokt_gateway.routes.audit_log import audit_key
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.log_runs import LogKey, LogQuery, Position
+
+_LATEST_LIMIT = 5000  # lines
+_LATEST_BYTES = 8 * 1024**2
+_LINE_LIMIT = 4000  # characters
 
 
 @operation("logs", scope="deploy")
@@ -37,10 +42,10 @@ async def logs(
         service = await context.adopted_service(name)
         live = service.log_buffer.event_log if events else service.log_buffer.output
         query = live.everything
-    elif name.isascii() and (created := await controller.logs.latest(context.key(name))) is not None:
-        query = LogQuery(LogKey(context.namespace, name, "events" if events else "output"), created)
     else:
-        raise controller.not_found(context.key(name))
+        query = LogQuery(
+            LogKey(context.namespace, name, "events" if events else "output"), await _created(context, name)
+        )
     query = replace(query, replica=replica, since=since, request_id=request_id)
     # A search takes in all that had this name. Earlier gateways may have served other namespaces.
     if (since is not None or request_id is not None) and (name is not None or context.principal.is_owner):
@@ -73,6 +78,39 @@ async def logs(
                 yield {"lines": lines} if resumable else lines
             if service:
                 service.check_attended()
+
+
+async def _created(context: OperationContext, name: str) -> float:
+    """When the service was, or else the last that had its name and has left a log."""
+    controller, key = context.gateway.controller, context.key(name)
+    if key in controller.services:
+        return controller.services[key].record.created
+    if not name.isascii() or (created := await controller.logs.latest(key)) is None:
+        raise controller.not_found(key)
+    return created
+
+
+@operation("logs.latest", scope="deploy")
+async def latest(
+    context: OperationContext,
+    name: str,
+    kind: Literal["output", "events", "failures"] = "output",
+    limit: int = _LATEST_LIMIT,
+    request_id: str | None = None,
+    after: Position | None = None,
+) -> Any:
+    """For a reader that asks again and again, and holds no connection meanwhile: a browser has only six."""
+    store, created = context.gateway.controller.logs, await _created(context, name)
+    key = LogKey(context.namespace, name, kind)
+    query = LogQuery(key, created if request_id is None else None, request_id=request_id)
+    history = History(store, await store.snapshot(query))
+    lines = await history.latest(min(max(limit, 0), _LATEST_LIMIT), after or {}, _LATEST_BYTES)
+    if kind == "failures":
+        lines = list(filter(None, map(failure_in, lines)))
+    else:
+        lines = [line | {"text": shortened(line["text"], _LINE_LIMIT)} for line in lines]
+    found = history.snapshot
+    return {"lines": lines, "position": found.position, "created": created, "trouble": found.trouble}
 
 
 @operation("audit", scope="deploy")

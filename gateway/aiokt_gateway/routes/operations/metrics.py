@@ -1,4 +1,4 @@
-"""The figures of /metrics as plain data, for the dashboard and for `stream_metrics`."""
+"""The figures of /metrics as plain data, for other gateways and for `stream_metrics`."""
 
 import dataclasses
 import time
@@ -11,11 +11,11 @@ from aiokt_gateway.routes.operations.services import by_name
 from aiokt_gateway.routing.stats import LATENCY_BOUNDS
 
 
-def _merged(parts: list[dict[str, Any]]) -> dict[str, Any]:
+def with_all_services(parts: list[dict[str, Any]]) -> dict[str, Any]:
     return parts[0] | {"services": by_name([part["services"] for part in parts])}
 
 
-@operation("metrics", scope="call", merge=_merged)
+@operation("metrics", scope="call", merge=with_all_services)
 async def metrics(context: OperationContext, name: str | None = None) -> Any:
     services = context.services() if name is None else [context.service(name)]
     return {

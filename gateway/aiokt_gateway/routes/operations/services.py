@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import ServiceHealthError, ServiceNotFound, ServiceTimeoutError, TransientError
+from aiokt.wire.errors import Error, ServiceHealthError, ServiceNotFound, ServiceTimeoutError, TransientError
 from aiokt.wire.schema.checks import check_spec
 from aiokt.wire.schema.status import Description, ServiceStatus
 from aiokt_gateway.control.report import status_of
@@ -99,8 +99,11 @@ async def describe(context: OperationContext, name: str) -> Any:
 
 
 @operation("scale", scope="deploy", audited="name replicas")
-async def scale(context: OperationContext, name: str, replicas: int) -> None:
+async def scale(context: OperationContext, name: str, replicas: int, wait: bool = True) -> None:
+    """Without `wait` it returns once the new size is stored."""
     service = context.service(name)
+    if service.deploying and not wait:
+        raise Error(f"{name} is being deployed; scale it once that has ended", status_code=409)
     await service.until(lambda: not service.deploying)
     spec = service.spec
     if spec.autoscaling or spec.distribution:
@@ -115,7 +118,7 @@ async def scale(context: OperationContext, name: str, replicas: int) -> None:
 
     def settled() -> bool:
         return service.record.replicas != replicas or (
-            service.saved and service.fleet.routed == service.fleet.size
+            service.saved and (not wait or service.fleet.routed == service.fleet.size)
         )
 
     began = time.monotonic()

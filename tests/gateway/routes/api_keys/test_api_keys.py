@@ -134,7 +134,7 @@ async def test_every_operation_is_closed_to_a_key_unless_it_is_listed(new_key):
 async def test_every_route_of_the_gateways_own_gives_a_key_nothing_that_a_stranger_lacks(site, new_key):
     key = await new_key()
     for route in app.ROUTES:
-        path = route.path.format(namespace="default", operation="metrics", file="main.js")
+        path = route.path_format.format(namespace="default", operation="metrics", file="main.js")
         for method in route.methods:
             with_key, without = [await site.http.request(method, path, headers=h) for h in (key.headers, {})]
             assert with_key.status_code == 403 or with_key.content == without.content, path
