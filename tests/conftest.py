@@ -5,6 +5,7 @@ import sys
 import pytest
 
 pytest_plugins = [
+    "support.browser",
     "support.buckets",
     "support.cluster",
     "support.order",

@@ -19,5 +19,7 @@ def test_a_run_writes_its_table_its_figures_and_its_chart(tmp_path):
 
 
 def test_those_that_run_by_themselves_find_the_private_names_that_they_use():
-    names = "batch, durable, fanout, keys, pool, queueing, serving, shared_gateway, soak, spreading"
+    names = (
+        "batch, dashboard, durable, fanout, keys, pool, queueing, serving, shared_gateway, soak, spreading"
+    )
     run_script(REPOSITORY, {}, "-c", f"from benchmarks import {names}")

@@ -13,8 +13,10 @@ from aiokt._cluster.install import install
 from aiokt._cluster.lookups import namespace_token
 from aiokt._cluster.plan import InstallPlan, installed_plan
 from aiokt._cluster.rollout import wait_for_gateway
+from support.browser import CHROMIUM
 from support.cluster import default_client_at, fresh_namespaces
 from support.cluster_names import health_by_name
+from support.dashboard_tour import tour_through_kt_dashboard
 from support.forwarding import forwarded
 from support.stock_targets import ask, echo
 
@@ -90,6 +92,8 @@ def test_from_printed_manifests_with_tls_to_uninstalling(kubeconfig, tmp_path):
             assert health_by_name(inner) == "healthy"
             with forwarded(fresh) as http:
                 assert http.get("/health").status_code == 200
+            if CHROMIUM:
+                tour_through_kt_dashboard(gateways=1)
 
             fresh.kt("install", "--namespace", fresh.other_namespace)
             kt.fn(echo).to(kt.Compute(cpus="10m", namespace=fresh.other_namespace))

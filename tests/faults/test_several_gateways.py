@@ -20,7 +20,9 @@ import aiokt as kt
 from aiokt._client.client import default_client
 from aiokt.wire.schema.shards import shard_of
 from support import visitor
+from support.browser import CHROMIUM
 from support.callers import small
+from support.dashboard_tour import tour_through_kt_dashboard
 from support.faults import informant
 from support.faults.copies import copy_of
 from support.faults.last_release import LastRelease
@@ -169,6 +171,15 @@ async def test_a_token_works_everywhere_once_made_and_nowhere_once_revoked(site)
     assert await statuses(token) == {200}
     await site.client._operate("tokens.revoke", {"name": "guest"})
     assert await statuses(token) == {401}
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
+async def test_the_dashboard_shows_and_changes_what_other_gateways_own(site):
+    """Of two owners, at least one is not the gateway that the browser reaches."""
+    names = {site.owners[shard_of(site.namespace, name)]: name for name in map("toured{}".format, range(50))}
+    owners = {name: owner for owner, name in [*site.names.items(), *list(names.items())[:2]]}
+    toured = list(names.values())[:2]
+    await asyncio.to_thread(tour_through_kt_dashboard, gateways=3, names=toured, owners=owners)
 
 
 async def test_there_is_one_view_and_prometheus_counts_nothing_twice(site):

@@ -1,4 +1,4 @@
-// The gateway's operations, over HTTP.
+// The gateway's operations, over HTTP. No request stays open: all tabs of a browser share six connections.
 
 export class Refusal extends Error {
   constructor(status, message) {
@@ -18,35 +18,44 @@ export class Gateway {
     this.#token = token;
   }
 
-  async ask(operation, args = {}) {
-    return (await this.#post(operation, args, AbortSignal.timeout(TIMEOUT))).json();
+  in(namespace) {
+    return new Gateway(namespace, this.#token);
   }
 
-  async *follow(operation, args, signal) {
-    const reply = await this.#post(operation, args, signal);
-    const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-    let unfinished = "";
-    for (let read; !(read = await reader.read()).done; ) {
-      const lines = (unfinished + read.value).split("\n");
-      unfinished = lines.pop();
-      yield* lines.map((line) => JSON.parse(line));
-    }
+  // An operation that streams gives all its items, once it has ended.
+  async ask(operation, args = {}, signal = null) {
+    if (!/^[ -~]+$/.test(this.#token)) throw new Refusal(401, "that is not a token: it has odd characters");
+    const [reply, text] = await this.#post(operation, args, signal);
+    if (!reply.ok) throw new Refusal(reply.status, messageIn(text) ?? `the gateway answered ${reply.status}`);
+    const isStream = reply.headers.get("content-type")?.includes("ndjson");
+    return isStream
+      ? text
+          .split("\n")
+          .filter(Boolean)
+          .map((line) => JSON.parse(line))
+      : JSON.parse(text);
   }
 
   async #post(operation, args, signal) {
-    if (!/^[ -~]+$/.test(this.#token)) throw new Refusal(401, "that is not a token: it has odd characters");
-    const reply = await fetch(`api/${encodeURIComponent(this.namespace)}/${operation}`, {
-      method: "POST",
-      headers: { "X-Aiokt-Token": this.#token, "Content-Type": "application/json" },
-      body: JSON.stringify(args),
-      signal,
-    });
-    if (reply.ok) return reply;
-    const body = await reply.json().catch(() => ({}));
-    throw new Refusal(reply.status, body.message ?? `the gateway answered ${reply.status}`);
+    const timeout = AbortSignal.timeout(TIMEOUT);
+    try {
+      const reply = await fetch(`api/${encodeURIComponent(this.namespace)}/${operation}`, {
+        method: "POST",
+        headers: { "X-Aiokt-Token": this.#token, "Content-Type": "application/json" },
+        body: JSON.stringify(args),
+        signal: signal ? AbortSignal.any([signal, timeout]) : timeout,
+      });
+      return [reply, await reply.text()];
+    } catch {
+      throw new Error(timeout.aborted ? "the gateway does not answer" : "the gateway cannot be reached");
+    }
   }
 }
 
-export function pause(milliseconds) {
-  return new Promise((resolve) => setTimeout(resolve, milliseconds));
+function messageIn(text) {
+  try {
+    return JSON.parse(text).message;
+  } catch {
+    return null; // a proxy's own page
+  }
 }

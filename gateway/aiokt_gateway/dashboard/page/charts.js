@@ -3,18 +3,51 @@
 import { html, svg } from "./dom.js";
 import * as format from "./format.js";
 
-const SHORTEST_SPAN = 30;
+const SHORTEST_SPAN = 60;
+const LONGEST_STEP = 10; // seconds between two points, beyond which nothing is known of the time between
 
-// Each series is [field, label, colour]. The first is shaded.
+// Each series is [field, label, colour]. The first is shaded, and the others are dashed.
 const CHARTS = [
-  { title: "Calls per second", series: [["calls", "all", "blue"], ["errors", "errors", "red"]] },
-  { title: "Latency", text: format.duration, series: [["p50", "p50", "blue"], ["p99", "p99", "amber"]] },
-  { title: "Open calls", series: [["running", "running", "blue"], ["queued", "queued", "amber"]] },
-  { title: "Replicas", series: [["ready", "ready", "green"], ["desired", "desired", "grey"]] },
+  {
+    title: "Calls per second",
+    series: [
+      ["calls", "all", "blue"],
+      ["errors", "errors", "red"],
+      ["web_errors", "5xx", "violet"],
+    ],
+  },
+  {
+    title: "Latency",
+    text: format.duration,
+    series: [
+      ["p50", "p50", "blue"],
+      ["p99", "p99", "amber"],
+    ],
+  },
+  {
+    title: "Open calls",
+    series: [
+      ["running", "running", "blue"],
+      ["queued", "queued", "amber"],
+    ],
+  },
+  {
+    title: "Replicas",
+    series: [
+      ["ready", "ready", "green"],
+      ["desired", "desired", "grey"],
+    ],
+  },
   { title: "CPU", text: format.cores, series: [["cpu", "cores", "violet"]] },
   { title: "Memory", text: format.bytes, base: 1024, series: [["memory", "resident", "violet"]] },
   { title: "GPU", text: format.percent, optional: true, series: [["gpu", "busy", "green"]] },
-  { title: "GPU memory", text: format.bytes, base: 1024, optional: true, series: [["gpuMemory", "used", "green"]] },
+  {
+    title: "GPU memory",
+    text: format.bytes,
+    base: 1024,
+    optional: true,
+    series: [["gpu_memory", "used", "green"]],
+  },
 ];
 
 function roundedUp(value, base) {
@@ -27,10 +60,10 @@ function roundedUp(value, base) {
 // The stretches of points that have this field. A line breaks where nothing is known.
 function stretches(points, field) {
   const found = [[]];
-  for (const point of points) {
-    if (point[field] == null) found.push([]);
-    else found.at(-1).push(point);
-  }
+  points.forEach((point, index) => {
+    if (point[field] == null || point.time - points[index - 1]?.time > LONGEST_STEP) found.push([]);
+    if (point[field] != null) found.at(-1).push(point);
+  });
   return found.filter((stretch) => stretch.length);
 }
 
@@ -42,17 +75,24 @@ function chart({ title, series, text = format.number, base = 10 }, points) {
   const x = (point) => (100 - (100 * (latest.time - point.time)) / span).toFixed(2);
   const paths = series.flatMap(([field, , tone], index) =>
     stretches(points, field).flatMap((stretch) => {
-      const line = stretch.map((point) => `${x(point)},${(100 - (100 * point[field]) / top).toFixed(2)}`).join("L");
+      const line = stretch
+        .map((point) => `${x(point)},${(100 - (100 * point[field]) / top).toFixed(2)}`)
+        .join("L");
       const area = `M${x(stretch[0])},100L${line}V100Z`;
-      const trace = svg("path", { class: `trace ${tone}`, d: `M${line}h0` });
+      const trace = svg("path", { class: `trace ${tone} series-${index}`, d: `M${line}h0` });
       return index ? [trace] : [trace, svg("path", { class: `area ${tone}`, d: area })];
     }),
   );
-  const legend = series.map(([field, label, tone]) => {
+  const legend = series.map(([field, label, tone], index) => {
     const value = html("b", { "data-series": field }, latest[field] == null ? "–" : text(latest[field]));
-    return html("span", {}, html("span", { class: `dot ${tone}` }), `${label} `, value);
+    return html("span", {}, html("span", { class: `swatch ${tone} series-${index}` }), `${label} `, value);
   });
-  const axis = (...labels) => html("div", { class: "axis" }, labels.map((label) => html("span", {}, label)));
+  const axis = (...labels) =>
+    html(
+      "div",
+      { class: "axis" },
+      labels.map((label) => html("span", {}, label)),
+    );
   return html(
     "figure",
     { class: "card" },
@@ -69,7 +109,11 @@ function chart({ title, series, text = format.number, base = 10 }, points) {
   );
 }
 
-export function charts(points) {
+export function charts(points, { isWeb }) {
+  const fitted = (each) => ({
+    ...each,
+    series: each.series.filter(([field]) => isWeb || field !== "web_errors"),
+  });
   const applies = ({ optional, series }) => !optional || points.some((point) => point[series[0][0]] != null);
-  return points.length ? CHARTS.filter(applies).map((each) => chart(each, points)) : [];
+  return points.length ? CHARTS.filter(applies).map((each) => chart(fitted(each), points)) : [];
 }
