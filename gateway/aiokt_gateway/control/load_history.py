@@ -39,7 +39,8 @@ _PACKED = struct.Struct("4d11f")  # as objects, a thousand services' readings wo
 
 
 class LoadHistory:
-    def __init__(self) -> None:
+    def __init__(self, began: float) -> None:
+        self._began = began  # when the totals were zero, some seconds before the first reading
         self._packed = bytearray()
         self._latencies: deque[Sequence[int]] = deque(maxlen=_SMOOTHING)
 
@@ -69,13 +70,12 @@ class LoadHistory:
 
     def before(self, now: Reading, seconds: float) -> Reading:
         """What to subtract from `now` to get the totals of so long a time, or of all that is kept."""
-        if not self:
-            return now._replace(calls=0, errors=0, web_errors=0)
         if (place := len(self) - 1 - int(seconds / SAMPLE_EVERY)) >= 0:
             return self[place]
-        is_whole = len(self) < KEPT_SECONDS / SAMPLE_EVERY
+        if len(self) >= KEPT_SECONDS / SAMPLE_EVERY:
+            return self[0]
         # Pods that were adopted had their restarts already.
-        return self[0]._replace(calls=0, errors=0, web_errors=0) if is_whole else self[0]
+        return (self[0] if self else now)._replace(time=self._began, calls=0, errors=0, web_errors=0)
 
     def points(self, since: float) -> list[dict[str, float | None]]:
         """The readings after a time, with rates in place of the totals of calls."""

@@ -37,7 +37,7 @@ class ServiceState:
         self.lives = PodLives(origins.next_stamp)
         self.log_buffer = LogBuffer(logs, key, record.created)
         self.router.on_failure = self.log_buffer.failures.record
-        self.history = LoadHistory()
+        self.history = LoadHistory(time.time())
         self.scaler = Scaler(self.router, record.replicas, time.monotonic())
         self.stopping = False
         self.trouble: str | None = None

@@ -11,7 +11,7 @@ def reading(time, calls, restarts=0):
 
 
 def filled(seconds, start=1.8e9):
-    history = LoadHistory()
+    history = LoadHistory(start)
     for step in range(int(seconds / SAMPLE_EVERY) + 1):
         elapsed = step * SAMPLE_EVERY
         history.add(reading(start + elapsed, 1e9 + 20 * elapsed, restarts=7), CallStats().latency_counts)
@@ -31,12 +31,20 @@ def test_points_have_rates_and_only_the_last_quarter_of_an_hour_is_kept():
 def test_totals_go_back_as_far_as_is_known_and_not_to_restarts_under_an_earlier_gateway():
     now = (old := filled(3600))[len(old) - 1]
     assert [now.calls - old.before(now, seconds).calls for seconds in (60, KEPT_SECONDS)] == [1200, 17_960]
-    for young in filled(10), LoadHistory():
+    for young in filled(10), LoadHistory(0):
         assert (young.before(now, 60).calls, young.before(now, 60).restarts) == (0, 7)
 
 
+def test_a_new_gateway_takes_a_rate_over_all_the_time_in_which_it_has_counted():
+    history, now = LoadHistory(100), reading(108, 160)
+    history.add(reading(106, 120), CallStats().latency_counts)
+    for each in history, LoadHistory(100):
+        then = each.before(now, 10)
+        assert (now.calls - then.calls) / (now.time - then.time) == 20
+
+
 def test_quantiles_are_of_the_last_ten_seconds():
-    history, counts = LoadHistory(), CallStats().latency_counts
+    history, counts = LoadHistory(0), CallStats().latency_counts
     counts[81] = 100  # from 1 to 1.1 s
     for step in range(8):
         history.add(reading(1 + step * SAMPLE_EVERY, 100), counts)
