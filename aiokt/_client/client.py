@@ -24,7 +24,7 @@ from aiokt._client.rollouts import canary_of, settled
 from aiokt._config import config
 from aiokt._names import lookup_names, own_names
 from aiokt.wire.codecs import dataclass_codec
-from aiokt.wire.errors import JobNotFound, ServiceNotFound
+from aiokt.wire.errors import JobNotFound, ProtocolError, ServiceNotFound
 from aiokt.wire.schema.rules import check_amount, check_traffic
 from aiokt.wire.schema.status import CallStatus, Description, LogLine, ServiceStatus
 
@@ -142,6 +142,23 @@ class AsyncClient:
                 return
         assert missing is not None
         raise missing
+
+    async def _exceptions(self, name: str, request_id: str) -> list[LogLine]:
+        """What a request raised, as lines. A gateway of an earlier release keeps none."""
+        try:
+            names: Sequence[str] = [await self._find(name)]
+        except ServiceNotFound:
+            names = await asyncio.to_thread(lookup_names, name)
+        for each in names:
+            with contextlib.suppress(ServiceNotFound, ProtocolError):
+                asked = {"name": each, "kind": "failures", "request_id": request_id}
+                return [
+                    LogLine(
+                        one["traceback"].rstrip() or one["error"], one["replica"] or "gateway", one["time"]
+                    )
+                    for one in (await self._operate("logs.latest", asked))["lines"]
+                ]
+        return []
 
     async def download_logs(self, name: str | None, directory: str | os.PathLike[str]) -> list[Path]:
         """Write all the lines that are kept, as one `<replica>.log` for each replica."""

@@ -146,6 +146,9 @@ async def logs(
                 output.print_json(line, one_line=True)
             else:
                 output.say(_log_line(line, timestamps))
+    if name and request_id and not (events or follow):
+        for line in await client()._exceptions(name, request_id):
+            output.note(_log_line(line, timestamps))
 
 
 def _log_line(line: "LogLine", timestamps: bool) -> str:

@@ -34,6 +34,8 @@ async def test_logs_and_events_outlast_a_pod_a_killed_gateway_and_a_teardown(tmp
         monkeypatch.setenv("AIOKT_USERNAME", "ada")  # so that the name can mean several
         diary = await deploy("ada")
         await diary.write.options(request_id="id-1")("early", 150)
+        with pytest.raises(TypeError):
+            await diary.write.options(request_id="id-1")("never", "twice")
         [replica] = (await client.status("diary")).replicas
         await client.terminate_replica("diary", replica.name)
         await diary.write.options(request_id="id-10")("late", 2)
@@ -70,3 +72,4 @@ async def test_logs_and_events_outlast_a_pod_a_killed_gateway_and_a_teardown(tmp
         words = "logs", "diary", "--since", "12h", "--request-id", "id-1", "--json"
         done = await asyncio.to_thread(Kt(tmp_path), *words)
         assert [json.loads(line)["text"] for line in done.stdout.splitlines()] == early
+        assert "in range(count)" in done.stderr and "TypeError: 'str' object" in done.stderr
