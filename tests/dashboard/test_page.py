@@ -235,6 +235,19 @@ def test_one_part_that_cannot_be_updated_says_so(page, dashboard):
     expect(page.locator("#link")).to_have_text("live")
 
 
+@in_browser
+def test_a_rollback_says_that_it_also_withdraws_a_canary(page, dashboard):
+    revisions = [
+        {"number": number, "state": state, "created": 0}
+        for number, state in enumerate(["retired", "serving", "canary"], 1)
+    ]
+    status = {"name": "embed-text", "revision": 2, "revisions": revisions}
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    page.goto(dashboard.at(service="embed-text"))
+    click(page, "Roll back embed-text to revision 1", "button")
+    expect(page.get_by_role("dialog")).to_contain_text("revision 2. The canary, revision 3, is withdrawn.")
+
+
 def violations(page):
     found = Axe().run(page).response["violations"]
     return [(each["id"], [node["html"] for node in each["nodes"]]) for each in found]

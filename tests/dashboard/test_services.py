@@ -61,7 +61,7 @@ def test_timeouts_are_errors_at_once_and_their_threads_can_be_seen(page, site):
     page.goto(site.at(service="sleepy"))
     expect(page.locator("#heading")).to_contain_text(f"{count} of {count} calls failed in the last")
     expect(page.locator("#recent-errors article")).to_contain_text(
-        [re.compile(f"CallTimeout.*{count} times")]
+        [re.compile(f"CallTimeout.*{count} times, not all with this message")]
     )
     assert [metric(site, f"aiokt_{kind}_total", "sleepy") for kind in ("calls", "call_errors")] == [count] * 2
     click(page, "Running calls")

@@ -50,6 +50,7 @@ class _Group:
     request_ids: tuple[str, ...] = ()  # the newest first
     count: int = 0
     unwritten: int = 0
+    messages_differ: bool = False
 
 
 class FailureLog:
@@ -66,6 +67,7 @@ class FailureLog:
         if not self._may_write(now, reserve=0 if is_news else _BURST // 2) and group is not None:
             group.count += 1
             group.unwritten += 1
+            group.messages_differ |= shortened(call.error, _ERROR_LIMIT) != group.latest["error"]
             return
         failure: dict[str, Any] = {
             **failure_fields(call.error, call.traceback),
@@ -88,6 +90,7 @@ class FailureLog:
     def _add(self, kind: str, failure: dict[str, Any], count: int) -> _Group:
         group = self._groups.setdefault(kind, _Group(failure["time"], failure))
         group.count += count
+        group.messages_differ |= failure["error"] != group.latest["error"]
         group.first = min(group.first, failure["time"])
         if failure["time"] >= group.latest["time"]:
             group.latest = failure
@@ -107,5 +110,6 @@ class FailureLog:
         return [
             group.latest
             | {"kind": kind, "count": group.count, "first": group.first, "request_ids": group.request_ids}
+            | {"messages_differ": group.messages_differ}
             for kind, group in self._groups.items()
         ]

@@ -36,6 +36,9 @@ def test_a_group_is_a_class_and_a_line_whatever_the_message_or_the_checkout(reco
         "CallTimeout: in a pod": 2,
     }
     assert recorder.log.groups()[0]["request_ids"] == ("b", "a")
+    recorder.fail("KeyError: 3", line=8)
+    mixed = [group["error"] for group in recorder.log.groups() if group["messages_differ"]]
+    assert mixed == ["KeyError: 2", "CallTimeout: in a pod"]
 
 
 def test_a_flood_is_counted_in_full_but_written_in_part_and_hides_no_rare_error(recorder):

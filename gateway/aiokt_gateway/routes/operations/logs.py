@@ -15,7 +15,7 @@ from aiokt_gateway.store.log_runs import LogKey, LogQuery, Position
 
 _LATEST_LIMIT = 5000  # lines
 _LATEST_BYTES = 8 * 1024**2
-_LINE_LIMIT = 4000  # characters
+LINE_LIMIT = 4000  # characters
 
 
 @operation("logs", scope="deploy")
@@ -108,7 +108,7 @@ async def latest(
     if kind == "failures":
         lines = list(filter(None, map(failure_in, lines)))
     else:
-        lines = [line | {"text": shortened(line["text"], _LINE_LIMIT)} for line in lines]
+        lines = [line | {"text": shortened(line["text"], LINE_LIMIT)} for line in lines]
     found = history.snapshot
     return {"lines": lines, "position": found.position, "created": created, "trouble": found.trouble}
 

@@ -7,16 +7,16 @@ from aiokt.wire.codecs import dataclass_codec
 from aiokt.wire.codecs.failures import failure_text
 from aiokt.wire.errors import JobNotFound
 from aiokt.wire.schema.rules import require
-from aiokt_gateway.control.failure_log import failure_fields
+from aiokt_gateway.control.failure_log import failure_fields, shortened
 from aiokt_gateway.routes.operations.context import OperationContext
 from aiokt_gateway.routes.operations.jobs import State, job_row
+from aiokt_gateway.routes.operations.logs import LINE_LIMIT
 from aiokt_gateway.routes.operations.registry import operation
 from aiokt_gateway.store.jobs import StoredJob
 
 _PAGE = 50
 _BATCHES = 100
 _LINES = 500
-_LINE_LIMIT = 4000  # characters
 _SKIP_LIMIT = 10_000
 
 
@@ -46,17 +46,21 @@ async def describe_job(context: OperationContext, id: str) -> Any:
         "retries": job.settings.retries,
         "timeout": job.settings.timeout,
         "replicas": list(job.holders),
-        **await asyncio.to_thread(_last_lines, output),
+        **await asyncio.to_thread(last_lines, output),
     }
 
 
-def _last_lines(output: list[Any]) -> dict[str, Any]:
-    lines = [(at, source, line) for at, source, text in output for line in text.split(b"\n")]
-    shown = [
-        {"time": at, "replica": source, "text": line.decode(errors="replace")[:_LINE_LIMIT]}
-        for at, source, line in lines[-_LINES:]
-    ]
-    return {"lines": shown, "line_count": len(lines)}
+def last_lines(output: list[Any]) -> dict[str, Any]:
+    """Only what is shown is split, since a job may have millions of lines."""
+    shown: list[dict[str, Any]] = []
+    for at, source, text in reversed(output):
+        if not (room := _LINES - len(shown)):
+            break
+        shown += [
+            {"time": at, "replica": source, "text": shortened(line.decode(errors="replace"), LINE_LIMIT)}
+            for line in reversed(text.rsplit(b"\n", room)[-room:])
+        ]
+    return {"lines": shown[::-1], "line_count": sum(text.count(b"\n") + 1 for _, _, text in output)}
 
 
 async def _with_failure(context: OperationContext, job: StoredJob) -> dict[str, Any]:

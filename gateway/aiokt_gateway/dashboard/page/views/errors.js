@@ -24,6 +24,7 @@ function group(view, each) {
       { class: "faint" },
       html("b", {}, count > 1 ? format.count(count, "time") : "Once"),
       !view.service && [" in ", link(view.address({ service }), service)],
+      each.messages_differ && ", not all with this message",
       count > 1 ? [": the first ", since(first, view.now), ", the latest "] : ", ",
       since(time, view.now),
       where && ` · ${where}`,

@@ -100,7 +100,7 @@ function oneJob(view, id) {
     failures.length > 0 && card("Failed attempts", failures.map(attempt)),
     card("Output", output(job)),
   ];
-  return view.restricted("Job", () => view.polled({ ask, draw }));
+  return view.restricted("Job", () => view.polled({ ask, draw, isCostly: true }));
 }
 
 function description(view, job) {

@@ -110,7 +110,7 @@ class LogPanel {
     };
     let output = null; // asked for once, since later lines come with all the others
     const ask = async () => [(output ??= await find("output")), await find("failures")];
-    poll(signal, { ask, take, fail: (error) => this.#fail(error), every: SEARCH_EVERY });
+    poll(signal, { ask, take, fail: (error) => this.#fail(error), every: SEARCH_EVERY, isCostly: true });
   }
 
   #showMore() {

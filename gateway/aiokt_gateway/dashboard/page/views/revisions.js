@@ -5,6 +5,8 @@ import * as format from "../format.js";
 import { card } from "../view.js";
 import { pill, remark, row, since, table } from "../widgets.js";
 
+const canaryAmong = (revisions) => revisions.find(({ state }) => state === "canary");
+
 function rollBack(view, name, revision, detail) {
   const args = () => ({ name, revision, wait: false });
   return action(view, "Roll back", `${name} to revision ${revision}`, {
@@ -15,7 +17,11 @@ function rollBack(view, name, revision, detail) {
 }
 
 export function revisions(view, { name, revision: serving, revisions = [] }) {
-  const detail = `Its code and settings are deployed again as a new revision, which takes all calls from revision ${serving}.`;
+  const trial = canaryAmong(revisions);
+  const detail = [
+    `Its code and settings are deployed again as a new revision, which takes all calls from revision ${serving}.`,
+    trial && ` The canary, revision ${trial.number}, is withdrawn.`,
+  ];
   const isRetired = ({ state }) => state === "retired";
   const columns = {
     Number: ({ number }) => number,
@@ -36,7 +42,7 @@ export function revisions(view, { name, revision: serving, revisions = [] }) {
 }
 
 export function canary(view, { name, revision: serving, revisions = [], replicas = [] }) {
-  const trial = revisions.find(({ state }) => state === "canary");
+  const trial = canaryAmong(revisions);
   if (!trial) return null;
   const readyOf = (number) =>
     replicas.filter((each) => each.revision === number && each.state === "ready").length;
