@@ -19,7 +19,8 @@ Usage = Callable[..., dict[str, float]]  # of all the system's processes: cpu_se
 
 _WARM_UP = 0.3
 _SETTLE = 2.0
-_COLD = 2.5  # by then aiokt has let go of the shared memory that it would fill again
+_PAUSE = 10.0  # between transfers that are seldom
+_ITEMS = 100  # of a stream
 
 
 class Bench:
@@ -40,6 +41,8 @@ class Bench:
             return figures
         if kind == "rate":
             return await self._arrivals(int(number))
+        if kind == "streams":
+            return await self._streams(int(number))
         if kind == "steady":
             return await self._steady_cost([await self._echo()], int(number))
         if kind in ("services", "spread"):
@@ -147,6 +150,18 @@ class Bench:
             figures.update(value=p99 * 1e3, calls=len(taken))
         return figures
 
+    async def _streams(self, readers: int) -> Figures:
+        count = await self._system.counter()
+
+        async def read(turn: int) -> int:
+            expect([number async for number in count(_ITEMS)], list(range(_ITEMS)))
+            return turn
+
+        await asyncio.gather(*map(read, range(readers // 10)))
+        with self._metered() as figures:
+            figures["calls"] = _ITEMS * await loads.closed_loop(read, readers, lasting(self._scale.seconds))
+        return figures
+
     async def _map(self) -> Figures:
         echo = await self._echo()
         return await self._all_of(self._scale.map_items, lambda items: self._system.map(echo, items))
@@ -189,7 +204,7 @@ class Bench:
         return {"value": statistics.median(await self._transfers(lambda transfer: transfer)) * 1e3}
 
     async def _array_seldom(self) -> Figures:
-        return {"value": statistics.median(await self._transfers(lambda transfer: transfer, _COLD)) * 1e3}
+        return {"value": statistics.median(await self._transfers(lambda transfer: transfer, _PAUSE)) * 1e3}
 
     async def _shared(self) -> Figures:
         """From the array to the last answer. Each try has new contents; the first two only warm up."""

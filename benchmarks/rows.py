@@ -53,13 +53,14 @@ ROWS = {
     "sync-1000": Row("1,000 in flight, sync target", "calls/s", _HEAVY),
     "rate-100": Row("100 arrivals a second, p99", "ms", _CALLERS),
     "rate-500": Row("500 arrivals a second, p99", "ms", _HEAVY),
+    "streams-1000": Row("1,000 streams of small items at once", "items/s", ("aiokt", "ray-serve")),
     "map": Row("A map of {map_items:,} items", "calls/s", _HEAVY),
     "gather": Row("{gathered:,} calls gathered at once", "calls/s", ("aiokt",)),
     "steady-1000": Row("CPU a call, with 1,000 in flight throughout", "µs", ("aiokt",)),
     "steady-100000": Row("The same with 100,000", "µs", ("aiokt",)),
     "gateway-peak": Row("The gateway's peak RSS, up to the end of that", "MB", ("aiokt",)),
     "array": Row("A {array_mb} MB array, there and back", "ms", (*_HEAVY, "aiokt-sockets", "sockets")),
-    "array-seldom": Row("The same, after a pause", "ms", (*_HEAVY, "aiokt-sockets")),
+    "array-seldom": Row("The same, after a pause of 10 s", "ms", (*_HEAVY, "aiokt-sockets")),
     "beside-array": Row("A small call during that transfer, p50", "ms", (*_HEAVY, "aiokt-sockets")),
     "beside-array-worst": Row("The slowest such call", "ms", (*_HEAVY, "aiokt-sockets")),
     "shared": Row("30 calls that share {shared_mb} MB, on two replicas", "ms", ("aiokt", "ray-actor")),
@@ -80,7 +81,7 @@ ROWS = {
 }
 # Rows that begin like this are left out by --quick.
 _SLOW = (
-    *("idle-cpu", "rate-", "steady-", "array-seldom", "shared"),
+    *("idle-cpu", "rate-", "streams-", "steady-", "array-seldom", "shared"),
     *("peak-", "http", "spmd", "services-", "spread-"),
 )
 SLOW_ROWS = [row for row in ROWS if row.startswith(_SLOW)]

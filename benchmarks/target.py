@@ -1,6 +1,8 @@
 """What every system runs. It is copied into a scratch project, as `bench_target`."""
 
+import asyncio
 import os
+from collections.abc import AsyncIterator
 from typing import Any
 
 EDITION = 0
@@ -12,6 +14,16 @@ async def echo_async(value: object) -> object:
 
 def echo_sync(value: object) -> object:
     return value
+
+
+async def echo_later(value: object, seconds: float) -> object:
+    await asyncio.sleep(seconds)
+    return value
+
+
+async def count(items: int) -> AsyncIterator[int]:
+    for number in range(items):
+        yield number
 
 
 def total(array: Any) -> tuple[float, int]:

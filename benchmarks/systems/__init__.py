@@ -3,7 +3,7 @@
 import asyncio
 import importlib
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,10 @@ class System:
 
     def __init__(self, project: Path) -> None:
         self.project = project
-        self.target = importlib.import_module("bench_target")
+
+    @property
+    def target(self) -> Any:
+        return importlib.import_module("bench_target")
 
     async def start(self) -> None:
         pass
@@ -39,6 +42,10 @@ class System:
 
     async def echo(self, function: str) -> Call:
         """Deploy the target's function of that name."""
+        raise NotImplementedError
+
+    async def counter(self) -> Callable[[int], AsyncIterable[int]]:
+        """Deploy the target's `count`, which streams."""
         raise NotImplementedError
 
     async def services(self, count: int) -> list[Call]:

@@ -46,6 +46,9 @@ class Local(System):
     async def echo(self, function: str) -> Any:
         return await self.deploy(getattr(self.target, function))
 
+    async def counter(self) -> Any:
+        return await self.echo("count")
+
     async def services(self, count: int) -> list[Call]:
         names = [f"many-{number}" for number in range(count)]
         for name in names:

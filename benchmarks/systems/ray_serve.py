@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import AsyncIterator
 from typing import Any
 
 os.environ["RAY_SERVE_THROUGHPUT_OPTIMIZED"] = "1"
@@ -22,6 +23,12 @@ class WebEcho(AsyncEcho):
         return JSONResponse((await request.json())["args"][0])
 
 
+class Counter:
+    async def count(self, items: int) -> AsyncIterator[int]:
+        for number in range(items):
+            yield number
+
+
 class Serve(Ray):
     async def start(self) -> None:
         await super().start()
@@ -31,7 +38,7 @@ class Serve(Ray):
         await asyncio.to_thread(serve.shutdown)
         await super().stop()
 
-    async def _run(self, kind: type, name: str) -> Any:
+    async def run(self, kind: type, name: str) -> Any:
         deployment = serve.deployment(
             max_ongoing_requests=10_000,
             ray_actor_options={"num_cpus": 0},
@@ -41,16 +48,19 @@ class Serve(Ray):
         return await asyncio.to_thread(serve.run, deployment.bind(), name=name, route_prefix=f"/{name}")
 
     async def echo(self, function: str) -> Any:
-        handle = await self._run(WebEcho if function == "echo_async" else SyncEcho, function)
+        handle = await self.run(WebEcho if function == "echo_async" else SyncEcho, function)
         if function == "echo_async":
             self._by_reference = handle.options(method_name="echo", _by_reference=True).remote
         return handle.options(method_name="echo").remote
+
+    async def counter(self) -> Any:
+        return (await self.run(Counter, "count")).options(method_name="count", stream=True).remote
 
     def for_arrays(self, echo: Call) -> Any:
         return self._by_reference  # the optimised path carries at most 4 MB
 
     async def redeploy(self) -> Any:
-        return await (await self._run(SyncEcho, "edition")).edition.remote()
+        return await (await self.run(SyncEcho, "edition")).edition.remote()
 
     async def endpoint(self) -> Endpoint:
         if not hasattr(self, "_by_reference"):

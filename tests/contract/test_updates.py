@@ -110,10 +110,9 @@ async def test_a_broken_revision_says_why_and_leaves_the_old_one_serving(book, c
 
 async def test_a_revision_that_fails_just_after_turning_ready_gives_way(book):
     ledger = await deploy("fickle", book, 1, small())
-    try:
-        await kt.cls(ShortLived, name="fickle").to_async(small(), init_args={"version": 2, "book": book})
-    except (kt.StartupError, kt.ServiceHealthError) as error:  # it died before the deploy had returned
-        assert "3" in str(error)
+    await kt.cls(ShortLived, name="fickle").to_async(small(), init_args={"version": 2, "book": book})
+    assert await versions(ledger) == {2}
+    await book.open("crash")
     status = await status_when("fickle", lambda s: s.state == "ready" and s.revisions[1].state == "failed")
     assert "revision 2 failed" in status.cause
     assert await versions(ledger) == {1}

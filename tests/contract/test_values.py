@@ -87,11 +87,9 @@ async def test_big_values_hold_up_no_small_call(kit):
     for mebibytes in (2, 17, 120):
         value = bytes(range(256)) * (mebibytes << 12)
         big = asyncio.create_task(kit.echo(value))
-        small_calls = 0
-        while not big.done():
-            small_calls += await kit.echo(1)
-        assert big.result() == value
-    assert small_calls > 10
+        await asyncio.sleep(0)  # it is sent first, and takes several round trips
+        assert await kit.echo(1) == 1 and not big.done()
+        assert await big == value
 
 
 async def test_medium_arguments_wait_in_the_client_past_a_budget(kit):

@@ -176,17 +176,12 @@ async def test_a_body_that_states_no_length_and_goes_on(site, path, mib):
 
 
 @both_servers
-async def test_connections_that_never_greet_make_way_for_those_that_do(site, which):
+async def test_a_crowd_of_connections_that_never_greet_costs_little_and_keeps_no_one_out(site, which):
     pid, url = site.server(which)
     with contextlib.ExitStack() as stack, growing_at_most(SLACK, pid):
-        links = []
-        # In batches, since all must be there before the first is dropped for its silence.
-        for count in [1] + [64] * 8:
-            for link, _ in await asyncio.gather(*(dial(url) for _ in range(count))):
-                links.append(link)
+        for _ in range(9):
+            for link, _ in await asyncio.gather(*(dial(url) for _ in range(64))):
                 stack.callback(link.abort)
-        error = unpack_failure(plain.unpack(await links[0].read())["failure"])
-        assert type(error) is kt.Overloaded and "have not greeted" in str(error)
         async with kt.AsyncClient(site.url, site.token) as newcomer:
             assert await (await kt.Cls.from_name_async("kit", client=newcomer)).echo(1) == 1
 

@@ -50,7 +50,9 @@ async def connection_to(app, protocol):
             link.received.put_nowait(len(data))
 
     options = {"timeout_keep_alive": TIMEOUT, "lifespan": "off", "ws": "none", "log_config": None}
-    server = uvicorn.Server(uvicorn.Config(app, interface="asgi3", http=Observed, **options))
+    server = uvicorn.Server(
+        uvicorn.Config(app, interface="asgi3", http=Observed, proxy_headers=False, **options)
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         serving = asyncio.create_task(server.serve([listener]))
         link.reader, link.writer = await asyncio.open_connection(*listener.getsockname())

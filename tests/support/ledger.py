@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-import threading
 
 import aiokt as kt
 
@@ -32,9 +31,12 @@ class Ledger:
 
 
 class ShortLived(Ledger):
-    def __init__(self, version, book):
-        super().__init__(version, book)
-        threading.Timer(1.0, os._exit, [3]).start()
+    async def __aenter__(self):
+        self._crash = asyncio.ensure_future(self.book.wait("crash"))
+        self._crash.add_done_callback(lambda _: os._exit(3))
+
+    async def __aexit__(self, *_):
+        pass
 
 
 class Gated(Ledger):

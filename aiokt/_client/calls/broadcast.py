@@ -10,7 +10,7 @@ from aiokt._client.calls.call import CallState, Sent
 from aiokt._client.calls.plan import CallPlan
 from aiokt._client.data.arguments import stored_call
 from aiokt._client.data.refs import noting_refs
-from aiokt.wire.calls.credit import size_of
+from aiokt.wire.codecs.parts import size_of
 from aiokt.wire.errors import LimitExceeded
 
 _STORE_FROM = 8 * 1024**2

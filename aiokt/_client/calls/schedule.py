@@ -10,8 +10,8 @@ from aiokt._client.calls.spawn import settings_of
 from aiokt._client.console.output import notice
 from aiokt._client.data.arguments import encode_noting_refs
 from aiokt.wire.calls import job_values
-from aiokt.wire.calls.credit import size_of
 from aiokt.wire.codecs import dataclass_codec
+from aiokt.wire.codecs.parts import size_of
 from aiokt.wire.schema.rules import check_name, require
 from aiokt.wire.schema.schedules import Overlap, Schedule, ScheduleSpec, check_size
 

@@ -176,8 +176,8 @@ class ClientSession:
 
     def _address_of_another(self) -> Address | None:
         """One more shard must not need the API server, which may be away."""
-        others = (each for key, each in list(_sessions.items()) if key[:3] == self._key[:3])
-        return next((each.address for each in others if each.trusted_until), None)
+        others = (_sessions.get((*self._key[:3], shard)) for shard in range(self._owner._shards))
+        return next((each.address for each in others if each and each.trusted_until), None)
 
     def _worth_waiting(self, failure: Exception) -> float:
         if self._is_from_own_service:

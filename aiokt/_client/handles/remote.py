@@ -233,7 +233,7 @@ class Remote(Handle[Mode], Generic[R, Mode]):
                 f"map has no option {min(unknown)!r}; it takes {', '.join(annotations_of(MapOptions))}. "
                 "Call options go in options(...), and the target's arguments in the inputs"
             )
-        settings = MapSettings(**options)
+        settings = MapSettings.of(options)
         handle = self if settings.retries is None else self.options(retries=settings.retries)
 
         async def prepare() -> Callable[[Arguments], "Sent"]:

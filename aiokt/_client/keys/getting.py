@@ -10,9 +10,9 @@ from aiokt._client.data.access import open_object
 from aiokt._client.data.values import load_value
 from aiokt._client.keys.transfer import Transfer, absolute, check_window
 from aiokt._client.keys.window import BroadcastWindow
-from aiokt.wire.calls.credit import size_of
 from aiokt.wire.codecs import Payload, cuda, dataclass_codec, decode
 from aiokt.wire.codecs.in_place import fill_in_place
+from aiokt.wire.codecs.parts import size_of
 from aiokt.wire.data.batches import a_few_at_once
 from aiokt.wire.data.file_writing import ItemSource, write_files
 from aiokt.wire.data.hashing import finish_in_thread

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
 from aiokt._blocking import Waiter
 from aiokt._client.map.inputs import Ask, Inputs, Row
 from aiokt._client.options import whole_number
+from aiokt.wire.codecs.parts import size_of
 
 if TYPE_CHECKING:
     from aiokt._client.calls.call import Sent
@@ -23,6 +24,8 @@ Outcome = tuple[int, Row, Any, BaseException | None]  # index, inputs, result, e
 
 # How far, in multiples of `concurrency`, the inputs may run ahead of the reader of the results.
 _WINDOW = 4
+_WINDOW_BYTES = 128 * 1024**2  # of inputs and results that the reader is not done with
+_ALWAYS_OPEN = 16  # however large they are, unless `concurrency` is given
 
 
 class MapOptions(TypedDict, total=False):
@@ -37,6 +40,7 @@ class MapOptions(TypedDict, total=False):
 @dataclass(frozen=True)
 class MapSettings:
     concurrency: int = 1000
+    always_open: int = _ALWAYS_OPEN
     ordered: bool = True
     return_exceptions: bool = False
     with_inputs: bool = False
@@ -45,6 +49,10 @@ class MapSettings:
 
     def __post_init__(self) -> None:
         whole_number("concurrency", self.concurrency, least=1)
+
+    @classmethod
+    def of(cls, options: MapOptions) -> "MapSettings":
+        return cls(**options, always_open=options.get("concurrency", _ALWAYS_OPEN))
 
 
 class Map(Generic[T]):
@@ -135,7 +143,11 @@ class _Run:
         self._ordered = ordered
         self._started = self._finished = self._failed = 0
         self._released = 0  # outcomes that are ready for the reader, or with it
-        self._read = self._lent = 0
+        self._read = 0
+        self._lent: list[int] = []  # the indexes of the outcomes that are with the reader
+        self._sizes: dict[int, int] = {}  # by index, until the reader is done with it
+        self._bytes = 0  # their sum
+        self._last_size = _WINDOW_BYTES  # of an input: the best guess at the next one's
         self._early: dict[int, Outcome] = {}
         self._ready: deque[Outcome] = deque()
         self._fed = False
@@ -160,11 +172,9 @@ class _Run:
         return self._finished, self._failed
 
     async def _feed(self, inputs: Inputs, ask: Ask | None) -> None:
-        concurrency = self._settings.concurrency
         try:
             while self._settings.return_exceptions or not self._failed:
-                room = min(concurrency + self._finished, _WINDOW * concurrency + self._read) - self._started
-                if room <= 0:
+                if (room := self._count_room()) <= 0:
                     self._room.clear()
                     await self._room.wait()
                 elif rows := await inputs.read(room, ask):
@@ -178,6 +188,11 @@ class _Run:
             self._fed = True
             self._news.set()
 
+    def _count_room(self) -> int:
+        concurrency, unread = self._settings.concurrency, self._started - self._read
+        by_size = max((_WINDOW_BYTES - self._bytes) // self._last_size, self._settings.always_open - unread)
+        return min(concurrency + self._finished - self._started, _WINDOW * concurrency - unread, by_size)
+
     def _start(self, row: Row) -> None:
         index, self._started = self._started, self._started + 1
         try:
@@ -186,6 +201,8 @@ class _Run:
             self._settle((index, row, None, error))
         else:
             self._open[sent.answer] = index, row, sent
+            self._sizes[index] = self._last_size = size = size_of(sent.body)
+            self._bytes += size
             sent.answer.add_done_callback(self._on_done)
 
     def _on_done(self, done: "asyncio.Future[Any]") -> None:
@@ -199,6 +216,9 @@ class _Run:
             self._open[task] = item
             task.add_done_callback(self._on_done)
             return
+        if done is sent.answer:
+            self._sizes[index] += (size := size_of(done.result()))
+            self._bytes += size
         try:
             self._settle((index, row, sent.result() if done is sent.answer else done.result(), None))
         except (Exception, asyncio.CancelledError) as error:
@@ -216,12 +236,14 @@ class _Run:
 
     async def take(self) -> list[Outcome]:
         """The next outcomes, or none at the end. Asking says that the last ones have been read."""
-        self._read += self._lent
+        self._read += len(self._lent)
+        self._bytes -= sum(self._sizes.pop(index, 0) for index in self._lent)
         self._room.set()
         while not self._ready and not (self._fed and self._released == self._started):
             self._news.clear()
             await self._news.wait()
         if not self._ready and self._input_error is not None:
             raise self._input_error
-        self._lent = min(len(self._ready), self._settings.concurrency)
-        return [self._ready.popleft() for _ in range(self._lent)]
+        batch = [self._ready.popleft() for _ in range(min(len(self._ready), self._settings.concurrency))]
+        self._lent = [outcome[0] for outcome in batch]
+        return batch

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from aiokt.wire.codecs import Payload
-from aiokt.wire.codecs.parts import Buffer
+from aiokt.wire.codecs.parts import Buffer, size_of
 from aiokt.wire.errors import LimitExceeded, ProtocolError
 from aiokt.wire.host.shared_memory import SHARE_FROM, SharedCopy, claim, offer_soon
 from aiokt.wire.protocol.buffers import copy_of
@@ -29,10 +29,6 @@ from aiokt.wire.protocol.frames import (
     Frame,
     cost,
 )
-
-
-def size_of(payload: Payload) -> int:
-    return len(payload) if isinstance(payload, bytes) else sum(map(len, payload))
 
 
 def check_size(payload: Payload) -> None:

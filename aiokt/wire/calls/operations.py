@@ -9,11 +9,11 @@ import socket
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from aiokt.wire.calls.credit import size_of
 from aiokt.wire.calls.request import Failed, Request
 from aiokt.wire.calls.response import CANCELLED, Response
 from aiokt.wire.codecs import Payload, plain
 from aiokt.wire.codecs.failures import pack_failure
+from aiokt.wire.codecs.parts import size_of
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.protocol.endpoints import Callee, Caller
 from aiokt.wire.protocol.frames import BEGIN, ITEM, SHARE, Frame, cost

@@ -42,6 +42,10 @@ class Incoming:
         return self._parts.pop(number)
 
 
+def size_of(payload: Payload) -> int:
+    return len(payload) if isinstance(payload, bytes) else sum(map(len, payload))
+
+
 def flat(view: memoryview) -> memoryview:
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
 

@@ -16,6 +16,7 @@ import re
 import secrets
 import sys
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -27,8 +28,9 @@ from aiokt.wire.errors import CallLost, ProtocolError
 SHARE_FROM = 4 * 1024 * 1024
 _SPARE_FILES = 4
 _SPARE_SIZE = 256 * 1024 * 1024
-_SPARE_SECONDS = 2.0
-_PIECE = 512 * 1024
+# A spare is kept the longer, the more it would cost to make again.
+_SPARE_SECONDS_PER_BYTE, _LONGEST_SPARE = 0.5 / 1024**2, 60.0
+_SWEEP_EVERY = 1.0
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _MAP_FIXED = 0x10  # on Linux and macOS
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # since few of the pages will be written
@@ -68,7 +70,18 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
     return offsets
 
 
+def _address_of(view: memoryview) -> int:
+    """Valid while the view is. `from_buffer` would refuse one that is read-only."""
+    py_buffer = (ctypes.c_void_p * 16)()  # its first field is the address
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), py_buffer, 0)
+    address = py_buffer[0] or 0
+    ctypes.pythonapi.PyBuffer_Release(py_buffer)
+    return address
+
+
 class _MemoryFile:
+    spare_until = 0.0
+
     def __init__(self) -> None:
         secret = secrets.token_hex(16)
         self.descriptor: int = _create_file(f"aiokt-{secret}")
@@ -95,10 +108,10 @@ class _MemoryFile:
     def _overwrite(self, data: memoryview, offset: int) -> int:
         if self._mapping is None:
             self._mapping = mmap.mmap(self.descriptor, self.size, mmap.MAP_SHARED | _MAP_POPULATE)
-        piece = data[:_PIECE]
-        self._mapping[offset : offset + len(piece)] = piece
-        os.sched_yield()  # the copy holds the GIL, and the event loop may be waiting for it
-        return len(piece)
+        # Unlike a slice, this lets go of the GIL. In one piece it bypasses the cache, at twice the speed.
+        with memoryview(self._mapping)[offset : offset + len(data)] as room:
+            ctypes.memmove(_address_of(room), _address_of(data), len(room))
+        return len(data)
 
     def is_mapped(self) -> bool:
         """A receiver's lock lasts as long as its mapping, also in the processes that it forks."""
@@ -119,12 +132,11 @@ class _Spares:
         self._expiring = False
 
     def add(self, file: _MemoryFile) -> None:
+        file.spare_until = time.monotonic() + min(file.size * _SPARE_SECONDS_PER_BYTE, _LONGEST_SPARE)
         with self._lock:
             if not self._expiring:  # by a thread, since the event loop may stop at any time
-                timer = threading.Timer(_SPARE_SECONDS, self._expire)
-                timer.name, timer.daemon = "aiokt-spares", True
                 try:
-                    timer.start()
+                    threading.Thread(target=self._expire, name="aiokt-spares", daemon=True).start()
                 except RuntimeError:  # Python is exiting, or the system allows no more threads
                     return
                 self._expiring = True
@@ -138,9 +150,16 @@ class _Spares:
         return closest
 
     def _expire(self) -> None:
+        while self._drop_due():
+            time.sleep(_SWEEP_EVERY)
+
+    def _drop_due(self) -> bool:
+        """Gives whether any is left. Those that go are closed outside the lock, since that takes a while."""
         with self._lock:
-            expired, self._files, self._expiring = self._files, deque(maxlen=_SPARE_FILES), False
-        expired.clear()
+            now, before = time.monotonic(), list(self._files)
+            self._files = deque((file for file in before if file.spare_until > now), _SPARE_FILES)
+            self._expiring = bool(self._files)
+            return self._expiring
 
 
 _spares = _Spares()

@@ -12,6 +12,7 @@ import socket
 import struct
 from collections.abc import Callable
 from typing import cast
+from weakref import WeakKeyDictionary
 
 from aiokt.wire.codecs.parts import Buffer
 from aiokt.wire.errors import ProtocolError
@@ -28,6 +29,9 @@ _ZERO_KEY = bytes(4)
 _INBOX_SIZE = 32 * 1024  # a larger frame is read into a buffer of its own
 _CLOSE_TIMEOUT = 5.0
 
+# One for all the links of a loop, since each takes out what it has read before the next one reads.
+_inboxes: WeakKeyDictionary[asyncio.AbstractEventLoop, memoryview] = WeakKeyDictionary()
+
 
 class Link(asyncio.BufferedProtocol):
     """Messages wait for `read` until `deliver_to` is called."""
@@ -35,8 +39,11 @@ class Link(asyncio.BufferedProtocol):
     def __init__(self, *, dialer: bool = False) -> None:
         self._loop = asyncio.get_running_loop()
         self._key, self._mask_bit = (_ZERO_KEY, _MASKED) if dialer else (b"", 0)
-        self._buffer = self._inbox = memoryview(bytearray(_INBOX_SIZE))
-        self._filled = 0  # with the start of a frame
+        if self._loop not in _inboxes:
+            _inboxes[self._loop] = memoryview(bytearray(_INBOX_SIZE))
+        self._inbox = _inboxes[self._loop]
+        self._unfinished: memoryview | None = None  # holds the start of a frame
+        self._filled = 0
         self._fragments = bytearray()
         self._early: list[bytes] = []
         self._arrival = asyncio.Event()
@@ -115,16 +122,16 @@ class Link(asyncio.BufferedProtocol):
         self.close(1002, str(error))
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer[self._filled :]
+        return self._inbox if self._unfinished is None else self._unfinished[self._filled :]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.heard = True
-        data, start = self._buffer[: self._filled + nbytes], 0
+        self.heard, start = True, 0
+        unfinished, self._unfinished = self._unfinished, None
+        data = self._inbox[:nbytes].tobytes() if unfinished is None else unfinished[: self._filled + nbytes]
         try:
             while (end := self._take_frame(data, start)) <= len(data):
                 start = end
                 if start == len(data) or self.transport.is_closing():
-                    self._buffer, self._filled = self._inbox, 0
                     return
         except ProtocolError as error:
             self._fail(error)
@@ -134,11 +141,12 @@ class Link(asyncio.BufferedProtocol):
             self._fail(ProtocolError(f"a message was not handled ({type(error).__name__})"))
         else:
             self._filled = len(data) - start
-            if start or end > len(self._buffer):
-                self._buffer = self._inbox if end - start <= _INBOX_SIZE else borrow(end - start)
-                self._buffer[: self._filled] = data[start:]
+            if unfinished is None or start or end > len(unfinished):
+                unfinished = borrow(max(end - start, _INBOX_SIZE))
+                unfinished[: self._filled] = data[start:]
+            self._unfinished = unfinished
 
-    def _take_frame(self, data: memoryview, start: int) -> int:
+    def _take_frame(self, data: Buffer, start: int) -> int:
         """Handle the frame at `start` if all of it is here. Gives its end, as far as that is known."""
         body = start + 2
         if body > len(data):
@@ -158,8 +166,6 @@ class Link(asyncio.BufferedProtocol):
             payload: Buffer = data[body:end]
             if masked and (key := data[body - 4 : body]) != _ZERO_KEY:
                 payload = _unmask(payload, bytes(key))
-            elif self._buffer is self._inbox:
-                payload = bytes(payload)
             if first == _FINAL | _BINARY:
                 self._on_message(payload)
             else:

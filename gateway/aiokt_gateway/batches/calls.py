@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from aiokt.wire.calls.credit import Inflow, Outflow, size_of
+from aiokt.wire.calls.credit import Inflow, Outflow
 from aiokt.wire.calls.retrying import STARTED, TIMED_OUT, overran
 from aiokt.wire.codecs import Payload, plain
 from aiokt.wire.codecs.failures import pack_failure
+from aiokt.wire.codecs.parts import size_of
 from aiokt.wire.errors import Error, LimitExceeded
 from aiokt.wire.protocol.endpoints import Caller, join
 from aiokt.wire.protocol.frames import (

@@ -20,6 +20,8 @@ from aiokt_gateway.control.state import ServiceState
 logger = logging.getLogger(__name__)
 
 _ADOPTION_TIMEOUT = 5.0
+_REST = 4  # times as long as a pass took, so that a large service's passes leave the core to calls
+_SHORTEST_REST = 0.01
 _CRASH_LIMIT = 3  # passes in a row, before those who wait on one are given the error
 
 
@@ -52,13 +54,15 @@ class Reconciler:
         """Make a pass whenever one is due. If one crashes so does this, and it may be run again."""
         while await self._service.due.wait():
             self._service.due.clear()
+            began = time.thread_time()
             try:
                 self._pass()
             except Exception as error:
                 self._crashed(error)
                 raise
             self._crashes = 0
-            await asyncio.sleep(0)  # a pass may ask for the next, and other work comes between
+            rest = _REST * (time.thread_time() - began)
+            await asyncio.sleep(rest if rest >= _SHORTEST_REST else 0)  # a pass may ask for the next
 
     def reconcile(self) -> None:
         """Make a pass at once. The caller may serve other services too, so a crash stops here."""
@@ -109,7 +113,7 @@ class Reconciler:
         stored = self._provisioner.stored
         service.resumer.take_stock(pods)
         fleet.route(plan, set(stored.lives if stored else ()) & set(service.record.lives))
-        service.resumer.review(service.record.lives, service.record.lost_at, now)
+        service.resumer.review(set(service.record.lives), service.record.lost_at, now)
         saved = self._provisioner.stored is service.record
         if saved and fleet.routed >= fleet.size:
             service.trouble = None

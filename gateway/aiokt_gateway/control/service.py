@@ -257,14 +257,21 @@ class Service(ServiceState):
             if self.deploys.pending is not None:
                 self.deploys.pending.pod_lost(replica, how)
         replica.leaving = True
-        self.reconciler.reconcile()  # first, so that a gang's calls learn that a member left
+        self._stop_routing_to(replica)
         replica.close(how)
 
     def _stirred(self, replica: Replica) -> None:
-        # A replica that can take no call leaves the routes before the next frame is read.
-        # A gang's calls learn that a member is lost before they fail with its session.
         lost = replica.state is None and replica.destination.in_flight
         if lost or (replica.routed and not replica.healthy):
-            self.reconciler.reconcile()
+            self._stop_routing_to(replica)
         else:
+            self.wake()
+
+    def _stop_routing_to(self, replica: Replica) -> None:
+        """Before the next frame is read. A thousand may go at once, so all else waits for the next pass."""
+        if replica.info.ordinal is not None and (replica.routed or replica.destination.in_flight):
+            self.reconciler.reconcile()  # a gang's calls learn that a member left before they fail with it
+        else:
+            replica.routed = False
+            self.router.pass_over(replica.destination)
             self.wake()

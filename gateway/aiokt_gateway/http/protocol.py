@@ -19,9 +19,12 @@ class BoundedProtocol(HttpToolsProtocol):
         self._await_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._head_timer is not None:
-            self._head_timer.cancel()
+        self._stop_head_timer()
         super().connection_lost(exc)
+
+    def handle_websocket_upgrade(self) -> None:
+        self._stop_head_timer()  # another protocol will hear of the connection's end
+        super().handle_websocket_upgrade()
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
@@ -47,6 +50,11 @@ class BoundedProtocol(HttpToolsProtocol):
         self._head_due = self.loop.time() + self.timeout_keep_alive
         if self._head_timer is None:  # one timer outlasts many requests
             self._head_timer = self.loop.call_at(self._head_due, self._check_head)
+
+    def _stop_head_timer(self) -> None:
+        self._head_bytes = None
+        if self._head_timer is not None:
+            self._head_timer.cancel()
 
     def _check_head(self) -> None:
         self._head_timer = None

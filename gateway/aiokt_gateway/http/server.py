@@ -17,7 +17,6 @@ from aiokt.wire.version import VERSION
 from aiokt_gateway.backends.base import Backend
 from aiokt_gateway.gateway import Gateway
 from aiokt_gateway.http.app import create_app
-from aiokt_gateway.http.protocol import BoundedProtocol
 from aiokt_gateway.http.shortcut import ShortcutProtocol
 from aiokt_gateway.http.upgrades import Upgrade
 from aiokt_gateway.settings import GatewaySettings
@@ -85,7 +84,7 @@ def _configuration(gateway: Gateway, app: ASGIApp, port: int) -> uvicorn.Config:
     return uvicorn.Config(
         app,
         interface="asgi3",
-        http=ShortcutProtocol if is_main else BoundedProtocol,
+        http=ShortcutProtocol,
         ws=cast(type[asyncio.Protocol], partial(Upgrade, gateway)),
         ws_per_message_deflate=False,
         lifespan="off",

@@ -24,7 +24,6 @@ class Arrivals:
         self._ownership = ownership
         self._names_port = settings.names_port
         self._proxies = TrustedProxies(settings.trusted_proxies) if settings.trusted_proxies else None
-        self._naming_a_host = {b"host", b"x-forwarded-host", b"forwarded"} if self._proxies else {b"host"}
 
     def source_of(self, headers: Headers, path: str, peer: Client | None, port: int | None) -> RequestSource:
         """`port` is the gateway's own. Raises if the host is one for routes, and none of them fits."""
@@ -47,18 +46,6 @@ class Arrivals:
             raise ServiceNotFound(f"no service has a route for {host + path!r:.200}")
         return RequestSource(client, 0, forwarding, route)
 
-    def goes_by_path(self, headers: Headers) -> bool:
-        """Whether it is sure, at little cost, that a request to the main port takes no route."""
-        peers = self._ownership.peers
-        if peers is not None and (relayed := relayed_source(headers, peers)):
-            return relayed.route is None
-        if not self._routes.is_in_use:
-            return True
-        for name, value in headers:
-            if name in self._naming_a_host and any(map(self._routes.knows, _names_in(value))):
-                return False
-        return True
-
     def _host_of(self, headers: Headers, forwarding: Forwarding | None) -> tuple[str, Forwarding | None]:
         host = _name_in(header(headers, b"host") or b"")
         if forwarding is None or (told := _name_in(forwarding.host.encode())) in ("", host):
@@ -71,12 +58,6 @@ class Arrivals:
 @functools.lru_cache(maxsize=64)
 def _name_in(authority: bytes) -> str:
     return normal_host(authority.decode("latin-1").partition(":")[0].strip())
-
-
-@functools.lru_cache(maxsize=64)
-def _names_in(value: bytes) -> tuple[str, ...]:
-    """Every part of a header that could be taken for a host."""
-    return tuple({_name_in(part) for part in (value, *re.split(rb'[,;="]', value))})
 
 
 def _named_in_cluster(authority: bytes | None) -> RouteMatch:

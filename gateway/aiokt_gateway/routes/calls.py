@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from starlette.types import Receive, Scope, Send
 
 from aiokt.wire.calls.request import Failed, Request
-from aiokt.wire.calls.web import Headers, as_bytes
+from aiokt.wire.calls.web import Headers, WebResponse, as_bytes
 from aiokt.wire.codecs.failures import http_failure
 from aiokt.wire.errors import SerializationError
 from aiokt.wire.protocol.endpoints import Caller
@@ -94,8 +94,9 @@ class HttpCall:
             for watcher in watchers:
                 watcher.cancel()
 
-    def headers_for(self, result: bytes) -> Headers:
-        return [*describing(result, _MSGPACK if self._codec == "msgpack" else JSON), self._id_header()]
+    def response_for(self, result: bytes) -> WebResponse:
+        content_type = _MSGPACK if self._codec == "msgpack" else JSON
+        return WebResponse(200, [*describing(result, content_type), self._id_header()], result)
 
     def _id_header(self) -> tuple[bytes, bytes]:
         return b"x-request-id", self._request_id.encode("latin-1")
@@ -116,7 +117,8 @@ class HttpCall:
             await self._reply(send, self._array([results[lane] for lane in sorted(results)]))
 
     async def _reply(self, send: Send, result: bytes) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.headers_for(result)})
+        status, headers, _, _ = self.response_for(result)
+        await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": result})
 
     async def _ranked(self, lane: int, first: bytes, request: Request) -> AsyncIterator[bytes]:

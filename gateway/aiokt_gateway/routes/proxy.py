@@ -8,15 +8,20 @@ from urllib.parse import unquote
 from aiokt.wire.calls import web
 from aiokt.wire.calls.request import Failed, Request
 from aiokt.wire.calls.web import Headers, Message, Receive, Scope, Send, WebRequest, WebResponse
-from aiokt.wire.codecs import plain
+from aiokt.wire.codecs import Payload, plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
 from aiokt.wire.protocol.endpoints import Caller
+from aiokt.wire.protocol.frames import Options
 from aiokt_gateway.routes.forwarding import FORWARDING_HEADERS, Forwarding
 from aiokt_gateway.routes.option_headers import OPTION_HEADERS, set_option
 from aiokt_gateway.routes.relayed import RELAYED, SOURCE
 from aiokt_gateway.routes.replies import reply_failure
 from aiokt_gateway.routes.streamed_reply import StreamedReply
+
+CREDENTIAL_HEADER = (
+    "aiokt.credential_header"  # in a scope: the header with our token, which the app must not see
+)
 
 _FORWARDED = (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-prefix")
 _HANDSHAKE = (b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions")
@@ -33,68 +38,74 @@ async def serve_app(
     caller: Caller, service: str, prefix: str, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """Answer an authorised request for a path under `prefix`."""
-    kind = _SocketExchange if scope["type"] == "websocket" else _HttpExchange
-    await kind(caller, receive, send).run(service, prefix, scope)
+    kind = _SocketExchange if scope["type"] == "websocket" else HttpExchange
+    exchange = kind(caller, service, prefix, scope)
+    if (body := await exchange.read_opening(receive)) is not None:
+        exchange.start(body, asyncio.get_running_loop())
+        await exchange.conclude(receive, send)
 
 
 class _Exchange:
     """What HTTP and WebSocket requests have in common, which includes being refused in HTTP."""
 
     _response_type: str
+    _receive: Receive
+    _send: Send
+    request: Request  # once it has started
+    is_small = False  # whether all that the client has to say travels with the head
+    _head: WebResponse | None = None
+    _started = _client_left = False
 
-    def __init__(self, caller: Caller, receive: Receive, send: Send) -> None:
-        self._receive = receive
-        self._send = send
-        self._request = Request(caller, asyncio.get_running_loop().create_future())
-        self._request.on_note = self._on_note
-        self._head: WebResponse | None = None
-        self._request_id = f"{random.getrandbits(64):016x}"
-        self._started = False
-        self._client_left = False
+    def __init__(self, caller: Caller, service: str, prefix: str, scope: Scope) -> None:
+        self._caller, self._service, self._scope = caller, service, scope
+        self._asked = _head_of(scope, prefix)
+        self._options: Options = {"asgi": True}
+        self._request_id = ""
+        for name, value in self._asked.headers:
+            if name in OPTION_HEADERS:
+                set_option(self._options, name, value)
+            elif name == b"x-request-id":
+                self._request_id = value[:200].decode("latin-1") or self._request_id
+        self._request_id = self._request_id or f"{random.getrandbits(64):016x}"
 
-    async def run(self, service: str, prefix: str, scope: Scope) -> None:
+    def start(self, body: bytes, loop: asyncio.AbstractEventLoop) -> None:
+        self.request = Request(self._caller, loop.create_future())
+        self.request.on_note = self._on_note
+        more_body, subprotocols = self._scope["type"] == "http", self._scope.get("subprotocols", ())
+        whole = (*self._asked[:-3], body, more_body and not self.is_small, subprotocols)
+        self.request.start(self._service, "", self._request_id, self._options, plain.pack(whole))
+
+    async def conclude(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send, loop = receive, send, asyncio.get_running_loop()
+        listeners: list[asyncio.Task[None]] = []
+        delay = WATCH_AFTER if self.is_small else 0
+        timer = loop.call_later(delay, lambda: listeners.append(loop.create_task(self._listen())))
         try:
-            await self._carry(service, prefix, scope)
+            await self._answer()
         except Failed as failed:
             await self._fail(failed.failure)
         except Error as error:
             await self._fail(pack_failure(error))
         finally:
-            self._request.cancel()
-
-    async def _carry(self, service: str, prefix: str, scope: Scope) -> None:
-        head = await self._complete(_head_of(scope, prefix), scope)
-        if head is None:
-            return
-        options: dict[str, object] = {"asgi": True}
-        for name, value in head.headers:
-            if name in OPTION_HEADERS:
-                set_option(options, name, value)
-            elif name == b"x-request-id":
-                self._request_id = value[:200].decode("latin-1") or self._request_id
-        self._request.start(service, "", self._request_id, options, plain.pack(head))
-
-        loop = asyncio.get_running_loop()
-        listeners: list[asyncio.Task[None]] = []
-        delay = WATCH_AFTER if scope["type"] == "http" and not head.more_body else 0
-        timer = loop.call_later(delay, lambda: listeners.append(loop.create_task(self._listen(head))))
-        try:
-            await self._answer()
-        finally:
             timer.cancel()
             for listener in listeners:
                 listener.cancel()
+            self.request.cancel()
+
+    def response_for(self, result: Payload) -> WebResponse:
+        status, headers, body, *_ = plain.unpack(result)
+        return WebResponse(status, web.end_to_end(headers, _NOT_FOR_THE_CLIENT), body)
 
     async def _answer(self) -> None:
         try:
-            whole = await self._request.answer
+            whole = await self.request.answer
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task is None or task.cancelling():
                 raise
             return  # `_listen` gave the call up
         if whole is not None:
-            response = WebResponse(*plain.unpack(whole))
+            response = self.response_for(whole)
             await self._tell(self._opening(response))
             await self._tell(
                 {"type": f"{self._response_type}.body", "body": response.body, "more_body": False}
@@ -106,19 +117,19 @@ class _Exchange:
 
     def _on_note(self, topic: str, data: list[object]) -> None:
         if topic == web.HEAD:
-            self._head = WebResponse._make(data)
+            head = WebResponse._make(data)
+            self._head = head._replace(headers=web.end_to_end(head.headers, _NOT_FOR_THE_CLIENT))
 
     async def _stream(self, head: WebResponse) -> None:
         with StreamedReply(self._tell, self._opening(head)) as reply:
             await reply.start()
-            async for item in self._request:
+            async for item in self.request:
                 await reply.write(web.as_bytes(item))
             await reply.write(b"", more=False)
 
     def _opening(self, head: WebResponse) -> Message:
         self._started = True
-        headers = web.end_to_end(head.headers, _NOT_FOR_THE_CLIENT)
-        return {"type": f"{self._response_type}.start", "status": head.status, "headers": headers}
+        return {"type": f"{self._response_type}.start", "status": head.status, "headers": head.headers}
 
     async def _tell(self, message: Message) -> None:
         if not self._client_left:
@@ -155,14 +166,14 @@ class _Exchange:
             await self._take_leave(arrived, message)
             forwarding.cancel()
 
-    async def _complete(self, head: WebRequest, scope: Scope) -> WebRequest | None:
-        """Add what is to travel with the head. None if the client has left."""
+    async def read_opening(self, receive: Receive) -> bytes | None:
+        """The body that is to travel with the head. None if the client has left."""
         raise NotImplementedError
 
-    async def _listen(self, head: WebRequest) -> None:
+    async def _listen(self) -> None:
         """Follow the client's side of the exchange, and cancel the call when it leaves."""
         await self._pass_on()
-        self._request.cancel()
+        self.request.cancel()
 
     async def _forward(self, message: Message) -> None:
         raise NotImplementedError
@@ -171,57 +182,59 @@ class _Exchange:
         """Do what must come between the client's leaving and the call's cancelling."""
 
 
-class _HttpExchange(_Exchange):
+class HttpExchange(_Exchange):
     _response_type = "http.response"
 
-    async def _complete(self, head: WebRequest, scope: Scope) -> WebRequest | None:
-        length = int(web.header(scope["headers"], b"content-length") or 0)
-        if length > web.SMALL_BODY or web.header(scope["headers"], b"transfer-encoding"):
-            return head._replace(more_body=True)
+    def __init__(self, caller: Caller, service: str, prefix: str, scope: Scope) -> None:
+        _Exchange.__init__(self, caller, service, prefix, scope)
+        self._length = int(web.header(scope["headers"], b"content-length") or 0)
+        is_chunked = web.header(scope["headers"], b"transfer-encoding")
+        self.is_small = self._length <= web.SMALL_BODY and not is_chunked
+
+    async def read_opening(self, receive: Receive) -> bytes | None:
         body = b""
-        while len(body) < length:
-            message = await self._receive()
+        while self.is_small and len(body) < self._length:
+            message = await receive()
             if message["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
-        return head._replace(body=body) if body else head
+        return body
 
-    async def _listen(self, head: WebRequest) -> None:
-        if head.more_body:
+    async def _listen(self) -> None:
+        if not self.is_small:
             await self._pass_on()
         else:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
             self._on_client_left()
-        self._request.cancel()
+        self.request.cancel()
 
     async def _forward(self, message: Message) -> None:
         for piece in web.pieces(message.get("body", b"")):
-            await self._request.send(piece)
+            await self.request.send(piece)
         if not message.get("more_body"):
-            await self._request.send(web.END_OF_BODY)
+            await self.request.send(web.END_OF_BODY)
 
 
 class _SocketExchange(_Exchange):
     _response_type = "websocket.http.response"
     _accepted = False
 
-    async def _complete(self, head: WebRequest, scope: Scope) -> WebRequest | None:
-        if (await self._receive())["type"] != "websocket.connect":
-            return None
-        return head._replace(subprotocols=tuple(scope.get("subprotocols", ())))
+    async def read_opening(self, receive: Receive) -> bytes | None:
+        return b"" if (await receive())["type"] == "websocket.connect" else None
 
     async def _stream(self, head: WebResponse) -> None:
         if head.status != web.SWITCHING_PROTOCOLS:
             await super()._stream(head)
             return
         self._started = self._accepted = True
-        headers = web.end_to_end(head.headers, _NOT_FOR_THE_CLIENT)
-        await self._tell({"type": "websocket.accept", "subprotocol": head.subprotocol, "headers": headers})
-        async for item in self._request:
+        await self._tell(
+            {"type": "websocket.accept", "subprotocol": head.subprotocol, "headers": head.headers}
+        )
+        async for item in self.request:
             await self._tell(web.socket_message("websocket.send", plain.unpack(item)))
-        if self._request.summary:
-            await self._close(*plain.unpack(self._request.summary))
+        if self.request.summary:
+            await self._close(*plain.unpack(self.request.summary))
 
     async def _fail(self, failure: bytes) -> None:
         if self._accepted:
@@ -231,16 +244,16 @@ class _SocketExchange(_Exchange):
 
     def _on_client_left(self) -> None:
         super()._on_client_left()
-        self._request.note(web.GONE, None)
+        self.request.note(web.GONE, None)
 
     async def _close(self, code: int, reason: str) -> None:
         await self._tell({"type": "websocket.close", "code": code, "reason": reason})
 
     async def _forward(self, message: Message) -> None:
         if message["type"] == "websocket.disconnect":
-            await self._request.send(plain.pack([message.get("code", 1005), message.get("reason") or ""]))
+            await self.request.send(plain.pack([message.get("code", 1005), message.get("reason") or ""]))
         else:
-            await self._request.send(plain.pack(web.socket_item(message)))
+            await self.request.send(plain.pack(web.socket_item(message)))
 
     async def _take_leave(self, arrived: "asyncio.Queue[Message]", disconnect: Message) -> None:
         """Let the app read its last messages and the close. If it then ends, so does this wait."""
@@ -271,7 +284,7 @@ def _head_of(scope: Scope, prefix: str) -> WebRequest:
 
 def _headers_for_app(scope: Scope, told: Forwarding, prefix: str, proto: bytes) -> Headers:
     withheld = _NOT_FOR_THE_APP
-    if credential := scope.get("aiokt.credential_header"):
+    if credential := scope.get(CREDENTIAL_HEADER):
         withheld |= {credential.encode()}
     if told.host:
         headers = [(b"host", told.host.encode()), *web.end_to_end(scope["headers"], withheld | {b"host"})]

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable
+from typing import NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from aiokt.wire.calls.web import Headers
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, GatewayUnavailable, MethodNotFound, ServiceNotFound
 from aiokt.wire.protocol.endpoints import Caller
@@ -19,18 +19,23 @@ from aiokt_gateway.routes.auth import Principal, credentials, pool_refusal
 from aiokt_gateway.routes.calls import HttpCall
 from aiokt_gateway.routes.http_callers import HttpCallers
 from aiokt_gateway.routes.http_relay import HttpRelay
-from aiokt_gateway.routes.proxy import serve_app
+from aiokt_gateway.routes.proxy import CREDENTIAL_HEADER, HttpExchange, serve_app
 from aiokt_gateway.routes.relayed import SOURCE, RequestSource
 from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.routes.watched_request import WatchedRequest
 from aiokt_gateway.service_key import ServiceKey
 
-STARTED_CALL = "aiokt.started_call"  # in the scope of a request that the shortcut has begun
+STARTED = "aiokt.started"  # in the scope of a request that the shortcut has begun: its AdmittedRequest
 _PATH_LIMIT = 1000
 _WEB_KINDS = "asgi", "app"
 
 Recorder = Callable[[WatchedRequest], None]  # is given a request that has ended
+
+
+class AdmittedRequest(NamedTuple):
+    call: HttpCall | HttpExchange
+    shard: Shard
 
 
 def service_for(source: RequestSource, path: str) -> ServiceKey | None:
@@ -82,12 +87,11 @@ class ServiceRoutes:
                     record(watched)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, recorders: list[Recorder]) -> None:
-        if started := scope.get(STARTED_CALL):
-            await started.conclude(receive, send)
+        if started := scope.get(STARTED):
+            with counted_in(started.shard.requests):
+                await started.call.conclude(receive, send)
             return
-        path, port = scope["path"], scope["server"] and scope["server"][1]
-        source = self._gateway.arrivals.source_of(scope["headers"], path, scope["client"], port)
-        scope["client"], scope[SOURCE] = source.client, source
+        path, source = scope["path"], self._source_of(scope)
         if (key := service_for(source, path)) is None:
             await self._others(scope, receive, send)
         elif shard := await self._keep_or_relay(key, source, scope, receive, send):
@@ -120,23 +124,36 @@ class ServiceRoutes:
             await self._relay.relay(way, source, scope, receive, send)
         return None
 
-    def held(self, key: ServiceKey) -> Shard | None:
-        return self._gateway.ownership.held(self._gateway.controller.shard_number(key))
+    def _source_of(self, scope: Scope) -> RequestSource:
+        port = scope["server"] and scope["server"][1]
+        source = self._gateway.arrivals.source_of(scope["headers"], scope["path"], scope["client"], port)
+        scope["client"], scope[SOURCE] = source.client, source
+        return source
 
-    def plain_call(self, key: ServiceKey, route: str, method: str, headers: Headers) -> HttpCall | None:
-        """The call that a POST stands for, if that is known at once to be allowed and an ordinary one."""
-        service = self._gateway.controller.running(key)
-        if service is None or (spec := service.spec).distribution or not (shard := self.held(key)):
-            return None
-        if spec.code.target.kind == "pool" or not self._gateway.arrivals.goes_by_path(headers):
-            return None
+    def admit_at_once(self, scope: Scope) -> AdmittedRequest | None:
+        """If it is known without a wait to be allowed, and an ordinary call or a small web request."""
+        gateway, headers, path = self._gateway, scope["headers"], scope["path"]
         if self._logs_access or (self._tracer and self._tracer.wants(headers)):
             return None
-        token = credentials(headers)[0]
-        principal = self._gateway.auth.recognise(token, key.namespace) if token else None
+        key = service_for(source := self._source_of(scope), path)
+        if key is None or (service := gateway.controller.running(key)) is None:
+            return None
+        if not (shard := gateway.ownership.held(gateway.controller.shard_number(key))):
+            return None
+        spec, (token, header) = service.spec, credentials(headers)
+        principal = gateway.auth.recognise(token, key.namespace) if token else None
         if spec.serving.auth if principal is None else not principal.may_call(key.name):
             return None
-        return HttpCall(self._callers.get(shard, key.namespace, principal), key.name, route, method, headers)
+        caller, target = self._callers.get(shard, key.namespace, principal), spec.code.target
+        prefix, route, rest = _parts_of(path, source.route, target)
+        if route == "http" and target.kind in _WEB_KINDS:
+            scope[CREDENTIAL_HEADER] = principal and header
+            exchange = HttpExchange(caller, key.name, prefix, scope)
+            return AdmittedRequest(exchange, shard) if exchange.is_small else None
+        is_ordinary = route and target.kind != "pool" and not spec.distribution
+        if scope["method"] != "POST" or not is_ordinary or len(route) + len(rest) > _PATH_LIMIT:
+            return None
+        return AdmittedRequest(HttpCall(caller, key.name, route, rest.rstrip("/"), headers), shard)
 
     async def _admit(self, scope: Scope, key: ServiceKey) -> tuple[Service, Principal | None]:
         token, header = credentials(scope["headers"])
@@ -147,7 +164,7 @@ class ServiceRoutes:
                 principal = await auth.authenticate(token, key.namespace)
             else:
                 header = None  # the app's own Authorization, if any
-        scope["aiokt.credential_header"] = header
+        scope[CREDENTIAL_HEADER] = header
         if principal is not None and not principal.may_call(key.name):
             service, principal = (service, None) if is_open else (None, principal)
         if service is None:

@@ -49,6 +49,13 @@ class ReplicaDirectory:
         before, self._seen = self._seen, seen
         return seen != before
 
+    def expect_change(self) -> None:
+        """A replica has been passed over, and calls may wait for it even if the next update undoes that."""
+        self._seen = []
+
+    def is_routed(self, replica: Destination) -> bool:
+        return replica in self._routed
+
     @property
     def queue_may_stall(self) -> bool:
         """Whether the queue could stand still ahead of a call that need not wait."""

@@ -72,6 +72,8 @@ class ServiceRouter:
         self._is_settling = False
         self._placing = False
         self._refill_due = False
+        # From when a waiting call has found all full: those freed since, to spare it a search of the rest.
+        self._freed: list[Destination] | None = None
 
     @property
     def demand(self) -> int:
@@ -116,7 +118,7 @@ class ServiceRouter:
         """The balancer picks among `destinations`. The `others`, if known, get only calls meant for them."""
         if serving.balance != self._serving.balance:
             self._pick = balancer(serving.balance)
-        self.destinations, self._serving, self.gang = destinations, serving, gang
+        self.destinations, self._serving, self.gang, self._freed = destinations, serving, gang, None
         self.rate = self.rate_limiter if serving.rate_limit else None
         self._quarantine.keep_closed()
         if serving.rate_limit:
@@ -133,6 +135,11 @@ class ServiceRouter:
             for caller in list(self.backlogs):
                 self._grant(caller)
         self._refill_all()
+
+    def pass_over(self, destination: Destination) -> None:
+        """Send it no call until the next `configure`."""
+        destination.capacity, destination.set_aside, destination.restarting = 0, 0, True
+        self.directory.expect_change()
 
     def _refill_all(self) -> None:
         wanted = [each for each in self.directory if each.pinned]
@@ -310,6 +317,8 @@ class ServiceRouter:
     def _count_waiting(self, call: RoutedCall, change: int) -> None:
         self.waiting += change
         self._waiting_bytes += change * len(call.frame[6] or b"")
+        if not self.waiting:  # so no one tells us of room
+            self._freed = None
 
     def waiting_calls(self) -> list[RoutedCall]:
         return [*self._queue, *self._pinned(), *self._quarantine.waiting]
@@ -322,18 +331,24 @@ class ServiceRouter:
 
     def refill_soon(self, freed: Destination) -> None:
         """Results come many to a message, and one pass for all of them is cheaper than one for each."""
+        if self._freed is not None and self.directory.is_routed(freed) and freed not in self._freed:
+            self._freed.append(freed)
         if freed.pinned or self._serving.max_queued is not None:  # then no later call may get in first
-            self.refill(freed)
+            self._place_waiting(freed)
         elif not self._refill_due:
             self._refill_due = True
             asyncio.get_running_loop().call_soon(self._refill_at_end_of_tick)
 
     def _refill_at_end_of_tick(self) -> None:
         self._refill_due = False
-        self.refill()
+        self._place_waiting()
 
     def refill(self, freed: Destination | None = None, *, only_its_own: bool = False) -> None:
         """Give waiting calls to the replicas that have room."""
+        self._freed = None
+        self._place_waiting(freed, only_its_own=only_its_own)
+
+    def _place_waiting(self, freed: Destination | None = None, *, only_its_own: bool = False) -> None:
         if not self.waiting or self._placing:
             return
         if self._quarantine.waiting:
@@ -367,7 +382,9 @@ class ServiceRouter:
             return not (self.gang_waits or self._quarantine.is_due(call)) and self.gang.place(call)
         if self.split is not None or not _ROUTING_OPTIONS.isdisjoint(call.options):
             return self._place_by_option(call)
-        if (destination := self._pick(self.destinations)) is None:
+        is_narrowed = self._placing and self._freed is not None
+        if (destination := self._pick(self._freed or () if is_narrowed else self.destinations)) is None:
+            self._freed = [] if self._placing else self._freed
             return False
         self.send(call, destination)
         return True

@@ -14,6 +14,8 @@ from support.calculator import Calculator
 
 pytestmark = pytest.mark.anyio
 
+NO_SHORTCUT = "Expect: nothing"
+
 
 @pytest.fixture(scope="module")
 async def calculator():
@@ -23,9 +25,9 @@ async def calculator():
 
 @pytest.fixture
 def post(calculator):
-    def post(method, body="", *headers, token=None, query="", to=calculator):
+    def post(method, body="", *headers, token=None, to=calculator):
         lines = [
-            f"POST /{to.namespace}/{to.service_name}/Calculator/{method}{query} HTTP/1.1",
+            f"POST /{to.namespace}/{to.service_name}/Calculator/{method} HTTP/1.1",
             "Host: here",
             f"Authorization: Bearer {token or LocalHome(kt.config.home).owner_token()}",
             f"Content-Length: {len(body)}",
@@ -64,8 +66,8 @@ async def connection():
 async def test_the_reply_is_the_same_either_way(post):
     replies = []
     async with connection() as (writer, reply):
-        for query in "", "?not-the-shortcut":
-            writer.write(post("add", '{"args": [1, 2]}', "X-Request-ID: mine \t", query=query))
+        for extra in "X-Any: thing", NO_SHORTCUT:
+            writer.write(post("add", '{"args": [1, 2]}', "X-Request-ID: mine \t", extra))
             status, body, headers = await reply()
             assert headers.pop(b"date")
             replies.append((status, body, headers))

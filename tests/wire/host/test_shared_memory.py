@@ -5,6 +5,7 @@ import random
 import re
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,14 +29,16 @@ def memory_files():
     return set(re.findall(r"memfd:aiokt-\w+", "\n".join(places)))
 
 
-def until_spares_expire():
+def until_spares_expire(*, at_once=False):
+    for file in list(shared_memory._spares._files) if at_once else ():
+        file.spare_until = 0
     for thread in threading.enumerate():
         if thread.name == "aiokt-spares":
             thread.join()
 
 
 async def test_a_large_value_goes_there_and_back_without_crossing_the_channel():
-    await asyncio.to_thread(until_spares_expire)
+    await asyncio.to_thread(until_spares_expire, at_once=True)  # those of other tests
     before, tasks, carried = memory_files(), [], 0
 
     hop = Hop(lambda callee, frame: tasks.append(asyncio.create_task(echo(Response(callee, frame)))))
@@ -104,6 +107,16 @@ def test_a_file_is_filled_again_only_once_its_receivers_have_let_go(lasting_spar
         ticket, part = offered(data)
         assert (ticket, bytes(part)) == (second, data)
         del part
+
+
+def test_a_spare_is_kept_the_longer_the_larger_it_is(lasting_spares, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(shared_memory, "time", clock)
+    _held = [offered(bytes(mib << 20)) for mib in (4, 40, 140)]
+    for now, kept in (1.9, [4, 40, 140]), (2, [40, 140]), (20, [140]), (60, []):
+        clock.monotonic = lambda now=now: now
+        assert shared_memory._spares._drop_due() == bool(kept)
+        assert [file.size >> 20 for file in shared_memory._spares._files] == kept
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -126,6 +126,18 @@ async def test_large_arguments_stay_with_the_caller_until_they_are_asked_for():
     assert sum(map(len, hop.outward)) < 100
 
 
+async def test_a_small_call_overtakes_a_large_value_in_every_window():
+    front = relay_to(worker := Worker())
+    large, small = front.call(bytes(10 * WINDOW)), [front.call()]
+    while not large.answer.done():
+        for hop in front, worker:
+            hop.step()
+        await asyncio.sleep(0)
+        if small[-1].answer.done():
+            small.append(front.call())
+    assert len(small) > 10
+
+
 async def test_an_unread_stream_stops_at_its_window_and_holds_up_no_other_call():
     produced = 0
 

@@ -4,8 +4,12 @@ import random
 import pytest
 from websockets.frames import Frame, Opcode
 
+from aiokt.wire.codecs import plain
+from aiokt.wire.codecs.failures import unpack_failure
+from aiokt.wire.errors import Overloaded
 from aiokt.wire.protocol.frames import CHUNK_SIZE, MESSAGE_LIMIT
 from aiokt.wire.transport.link import Link
+from aiokt.wire.transport.sessions import SessionServer
 
 pytestmark = pytest.mark.anyio
 
@@ -68,6 +72,26 @@ async def test_any_split_of_the_bytes_gives_the_same_messages(seed):
         stream = stream[size:]
     assert received == sent
     assert reader.transport.written == Frame(Opcode.PONG, b"").serialize(mask=False) * 6
+
+
+async def test_links_that_read_by_turns_keep_their_own_bytes():
+    (first, firsts), (second, seconds) = listening(), listening()
+    for one, other in zip(b"\x82\x03one" * 2, b"\x82\x08and more", strict=True):
+        feed(first, bytes([one]))
+        feed(second, bytes([other]))
+    assert (firsts, seconds) == ([b"one"] * 2, [b"and more"])
+
+
+async def test_of_too_many_links_that_have_not_greeted_the_oldest_makes_way():
+    server = SessionServer(None, lambda host: None, silence_timeout=1)
+    links = [listening()[0] for _ in range(513)]
+    for link in links:
+        server.enter(link)
+    assert [link.transport.closing for link in links] == [True] + [False] * 512
+    reader, told = listening()
+    feed(reader, links[0].transport.written)
+    error = unpack_failure(plain.unpack(told[0])["failure"])
+    assert type(error) is Overloaded and "have not greeted" in str(error)
 
 
 async def test_a_message_over_the_limit_is_refused_from_its_header():
