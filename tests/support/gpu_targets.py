@@ -1,11 +1,16 @@
 """Targets that use a GPU through PyTorch, and some that only raise what it would."""
 
+import ctypes
 import os
 
 ASSERT = "CUDA error: device-side assert triggered\nCUDA kernel errors might be asynchronously reported"
 
 
 def pretend(error=None):
+    """Only ASSERT itself spoils the stand-in driver's context."""
+    if library := os.environ.get("STAND_IN_DRIVER"):
+        answer = ctypes.c_int.in_dll(ctypes.CDLL(library), "answer")
+        answer.value = 710 if error == ASSERT else answer.value
     if error:
         raise RuntimeError(error)
     return os.getpid()

@@ -25,13 +25,28 @@ on_lasting: Callable[[str], None] = ignore
 
 
 def review(error: BaseException) -> None:
-    """Tell `on_lasting` if it is such an error, or comes of one."""
+    """Tell `on_lasting` if it is such an error. Its text may be a caller's or another process's."""
+    if (words := _lasting_words(error)) and _is_context_lost():
+        on_lasting(words)
+
+
+def _lasting_words(error: BaseException) -> str | None:
     errors = [error]
     for each in itertools.islice(errors, _MOST_CAUSES):
         if vars(each).get("pod_name"):  # from a call to another worker
             continue
         with contextlib.suppress(Exception):  # of its own __str__
             if found := _LASTING.search(str(each)[:10_000]):
-                return on_lasting(found[0])
+                return found[0]
         errors += filter(None, [each.__cause__ or each.__context__])
         errors += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    return None
+
+
+def _is_context_lost() -> bool:
+    try:
+        from aiokt_pod.worker import cuda_driver  # some builds of Python lack ctypes
+
+        return cuda_driver.is_context_lost()
+    except (ImportError, OSError, AttributeError):  # no driver is loaded, or only a part of one
+        return False

@@ -7,13 +7,20 @@ import pytest
 
 import aiokt as kt
 from aiokt_pod.worker import cuda_errors
+from support import stand_in_driver
 from support.gpu_targets import ASSERT, Pretender, pretend, web_app
+
+
+@pytest.fixture(scope="module")
+def with_driver(tmp_path_factory):
+    return {"STAND_IN_DRIVER": stand_in_driver.build(tmp_path_factory.mktemp("driver"))}
 
 
 def lasting(error):
     found = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cuda_errors, "on_lasting", found.append)
+        patch.setattr(cuda_errors, "_is_context_lost", lambda: True)
         cuda_errors.review(error)
     return bool(found)
 
@@ -44,11 +51,19 @@ def test_causes_and_groups_count_and_another_workers_error_does_not():
     assert (lasting(wrapped), lasting(theirs), lasting(circular)) == (True, False, False)
 
 
-def test_the_caller_gets_the_error_and_the_next_call_a_new_worker():
-    with kt.cls(Pretender).ephemeral(kt.Compute()) as model:
+def test_the_words_alone_cost_no_worker_that_has_no_driver(monkeypatch):
+    monkeypatch.setattr(cuda_errors, "on_lasting", pytest.fail)
+    cuda_errors.review(ValueError("invalid literal for int(): 'why: unspecified launch failure'"))
+
+
+def test_the_caller_gets_the_error_and_the_next_call_a_new_worker(with_driver):
+    with kt.cls(Pretender).ephemeral(kt.Compute(env_vars=with_driver)) as model:
         pids = {model.run()}
         with pytest.raises(RuntimeError, match="out of memory"):
             model.run("CUDA out of memory")
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="a subprocess said"):
+                model.run(f"a subprocess said: {ASSERT}")
         assert model.run() in pids
         for _ in range(2):
             with pytest.raises(RuntimeError, match="device-side assert"):
@@ -57,8 +72,8 @@ def test_the_caller_gets_the_error_and_the_next_call_a_new_worker():
         assert len(pids) == 3
 
 
-def test_so_it_is_in_a_pool():
-    with kt.pool("cuda").ephemeral(kt.Compute()) as pool:
+def test_so_it_is_in_a_pool(with_driver):
+    with kt.pool("cuda").ephemeral(kt.Compute(env_vars=with_driver)) as pool:
         run = pool.fn(pretend)
         before = run()
         with pytest.raises(RuntimeError, match="device-side assert"):
@@ -66,8 +81,8 @@ def test_so_it_is_in_a_pool():
         assert run() not in (before, os.getpid())
 
 
-def test_and_in_a_web_app():
-    with kt.asgi(web_app).ephemeral(kt.Compute().serving(auth=False)) as app:
+def test_and_in_a_web_app(with_driver):
+    with kt.asgi(web_app).ephemeral(kt.Compute(env_vars=with_driver).serving(auth=False)) as app:
         before = httpx.get(app.endpoint()).text
         assert httpx.get(app.endpoint(), params={"assert": 1}).status_code == 500
         after = httpx.get(app.endpoint())
