@@ -1,5 +1,6 @@
 """From a GPU's short name, such as "A100", to the labels of the nodes that have one, and back."""
 
+import re
 from collections.abc import Sequence
 
 from aiokt_gateway.backends.gpu_types import is_gpu_type
@@ -44,6 +45,8 @@ def _labels_in(nodes: Sequence[Labels]) -> tuple[str, ...]:
 
 
 def _values_for(wanted: str, key: str, nodes: Sequence[Labels]) -> list[str]:
+    if key == GKE_LABEL and wanted in _KNOWN[key].split():
+        return [wanted]
     present, known = (
         [value for value in values if is_gpu_type(wanted, _SAME_AS.get(value, value))]
         for values in (sorted({labels[key] for labels in nodes if key in labels}), _KNOWN[key].split())
@@ -55,10 +58,10 @@ def _values_for(wanted: str, key: str, nodes: Sequence[Labels]) -> list[str]:
 
 def having(types: Sequence[str], nodes: Sequence[Labels]) -> Terms:
     """For any of `types`. A type written "label: value" names its own label."""
-    keys, values = _labels_in(nodes), dict[str, list[str]]()
+    values: dict[str, list[str]] = {}
     for wanted in types:
         found = [own] if (own := _own_label(wanted)) else _matches(wanted, nodes)
-        for key, value in found or [(keys[-1], _likely_value(wanted, keys[-1]))]:
+        for key, value in found or _guesses(wanted, nodes):
             values.setdefault(key, []).append(value)
     return [[requirement(key, "In", dict.fromkeys(values[key]))] for key in values]
 
@@ -68,23 +71,25 @@ def _matches(wanted: str, nodes: Sequence[Labels]) -> list[tuple[str, str]]:
     usual = [(key, value) for key in _labels_in(nodes) for value in _values_for(wanted, key, nodes)]
     present = [(key, labels[key]) for labels in nodes for key in TYPE_LABELS if key in labels]
     present = [(key, value) for key, value in present if is_gpu_type(wanted, value)]
-    return usual if set(usual) & set(present) else usual + present
+    return usual if (GKE_LABEL, wanted) in usual or set(usual) & set(present) else usual + present
 
 
-def _likely_value(wanted: str, key: str) -> str:
-    """For a model that is newer than the list above, and on no node yet."""
-    if wanted.lower().startswith(("nvidia-", "tesla-")):
-        return wanted.lower() if key == GKE_LABEL else wanted
-    name = "NVIDIA-" + "-".join(wanted.upper().split())
-    return name.lower() if key == GKE_LABEL else name
+def _guesses(wanted: str, nodes: Sequence[Labels]) -> list[tuple[str, str]]:
+    """For a model that is in none of the lists above, and on no node yet."""
+    name = "-".join(wanted.split())
+    bare = re.sub("^(nvidia-)?(tesla-)?", "", name, flags=re.IGNORECASE)
+    product = f"NVIDIA-{name.upper()}" if bare == name else name
+    values = {PRODUCT_LABEL: product, GKE_LABEL: product.lower(), AKS_LABEL: bare.upper()}
+    return [(key, values.get(key, bare.lower())) for key in _labels_in(nodes)]
 
 
 def warnings_for(types: Sequence[str], nodes: Sequence[Labels]) -> list[str]:
-    key = _labels_in(nodes)[-1]
     present = sorted({labels[each] for labels in nodes for each in TYPE_LABELS if each in labels})
+    seen = f"The cluster has {', '.join(present) or 'no labelled GPU'} now"
     return [
-        f"No node is known to have the gpu_type {wanted!r}, so its pods ask for {key}="
-        f"{_likely_value(wanted, key)}. The cluster has {', '.join(present) or 'no labelled GPU'} now. "
+        f"No node is known to have the gpu_type {wanted!r}, so its pods ask for "
+        f"{' or '.join(map('='.join, _guesses(wanted, nodes)))}. "
+        f"{seen if nodes else 'The gateway may not read nodes'}. "
         'To name the label yourself, write gpu_type="LABEL: VALUE"'
         for wanted in types
         if not (_own_label(wanted) or _matches(wanted, nodes))

@@ -92,6 +92,27 @@ def test_with_no_right_to_read_nodes_any_clouds_node_will_do():
         assert fits(spec, {key: value})
 
 
+@pytest.mark.parametrize("wanted", ["B300", "NVIDIA-B300"])
+def test_an_unlisted_type_is_asked_for_by_each_label_that_the_cluster_may_have(wanted):
+    def asked(*nodes):
+        return {rule["key"]: rule["values"] for [rule] in terms_of(pod(*nodes, gpus=1, gpu_types=(wanted,)))}
+
+    assert asked(EKS) == {gpus.KARPENTER_LABEL: ["b300"], gpus.PRODUCT_LABEL: ["NVIDIA-B300"]}
+    others = {gpus.GKE_LABEL: ["nvidia-b300"], gpus.EKS_AUTO_LABEL: ["b300"], gpus.AKS_LABEL: ["B300"]}
+    assert asked() == asked(EKS) | others
+    [warning] = gpus.warnings_for([wanted], [])
+    assert "may not read nodes" in warning and "no labelled GPU" not in warning
+
+
+@pytest.mark.parametrize(
+    ("wanted", "other"),
+    [("nvidia-tesla-a100", "nvidia-a100-80gb"), ("nvidia-h100-80gb", "nvidia-h100-mega-80gb")],
+)
+def test_one_of_gkes_own_values_means_only_itself(wanted, other):
+    spec = pod(GKE | {gpus.GKE_LABEL: other}, gpus=1, gpu_types=(wanted,))
+    assert spec["nodeSelector"] == {gpus.GKE_LABEL: wanted}
+
+
 def test_a_type_that_nothing_knows_is_warned_of():
     nodes = [{gpus.PRODUCT_LABEL: "Tesla-T4"}]
     [warning] = gpus.warnings_for(["T4", "L4", "pool: x", "A1000"], nodes)
