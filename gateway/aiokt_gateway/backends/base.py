@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from starlette.routing import BaseRoute
 
-from aiokt.wire.errors import PodTerminatedError
+from aiokt.wire.errors import PodTerminatedError, ResourceNotAvailableError
 from aiokt.wire.schema.loading import POD_PORT
 from aiokt.wire.schema.spec import ServiceSpec
 from aiokt.wire.schema.tokens import NO_LIMITS, TokenLimits
@@ -44,6 +44,11 @@ class ReplicaInfo:
     waiting: Exception | None = None  # why it is not running yet; raised if the deploy times out
     failure: Exception | None = None  # why it will not run; fails a deploy at once
     ended: PodTerminatedError | None = None  # how the previous incarnation ended, or how this one is ending
+
+    @property
+    def is_unplaced(self) -> bool:
+        """Whether no node takes it."""
+        return isinstance(self.waiting, ResourceNotAvailableError)
 
 
 @dataclass(frozen=True)

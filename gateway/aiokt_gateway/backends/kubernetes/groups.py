@@ -1,7 +1,6 @@
 """One namespace's groups: checking, making, sizing and deleting the objects that make their pods."""
 
 import logging
-from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from aiokt.wire.errors import AuthError
 from aiokt.wire.schema import cluster
 from aiokt.wire.schema.cluster import NamespaceDefaults
 from aiokt_gateway.backends.base import Group, Observer
-from aiokt_gateway.backends.kubernetes import admission, gpus, policy, queues, spot, templates
+from aiokt_gateway.backends.kubernetes import admission, gpus, policy, queues, spot, status, templates
 from aiokt_gateway.backends.kubernetes.access import Access
 from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.budgets import Budgets, least_available
@@ -25,7 +24,10 @@ from aiokt_gateway.tasks import Tasks
 
 logger = logging.getLogger(__name__)
 
-_FIRST_TO_GO = {"metadata": {"annotations": {"controller.kubernetes.io/pod-deletion-cost": "-1000"}}}
+_FIRST_TO_GO, _LAST_TO_GO = (
+    {"metadata": {"annotations": {"controller.kubernetes.io/pod-deletion-cost": cost}}}
+    for cost in ("-1000", "1000")
+)
 _CONTROLLER_SECONDS = 5.0  # how long Kubernetes gets to mark pods for deletion
 _SOME_NODES = "20"  # enough to tell the cloud, and whether it has zones
 
@@ -55,7 +57,7 @@ class Groups:
         self._access = access
         self._replicas = replicas
         self._workloads = Workloads(api, tasks, namespace, self._edited)
-        self._budgets = Budgets(api, tasks, namespace)
+        self._budgets = Budgets(api, tasks, namespace, self._edited)
 
     async def started(self) -> None:
         await self._workloads.started()
@@ -67,7 +69,7 @@ class Groups:
 
     def let_go(self, service: ServiceKey) -> None:
         for group in [group for group, owner in self._replicas.groups.items() if owner == service]:
-            del self._replicas.groups[group]
+            self._replicas.let_go(group)
             self._budgets.let_go(group)
             for name in group, spot.on_demand_name(group):
                 self._workloads.forget(name)
@@ -105,32 +107,44 @@ class Groups:
             or not self._budgets.is_at(group.name, least_available(group, size))
         ):
             return False
-        self._take_up(group)
+        self._take_up(group, size)
+        self._budgets.keep(group.name, least_available(group, size))
         for workload in found:
             self._workloads.keep(workload)
         return True
 
     async def ensure(self, group: Group, size: int, remove: Collection[str]) -> None:
-        self._take_up(group)
+        self._take_up(group, size)
         sizes, staying = spot.workload_sizes(group, size), self._replicas.staying(group.name)
-        before = Counter(_workload_of(self._replicas.pods.items[name], group) for name in staying)
-        leaving = staying.intersection(remove)
+        pods, leaving = [self._replicas.pods.items[name] for name in staying], staying.intersection(remove)
+        before = {name: [pod for pod in pods if _workload_of(pod, group) == name] for name in sizes}
         for name in leaving:
             await self._api.patch(self._path("pods", name), _FIRST_TO_GO)
         for name, count in sizes.items():
+            if 0 < count < len(before[name]):
+                await self._spare_those_that_stay(before[name], leaving)
             await self._resize(group, name, count)
         await self._budgets.set(group, least_available(group, size), self._owners[group.service.name])
-        # The cost only breaks ties: Kubernetes first takes pods that are not ready, and a gang's last.
-        if any(before[name] > count for name, count in sizes.items()):
+        if any(len(before[name]) > count for name, count in sizes.items()):
             await self._replicas.wait_until_leaving(group.name, leaving, _CONTROLLER_SECONDS)
         for name in leaving & self._replicas.staying(group.name):
             await self._api.delete(self._path("pods", name))
+
+    async def _spare_those_that_stay(self, pods: list[Json], leaving: set[str]) -> None:
+        """Where Kubernetes would take a pod that is still starting, those that leave are deleted first."""
+        going = [pod for pod in pods if name_of(pod) in leaving]
+        highest = max(map(status.standing, going), default=())
+        exposed = [pod for pod in pods if name_of(pod) not in leaving and status.standing(pod) < highest]
+        for pod in exposed:  # ahead of the replacements that are made until the size has fallen
+            await self._api.patch(self._path("pods", name_of(pod)), _LAST_TO_GO)
+        for pod in going if exposed else ():
+            await self._api.delete(self._path("pods", name_of(pod)))
 
     def may_exist(self, group: str) -> bool:
         return self._workloads.may_exist(group) or bool(self._replicas.staying(group))
 
     async def delete(self, group: str) -> None:
-        self._replicas.groups.pop(group, None)
+        self._replicas.let_go(group)
         on_demand = spot.on_demand_name(group)
         # What has the group's own name goes last, since only that would lead a second attempt to the rest.
         await self._budgets.remove(group)
@@ -150,9 +164,9 @@ class Groups:
             await self._api.delete(self._path(resource, name))
         self._workloads.deleted(name)
 
-    def _take_up(self, group: Group) -> None:
+    def _take_up(self, group: Group, size: int) -> None:
         self._owners.setdefault(group.service.name, [])
-        self._replicas.groups[group.name] = group.service
+        self._replicas.groups[group.name], self._replicas.sizes[group.name] = group.service, size
 
     def _edited(self, workload: str, what: str) -> None:
         if service := self._replicas.groups.get(group := spot.group_of(workload)):

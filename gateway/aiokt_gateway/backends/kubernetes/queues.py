@@ -48,9 +48,10 @@ def pod_group(group: Group, metadata: Json) -> Json:
 
 def joining(group: Group) -> Json:
     """What a workload needs on top for its pods to be in that PodGroup."""
+    skip = {"kai.scheduler/skip-podgrouper": "true"}
     return {
-        "metadata": {"annotations": {"kai.scheduler/skip-podgrouper": "true"}},
-        "spec": {"template": {"metadata": {"annotations": {"pod-group-name": group.name}}}},
+        "metadata": {"annotations": skip},
+        "spec": {"template": {"metadata": {"annotations": skip | {"pod-group-name": group.name}}}},
     }
 
 

@@ -47,6 +47,7 @@ class Replicas:
     ) -> None:
         """Only the pods of services that are `managed` are reported."""
         self.groups: dict[str, ServiceKey] = {}  # those whose refusals are of interest
+        self.sizes: dict[str, int] = {}  # of the same
         self._api = api
         self._namespace = namespace
         self._observer = observer
@@ -80,6 +81,10 @@ class Replicas:
 
     def forget(self, services: Collection[str]) -> None:
         self._reported = {name: r for name, r in self._reported.items() if r.service.name not in services}
+
+    def let_go(self, group: str) -> None:
+        self.groups.pop(group, None)
+        self.sizes.pop(group, None)
 
     def labelled(self, key: str, value: str) -> list[Json]:
         return [pod for pod in self.pods.items.values() if label(pod, key) == value]
@@ -173,7 +178,8 @@ class Replicas:
         if any(map(status.is_leaving, self.pods.items.values())):
             self._departure = time.monotonic()
         await asyncio.sleep(self._departure + _QUOTA_LAG - time.monotonic())
-        if (error := self._over_quota.pop(group, None)) and group in self.groups:
+        is_short = len(self.staying(group)) < self.sizes.get(group, 0)  # it may have shrunk since
+        if (error := self._over_quota.pop(group, None)) and is_short:
             self._observer.group_refused(service, group, error)
 
 

@@ -1,5 +1,7 @@
 """Reading a pod as a replica: where it is, why it waits, why it cannot run and how it ended."""
 
+import re
+
 from aiokt.wire.errors import (
     Error,
     ImagePullError,
@@ -24,6 +26,11 @@ _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrIm
 _START_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 # What a busy kubelet reports as a failure, and gets over.
 _PASSING = ("QPS exceeded", "failed to sync", "context deadline exceeded", "is reserved for")
+# KAI gives a pod the same reason whatever holds it back, so only its words tell.
+_NO_QUEUE = re.compile("Queue '[^']*' does not exist")
+_NO_NODE = re.compile(r"\bno nodes? ", re.IGNORECASE)
+# What the scheduler adds to its reason, and is the same for every pod.
+_AFTERTHOUGHT = re.compile(" (?:preemption:|no new claims to deallocate|still not schedulable)")
 
 
 def read(
@@ -36,22 +43,22 @@ def read(
     terminating = gone or is_leaving(pod)
     running = at(container, "state", "running") is not None
     stopped = has_finished(pod) or (not running and _last_exit(container) is not None)
-    problem = None if terminating else next(filter(None, (_problem(pod, c) for c in _containers(pod))), None)
+    problems = [_missing_queue(pod), *(_problem(pod, each) for each in _containers(pod))]
+    problem = None if terminating else next(filter(None, problems), None)
     passing = problem is not None and any(text in str(problem) for text in _PASSING)
-    count, queued = gpu_count(pod), None if terminating else _wait_in_queue(pod)
+    count, queued = gpu_count(pod), None if terminating or problem else _wait_in_queue(pod)
     asked = (annotation(pod, GPU_TYPES_ANNOTATION) or "").splitlines()
-    in_gang = any(owner["kind"] == "StatefulSet" for owner in pod["metadata"].get("ownerReferences", ()))
     return ReplicaInfo(
         service=service_of(pod),
         group=label(pod, cluster.GROUP_LABEL) or "",
         name=name_of(pod),
         incarnation=f"{pod['metadata']['uid']}/{restarts}",
         address=None if stopped else status.get("podIP"),
-        ordinal=int(name_of(pod).rpartition("-")[2]) if in_gang else None,
+        ordinal=int(name_of(pod).rpartition("-")[2]) if _is_in_gang(pod) else None,
         gpu_type=gpus.type_on(node or {}, asked) if count else None,
         gpus=count,
         restarts=restarts,
-        spot=label(pod, cluster.CAPACITY_LABEL) == "spot",
+        spot=_is_spot(pod),
         terminating=terminating,
         queued=queued is not None,
         waiting=None if running or terminating else problem or queued or _waiting(pod, container, event),
@@ -72,10 +79,24 @@ def is_leaving(pod: Json) -> bool:
     return "deletionTimestamp" in pod["metadata"] or has_finished(pod)
 
 
+def standing(pod: Json) -> tuple[bool, bool, bool]:
+    """A ReplicaSet that shrinks deletes the lowest first. A pod's deletion cost only breaks ties."""
+    is_ready = _condition(pod, "Ready").get("status") == "True"
+    return bool(pod["spec"].get("nodeName")), at(pod, "status", "phase") == "Running", is_ready
+
+
 def gpu_count(pod: Json) -> int:
     limits = (at(container, "resources", "limits", gpus.RESOURCE) for container in pod["spec"]["containers"])
     whole = sum(int(parse_quantity(limit)) for limit in limits if limit)
     return whole or int(any(annotation(pod, key) for key in ("gpu-fraction", "gpu-memory")))
+
+
+def _is_in_gang(pod: Json) -> bool:
+    return any(owner["kind"] == "StatefulSet" for owner in pod["metadata"].get("ownerReferences", ()))
+
+
+def _is_spot(pod: Json) -> bool:
+    return label(pod, cluster.CAPACITY_LABEL) == "spot"
 
 
 def _containers(pod: Json) -> list[Json]:
@@ -119,13 +140,23 @@ def _problem(pod: Json, container: Json) -> Error | None:
     return None
 
 
+def _missing_queue(pod: Json) -> Error | None:
+    if found := _NO_QUEUE.search(_condition(pod, "PodScheduled").get("message", "")):
+        return QueueUnschedulableError(
+            f"KAI cannot schedule pod {name_of(pod)}: {found[0]}. `kubectl get queues` lists those that do"
+        )
+    return None
+
+
 def _wait_in_queue(pod: Json) -> Error | None:
     """Only if a queue has shown that it holds the pod. One that is not installed must end in a timeout."""
     scheduled = _condition(pod, "PodScheduled")
     if (queue := label(pod, queues.KUEUE_LABEL)) and pod["spec"].get("schedulingGates"):
-        why = "`kubectl describe workloads` says what for"
+        why = "`kubectl describe workloads` says what for, and `kubectl get localqueues` whether it exists"
     elif (queue := label(pod, queues.KAI_LABEL)) and scheduled.get("reason") == "Unschedulable":
         why = scheduled.get("message", "").strip()
+        if _is_spot(pod) and not _is_in_gang(pod) and _NO_NODE.search(why):
+            return None  # its stand-in does the waiting
     else:
         return None
     return QueueUnschedulableError(f"waiting in queue {queue!r}: {why}")
@@ -136,9 +167,8 @@ def _waiting(pod: Json, container: Json, event: str | None) -> Error | None:
     if not pod["spec"].get("nodeName"):
         scheduled = _condition(pod, "PodScheduled")
         if scheduled.get("reason") == "Unschedulable":
-            # What follows is about preemption, and the same for every pod.
-            detail = scheduled.get("message", "").partition(" preemption:")[0]
-            kind = "spot node" if label(pod, cluster.CAPACITY_LABEL) == "spot" else "node"
+            detail = _AFTERTHOUGHT.split(scheduled.get("message", ""))[0]
+            kind = "spot node" if _is_spot(pod) else "node"
             return ResourceNotAvailableError(f"No {kind} can hold pod {name}: {detail}")
         if scheduled.get("reason") == "SchedulingGated":
             return QueueUnschedulableError(f"Pod {name} waits for its queue to admit it")

@@ -36,6 +36,29 @@ async def test_a_group_loses_the_replicas_that_are_named_and_replaces_the_rest(b
     assert backend.witness.removed[kept[0]].ended.reason == "Deleted"
 
 
+async def test_a_successor_that_is_not_ready_outlasts_the_replica_that_leaves(backend, site):
+    gated = pod_template(schedulingGates=[{"name": "aiokt.dev/test"}])
+    made, replicas = await launched(backend, site, "relay", 2, service_template=gated)
+    leaving, successor = replicas
+    site.api.patch(path_to("Pod", site.namespace, leaving), {"spec": {"schedulingGates": None}})
+    await until(
+        lambda: backend._namespaces[site.namespace].replicas.pods.items[leaving]["spec"].get("nodeName")
+    )
+    await backend.ensure_group(made, 1, remove=[leaving])
+
+    def has_shrunk():
+        [workload] = objects_of(site, "relay", "Deployment")
+        status = workload["status"]
+        return (status["observedGeneration"], status.get("replicas")) == (
+            workload["metadata"]["generation"],
+            1,
+        )
+
+    await until(has_shrunk)
+    assert list(await backend.witness.sees(made, 1)) == [successor]
+    await backend.delete_service(made.service)
+
+
 async def test_a_gang_has_ordinals_and_teardown_leaves_nothing(backend, site):
     made, _ = await launched(backend, site, "gang", 2, gang=True)
     await until(lambda: all(replica.address for replica in backend.witness.staying(made).values()))
@@ -248,5 +271,6 @@ async def test_a_gang_of_kais_has_a_pod_group_if_the_gateway_may_make_one(backen
         workload, *pods = objects_of(site, "kai", "StatefulSet", "Pod")
         await backend.delete_service(made.service)
     assert pod_group["spec"] == {"minMember": 2, "queue": "research"}
-    assert workload["metadata"]["annotations"]["kai.scheduler/skip-podgrouper"] == "true"
+    for each in workload, *pods:
+        assert each["metadata"]["annotations"]["kai.scheduler/skip-podgrouper"] == "true"
     assert [pod["metadata"]["annotations"]["pod-group-name"] for pod in pods] == [made.name] * 2

@@ -170,3 +170,32 @@ OVER_QUOTA = [{"type": "PodScheduled", "reason": "Unschedulable", "message": "Qu
 def test_a_pod_is_queued_only_while_a_queue_shows_that_it_holds_it(options, conditions, cause):
     replica = read(pod({}, node=None, options=options, conditions=conditions))
     assert replica.queued == bool(cause) and str(replica.waiting).startswith(cause or ("Pod", "No node"))
+
+
+def unscheduled(message, meta=None, **options):
+    conditions = [{"type": "PodScheduled", "reason": "Unschedulable", "message": message}]
+    return read(pod({}, node=None, meta=meta, options=options, conditions=conditions))
+
+
+def test_a_queue_that_kai_does_not_have_is_a_failure():
+    replica = unscheduled("QueueDoesNotExist: Queue 'reserch' does not exist.", queue="reserch")
+    assert type(replica.failure) is errors.QueueUnschedulableError and not replica.queued
+    assert "Queue 'reserch' does not exist" in str(replica.failure)
+
+
+def test_a_spot_replica_for_which_kai_has_no_node_is_unplaced_and_others_wait_their_turn():
+    no_node = "no nodes with enough resources were found: 1 node(s) didn't match Pod's node affinity"
+    gang = {"ownerReferences": [{"kind": "StatefulSet"}]}
+    replicas = [
+        unscheduled(no_node, queue="q", spot=True),
+        unscheduled(no_node, queue="q"),
+        unscheduled(no_node, gang, queue="q", spot=True),
+        unscheduled(OVER_QUOTA[0]["message"], queue="q", spot=True),
+    ]
+    assert [(each.is_unplaced, each.queued) for each in replicas] == [(True, False), *[(False, True)] * 3]
+
+
+@pytest.mark.parametrize("rest", ["preemption: 0/1 nodes", "no new claims to deallocate, preemption: 0/1"])
+def test_the_schedulers_message_ends_with_its_reason(rest):
+    reason = "0/1 nodes are available: 1 Insufficient cpu."
+    assert str(unscheduled(f"{reason} {rest}").waiting) == f"No node can hold pod model-x-1: {reason}"
