@@ -49,7 +49,7 @@ async def test_a_redeploy_keeps_the_pods_and_makes_a_new_instance(backend, calle
     first = await kt.cls(callees.Kit, name="twice").to_async(small(), init_args={"value": (1,)})
     replica = await first.where()
     assert await first.held() == (1,) and await first.mark("x") == 1
-    second = first.to(small(), init_args={"value": 2})
+    second = first.to(small().serving(max_surge=2), init_args={"value": 2})
     assert second.held() == await first.held() == 2
     assert second.mark("x") == 1 and second.where() == replica
 
@@ -61,6 +61,7 @@ async def test_a_redeploy_keeps_the_pods_and_makes_a_new_instance(backend, calle
 
     async with kt.AsyncClient() as client:
         await client.rollback("twice")
+        assert (await client._describe("twice", None)).spec.serving.max_surge == 2
     assert await first.held() == (1,)
     await first.teardown()
     with pytest.raises(kt.ServiceNotFound):

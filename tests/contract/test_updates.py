@@ -108,13 +108,15 @@ async def test_a_broken_revision_says_why_and_leaves_the_old_one_serving(book, c
     await ledger.teardown()
 
 
-async def test_a_revision_that_fails_just_after_turning_ready_gives_way(book):
+async def test_a_revision_that_fails_just_after_turning_ready_gives_way(book, client):
     ledger = await deploy("fickle", book, 1, small())
-    await kt.cls(ShortLived, name="fickle").to_async(small(), init_args={"version": 2, "book": book})
+    paced = small().serving(max_surge=2)
+    await kt.cls(ShortLived, name="fickle").to_async(paced, init_args={"version": 2, "book": book})
     assert await versions(ledger) == {2}
     await book.open("crash")
     status = await status_when("fickle", lambda s: s.state == "ready" and s.revisions[1].state == "failed")
     assert "revision 2 failed" in status.cause
+    assert (await client._describe("fickle", None)).spec.serving.max_surge == 2
     assert await versions(ledger) == {1}
     await ledger.teardown()
 

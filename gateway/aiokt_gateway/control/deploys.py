@@ -229,6 +229,6 @@ class DeployLifecycle:
                 cause = replica.cause or "its workers keep failing"
                 service.log_buffer.event(f"revision {serving.number} gives way to {previous.number}: {cause}")
                 service.record = service.record.with_failure(serving.number, cause)
-                self.begin(previous.spec, previous.host)
+                self.begin(previous.spec_to_return_from(serving), previous.host)
                 service.record, self._probation_ends = replace(service.record, asked_for=serving.number), 0.0
                 return

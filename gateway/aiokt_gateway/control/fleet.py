@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from aiokt.wire.errors import ResourceNotAvailableError
 from aiokt.wire.schema.status import Interface
+from aiokt_gateway.backends.pace import pace
 from aiokt_gateway.control.canary.trial import CanaryTrial
 from aiokt_gateway.control.endangered_jobs import EndangeredJobs, is_exclusive
 from aiokt_gateway.control.gang.coordinator import GangCoordinator
@@ -15,7 +15,7 @@ from aiokt_gateway.control.pending_deploy import PendingDeploy
 from aiokt_gateway.control.records import Revision
 from aiokt_gateway.control.replays import Replays
 from aiokt_gateway.control.replica import Replica
-from aiokt_gateway.control.rollout import UNKNOWN, Goal, RolloutPlan, Slot, pace, plan
+from aiokt_gateway.control.rollout import UNKNOWN, Goal, RolloutPlan, Slot, plan
 from aiokt_gateway.control.state import ServiceState
 from aiokt_gateway.routing.balancers import weight_of
 from aiokt_gateway.routing.side import Side
@@ -170,7 +170,7 @@ class Fleet:
             or (replica.evicting and self._may_surge()),
             in_gang=replica.info.ordinal is not None,
             spot=replica.info.spot,
-            unplaced=isinstance(replica.info.waiting, ResourceNotAvailableError),
+            unplaced=replica.info.is_unplaced,
             busy=replica.busy_for(to_load),
             failed=next((numbers.get(key) for key in replica.failures), None),
         )
@@ -178,7 +178,7 @@ class Fleet:
     def _may_surge(self) -> bool:
         """Whether a replica's successor can start while that one drains. In a gang it would need its name."""
         spec = self._service.spec
-        return not spec.distribution and pace(spec.serving, 1)[0] != 0
+        return not spec.distribution and pace(spec.serving, self._service.record.replicas or 1)[0] != 0
 
     def _calls_to_wait_for(self, replica: Replica, now: float) -> int:
         if replica.forced:

@@ -27,6 +27,7 @@ class PendingDeploy:
         self._old_size = old_size
         self._told: set[str] = set()
         self._deadline = time.monotonic() + revision.spec.launch_timeout
+        self._most_ready = 0
         self._losses: list[PodTerminatedError] = []
 
     def end(self, error: Exception | None = None) -> None:
@@ -65,6 +66,9 @@ class PendingDeploy:
         if len(self._losses) >= _PODS_LOST_LIMIT:
             return self._losses[-1]
         timeout = self.revision.spec.launch_timeout
+        ready = sum(bool(r.state and r.state.active == key and r.healthy) for r in own)
+        if ready > self._most_ready:  # a rollout may go one replica at a time
+            self._most_ready, self._deadline = ready, now + timeout
         self._deadline = max([self._deadline, *(replica.excused_at + timeout for replica in own)])
         return self._timeout(own) if now > self._deadline else None
 

@@ -34,6 +34,16 @@ class Revision:
     deploy_id: str | None = None  # its deployer's own name for it
     detached: bool = False  # its deployer did not wait, so that a failure must be kept for them
 
+    def spec_to_return_from(self, serving: "Revision | None") -> ServiceSpec:
+        """With no pace of its own it takes that of `serving`, which may be the only one that fits a quota."""
+        own = self.spec.serving
+        has_pace = (own.max_surge, own.max_unavailable) != (None, None)
+        if serving is None or has_pace or own.update != "rolling" or self.spec.distribution:
+            return self.spec
+        theirs = serving.spec.serving
+        paced = replace(own, max_surge=theirs.max_surge, max_unavailable=theirs.max_unavailable)
+        return replace(self.spec, serving=paced)
+
 
 @dataclass(frozen=True)
 class Record:

@@ -13,10 +13,8 @@ Rules that hold in every plan:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import ceil, floor
+from math import ceil
 from typing import Literal
-
-from aiokt.wire.schema.spec import Serving
 
 Step = Literal["load", "swap", "activate", "discard"]
 UNKNOWN = -1  # workers of no revision that is wanted
@@ -114,7 +112,7 @@ def _resize(result: RolloutPlan, goal: Goal, size: int, slots: Sequence[Slot]) -
             not slot.connected,
             -slot.in_flight,
             -slot.load,
-            slot.name,
+            slot.name if slot.connected else "",  # as they came, since the first is furthest on
         ),
     )
     spot, on_demand = ([s for s in members if s.spot == kind and not s.stale] for kind in (True, False))
@@ -249,7 +247,7 @@ def _new_size(
 ) -> int:
     if candidate.max_surge is None:
         surge = ceil(candidate.size / 4) if any(slot.runs(serving) for slot in slots) else candidate.size
-        return min(candidate.size, ready + surge + candidate.max_unavailable)
+        return min(candidate.size, ready + surge)
     # A spot replica that waits for a node is counted as its stand-in.
     groups = [slot.group for slot in slots if not (slot.spot and slot.unplaced)]
     new = groups.count(candidate.group)
@@ -257,13 +255,3 @@ def _new_size(
     size = min(candidate.size, max(new, room))
     result.lacks_room = size <= ready < candidate.size
     return size
-
-
-def pace(limits: Serving, size: int) -> tuple[int | None, int]:
-    """`max_surge` and `max_unavailable` in replicas. Shares are rounded as Kubernetes does."""
-
-    def count(limit: int | str) -> float:
-        return int(limit.removesuffix("%")) * size / 100 if isinstance(limit, str) else limit
-
-    surge = None if limits.max_surge is None else ceil(count(limits.max_surge))
-    return surge, max(floor(count(limits.max_unavailable or 0)), int(surge == 0))

@@ -76,8 +76,11 @@ class ServiceState:
             return self.trouble
         if self.serving and self.lost_files:
             return loss_of(self.serving)
+        routed = sum(replica.routed for replica in self.replicas.values())
+        is_whole = self.record.candidate is None and routed >= self.record.replicas
         for replica in self.replicas.values():
-            if not replica.leaving and (cause := replica.cause):
+            has_stand_in = is_whole and replica.info.spot and replica.info.is_unplaced
+            if not (replica.leaving or has_stand_in) and (cause := replica.cause):
                 return f"{replica.name}: {cause}"
         return self.record.failure() or self.router.holdup
 

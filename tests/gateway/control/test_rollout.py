@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from aiokt.wire.schema.spec import Serving
-from aiokt_gateway.control.rollout import Goal, Slot, pace, plan
+from aiokt_gateway.backends.pace import pace
+from aiokt_gateway.control.rollout import Goal, Slot, plan
 
 
 class World:
@@ -190,6 +191,10 @@ def test_scaling_down_takes_the_idle_replica():
     assert (wanted.remove, wanted.drain, wanted.route, wanted.sizes) == ({"y"}, {"z"}, {"x"}, {"a": 2})
 
 
+def test_of_pods_that_are_starting_the_latest_goes_first():
+    assert plan(Goal(1, "g", 1), None, [Slot("successor", "g"), Slot("later", "g")]).remove == {"later"}
+
+
 def test_of_replicas_with_no_call_the_one_that_reports_least_goes_first():
     loads = {"a": 0.0, "b": 0.9, "c": 0.2}
     slots = [Slot(name, "g", True, 1, healthy=True, routed=True, load=load) for name, load in loads.items()]
@@ -246,6 +251,8 @@ def test_max_unavailable_swaps_that_many_at_once():
     [
         (None, None, (None, 0)),
         (0, None, (0, 1)),
+        (None, 1, (0, 1)),
+        (None, "5%", (None, 0)),
         ("25%", "25%", (3, 2)),
         ("0%", "5%", (0, 1)),
         (2, 4, (2, 4)),

@@ -11,6 +11,7 @@ from aiokt_gateway.backends.kubernetes.api import KubernetesApi
 from aiokt_gateway.backends.kubernetes.objects import Json, path
 from aiokt_gateway.backends.kubernetes.overrides import at
 from aiokt_gateway.backends.kubernetes.secrets import is_off_limits
+from aiokt_gateway.backends.pace import pace
 
 
 async def check_references(api: KubernetesApi, group: Group, manifest: Json) -> set[str]:
@@ -57,7 +58,7 @@ async def rehearse(api: KubernetesApi, group: Group, manifest: Json, *, replacin
         if not replacing:
             raise
         serving = group.spec.serving
-        if serving.update != "recreate" and serving.max_surge not in (0, "0%"):
+        if serving.update != "recreate" and pace(serving, group.spec.replicas or 1)[0] != 0:
             way = 'update="recreate"' if group.spec.distribution else 'max_surge=0 or update="recreate"'
             warnings.append(f"{error}. With {way} in serving(...), old pods leave first.")
     return warnings

@@ -193,10 +193,12 @@ async def rollback(
         kept = ", ".join(str(kept.number) for kept in record.revisions)
         which = "earlier revision that served" if revision is None else f"revision {revision}"
         raise ValueError(f"{name} has no {which}; its kept revisions are {kept}")
+    spec = wanted.spec
     if not record.made_by(id):
+        spec = wanted.spec_to_return_from(serving)
         service.log_buffer.event(f"rolling back to revision {wanted.number}: {context.principal.name} asked")
     async with contextlib.aclosing(
-        deploy(context, name, wanted.spec, wanted.host, None, id=id, after=after, traffic="all", wait=wait)
+        deploy(context, name, spec, wanted.host, None, id=id, after=after, traffic="all", wait=wait)
     ) as reports:
         async for report in reports:
             yield report

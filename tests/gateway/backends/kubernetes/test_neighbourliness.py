@@ -51,6 +51,9 @@ async def test_a_drain_takes_one_replica_at_a_time_and_successors_start_at_once(
         kt.Compute(cpus="10m", replicas=2).serving(drain_timeout=60)
     )
     first, second = await ready(client, "drained")
+    [budget] = objects_of(cluster, "drained", "PodDisruptionBudget")
+    cluster.api.delete(path_of(budget | {"kind": "PodDisruptionBudget"}))
+    await until(lambda: objects_of(cluster, "drained", "PodDisruptionBudget"))
     await until(may_be_disrupted)
     async with called_throughout(remote), remote.options(replica=first).hold() as held:
         await anext(held)
@@ -71,14 +74,14 @@ async def test_a_drain_takes_one_replica_at_a_time_and_successors_start_at_once(
 async def test_a_service_that_fills_its_quota_rolls_and_says_at_once_that_it_cannot_grow(
     cluster, client, priority_class
 ):
-    def compute(version):
+    def compute(version, **pace):
         options = {
             "replicas": 2,
             "priority_class_name": priority_class,
             "env_vars": {"VERSION": version},
             "launch_timeout": 600,
         }
-        return kt.Compute(cpus="10m", **options).serving(max_surge=0, max_unavailable=1)
+        return kt.Compute(cpus="10m", **options).serving(**pace)
 
     # Other tests' pods may be about, and the scope leaves out all that have no class.
     scope = {"scopeName": "PriorityClass", "operator": "In", "values": [priority_class]}
@@ -87,7 +90,9 @@ async def test_a_service_that_fills_its_quota_rolls_and_says_at_once_that_it_can
         await until(lambda: cluster.api.find(place)["status"].get("used"))
         remote = await kt.cls(Resident, name="full").to_async(compute(1))
         async with called_throughout(remote):
-            await kt.cls(Resident, name="full").to_async(compute(2), init_args={"word": "rolled"})
+            await kt.cls(Resident, name="full").to_async(
+                compute(2, max_unavailable=1), init_args={"word": "rolled"}
+            )
         assert [word for word, _ in (await remote.say.broadcast()).values()] == ["rolled"] * 2
         await client.scale("full", 1)
         with pytest.raises(kt.ServiceTimeoutError, match="exceeded quota: full"):

@@ -50,7 +50,8 @@ async def test_stand_ins_come_and_go_with_spot_capacity_and_a_preempted_job_runs
         stood_in = (False, "ready"), (False, "ready"), (True, "pending")
         await settles_at(*stood_in)
         status = await client.status("cheap")
-        assert status.state == "ready" and "No spot node can hold" in status.cause
+        assert (status.state, status.cause) == ("ready", None)
+        assert all("No spot node can hold" in each.cause for each in status.replicas if each.spot)
         assert len(await remote.say.broadcast()) == 2
         [budget] = objects_of(cluster, "cheap", "PodDisruptionBudget")
         assert budget["spec"]["minAvailable"] == 1
