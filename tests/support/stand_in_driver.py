@@ -1,6 +1,10 @@
 """A stand-in for NVIDIA's driver: two GPUs, of which only the second is in use."""
 
+import shutil
 import subprocess
+import sys
+
+import pytest
 
 _SOURCE = """
 #include <stdlib.h>
@@ -18,6 +22,8 @@ int cuStreamQuery(void *stream) { return current == &answer ? answer : 201; }
 
 
 def build(folder):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
     library = str(folder / "libcuda.so.1")
     command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, "-x", "c", "-"]
     subprocess.run(command, input=_SOURCE, text=True, check=True)
