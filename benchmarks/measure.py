@@ -20,6 +20,7 @@ Usage = Callable[..., dict[str, float]]  # of all the system's processes: cpu_se
 _WARM_UP = 0.3
 _SETTLE = 2.0
 _PAUSE = 10.0  # between transfers that are seldom
+_WARM_TRANSFERS = 12  # by then Ray uses pages of its store that it has touched before
 _ITEMS = 100  # of a stream
 
 
@@ -187,7 +188,8 @@ class Bench:
 
         call = self._system.for_arrays(await self._echo())
         array = numpy.arange(self._scale.array_mb * 1_000_000 // 8, dtype=numpy.float64)
-        await call(array)
+        for _ in range(_WARM_TRANSFERS):
+            await call(array)
         taken = []
         for attempt in range(self._scale.tries):
             await asyncio.sleep(pause)

@@ -19,7 +19,7 @@ _REPOSITORY = Path(__file__).parent.parent
 _PACKAGES = "aiokt", "gateway", "pod_server"
 _IN_FLIGHT, _EACH = 100, 40
 _JOBS = 2000
-_ROWS = "async_echo", "sync_echo", "jobs"
+_ROWS = "async_echo", "sync_echo", "alone", "jobs"
 
 _CALLER = f"""
 import asyncio, sys, time
@@ -39,6 +39,11 @@ async def calls(remote):
     await asyncio.gather(*(in_turn(remote) for _ in range({_IN_FLIGHT})))
     return {_IN_FLIGHT * _EACH}
 
+async def alone(remote):
+    for _ in range(5):
+        await in_turn(remote)
+    return {5 * _EACH}
+
 async def job(remote, number):
     assert await (await remote.spawn(number)).result() == number
 
@@ -49,7 +54,8 @@ async def jobs(remote):
 async def main():
     async with kt.testing.gateway():
         first, second = [await kt.fn(f).to_async(kt.Compute()) for f in (async_echo, sync_echo)]
-        rows = {{"async_echo": (calls, first), "sync_echo": (calls, second), "jobs": (jobs, first)}}
+        rows = {{"async_echo": (calls, first), "sync_echo": (calls, second)}}
+        rows |= {{"alone": (alone, first), "jobs": (jobs, first)}}
         while name := (await asyncio.to_thread(sys.stdin.readline)).strip():
             burst, remote = rows[name]
             began = time.perf_counter()

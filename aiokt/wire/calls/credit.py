@@ -78,6 +78,11 @@ class Outflow:
 
     def push(self, kind: int, payload: Payload) -> None:
         """Queue a value, as an ITEM or as the RESULT."""
+        is_small = type(payload) is bytes and len(payload) <= INLINE_LIMIT
+        if is_small and self._credit > 0 and not (self._values or self._pumping or self._stopped):
+            self._credit -= cost(frame := [kind, self._call, payload])  # as most items of a stream go
+            self._send(frame)
+            return
         check_size(payload)
         if not self._stopped:
             self._values.append(_steps_for(kind, self._call, payload, self._same_host))
@@ -181,7 +186,8 @@ class Inflow:
         if kind == ITEM:
             self._items.append(self.value(frame[2]))
             self._changed.set()
-        elif kind == BEGIN:
+            return  # it is repaid as it is taken
+        if kind == BEGIN:
             self._assembly = _Assembly(frame[2])
         elif kind == SHARE:
             self._mapped = claim(frame[2], frame[3])

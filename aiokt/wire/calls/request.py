@@ -1,7 +1,7 @@
 """A call, as the one who made it sees it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Self
 
 from aiokt.wire.calls.credit import Inflow, Outflow, check_size
@@ -142,8 +142,8 @@ class Request:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Payload:
-        return await self._incoming().take()
+    def __anext__(self) -> Coroutine[Any, Any, Payload]:
+        return self._incoming().take()
 
     def unread(self) -> tuple[int, bool]:
         """How many items of a stream wait to be read, and whether the callee has to wait for that."""
@@ -178,7 +178,9 @@ class Request:
 
     def _take_in(self, frame: Frame) -> None:
         kind = frame[0]
-        if kind == LOG:
+        if kind == ITEM:
+            self._incoming().accept(frame)
+        elif kind == LOG:
             if len(frame) == 5:
                 self._made_progress().lines[frame[2]] = frame[3]
             self.on_log(frame[2], frame[-1])

@@ -80,7 +80,8 @@ class Response:
         if not (self.ended or self.cancelled):
             outflow = self._outgoing()
             outflow.push(ITEM, item)
-            await outflow.drain()
+            if outflow.blocked:
+                await outflow.drain()
 
     def note(self, topic: str, data: Any) -> None:
         self._callee.send([NOTE, self.call, topic, plain.pack(data)])

@@ -4,15 +4,14 @@ from typing import Any
 
 import msgpack
 
-from aiokt.wire.codecs import extensions
+from aiokt.wire.codecs import extensions, plain
 from aiokt.wire.codecs.lowering import ATOMS
 from aiokt.wire.codecs.parts import BIG_BYTES, Buffer, Incoming, Payload, undecodable
 
 _TAG_PREFIX = b"\xc7\x00"  # How an extension with no data begins.
 _UNCHECKED_BYTES = 2048
 
-# A Packer is out of this list while in use, which makes it safe across threads and signal handlers.
-_idle_packers: list[Any] = []
+pack = plain.packing(default=extensions.write_big_int)  # for nothing but msgpack's own types
 
 
 def encode(value: Any, root: str | None, inline: bool) -> Payload:
@@ -36,18 +35,6 @@ def decode(payload: Payload) -> Any:
 def decode_plain(document: bytes) -> Any:
     """Decode without building any object: tuples and sets become lists, and other tags are left in."""
     return unpack(document, msgpack.ExtType, extensions.untag_collection)
-
-
-def pack(native: Any) -> bytes:
-    """Pack what holds nothing but msgpack's own types."""
-    try:
-        packer = _idle_packers.pop()
-    except IndexError:
-        packer = msgpack.Packer(default=extensions.write_big_int, unicode_errors="surrogatepass")
-    document: bytes = packer.pack(native)
-    if len(document) < 4 * BIG_BYTES:  # A Packer never gives back the memory that it grew to.
-        _idle_packers.append(packer)
-    return document
 
 
 def unpack(document: Buffer, ext_hook: Any = extensions.refuse_tag, list_hook: Any = None) -> Any:

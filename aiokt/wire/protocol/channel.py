@@ -18,7 +18,7 @@ import msgpack
 from aiokt.wire.codecs.parts import Buffer
 from aiokt.wire.errors import ProtocolError
 from aiokt.wire.protocol.endpoints import Endpoint
-from aiokt.wire.protocol.frames import CHUNK, LANE, Frame, fault
+from aiokt.wire.protocol.frames import CALL, CHUNK, LANE, RESULT, Frame, fault
 from aiokt.wire.schema.resuming import NO_LANE
 
 # A full message leaves before the tick ends, so that the peer can start on it. With larger ones, a
@@ -27,6 +27,7 @@ _BATCH_FRAMES = 32
 _BATCH_BYTES = 128 * 1024
 _ACKNOWLEDGE_AFTER = 512 * 1024
 _CONGESTED_AFTER = 16 * 1024 * 1024
+_OPEN_IF_ALONE = {CALL: 1, RESULT: 0}  # then nothing is likely to join the frame, and it leaves at once
 _CHUNK_HEADER = struct.Struct("!cQQq")  # mark, received, call, lane
 _CHUNK_MARK = b"\xc1"  # the one byte that msgpack does not use
 
@@ -62,9 +63,12 @@ class Channel:
             self._outbox_bytes += 9 * len(last)
         outbox = self._outbox
         outbox.append(frame)
-        if self._outbox_bytes >= _BATCH_BYTES or len(outbox) >= _BATCH_FRAMES:
+        if self._flush_due:
+            if self._outbox_bytes >= _BATCH_BYTES or len(outbox) >= _BATCH_FRAMES:
+                self.flush()
+        elif self._outbox_bytes >= _BATCH_BYTES or len(self.endpoint.calls) == _OPEN_IF_ALONE.get(frame[0]):
             self.flush()
-        elif not self._flush_due:
+        else:
             self._flush_due = True
             self.call_soon(self._end_of_tick)
 

@@ -32,6 +32,7 @@ def _never() -> bool:
 
 class Endpoint:
     accepts: Grammar | None  # None: the peer has checked its frames already
+    calls: dict[int, Any]
 
     def __init__(self) -> None:
         self.send: Callable[[Frame], None] = ignore

@@ -27,6 +27,7 @@ LANE: Final = 10  # lane, frame
 NOTE: Final = 11  # topic, body; about the whole session when `call` is 0
 SHARE: Final = 12  # a ticket for shared memory, the size of each part
 ENDINGS: Final = (RESULT, ERROR)
+_VALUES: Final = (RESULT, ITEM)
 
 INLINE_LIMIT: Final = 64 * 1024  # a larger value travels in chunks
 CHUNK_SIZE: Final = 512 * 1024
@@ -112,10 +113,10 @@ _SCALARS: Final = (str, int, float, bool)
 def fault(frame: Any, grammar: Grammar) -> str | None:
     """Say what is wrong with a frame that has just arrived, or None if it is sound."""
     if grammar is REPLIES and type(frame) is list and len(frame) == 3:
-        kind, call, body = frame  # nearly every reply is a small result, so that is settled first
+        kind, call, body = frame  # nearly every reply is a small result or item, so that is settled first
         if (
             type(kind) is type(call) is int
-            and kind == RESULT
+            and kind in _VALUES
             and type(body) is bytes
             and len(body) <= BODY_LIMIT
         ):

@@ -67,7 +67,10 @@ class Record:
         return cls(secrets.token_urlsafe(32), time.time(), ephemeral=ephemeral, lost_at=stamp)
 
     def revision(self, number: int | None) -> Revision | None:
-        return next((revision for revision in self.revisions if revision.number == number), None)
+        for revision in reversed(self.revisions):  # every HTTP request asks, and mostly for the newest
+            if revision.number == number:
+                return revision
+        return None
 
     def made_by(self, deploy_id: str | None) -> Revision | None:
         return next((r for r in self.revisions if deploy_id and r.deploy_id == deploy_id), None)

@@ -31,7 +31,7 @@ class ServiceTable:
         self._unreadable: dict[ServiceKey, str] = {}
 
     def shard_number(self, key: ServiceKey) -> int:
-        return shard_of(*key, self.shard_count)
+        return 0 if self.shard_count == 1 else shard_of(*key, self.shard_count)
 
     def shard_of(self, key: ServiceKey) -> Shard:
         if (shard := self.shards.get(self.shard_number(key))) is None:

@@ -14,7 +14,7 @@ import httptools
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HEADER_RE, HEADER_VALUE_RE, STATUS_LINE
 
-from aiokt.wire.calls.web import Headers, WebResponse
+from aiokt.wire.calls.web import Headers, WebResponse, header
 from aiokt.wire.codecs import Payload
 from aiokt.wire.errors import Error
 from aiokt.wire.protocol.frames import INLINE_LIMIT
@@ -151,16 +151,13 @@ class ShortcutProtocol(BoundedProtocol):
     def _as_bytes(self, response: WebResponse) -> bytes | None:
         """None if uvicorn would frame it otherwise, or refuse it."""
         status, headers, body, _ = response
-        lines, lengths = [STATUS_LINE[status] if status in _WITH_A_BODY else b""], []
-        for name, value in self.server_state.default_headers:
-            lines.append(b"%b: %b\r\n" % (name, value))
-        for name, value in headers:
-            if HEADER_RE.search(name) or HEADER_VALUE_RE.search(value):
-                return None
-            if name == b"content-length":
-                lengths.append(value)
-            lines.append(b"%b: %b\r\n" % (name, value))
-        return b"".join([*lines, b"\r\n", body]) if lines[0] and lengths == [b"%d" % len(body)] else None
+        if status not in _WITH_A_BODY or header(headers, b"content-length") != b"%d" % len(body):
+            return None
+        fields = b"\r\n".join(map(b": ".join, [*self.server_state.default_headers, *headers]))
+        names, values = map(b"".join, zip(*headers, strict=True))
+        if HEADER_RE.search(names) or HEADER_VALUE_RE.search(values):
+            return None
+        return b"%b%b\r\n\r\n%b" % (STATUS_LINE[status], fields, body)
 
     def _give_way(self, later: bytes = b"") -> None:
         held, self._held, self._line = self._held, b"", None

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import random
+from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 from aiokt.wire.calls import web
 from aiokt.wire.calls.request import Failed, Request
-from aiokt.wire.calls.web import Headers, Message, Receive, Scope, Send, WebRequest, WebResponse
+from aiokt.wire.calls.web import Headers, Message, Receive, Scope, Send, WebResponse
 from aiokt.wire.codecs import Payload, plain
 from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import Error, LimitExceeded, ProtocolError
@@ -23,9 +25,9 @@ CREDENTIAL_HEADER = (
     "aiokt.credential_header"  # in a scope: the header with our token, which the app must not see
 )
 
-_FORWARDED = (b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-prefix")
 _HANDSHAKE = (b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions")
 _NOT_FOR_THE_APP = frozenset({b"x-aiokt-token", RELAYED, b"expect", *FORWARDING_HEADERS, *_HANDSHAKE})
+_WITH_AUTHORIZATION = _NOT_FOR_THE_APP | {b"authorization"}
 _NOT_FOR_THE_CLIENT = frozenset({b"date"})  # the gateway's own server writes it
 _NOTHING_TOLD = Forwarding()
 # Most calls are over by then, and are spared a task that listens for the client's leaving.
@@ -53,7 +55,6 @@ class _Exchange:
     _send: Send
     request: Request  # once it has started
     is_small = False  # whether all that the client has to say travels with the head
-    _head: WebResponse | None = None
     _started = _client_left = False
 
     def __init__(self, caller: Caller, service: str, prefix: str, scope: Scope) -> None:
@@ -61,7 +62,8 @@ class _Exchange:
         self._asked = _head_of(scope, prefix)
         self._options: Options = {"asgi": True}
         self._request_id = ""
-        for name, value in self._asked.headers:
+        *_, headers, _ = self._asked
+        for name, value in headers:
             if name in OPTION_HEADERS:
                 set_option(self._options, name, value)
             elif name == b"x-request-id":
@@ -70,9 +72,10 @@ class _Exchange:
 
     def start(self, body: bytes, loop: asyncio.AbstractEventLoop) -> None:
         self.request = Request(self._caller, loop.create_future())
-        self.request.on_note = self._on_note
+        self._heads: list[Any] = []
+        self.request.on_note = partial(_keep_head, self._heads)  # a method would make a cycle to collect
         more_body, subprotocols = self._scope["type"] == "http", self._scope.get("subprotocols", ())
-        whole = (*self._asked[:-3], body, more_body and not self.is_small, subprotocols)
+        whole = (*self._asked, body, more_body and not self.is_small, subprotocols)
         self.request.start(self._service, "", self._request_id, self._options, plain.pack(whole))
 
     async def conclude(self, receive: Receive, send: Send) -> None:
@@ -93,8 +96,7 @@ class _Exchange:
             self.request.cancel()
 
     def response_for(self, result: Payload) -> WebResponse:
-        status, headers, body, *_ = plain.unpack(result)
-        return WebResponse(status, web.end_to_end(headers, _NOT_FOR_THE_CLIENT), body)
+        return _for_client(*plain.unpack(result))
 
     async def _answer(self) -> None:
         try:
@@ -110,15 +112,10 @@ class _Exchange:
             await self._tell(
                 {"type": f"{self._response_type}.body", "body": response.body, "more_body": False}
             )
-        elif self._head is None:
+        elif not self._heads:
             raise ProtocolError("the service answered with a stream that has no head", status_code=502)
         else:
-            await self._stream(self._head)
-
-    def _on_note(self, topic: str, data: list[object]) -> None:
-        if topic == web.HEAD:
-            head = WebResponse._make(data)
-            self._head = head._replace(headers=web.end_to_end(head.headers, _NOT_FOR_THE_CLIENT))
+            await self._stream(_for_client(*self._heads[0]))
 
     async def _stream(self, head: WebResponse) -> None:
         with StreamedReply(self._tell, self._opening(head)) as reply:
@@ -264,28 +261,43 @@ class _SocketExchange(_Exchange):
                     await asyncio.Event().wait()
 
 
-def _head_of(scope: Scope, prefix: str) -> WebRequest:
-    raw_path: bytes = scope["raw_path"]
+def _keep_head(heads: list[Any], topic: str, data: Any) -> None:
+    if topic == web.HEAD:
+        heads[:] = [data]
+
+
+def _for_client(status: int, headers: Headers, body: bytes = b"", protocol: str | None = None) -> WebResponse:
+    return WebResponse(status, web.end_to_end(headers, _NOT_FOR_THE_CLIENT), body, protocol)
+
+
+def _path_below(prefix: str, raw_path: bytes) -> bytes:
+    if (raw_path + b"/").startswith(plainly := f"{prefix}/".encode()):
+        return raw_path[len(plainly) - 1 :] or b"/"
     depth = prefix.count("/") + 1
     segments = raw_path.split(b"/", depth)
     if unquote(b"/".join(segments[:depth])) != prefix:
         raise ProtocolError(f"the slashes in {prefix}/ may not be percent-encoded")
-    path, query = b"/" + b"".join(segments[depth:]), scope["query_string"]
+    return b"/" + b"".join(segments[depth:])
+
+
+def _head_of(scope: Scope, prefix: str) -> tuple[str, str, str, bytes, bytes, Headers, object]:
+    """The fields of a `WebRequest`, up to its body."""
+    path, query = _path_below(prefix, scope["raw_path"]), scope["query_string"]
     told = (scope[SOURCE].forwarding if SOURCE in scope else None) or _NOTHING_TOLD
     prefix = told.prefix + prefix
     is_secure = told.scheme == "https" if told.scheme else scope["scheme"] in ("https", "wss")
     headers = _headers_for_app(scope, told, prefix, b"https" if is_secure else b"http")
-    if len(path) + len(query) + sum(len(name) + len(value) + 8 for name, value in headers) > web.HEAD_LIMIT:
+    if len(path) + len(query) + len(b"".join(map(b"".join, headers))) + 8 * len(headers) > web.HEAD_LIMIT:
         message = f"a request's address and headers may hold at most {web.HEAD_LIMIT >> 10} KiB"
         raise LimitExceeded(message, status_code=431)
     scheme = ("http" if scope["type"] == "http" else "ws") + "s" * is_secure
-    return WebRequest(scheme, scope.get("method", "GET"), prefix, path, query, headers, scope.get("client"))
+    return scheme, scope.get("method", "GET"), prefix, path, query, headers, scope.get("client")
 
 
 def _headers_for_app(scope: Scope, told: Forwarding, prefix: str, proto: bytes) -> Headers:
     withheld = _NOT_FOR_THE_APP
-    if credential := scope.get(CREDENTIAL_HEADER):
-        withheld |= {credential.encode()}
+    if scope.get(CREDENTIAL_HEADER) == "authorization":
+        withheld = _WITH_AUTHORIZATION
     if told.host:
         headers = [(b"host", told.host.encode()), *web.end_to_end(scope["headers"], withheld | {b"host"})]
     else:
@@ -294,7 +306,13 @@ def _headers_for_app(scope: Scope, told: Forwarding, prefix: str, proto: bytes) 
         chain = [value for name, value in scope["headers"] if name == b"x-forwarded-for"]
     else:  # without the trusted proxies, so that the last is the client here too
         chain = [told.earlier.encode()] if told.earlier else []
-    if scope.get("client"):
-        chain.append(scope["client"][0].encode())
-    values = (b", ".join(chain), web.header(headers, b"host"), proto, prefix.encode())
-    return headers + [(name, value) for name, value in zip(_FORWARDED, values, strict=True) if value]
+    if client := scope.get("client"):
+        chain.append(client[0].encode())
+    if forwarded_for := b", ".join(chain):
+        headers.append((b"x-forwarded-for", forwarded_for))
+    if host := web.header(headers, b"host"):
+        headers.append((b"x-forwarded-host", host))
+    headers.append((b"x-forwarded-proto", proto))
+    if prefix:
+        headers.append((b"x-forwarded-prefix", prefix.encode()))
+    return headers

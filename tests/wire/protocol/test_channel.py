@@ -59,13 +59,13 @@ def fanout_to(worker):
     return Hop(lambda callee, frame: Fanout(callee, frame).add(worker.caller, range(1), {}))
 
 
-async def test_the_calls_of_one_tick_leave_together_and_a_full_message_at_once():
+async def test_the_calls_of_one_tick_leave_together_and_a_lone_call_or_a_full_message_at_once():
     hop = Worker()
     for _ in range(50):
         hop.call()
-    assert len(hop.outward) == 1
+    assert len(hop.outward) == 2
     hop.tick()
-    assert [len(msgpack.unpackb(message)[1]) for message in hop.outward] == [32, 18]
+    assert [len(msgpack.unpackb(message)[1]) for message in hop.outward] == [1, 32, 17]
 
 
 @pytest.mark.parametrize("seed", range(15))

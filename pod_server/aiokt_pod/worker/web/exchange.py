@@ -1,6 +1,7 @@
 """One call, as the scope, `receive` and `send` of an ASGI request."""
 
 import asyncio
+import functools
 import sys
 from typing import Any
 from urllib.parse import quote, unquote
@@ -13,6 +14,8 @@ from aiokt.wire.codecs.failures import pack_failure
 from aiokt.wire.errors import CallLost, Error
 from aiokt.wire.protocol.frames import INLINE_LIMIT
 from aiokt_pod.worker.web.prefix import under_prefix
+
+_CR, _LF, _PERCENT = b"\r\n%"  # a number is found in bytes ten times as fast as bytes are
 
 
 class Exchange:
@@ -28,16 +31,16 @@ class Exchange:
         self._over = asyncio.Event()
 
     def scope(self, state: dict[str, Any]) -> Scope:
-        request = self._request
+        request, path = self._request, self._request.path
         return {
             "asgi": {"version": "3.0", "spec_version": "2.4"},
             "http_version": "1.1",
             "scheme": request.scheme,
             "root_path": request.prefix,
-            "path": request.prefix + unquote(request.path),
-            "raw_path": quote(request.prefix).encode() + request.path,
+            "path": request.prefix + (unquote(path) if _PERCENT in path else path.decode(errors="replace")),
+            "raw_path": _quoted(request.prefix) + path,
             "query_string": request.query,
-            "headers": [(name, value) for name, value in request.headers],
+            "headers": list(map(tuple, request.headers)),
             "client": tuple(request.client) if request.client else None,
             "server": None,
             "state": state,
@@ -197,12 +200,17 @@ class SocketExchange(Exchange):
             self._answer_plainly(403, b"Forbidden")
 
 
+@functools.lru_cache(maxsize=16)
+def _quoted(prefix: str) -> bytes:
+    return quote(prefix).encode()
+
+
 def _headers(message: Message) -> Headers:
     return [(_field(name), _field(value)) for name, value in message.get("headers") or ()]
 
 
 def _field(text: bytes | str) -> bytes:
-    field = text.encode("latin-1") if isinstance(text, str) else bytes(text)
-    if b"\r" in field or b"\n" in field:
+    field = text if type(text) is bytes else text.encode("latin-1") if isinstance(text, str) else bytes(text)
+    if _CR in field or _LF in field:
         raise ValueError(f"a header may not hold a line break: {field!r:.80}")
     return field
