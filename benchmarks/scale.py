@@ -6,6 +6,7 @@ Each figure is for one of them, so a cost that is linear stays the same from siz
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import os
 import subprocess
@@ -90,14 +91,16 @@ async def _in_waves(works: Iterator[Awaitable[Any]]) -> list[Any]:
     return results
 
 
+def _is_settled(status: kt.ServiceStatus, replicas: int) -> bool:
+    return status.state == "ready" and len(status.replicas) == replicas
+
+
 async def _fleet(services: int, replicas: int) -> Figures:
     remotes, pods = [], services * replicas
 
     async def settled() -> None:
-        for remote in remotes:
-            while (status := await client.status(remote.service_name)).state != "ready" or len(  # noqa: ASYNC110
-                status.replicas
-            ) != replicas:
+        for name in [remote.service_name for remote in remotes]:
+            while not _is_settled(await client.status(name), replicas):  # noqa: ASYNC110  (a watch costs more)
                 await asyncio.sleep(0.5)
 
     async def deploy(edition: int, cpus: int) -> None:
@@ -157,19 +160,29 @@ async def _clients(count: int) -> Figures:
 
 
 async def _timeouts(count: int) -> Figures:
+    collecting = 0.0
+
+    def time_collector(phase: str, _: object) -> None:
+        nonlocal collecting
+        collecting += time.process_time() * (-1 if phase == "start" else 1)
+
     async with kt.testing.gateway():
-        remote = await kt.fn(echo_later).to_async(kt.Compute())
-        hasty, before = remote.options(timeout=2), time.process_time()
+        hasty = (await kt.fn(echo_later).to_async(kt.Compute())).options(timeout=2)
+        gc.collect()
+        gc.callbacks.append(time_collector)
+        before = time.process_time()
         errors = await asyncio.gather(*(hasty(number, 60) for number in range(count)), return_exceptions=True)
-        expect({type(error) for error in errors}, {kt.CallTimeout})
-        return {"The client's CPU, µs each": (time.process_time() - before) / count * 1e6}
+        spent = time.process_time() - before
+        gc.callbacks.remove(time_collector)
+    expect({type(error) for error in errors}, {kt.CallTimeout})
+    return {"The client's CPU, µs": spent / count * 1e6, "Of that, Python's collector": collecting / count * 1e6}
 
 
 _KINDS: dict[str, tuple[Callable[[int], Awaitable[Figures]], tuple[int, ...]]] = {
     "replicas": (partial(_fleet, 1), (100, 1000)),
     "services": (partial(_fleet, replicas=1), (100, 1000)),
     "clients": (_clients, (1000, 10_000)),
-    "timeouts": (_timeouts, (10_000, 50_000)),
+    "timeouts": (_timeouts, (10_000, 50_000, 250_000)),
 }
 
 

@@ -163,7 +163,7 @@ class CallState:
         undo: list[Callable[[], object]] = []
         if self.deadline is not None:
             left = self.deadline - time.monotonic()
-            undo.append(loop.call_later(left, lambda: attempt.time_out(self._timeout())).cancel)
+            undo.append(loop.call_later(left, self._time_out, attempt).cancel)
         if self.parent is not None:
             undo.append(
                 self.parent.on_cancel(lambda: _soon(loop, lambda: attempt.abort(asyncio.CancelledError())))
@@ -180,6 +180,9 @@ class CallState:
                 attempt.options = {**attempt.options, "wait": wait.id}
                 undo.append(forget)
         return undo
+
+    def _time_out(self, attempt: Attempt) -> None:
+        attempt.time_out(self._timeout())
 
     def _timeout(self) -> Exception:
         timeout = self.plan.options.timeout
