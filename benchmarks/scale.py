@@ -7,10 +7,12 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import importlib
 import itertools
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
@@ -22,14 +24,17 @@ import psutil
 import aiokt as kt
 from aiokt._client.connection.local import stop_gateway
 from aiokt_gateway.__main__ import _allow_many_connections
-from benchmarks import loads
+from benchmarks import loads, project
 from benchmarks.loads import expect
-from benchmarks.target import echo_later
 
 Figures = dict[str, float]
 _REPOSITORY = Path(__file__).parent.parent
 _IDLE, _LOADED = 10.0, 4.0  # seconds
 _AT_ONCE = 50  # deploys, or clients that connect
+
+
+def _echo_later() -> Any:
+    return importlib.import_module("bench_target").echo_later
 
 
 class Gateway:
@@ -107,7 +112,7 @@ async def _fleet(services: int, replicas: int) -> Figures:
         compute = kt.Compute(cpus=cpus, replicas=replicas, launch_timeout=3600).serving(
             concurrency=1, max_queued=None, drain_timeout=30 + edition
         )
-        handles = (kt.fn(echo_later, name=f"echo-{number}") for number in range(services))
+        handles = (kt.fn(_echo_later(), name=f"echo-{number}") for number in range(services))
         remotes[:] = await _in_waves(each.to_async(compute, stream_logs=False) for each in handles)
         await settled()
 
@@ -142,7 +147,7 @@ async def _clients(count: int) -> Figures:
         await (await connect()).aclose()
 
     async with _gateway() as (gateway, _):
-        remote = await kt.fn(echo_later).to_async(kt.Compute(), stream_logs=False)
+        remote = await kt.fn(_echo_later()).to_async(kt.Compute(), stream_logs=False)
         await _in_waves(come_and_go() for _ in range(4 * _AT_ONCE))
         empty, before = gateway.kib(), gateway.cpu()
         await _in_waves(come_and_go() for _ in range(count))
@@ -167,7 +172,7 @@ async def _timeouts(count: int) -> Figures:
         collecting += time.process_time() * (-1 if phase == "start" else 1)
 
     async with kt.testing.gateway():
-        hasty = (await kt.fn(echo_later).to_async(kt.Compute())).options(timeout=2)
+        hasty = (await kt.fn(_echo_later()).to_async(kt.Compute())).options(timeout=2)
         gc.collect()
         gc.callbacks.append(time_collector)
         before = time.process_time()
@@ -175,7 +180,10 @@ async def _timeouts(count: int) -> Figures:
         spent = time.process_time() - before
         gc.callbacks.remove(time_collector)
     expect({type(error) for error in errors}, {kt.CallTimeout})
-    return {"The client's CPU, µs": spent / count * 1e6, "Of that, Python's collector": collecting / count * 1e6}
+    return {
+        "The client's CPU, µs": spent / count * 1e6,
+        "Of that, Python's collector": collecting / count * 1e6,
+    }
 
 
 _KINDS: dict[str, tuple[Callable[[int], Awaitable[Figures]], tuple[int, ...]]] = {
@@ -186,18 +194,24 @@ _KINDS: dict[str, tuple[Callable[[int], Awaitable[Figures]], tuple[int, ...]]] =
 }
 
 
+def _print(kind: str, runs: dict[int, Figures]) -> None:
+    print(f"\n| | {' | '.join(f'{size:,} {kind}' for size in runs)} |\n|---|{'--:|' * len(runs)}")
+    for name in next(iter(runs.values())):
+        print(f"| {name} | {' | '.join(f'{run[name]:.3g}' for run in runs.values())} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
     parser.add_argument("--of", nargs="+", choices=_KINDS, default=list(_KINDS))
     parser.add_argument("--sizes", nargs="+", type=int)
     options = parser.parse_args()
     _allow_many_connections()
-    for kind in options.of:
-        measure, sizes = _KINDS[kind]
-        runs = {size: asyncio.run(measure(size)) for size in options.sizes or sizes}
-        print(f"\n| | {' | '.join(f'{size:,} {kind}' for size in runs)} |\n|---|{'--:|' * len(runs)}")
-        for name in next(iter(runs.values())):
-            print(f"| {name} | {' | '.join(f'{run[name]:.3g}' for run in runs.values())} |", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        project.create(root := Path(scratch, "project"))
+        sys.path.append(str(root))
+        for kind in options.of:
+            measure, sizes = _KINDS[kind]
+            _print(kind, {size: asyncio.run(measure(size)) for size in options.sizes or sizes})
 
 
 if __name__ == "__main__":

@@ -87,8 +87,10 @@ async def test_big_values_hold_up_no_small_call(kit):
     for mebibytes in (2, 17, 120):
         value = bytes(range(256)) * (mebibytes << 12)
         big = asyncio.create_task(kit.echo(value))
-        await asyncio.sleep(0)  # it is sent first, and takes several round trips
-        assert await kit.echo(1) == 1 and not big.done()
+        await asyncio.sleep(0)
+        # It takes three round trips at the least, so the second of these goes while it is on its way.
+        for _ in range(2):
+            assert await kit.echo(1) == 1 and not big.done()
         assert await big == value
 
 

@@ -7,7 +7,7 @@ import importlib
 import reprlib
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
 
 from aiokt._blocking import Waiter
@@ -25,7 +25,7 @@ Outcome = tuple[int, Row, Any, BaseException | None]  # index, inputs, result, e
 # How far, in multiples of `concurrency`, the inputs may run ahead of the reader of the results.
 _WINDOW = 4
 _WINDOW_BYTES = 128 * 1024**2  # of inputs and results that the reader is not done with
-_ALWAYS_OPEN = 16  # however large they are, unless `concurrency` is given
+_LEAST_WINDOW = 16  # inputs, however large they are
 
 
 class MapOptions(TypedDict, total=False):
@@ -40,7 +40,7 @@ class MapOptions(TypedDict, total=False):
 @dataclass(frozen=True)
 class MapSettings:
     concurrency: int = 1000
-    always_open: int = _ALWAYS_OPEN
+    least_window: int = _LEAST_WINDOW
     ordered: bool = True
     return_exceptions: bool = False
     with_inputs: bool = False
@@ -52,7 +52,13 @@ class MapSettings:
 
     @classmethod
     def of(cls, options: MapOptions) -> "MapSettings":
-        return cls(**options, always_open=options.get("concurrency", _ALWAYS_OPEN))
+        """Whoever says how many calls are to be open gets as many, whatever they hold."""
+        settings = cls(**options)
+        return (
+            replace(settings, least_window=_WINDOW * settings.concurrency)
+            if "concurrency" in options
+            else settings
+        )
 
 
 class Map(Generic[T]):
@@ -190,7 +196,7 @@ class _Run:
 
     def _count_room(self) -> int:
         concurrency, unread = self._settings.concurrency, self._started - self._read
-        by_size = max((_WINDOW_BYTES - self._bytes) // self._last_size, self._settings.always_open - unread)
+        by_size = max((_WINDOW_BYTES - self._bytes) // self._last_size, self._settings.least_window - unread)
         return min(concurrency + self._finished - self._started, _WINDOW * concurrency - unread, by_size)
 
     def _start(self, row: Row) -> None:

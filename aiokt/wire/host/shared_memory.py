@@ -73,9 +73,10 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
 def _address_of(view: memoryview) -> int:
     """Valid while the view is. `from_buffer` would refuse one that is read-only."""
     py_buffer = (ctypes.c_void_p * 16)()  # its first field is the address
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), py_buffer, 0)
+    # By index, since other libraries set argument types on the attributes.
+    ctypes.pythonapi["PyObject_GetBuffer"](ctypes.py_object(view), py_buffer, 0)
     address = py_buffer[0] or 0
-    ctypes.pythonapi.PyBuffer_Release(py_buffer)
+    ctypes.pythonapi["PyBuffer_Release"](py_buffer)
     return address
 
 

@@ -1,7 +1,7 @@
 """One end of a session: frames in and out as messages, with no I/O of its own.
 
 A message is `[received, frames]`. The frames queued in one loop tick leave together, so the cost of
-a call falls under load, and an idle call waits for no timer. `received` counts the peer's messages
+a call falls under load, and a lone call leaves at once. `received` counts the peer's messages
 that held frames. Each is kept until the peer has counted it, so a session can move to a new
 connection with nothing missing or repeated.
 

@@ -15,6 +15,12 @@ class PodLives:
     def __init__(self, next_stamp: Callable[[], int]) -> None:
         self._next_stamp = next_stamp
         self._seen: dict[str, Destination] = {}
+        self._ended_idle: set[str | None] = set()  # since the last update
+
+    def end(self, pod: Destination) -> None:
+        """By the next update, a new run of it may have taken its name."""
+        if pod.has_answered and pod.leaves_no_doubt:
+            self._ended_idle.add(pod.life)
 
     def update(
         self, record: Record, staying: Collection[Destination], going: Collection[Destination]
@@ -25,8 +31,8 @@ class PodLives:
         done = {pod.life for pod in going if pod.has_answered and not pod.is_needed}
         lives = {pod.life for pod in staying if pod.life is not None}
         seen, self._seen = self._seen | present, present
-        in_doubt = False
-        for life in record.lives:
+        in_doubt, ended_idle, self._ended_idle = False, self._ended_idle, set()
+        for life in set(record.lives) - ended_idle:
             if (life in present and life not in done) or life.partition("/")[0] in unheard:
                 lives.add(life)
             else:

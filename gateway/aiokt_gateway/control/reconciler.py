@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _ADOPTION_TIMEOUT = 5.0
 _REST = 4  # times as long as a pass took, so that a large service's passes leave the core to calls
-_SHORTEST_REST = 0.01
+_SHORTEST_REST, _LONGEST_REST = 0.01, 0.5
 _CRASH_LIMIT = 3  # passes in a row, before those who wait on one are given the error
 
 
@@ -61,7 +61,7 @@ class Reconciler:
                 self._crashed(error)
                 raise
             self._crashes = 0
-            rest = _REST * (time.thread_time() - began)
+            rest = min(_REST * (time.thread_time() - began), _LONGEST_REST)
             await asyncio.sleep(rest if rest >= _SHORTEST_REST else 0)  # a pass may ask for the next
 
     def reconcile(self) -> None:

@@ -257,12 +257,13 @@ class Service(ServiceState):
             if self.deploys.pending is not None:
                 self.deploys.pending.pod_lost(replica, how)
         replica.leaving = True
+        self.lives.end(replica.destination)
         self._stop_routing_to(replica)
         replica.close(how)
 
     def _stirred(self, replica: Replica) -> None:
         lost = replica.state is None and replica.destination.in_flight
-        if lost or (replica.routed and not replica.healthy):
+        if lost or ((replica.routed or replica.destination.slots) and not replica.healthy):
             self._stop_routing_to(replica)
         else:
             self.wake()

@@ -19,12 +19,14 @@ from aiokt.wire.codecs import Payload
 from aiokt.wire.errors import Error
 from aiokt.wire.protocol.frames import INLINE_LIMIT
 from aiokt_gateway.http.protocol import HEAD_LIMIT, BoundedProtocol
+from aiokt_gateway.routes.proxy import WATCH_AFTER
 from aiokt_gateway.routes.services import STARTED, AdmittedRequest, ServiceRoutes
 
 _UNUSUAL = frozenset({b"expect", b"transfer-encoding", b"upgrade"})
 _REQUEST_LINE = re.compile(
     rb"(GET|POST|PUT|PATCH|DELETE) (/(?!_/)[!$->@-~]*)(?:\?([!$-~]*))? HTTP/1\.1\r\n"  # with no fragment
 )
+_CLOSING = b"connection", b"close"  # a gateway that drains adds it to every reply
 _WITH_A_BODY = frozenset(range(200, 600)) - {204, 304}
 
 
@@ -76,8 +78,8 @@ class ShortcutProtocol(BoundedProtocol):
     _in_request = False  # whether uvicorn is in the middle of reading one
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._started is not None:
-            self._started.call.request.cancel()
+        if self._started is not None:  # as late as under ASGI, so that a quick request is not cut short
+            asyncio.get_running_loop().call_later(WATCH_AFTER, self._started.call.request.cancel)
         self._started = self._reader = None
         super().connection_lost(exc)
 
@@ -97,7 +99,7 @@ class ShortcutProtocol(BoundedProtocol):
         elif reader.complete:
             self._start(admitted, reader.body)
             reader.reset()
-        elif self.timeout_keep_alive_task is not None:
+        elif self._held == data:
             self._unset_keepalive_if_required()
             self._await_head()
 
@@ -134,9 +136,9 @@ class ShortcutProtocol(BoundedProtocol):
 
     def _answer(self, answer: "asyncio.Future[Payload | None]") -> None:
         call = self._started and self._started.call
+        result = None if answer.cancelled() or answer.exception() else answer.result()
         if call is None or call.request.answer is not answer or self.transport.is_closing():
             return
-        result = None if answer.exception() else answer.result()
         try:
             reply = self._as_bytes(call.response_for(result)) if type(result) is bytes else None
         except (Error, TypeError, ValueError, AttributeError):  # a pod may send anything
@@ -147,6 +149,8 @@ class ShortcutProtocol(BoundedProtocol):
         self.transport.write(reply)
         self._held, self._started, self._line = b"", None, None
         self._await_head()
+        if _CLOSING in self.server_state.default_headers:
+            self.transport.close()
 
     def _as_bytes(self, response: WebResponse) -> bytes | None:
         """None if uvicorn would frame it otherwise, or refuse it."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -41,16 +42,32 @@ async def serve_app(
 ) -> None:
     """Answer an authorised request for a path under `prefix`."""
     kind = _SocketExchange if scope["type"] == "websocket" else HttpExchange
-    exchange = kind(caller, service, prefix, scope)
+    try:
+        exchange = kind(caller, service, prefix, scope)
+    except Error as error:
+        await _refuse(send, kind, pack_failure(error), _request_id_in(scope["headers"]))
+        return
     if (body := await exchange.read_opening(receive)) is not None:
         exchange.start(body, asyncio.get_running_loop())
         await exchange.conclude(receive, send)
 
 
+def _request_id_in(headers: Headers) -> str:
+    given = web.header(headers[::-1], b"x-request-id")
+    return given[:200].decode("latin-1") if given else f"{random.getrandbits(64):016x}"
+
+
+async def _refuse(send: Send, kind: "type[_Exchange]", failure: bytes, request_id: str) -> None:
+    def reply(message: Message) -> Awaitable[None]:
+        return send({**message, "type": message["type"].replace("http.response", kind.response_type)})
+
+    await reply_failure(reply, failure, [(b"x-request-id", request_id.encode("latin-1"))])
+
+
 class _Exchange:
     """What HTTP and WebSocket requests have in common, which includes being refused in HTTP."""
 
-    _response_type: str
+    response_type: str
     _receive: Receive
     _send: Send
     request: Request  # once it has started
@@ -61,14 +78,11 @@ class _Exchange:
         self._caller, self._service, self._scope = caller, service, scope
         self._asked = _head_of(scope, prefix)
         self._options: Options = {"asgi": True}
-        self._request_id = ""
         *_, headers, _ = self._asked
+        self._request_id = _request_id_in(headers)
         for name, value in headers:
             if name in OPTION_HEADERS:
                 set_option(self._options, name, value)
-            elif name == b"x-request-id":
-                self._request_id = value[:200].decode("latin-1") or self._request_id
-        self._request_id = self._request_id or f"{random.getrandbits(64):016x}"
 
     def start(self, body: bytes, loop: asyncio.AbstractEventLoop) -> None:
         self.request = Request(self._caller, loop.create_future())
@@ -110,7 +124,7 @@ class _Exchange:
             response = self.response_for(whole)
             await self._tell(self._opening(response))
             await self._tell(
-                {"type": f"{self._response_type}.body", "body": response.body, "more_body": False}
+                {"type": f"{self.response_type}.body", "body": response.body, "more_body": False}
             )
         elif not self._heads:
             raise ProtocolError("the service answered with a stream that has no head", status_code=502)
@@ -126,7 +140,7 @@ class _Exchange:
 
     def _opening(self, head: WebResponse) -> Message:
         self._started = True
-        return {"type": f"{self._response_type}.start", "status": head.status, "headers": head.headers}
+        return {"type": f"{self.response_type}.start", "status": head.status, "headers": head.headers}
 
     async def _tell(self, message: Message) -> None:
         if not self._client_left:
@@ -142,10 +156,7 @@ class _Exchange:
         # A response that has begun is left unfinished: the server then drops the connection, so that
         # the client cannot take a part for the whole.
         if not self._started:
-            await reply_failure(self._reply, failure, [(b"x-request-id", self._request_id.encode("latin-1"))])
-
-    async def _reply(self, message: Message) -> None:
-        await self._tell({**message, "type": message["type"].replace("http.response", self._response_type)})
+            await _refuse(self._tell, type(self), failure, self._request_id)
 
     async def _pass_on(self) -> None:
         """Forward what the client sends, until it leaves."""
@@ -180,7 +191,7 @@ class _Exchange:
 
 
 class HttpExchange(_Exchange):
-    _response_type = "http.response"
+    response_type = "http.response"
 
     def __init__(self, caller: Caller, service: str, prefix: str, scope: Scope) -> None:
         _Exchange.__init__(self, caller, service, prefix, scope)
@@ -214,7 +225,7 @@ class HttpExchange(_Exchange):
 
 
 class _SocketExchange(_Exchange):
-    _response_type = "websocket.http.response"
+    response_type = "websocket.http.response"
     _accepted = False
 
     async def read_opening(self, receive: Receive) -> bytes | None:

@@ -63,12 +63,13 @@ async def test_it_reads_so_many_bytes_ahead_and_goes_on_as_results_are_read(size
         await second
 
 
-async def test_large_results_that_wait_for_a_slow_one_stop_it_too():
-    async with endless_map(100, concurrency=20) as (results, answers):
+@pytest.mark.parametrize(("options", "ahead"), [({}, 1000), ({"concurrency": 20}, 39)])
+async def test_large_results_behind_a_slow_one_stop_it_unless_a_concurrency_is_given(options, ahead):
+    async with endless_map(100, **options) as (results, answers):
         first = asyncio.ensure_future(anext(results))
         await until_it_rests(answers)
-        for answer in answers[1:]:
+        for answer in answers[1:20]:
             answer.set_result(bytes(10 * MIB))
-        assert await until_it_rests(answers) == 20
+        assert await until_it_rests(answers) == ahead
         answers[0].set_result(b"")
         await first

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from aiokt.wire.calls.response import Response
-from aiokt.wire.errors import CallTimeout, Overloaded, ProtocolError, WorkerCrashed
+from aiokt.wire.errors import CallTimeout, Overloaded, WorkerCrashed
 from aiokt.wire.protocol.endpoints import Callee, Caller, join
 from aiokt.wire.protocol.frames import CALL, RESULT
 from aiokt.wire.schema.spec import Target
@@ -74,6 +74,5 @@ async def test_a_failure_becomes_its_status(error, status):
 
 
 async def test_a_prefix_with_an_encoded_slash_is_refused():
-    with pytest.raises(ProtocolError, match="percent-encoded") as caught:
-        await request(None, raw_path=b"/default%2Fsite/http/x")
-    assert caught.value.status_code == 400
+    (start, _), frames = await request(None, raw_path=b"/default%2Fsite/http/x")
+    assert (start["status"], frames) == (400, [])
