@@ -47,7 +47,8 @@ def main() -> None:
         run |= harness.run(pythons, rows, scale, repeats, env)
     run["summary"] = {row: [each._asdict() for each in report.summarise(run, row)] for row in rows}
     options.out.mkdir(parents=True, exist_ok=True)
-    outputs = {"json": json.dumps(run, indent=1), "md": report.table(run), "svg": report.chart(run)}
+    outputs = {"json": json.dumps(run, indent=1), "md": report.table(run)}
+    outputs |= {"csv": report.data(run), "svg": report.chart(run)}
     for suffix, text in outputs.items():
         (options.out / f"{options.step}.{suffix}").write_text(text, encoding="utf-8")
     print(f"\n{outputs['md']}\nSaved in {options.out}")

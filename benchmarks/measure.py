@@ -191,7 +191,7 @@ class Bench:
         for _ in range(_WARM_TRANSFERS):
             await call(array)
         taken = []
-        for attempt in range(self._scale.tries):
+        for attempt in range(1 if pause else self._scale.tries):
             await asyncio.sleep(pause)
             array[0], start = attempt, time.perf_counter()
             transfer = asyncio.ensure_future(call(array))

@@ -1,10 +1,17 @@
-"""Turns a run's samples into a Markdown table and an SVG chart."""
+"""Turns a run's samples into a Markdown table, a CSV file and an SVG chart."""
 
+import csv
+import io
+import math
 import statistics
+from collections.abc import Iterator
 from html import escape
 from typing import Any, NamedTuple
 
 from benchmarks.rows import ROWS, SYSTEMS, Scale
+
+_FLOORS = "sockets", "bare-pod"
+_RIVALS = {"aiokt-sockets": "dask", "aiokt-asgi": "nginx"}  # that do the same work the same way
 
 
 class Summary(NamedTuple):
@@ -54,33 +61,45 @@ def table(run: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def chart(run: dict[str, Any]) -> str:
-    """One panel a row, each on its own scale from zero. A whisker spans the repeats."""
-    left, span, line, y, parts = 220, 400, 20, 8, []
+def data(run: dict[str, Any]) -> str:
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(["work", "unit", *Summary._fields])
     for name, row in ROWS.items():
-        summaries = summarise(run, name)
-        if len(summaries) < 2:
-            continue
-        better = "higher" if row.higher_is_better else "lower"
-        heading = escape(row.heading(Scale(**run["scale"])))
-        y += line
-        parts.append(
-            f'<text x="12" y="{y}"><tspan font-weight="bold">{heading}</tspan>'
-            f'<tspan fill="#59636e" dx="8">{escape(row.unit)}, {better} is better</tspan></text>'
-        )
-        unit = span / (max(summary.high for summary in summaries) or 1)
-        for each in summaries:
-            y += line
-            colour = "#0969da" if each.system.startswith("aiokt") else "#afb8c1"
-            width, low, high = each.median * unit, left + each.low * unit, left + each.high * unit
-            parts += [
-                f'<text x="{left - 8}" y="{y}" text-anchor="end">{escape(SYSTEMS[each.system].label)}</text>',
-                f'<rect x="{left}" y="{y - 12}" width="{width:.1f}" height="15" fill="{colour}"/>',
-                f'<path d="M{low:.1f} {y - 4.5}H{high:.1f}" stroke="#1f2328"/>',
-                f'<text x="{high + 6:.1f}" y="{y}">{_figure(each.median)}</text>',
-            ]
-        y += line // 2
-    frame = f'viewBox="0 0 {left + span + 80} {y + 8}" font-family="sans-serif" font-size="13" fill="#1f2328"'
+        for system, *figures in summarise(run, name):
+            cells = ("" if figure is None else f"{figure:.5g}" for figure in figures)
+            writer.writerow([row.heading(Scale(**run["scale"])), row.unit, SYSTEMS[system].label, *cells])
+    return text.getvalue()
+
+
+def _leads(run: dict[str, Any]) -> Iterator[tuple[str, str, float]]:
+    """Each piece of work, the best peer at it, and how many times better aiokt is."""
+    for name, row in ROWS.items():
+        medians = {each.system: each.median for each in summarise(run, name) if each.median}
+        peers = [each for each in medians if not each.startswith("aiokt")]
+        peers = [each for each in peers if each not in _FLOORS] or peers
+        for ours in [each for each in medians if each.startswith("aiokt")]:
+            if rivals := [each for each in peers if each == _RIVALS.get(ours, each)]:
+                best = (max if row.higher_is_better else min)(rivals, key=medians.__getitem__)
+                ratio, variant = medians[ours] / medians[best], SYSTEMS[ours].label.removeprefix("aiokt")
+                work = row.heading(Scale(**run["scale"])) + variant
+                yield work, SYSTEMS[best].label, ratio if row.higher_is_better else 1 / ratio
+
+
+def chart(run: dict[str, Any]) -> str:
+    """A bar for each piece of work, on a log scale."""
+    even, decade, line, y = 560, 110, 22, 22
+    parts = [f'<text x="12" y="{y}" font-weight="bold">How many times better than the best peer</text>']
+    for work, peer, lead in _leads(run):
+        y, end = y + line, even + decade * math.log10(min(max(lead, 0.05), 50))
+        colour = "#0969da" if lead >= 1 else "#cf222e"
+        parts += [
+            f'<text x="12" y="{y}">{escape(work)}</text>',
+            f'<path d="M{even} {y - 4}H{end:.1f}" stroke="{colour}" stroke-width="15"/>',
+            f'<text x="{max(end, even) + 6:.1f}" y="{y}">{lead:.2g}x'
+            f'<tspan fill="#59636e" dx="6">{escape(peer)}</tspan></text>',
+        ]
+    parts.append(f'<path d="M{even} 28V{y + 8}" stroke="#1f2328"/>')
+    frame = f'viewBox="0 0 920 {y + 14}" font-family="sans-serif" font-size="13" fill="#1f2328"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {frame}><rect width="100%" height="100%" fill="#fff"/>'
     return "\n".join([head, *parts, "</svg>\n"])
 

@@ -86,8 +86,8 @@ def report(samples: dict[str, list[Sample]]) -> list[str]:
     return grown
 
 
-async def main(minutes: float) -> int:
-    async with kt.testing.gateway(), soak_load.running() as load:
+async def main(minutes: float, haste: float) -> int:
+    async with kt.testing.gateway(), soak_load.running(haste) as load:
         with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):  # noqa: ASYNC230
             samples, cores = await _watch(load, minutes)
     grown = report(samples)
@@ -100,4 +100,5 @@ async def main(minutes: float) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
-    sys.exit(asyncio.run(main(parser.parse_args().minutes)))
+    parser.add_argument("--haste", type=float, default=1, help="divides the pauses between pieces of work")
+    sys.exit(asyncio.run(main(**vars(parser.parse_args()))))

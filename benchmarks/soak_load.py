@@ -118,12 +118,12 @@ async def _deploy(name: str, replicas: int, edition: int = 0) -> Any:
 
 
 @contextlib.asynccontextmanager
-async def running() -> AsyncIterator[Load]:
+async def running(haste: float) -> AsyncIterator[Load]:
     steady, _ = await _deploy("steady", 2), await _deploy("changing", 1)
     headers = {"X-Aiokt-Token": LocalHome(kt.config.home).owner_token() or ""}
     async with httpx.AsyncClient(headers=headers, trust_env=False) as http, asyncio.TaskGroup() as group:
         load = Load(steady, http)
-        tasks = [group.create_task(load.repeat(*each)) for each in load.paces.items()]
+        tasks = [group.create_task(load.repeat(work, pause / haste)) for work, pause in load.paces.items()]
         yield load
         for task in tasks:
             task.cancel()
