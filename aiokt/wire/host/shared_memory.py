@@ -31,6 +31,7 @@ _SPARE_SIZE = 256 * 1024 * 1024
 # A spare is kept the longer, the more it would cost to make again.
 _SPARE_SECONDS_PER_BYTE, _LONGEST_SPARE = 0.5 / 1024**2, 60.0
 _SWEEP_EVERY = 1.0
+_TWO_THREADS_FROM = 32 * 1024 * 1024
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _MAP_FIXED = 0x10  # on Linux and macOS
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # since few of the pages will be written
@@ -80,6 +81,20 @@ def _address_of(view: memoryview) -> int:
     return address
 
 
+def _copy(target: int, source: int, size: int) -> None:
+    """Unlike a slice, this lets go of the GIL. A large piece bypasses the cache, at twice the speed."""
+    half = size // 2 if size >= _TWO_THREADS_FROM else 0
+    helper = threading.Thread(target=ctypes.memmove, args=(target, source, half), name="aiokt-half")
+    try:
+        if half:
+            helper.start()
+    except RuntimeError:  # Python is exiting, or the system allows no more threads
+        half = 0
+    ctypes.memmove(target + half, source + half, size - half)
+    if half:
+        helper.join()
+
+
 class _MemoryFile:
     spare_until = 0.0
 
@@ -109,9 +124,8 @@ class _MemoryFile:
     def _overwrite(self, data: memoryview, offset: int) -> int:
         if self._mapping is None:
             self._mapping = mmap.mmap(self.descriptor, self.size, mmap.MAP_SHARED | _MAP_POPULATE)
-        # Unlike a slice, this lets go of the GIL. In one piece it bypasses the cache, at twice the speed.
         with memoryview(self._mapping)[offset : offset + len(data)] as room:
-            ctypes.memmove(_address_of(room), _address_of(data), len(room))
+            _copy(_address_of(room), _address_of(data), len(room))
         return len(data)
 
     def is_mapped(self) -> bool:

@@ -102,7 +102,7 @@ def test_a_file_is_filled_again_only_once_its_receivers_have_let_go(lasting_spar
     third, longer = offered(b"third" * 5000)
     assert (third, bytes(kept), bytes(longer)) == (second, b"first", b"third" * 5000)
     del longer
-    for seed, size in enumerate([5_000_000, 5_000_000, 4_999_999, 7, 7]):
+    for seed, size in enumerate([5_000_000, 5_000_000, 4_999_999, 34_000_001, 34_000_001, 7, 7]):
         data = random.Random(seed).randbytes(size)
         ticket, part = offered(data)
         assert (ticket, bytes(part)) == (second, data)
