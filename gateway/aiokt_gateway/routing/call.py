@@ -39,7 +39,7 @@ class CallRouter(Protocol):
 
     def refill(self, freed: Destination | None = None) -> None: ...
 
-    def refill_soon(self, freed: Destination) -> None: ...
+    def refill_after_call(self, freed: Destination) -> None: ...
 
 
 class RoutedCall(Relay):
@@ -118,7 +118,7 @@ class RoutedCall(Relay):
         else:
             self.end(frame, destination)
         if self.router.waiting:
-            self.router.refill_soon(destination)
+            self.router.refill_after_call(destination)
 
     def on_note(self, frame: Frame) -> None:
         if frame[2] == web.HEAD and "asgi" in self.options and web.is_server_error(frame[3]):

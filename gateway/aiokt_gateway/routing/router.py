@@ -1,6 +1,5 @@
 """The calls of one service: each goes to a replica that has room, or waits here until one has."""
 
-import asyncio
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
@@ -71,7 +70,6 @@ class ServiceRouter:
         self._room: tuple[int, int | None] = 0, None  # for running calls, and for waiting ones
         self._is_settling = False
         self._placing = False
-        self._refill_due = False
         # From when a waiting call has found all full: those freed since, to spare it a search of the rest.
         self._freed: list[Destination] | None = None
 
@@ -329,19 +327,11 @@ class ServiceRouter:
                 self.withdraw(call)
                 call.fail(error)
 
-    def refill_soon(self, freed: Destination) -> None:
-        """Results come many to a message, and one pass for all of them is cheaper than one for each."""
+    def refill_after_call(self, freed: Destination) -> None:
+        """Like `refill`, when nothing has changed but that `freed` has ended a call."""
         if self._freed is not None and self.directory.is_routed(freed) and freed not in self._freed:
             self._freed.append(freed)
-        if freed.pinned or self._serving.max_queued is not None:  # then no later call may get in first
-            self._place_waiting(freed)
-        elif not self._refill_due:
-            self._refill_due = True
-            asyncio.get_running_loop().call_soon(self._refill_at_end_of_tick)
-
-    def _refill_at_end_of_tick(self) -> None:
-        self._refill_due = False
-        self._place_waiting()
+        self._place_waiting(freed)
 
     def refill(self, freed: Destination | None = None, *, only_its_own: bool = False) -> None:
         """Give waiting calls to the replicas that have room."""
