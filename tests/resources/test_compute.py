@@ -253,7 +253,7 @@ def test_describing_a_compute_needs_no_library():
 import sys
 before = set(sys.modules)
 import aiokt as kt
-Compute(image=kt.images.debian().pip_install("a"), secrets=["aws"], volumes=[kt.Volume("a", 1)])
+kt.Compute(image=kt.images.debian().pip_install("a"), secrets=["aws"], volumes=[kt.Volume("a", 1)])
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["aiokt"]

@@ -41,7 +41,7 @@ async def serve_app(
     caller: Caller, service: str, prefix: str, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """Answer an authorised request for a path under `prefix`."""
-    kind = _SocketExchange if scope["type"] == "websocket" else HttpExchange
+    kind = _ProxiedSocket if scope["type"] == "websocket" else ProxiedRequest
     try:
         exchange = kind(caller, service, prefix, scope)
     except Error as error:
@@ -190,7 +190,7 @@ class _Exchange:
         """Do what must come between the client's leaving and the call's cancelling."""
 
 
-class HttpExchange(_Exchange):
+class ProxiedRequest(_Exchange):
     response_type = "http.response"
 
     def __init__(self, caller: Caller, service: str, prefix: str, scope: Scope) -> None:
@@ -224,7 +224,7 @@ class HttpExchange(_Exchange):
             await self.request.send(web.END_OF_BODY)
 
 
-class _SocketExchange(_Exchange):
+class _ProxiedSocket(_Exchange):
     response_type = "websocket.http.response"
     _accepted = False
 

@@ -19,7 +19,7 @@ from aiokt_gateway.routes.auth import Principal, credentials, pool_refusal
 from aiokt_gateway.routes.calls import HttpCall
 from aiokt_gateway.routes.http_callers import HttpCallers
 from aiokt_gateway.routes.http_relay import HttpRelay
-from aiokt_gateway.routes.proxy import CREDENTIAL_HEADER, HttpExchange, serve_app
+from aiokt_gateway.routes.proxy import CREDENTIAL_HEADER, ProxiedRequest, serve_app
 from aiokt_gateway.routes.relayed import SOURCE, RequestSource
 from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
 from aiokt_gateway.routes.state import GatewayState
@@ -34,7 +34,7 @@ Recorder = Callable[[WatchedRequest], None]  # is given a request that has ended
 
 
 class AdmittedRequest(NamedTuple):
-    call: HttpCall | HttpExchange
+    call: HttpCall | ProxiedRequest
     shard: Shard
 
 
@@ -148,7 +148,7 @@ class ServiceRoutes:
         prefix, route, rest = _parts_of(path, source.route, target)
         if route == "http" and target.kind in _WEB_KINDS:
             scope[CREDENTIAL_HEADER] = principal and header
-            exchange = HttpExchange(caller, key.name, prefix, scope)
+            exchange = ProxiedRequest(caller, key.name, prefix, scope)
             return AdmittedRequest(exchange, shard) if exchange.is_small else None
         is_ordinary = route and target.kind != "pool" and not spec.distribution
         if scope["method"] != "POST" or not is_ordinary or len(route) + len(rest) > _PATH_LIMIT:

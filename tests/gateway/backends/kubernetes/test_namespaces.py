@@ -118,6 +118,7 @@ async def test_a_namespace_that_cannot_be_read_is_taken_up_when_it_can(backend, 
             await until(lambda: service.router.demand)  # its job waits for the pod
             await gateway.controller.teardown(made.service)
     enrol(site, site.namespace)
+    await until(lambda: other not in backend.namespaces())  # which changes the tokens, also for the next test
 
 
 async def test_tokens_take_effect_at_once(backend, site):
