@@ -20,7 +20,7 @@ Usage = Callable[..., dict[str, float]]  # of all the system's processes: cpu_se
 _WARM_UP = 0.3
 _SETTLE = 2.0
 _PAUSE = 10.0  # between transfers that are seldom
-_WARM_TRANSFERS = 12  # by then Ray uses pages of its store that it has touched before
+_WARM_TRANSFERS = 12  # Ray is fast only on pages of its store that it has touched before
 _ITEMS = 100  # of a stream
 
 
