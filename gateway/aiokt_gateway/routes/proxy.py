@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -19,12 +18,11 @@ from aiokt.wire.protocol.frames import Options
 from aiokt_gateway.routes.forwarding import FORWARDING_HEADERS, Forwarding
 from aiokt_gateway.routes.option_headers import OPTION_HEADERS, set_option
 from aiokt_gateway.routes.relayed import RELAYED, SOURCE
-from aiokt_gateway.routes.replies import reply_failure
+from aiokt_gateway.routes.replies import refusing, reply_failure
 from aiokt_gateway.routes.streamed_reply import StreamedReply
 
-CREDENTIAL_HEADER = (
-    "aiokt.credential_header"  # in a scope: the header with our token, which the app must not see
-)
+# In a scope: the header with our token, which the app must not see.
+CREDENTIAL_HEADER = "aiokt.credential_header"
 
 _HANDSHAKE = (b"sec-websocket-key", b"sec-websocket-version", b"sec-websocket-extensions")
 _NOT_FOR_THE_APP = frozenset({b"x-aiokt-token", RELAYED, b"expect", *FORWARDING_HEADERS, *_HANDSHAKE})
@@ -45,7 +43,7 @@ async def serve_app(
     try:
         exchange = kind(caller, service, prefix, scope)
     except Error as error:
-        await _refuse(send, kind, pack_failure(error), _request_id_in(scope["headers"]))
+        await _refuse(scope, send, pack_failure(error), _request_id_in(scope["headers"]))
         return
     if (body := await exchange.read_opening(receive)) is not None:
         exchange.start(body, asyncio.get_running_loop())
@@ -57,17 +55,14 @@ def _request_id_in(headers: Headers) -> str:
     return given[:200].decode("latin-1") if given else f"{random.getrandbits(64):016x}"
 
 
-async def _refuse(send: Send, kind: "type[_Exchange]", failure: bytes, request_id: str) -> None:
-    def reply(message: Message) -> Awaitable[None]:
-        return send({**message, "type": message["type"].replace("http.response", kind.response_type)})
-
-    await reply_failure(reply, failure, [(b"x-request-id", request_id.encode("latin-1"))])
+async def _refuse(scope: Scope, send: Send, failure: bytes, request_id: str) -> None:
+    await reply_failure(refusing(scope, send), failure, [(b"x-request-id", request_id.encode("latin-1"))])
 
 
 class _Exchange:
     """What HTTP and WebSocket requests have in common, which includes being refused in HTTP."""
 
-    response_type: str
+    _response_type: str
     _receive: Receive
     _send: Send
     request: Request  # once it has started
@@ -124,7 +119,7 @@ class _Exchange:
             response = self.response_for(whole)
             await self._tell(self._opening(response))
             await self._tell(
-                {"type": f"{self.response_type}.body", "body": response.body, "more_body": False}
+                {"type": f"{self._response_type}.body", "body": response.body, "more_body": False}
             )
         elif not self._heads:
             raise ProtocolError("the service answered with a stream that has no head", status_code=502)
@@ -140,7 +135,7 @@ class _Exchange:
 
     def _opening(self, head: WebResponse) -> Message:
         self._started = True
-        return {"type": f"{self.response_type}.start", "status": head.status, "headers": head.headers}
+        return {"type": f"{self._response_type}.start", "status": head.status, "headers": head.headers}
 
     async def _tell(self, message: Message) -> None:
         if not self._client_left:
@@ -156,7 +151,7 @@ class _Exchange:
         # A response that has begun is left unfinished: the server then drops the connection, so that
         # the client cannot take a part for the whole.
         if not self._started:
-            await _refuse(self._tell, type(self), failure, self._request_id)
+            await _refuse(self._scope, self._tell, failure, self._request_id)
 
     async def _pass_on(self) -> None:
         """Forward what the client sends, until it leaves."""
@@ -191,7 +186,7 @@ class _Exchange:
 
 
 class ProxiedRequest(_Exchange):
-    response_type = "http.response"
+    _response_type = "http.response"
 
     def __init__(self, caller: Caller, service: str, prefix: str, scope: Scope) -> None:
         _Exchange.__init__(self, caller, service, prefix, scope)
@@ -225,7 +220,7 @@ class ProxiedRequest(_Exchange):
 
 
 class _ProxiedSocket(_Exchange):
-    response_type = "websocket.http.response"
+    _response_type = "websocket.http.response"
     _accepted = False
 
     async def read_opening(self, receive: Receive) -> bytes | None:

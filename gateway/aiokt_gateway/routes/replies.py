@@ -86,6 +86,13 @@ async def reply(
     await send({"type": "http.response.body", "body": body})
 
 
+def refusing(scope: Scope, send: Send) -> Send:
+    """A `send` that takes an HTTP reply, even in answer to a WebSocket handshake."""
+    if scope["type"] == "http":
+        return send
+    return lambda message: send({**message, "type": f"websocket.{message['type']}"})
+
+
 async def reply_failure(send: Send, failure: bytes, headers: Headers = ()) -> None:
     status, body = http_failure(failure)
     pause = asked_pause(failure)

@@ -21,7 +21,7 @@ from aiokt_gateway.routes.http_callers import HttpCallers
 from aiokt_gateway.routes.http_relay import HttpRelay
 from aiokt_gateway.routes.proxy import CREDENTIAL_HEADER, ProxiedRequest, serve_app
 from aiokt_gateway.routes.relayed import SOURCE, RequestSource
-from aiokt_gateway.routes.replies import BodyBudget, reply, reply_failure
+from aiokt_gateway.routes.replies import BodyBudget, refusing, reply, reply_failure
 from aiokt_gateway.routes.state import GatewayState
 from aiokt_gateway.routes.watched_request import WatchedRequest
 from aiokt_gateway.service_key import ServiceKey
@@ -77,8 +77,7 @@ class ServiceRoutes:
             await self._answer(scope, receive, send, recorders)
         except Error as error:
             given = [(field, value[:200]) for field, value in scope["headers"] if field == b"x-request-id"]
-            refuse = send if scope["type"] == "http" else _as_refusal(send)
-            await reply_failure(refuse, pack_failure(error), given[-1:])
+            await reply_failure(refusing(scope, send), pack_failure(error), given[-1:])
         except ConnectionResetError:
             pass
         finally:
@@ -211,8 +210,3 @@ async def _report_health(service: Service, send: Send) -> None:
         "revision": service.record.serving,
     }
     await reply(send, 200 if healthy else 503, json.dumps(body).encode())
-
-
-def _as_refusal(send: Send) -> Send:
-    """Lets an HTTP reply answer a WebSocket handshake."""
-    return lambda message: send({**message, "type": f"websocket.{message['type']}"})

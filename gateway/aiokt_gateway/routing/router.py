@@ -372,9 +372,10 @@ class ServiceRouter:
             return not (self.gang_waits or self._quarantine.is_due(call)) and self.gang.place(call)
         if self.split is not None or not _ROUTING_OPTIONS.isdisjoint(call.options):
             return self._place_by_option(call)
-        is_narrowed = self._placing and self._freed is not None
-        if (destination := self._pick(self._freed or () if is_narrowed else self.destinations)) is None:
-            self._freed = [] if self._placing else self._freed
+        candidates = self._freed if self._placing and self._freed is not None else self.destinations
+        if (destination := self._pick(candidates)) is None:
+            if self._placing:
+                self._freed = []
             return False
         self.send(call, destination)
         return True

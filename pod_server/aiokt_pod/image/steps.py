@@ -158,10 +158,8 @@ class Builder:
         has_pip = await in_thread(lambda: any((site / "pip").is_dir() for site in self._sites))
         pip = [self._python, "-m", "pip"] if has_pip or not uv else [uv, "pip"]
         if not (has_pip or uv) and self._spare_pip and await in_thread(self._spare_pip.exists):
-            has_pip, pip = (
-                True,
-                [self._python, str(self._spare_pip / "pip")],
-            )  # Ubuntu's has no ensurepip either
+            # Ubuntu's Python has no ensurepip either.
+            has_pip, pip = True, [self._python, str(self._spare_pip / "pip")]
         await in_thread(environments.create, venv, below, self._below, env, pip)
 
         async def run(*words: str) -> None:
